@@ -1,0 +1,49 @@
+"""Every failure that a user can cause. A message names the thing, the cause and the cure."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class ShardyardError(Exception):
+    """The base of all errors that a user can cause."""
+
+
+class UsageError(ShardyardError, ValueError):
+    """A wrong call, argument or catalog. The command line exits with status 2."""
+
+
+class SourceError(ShardyardError):
+    """A source is missing, unreadable or not what its recipe needs."""
+
+
+class StoreError(ShardyardError):
+    """A store cannot be read or written, or holds something damaged."""
+
+
+class SampleError(ShardyardError):
+    """One sample's bytes were read, but cannot be decoded."""
+
+
+def nearest_hint(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name nearest to `name`, or else lists them."""
+    names = list(valid)
+    if close := get_close_matches(name.lower(), [each.lower() for each in names], n=1):
+        return f"Did you mean '{next(each for each in names if each.lower() == close[0])}'?"
+    if not names:
+        return "There are none."
+    return f"Choose from: {', '.join(names[:20])}{', ...' if len(names) > 20 else ''}."
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Turn a failed import inside the block into a message with the install line."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("shardyard"):
+            raise
+        raise UsageError(
+            f"{purpose} needs the package '{error.name}', which the extra '{extra}' brings. "
+            f"In a clone of Shardyard, run: pip install '.[{extra}]'"
+        ) from error

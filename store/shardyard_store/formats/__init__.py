@@ -1,0 +1,1 @@
+"""Each stored format, with its reader beside its writer."""

@@ -1,0 +1,29 @@
+"""Arrow IPC files, uncompressed so that readers can map them."""
+
+import os
+
+import pyarrow as pa
+
+from shardyard_store.errors import StoreError
+
+
+def table_to_bytes(table: pa.Table) -> bytes:
+    """One record batch, so that the bytes do not depend on how the table was put together."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table.combine_chunks())
+    data: bytes = sink.getvalue().to_pybytes()
+    return data
+
+
+def map_table(path: str | os.PathLike[str]) -> pa.Table:
+    """Map a table into memory. The mapping lasts as long as the table, and holds no descriptor."""
+    try:
+        with pa.memory_map(os.fspath(path)) as file:
+            return pa.ipc.open_file(file).read_all()
+    except FileNotFoundError as error:
+        raise StoreError(f"{path} is gone. `shardyard build` makes it again.") from error
+    except (OSError, pa.ArrowException) as error:
+        raise StoreError(
+            f"Cannot read {path}: {error}. If it is damaged, delete it and run `shardyard build`."
+        ) from error

@@ -1,0 +1,118 @@
+"""Where each thing lies in a store, and the order in which it is written."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from shardyard_store.documents import DamagedError, Document
+from shardyard_store.errors import UsageError
+from shardyard_store.folder import Folder
+from shardyard_store.manifest import LastBuild, Manifest, Rejects
+from shardyard_store.pointers import PointerLog
+from shardyard_store.shards import Shard, ShardRecord
+
+NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
+"""Names of datasets and splits. They become file names, and parts of Dagster's names."""
+
+_MARKER = "shardyard-store.json"
+D = TypeVar("D", bound=Document)
+
+
+class Store:
+    """Opening a store writes nothing, and refuses one of a newer format."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        if "://" in os.fspath(location):
+            scheme = os.fspath(location).partition("://")[0]
+            raise UsageError(f"A store must be a folder, not a {scheme}:// URL.")
+        self.folder = Folder(Path(os.path.abspath(Path(location).expanduser())))
+        marker = self.folder.read(_MARKER)
+        self.exists = marker is not None
+        if marker is not None:
+            Document.from_bytes(marker, self.folder.path(_MARKER))
+
+    def __str__(self) -> str:
+        return str(self.folder.root)
+
+    def prepare_to_write(self) -> None:
+        """Create the store if need be, and clear what killed writers left."""
+        if not self.exists:
+            self.folder.create(_MARKER, Document().to_bytes())
+            self.exists = True
+        self.folder.sweep_scratch()
+
+    def dataset_names(self) -> list[str]:
+        return self.folder.names("datasets")
+
+    def dataset(self, name: str) -> "StoredDataset":
+        if not NAME_PATTERN.fullmatch(name):
+            raise UsageError(f"'{name}' is no dataset name: use letters, digits, '_' and '-'.")
+        return StoredDataset(self.folder, name)
+
+
+class StoredDataset:
+    """One dataset's shards, releases and pointers."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self.folder = folder
+        self.name = name
+        self.prefix = f"datasets/{name}"
+        self.pointers = PointerLog(folder, f"{self.prefix}/pointers")
+
+    def shard_path(self, shard: Shard, file: str = "") -> Path:
+        return self.folder.path(f"{self.prefix}/{shard.folder}/{file}")
+
+    def record(self, fingerprint: str) -> ShardRecord | None:
+        return self._read(ShardRecord, f"records/{fingerprint}.json")
+
+    def has_records(self) -> bool:
+        return self.folder.size(f"{self.prefix}/records") is not None
+
+    def missing_files(self, shard: Shard) -> list[str]:
+        """The shard's files that are gone or have another size. No content is read."""
+        return [
+            name
+            for name, file in shard.files.items()
+            if self.folder.size(f"{self.prefix}/{shard.folder}/{name}") != file.size
+        ]
+
+    def add_shard(self, record: ShardRecord, drafts: Mapping[str, Path]) -> None:
+        """Move validated drafts into place, then write the record that makes them a shard."""
+        for name, draft in drafts.items():
+            self.folder.adopt(draft, f"{self.prefix}/{record.shard.folder}/{name}")
+        self._write(record, f"records/{record.shard.fingerprint}.json")
+
+    def versions(self) -> list[str]:
+        names = self.folder.names(f"{self.prefix}/releases")
+        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
+
+    def manifest(self, version: str) -> Manifest | None:
+        name = f"releases/{version}.json"
+        manifest = self._read(Manifest, name)
+        if manifest and not version == manifest.version == manifest.content_version():
+            where = self.folder.path(f"{self.prefix}/{name}")
+            raise DamagedError(where, "its content does not hash to its version")
+        return manifest
+
+    def rejects(self, version: str) -> Rejects | None:
+        return self._read(Rejects, f"rejects/{version}.json")
+
+    def add_release(self, manifest: Manifest, rejects: Rejects) -> None:
+        self._write(rejects, f"rejects/{manifest.version}.json")
+        self._write(manifest, f"releases/{manifest.version}.json")
+
+    def last_build(self) -> LastBuild | None:
+        return self._read(LastBuild, "last-build.json")
+
+    def set_last_build(self, build: LastBuild) -> None:
+        self._write(build, "last-build.json")
+
+    def _read(self, kind: type[D], name: str) -> D | None:
+        name = f"{self.prefix}/{name}"
+        data = self.folder.read(name)
+        return None if data is None else kind.from_bytes(data, self.folder.path(name))
+
+    def _write(self, document: Document, name: str) -> None:
+        self.folder.write(f"{self.prefix}/{name}", document.to_bytes())

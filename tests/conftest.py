@@ -1,0 +1,52 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=100,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+# Set at import, so that fixtures of every scope and their subprocesses stay on this machine.
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+    DAGSTER_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+)
+for name in ("SHARDYARD_STORE", "SHARDYARD_CATALOG", "DAGSTER_HOME"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def node_cache(tmp_path_factory):
+    os.environ["SHARDYARD_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Public samples that the repository may not ship."""
+    folder = os.environ.get("SHARDYARD_TEST_DATA")
+    if not folder:
+        pytest.skip("SHARDYARD_TEST_DATA names no folder of real samples")
+    return Path(folder).resolve()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With SHARDYARD_TEST_ALL set, only the want of a GPU excuses a test."""
+    report = yield
+    if report.skipped and os.environ.get("SHARDYARD_TEST_ALL"):
+        reason = report.longrepr[2]
+        if "GPU" not in reason:
+            report.outcome, report.longrepr = "failed", f"This test must run here. {reason}"
+    return report

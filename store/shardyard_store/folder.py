@@ -7,13 +7,13 @@ locks and renames of folders are not.
 import errno
 import os
 import shutil
-import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardyard_store.errors import StoreError
+from shardyard_store.processes import has_ended, this_process
 
 _SCRATCH = "scratch"
 _NO_ROOM = "Free some space, then run the same command again."
@@ -96,7 +96,7 @@ class Folder:
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """An empty folder for drafts, on the same file system. It is removed afterwards."""
-        path = self.path(f"{_SCRATCH}/{_host()}.{os.getpid()}.{uuid.uuid4().hex[:12]}")
+        path = self.path(f"{_SCRATCH}/{this_process()}.{uuid.uuid4().hex[:12]}")
         with self._explained("write to"):
             # Not tempfile, whose folders and files ignore the umask.
             path.mkdir(parents=True)
@@ -108,9 +108,7 @@ class Folder:
     def sweep_scratch(self) -> None:
         """Remove the drafts that killed processes of this machine left behind."""
         for name in self.names(_SCRATCH):
-            host, _, rest = name.partition(".")
-            pid = rest.partition(".")[0]
-            if host == _host() and pid.isdigit() and not _is_running(int(pid)):
+            if has_ended(name.rpartition(".")[0]):
                 shutil.rmtree(self.path(f"{_SCRATCH}/{name}"), ignore_errors=True)
 
     @contextmanager
@@ -118,9 +116,14 @@ class Folder:
         try:
             yield
         except OSError as error:
+            if isinstance(error.filename, str) and not self._holds(error.filename):
+                raise  # it comes from the caller's own work, inside `scratch`
             cure = _CURES.get(error.errno or 0, "")
             cause = os.strerror(error.errno) if error.errno else str(error)
             raise StoreError(f"Cannot {action} {self.root}: {cause}. {cure}".strip()) from error
+
+    def _holds(self, name: str) -> bool:
+        return Path(name).is_relative_to(self.root) or self.root.is_relative_to(name)
 
 
 def _sync(path: Path) -> None:
@@ -132,21 +135,3 @@ def _sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def _host() -> str:
-    """Names the space in which a process id means one process: containers may share a host name."""
-    namespace = 0
-    with suppress(OSError):
-        namespace = os.stat("/proc/self/ns/pid").st_ino
-    return f"{socket.gethostname().replace('.', '-')}-{namespace}"
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    return True

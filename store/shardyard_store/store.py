@@ -64,11 +64,16 @@ class StoredDataset:
     def shard_path(self, shard: Shard, file: str = "") -> Path:
         return self.folder.path(f"{self.prefix}/{shard.folder}/{file}")
 
-    def record(self, fingerprint: str) -> ShardRecord | None:
-        return self._read(ShardRecord, f"records/{fingerprint}.json")
+    def built_ids(self) -> list[str]:
+        """The ids of the shards that were ever built, from whatever inputs."""
+        return self.folder.names(f"{self.prefix}/records")
 
-    def has_records(self) -> bool:
-        return self.folder.size(f"{self.prefix}/records") is not None
+    def fingerprints(self, shard_id: str) -> list[str]:
+        names = self.folder.names(f"{self.prefix}/records/{shard_id}")
+        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
+
+    def record(self, shard_id: str, fingerprint: str) -> ShardRecord | None:
+        return self._read(ShardRecord, f"records/{shard_id}/{fingerprint}.json")
 
     def missing_files(self, shard: Shard) -> list[str]:
         """The shard's files that are gone or have another size. No content is read."""
@@ -82,7 +87,7 @@ class StoredDataset:
         """Move validated drafts into place, then write the record that makes them a shard."""
         for name, draft in drafts.items():
             self.folder.adopt(draft, f"{self.prefix}/{record.shard.folder}/{name}")
-        self._write(record, f"records/{record.shard.fingerprint}.json")
+        self._write(record, f"records/{record.shard.id}/{record.shard.fingerprint}.json")
 
     def versions(self) -> list[str]:
         names = self.folder.names(f"{self.prefix}/releases")

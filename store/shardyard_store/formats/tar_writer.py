@@ -3,10 +3,14 @@
 Plain headers are packed here, because `tarfile` takes seven times as long for each member.
 """
 
+import os
 import re
 import tarfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import BinaryIO
+
+import pyarrow as pa
 
 from shardyard_store.formats.tar_index import IndexBuilder
 
@@ -69,3 +73,22 @@ def _header(name: str, size: int) -> bytes:
     encoded, octal = name.encode(), b"%011o\0" % size
     checksum = b"%06o\0 " % (_FIXED_SUM + sum(encoded) + sum(octal))
     return b"".join((encoded.ljust(100, b"\0"), _OWNER, octal, _TIME, checksum, _TAIL))
+
+
+def confirm_index(path: Path, index: pa.Table) -> list[str]:
+    """Check that each member of `index` is in the tar where it says. Returns the keys."""
+    keys: list[str] = index["key"].to_pylist()
+    members = index["members"].combine_chunks()
+    flat = members.flatten()
+    columns = [flat.field(name).to_pylist() for name in ("suffix", "offset", "size")]
+    owners = (keys[row] for row in members.value_parent_indices().to_pylist())
+    with open(path, "rb", buffering=0) as file:
+        length = os.fstat(file.fileno()).st_size
+        for key, suffix, offset, size in zip(owners, *columns, strict=True):
+            header = _header(f"{key}.{suffix}", size)
+            if (
+                offset + size > length
+                or os.pread(file.fileno(), len(header), offset - len(header)) != header
+            ):
+                raise ValueError(f"{key}.{suffix} is not where the index says.")
+    return keys

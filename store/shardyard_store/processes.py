@@ -1,0 +1,31 @@
+"""Naming a process, so that a later one can clear up after it if it was killed."""
+
+import os
+import socket
+from contextlib import suppress
+
+
+def this_process() -> str:
+    return f"{_host()}.{os.getpid()}"
+
+
+def has_ended(process: str) -> bool:
+    """True only if that is certain. Nothing is known of the processes of another machine."""
+    host, _, pid = process.partition(".")
+    if host != _host() or not pid.isdigit():
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return False
+
+
+def _host() -> str:
+    """The space in which a process id means one process. Containers may share a host name."""
+    namespace = 0
+    with suppress(OSError):
+        namespace = os.stat("/proc/self/ns/pid").st_ino
+    return f"{socket.gethostname().replace('.', '-')}-{namespace}"

@@ -1,0 +1,149 @@
+"""From YAML to validated settings, with the line of whatever is wrong.
+
+Values are typed as in YAML 1.2, not 1.1: `no`, `007`, `2:00:00` and dates stay text. Where a
+setting wants text, any value is taken as it was typed, so a class named `1.50` keeps its zero.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from shardyard_store.errors import UsageError, nearest_hint
+from shardyard_store.locate import expand_variables
+
+M = TypeVar("M", bound=BaseModel)
+Keys = tuple[str | int, ...]
+
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
+_FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_MAX_DEPTH = 32
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One place in a catalog, and all below it."""
+
+    file: Path
+    node: yaml.Node | None
+    line: int = 1
+    keys: Keys = ()
+
+    @property
+    def where(self) -> str:
+        inside = f" ({'.'.join(map(str, self.keys))})" if self.keys else ""
+        return f"{self.file}, line {self.line}{inside}"
+
+    def error(self, problem: str) -> UsageError:
+        return UsageError(f"{self.where}: {problem}")
+
+    def children(self) -> dict[str | int, "Branch"]:
+        if len(self.keys) > _MAX_DEPTH:
+            raise UsageError(f"{self.file}, line {self.line}: this value contains itself.")
+        if isinstance(self.node, yaml.SequenceNode):
+            return {i: self._child(i, node, node) for i, node in enumerate(self.node.value)}
+        merged: dict[str | int, Branch] = {}
+        own: dict[str | int, Branch] = {}
+        for key, node in self.node.value if isinstance(self.node, yaml.MappingNode) else ():
+            if not isinstance(key, yaml.ScalarNode):
+                raise self.error("a key should be a plain name. Quote a value that holds '{'.")
+            child = self._child(key.value, key, node)
+            if key.value == "<<":
+                is_list = isinstance(node, yaml.SequenceNode)
+                for base in child.children().values() if is_list else [child]:
+                    merged = base.children() | merged
+            elif key.value in own:
+                raise child.error(f"'{key.value}' is also set on line {own[key.value].line}.")
+            else:
+                own[key.value] = child
+        return merged | own
+
+    def child(self, key: str | int) -> "Branch":
+        """The branch under `key`, or an empty one at this line."""
+        return self.children().get(key) or Branch(self.file, None, self.line, (*self.keys, key))
+
+    def validate(self, model: type[M], *, leaving: Collection[str] = ()) -> M:
+        """This branch as a `model`. What lies under the keys in `leaving` is not read."""
+        as_text: set[Keys] = set()
+        while True:
+            value = {} if self.node is None else self._value((), as_text, leaving)
+            try:
+                return model.model_validate({} if value is None else value)
+            except ValidationError as error:
+                problems = error.errors()
+            not_text = {p["loc"] for p in problems if p["type"] == "string_type"}
+            if not_text <= as_text:
+                # A misspelt key also makes the right one missing; the misspelling is the cause.
+                first = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
+                raise self._explain(first, model)
+            as_text |= not_text
+
+    def _child(self, key: str | int, mark: yaml.Node, node: yaml.Node) -> "Branch":
+        return Branch(self.file, node, mark.start_mark.line + 1, (*self.keys, key))
+
+    def _value(self, at: Keys, as_text: set[Keys], leaving: Collection[str] = ()) -> Any:
+        if isinstance(self.node, yaml.ScalarNode):
+            text = expand_variables(self.node.value, self.where)
+            return text if self.node.style or at in as_text else _typed(text)
+        values: dict[str | int, Any] = {
+            key: {} if key in leaving else child._value((*at, key), as_text)
+            for key, child in self.children().items()
+        }
+        if isinstance(self.node, yaml.SequenceNode):
+            return list(values.values())
+        # `params:` with nothing behind it means the default.
+        return {key: value for key, value in values.items() if value is not None or "splits" in at}
+
+    def _explain(self, problem: ErrorDetails, model: type[BaseModel]) -> UsageError:
+        branch, keys = self, problem["loc"]
+        for key in keys:
+            branch = branch.children().get(key, branch)
+        kind, given = problem["type"], problem["input"]
+        if kind == "extra_forbidden":
+            hint = nearest_hint(str(keys[-1]), _keys_of(model, keys[:-1]))
+            return branch.error(f"unknown key '{keys[-1]}'. {hint}")
+        if kind == "missing":
+            return branch.error(f"the key '{keys[-1]}' is missing, or has no value.")
+        if kind == "literal_error":
+            hint = nearest_hint(str(given), re.findall(r"'(.*?)'", problem["ctx"]["expected"]))
+            return branch.error(f"{given!r} is not allowed here. {hint}")
+        if kind in ("model_type", "dict_type"):
+            return branch.error(f"this should be a block of `key: value` lines, not {given!r}.")
+        cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        shown = "this" if isinstance(given, dict) else repr(given)
+        return branch.error(f"{shown} is not allowed: {cause}.")
+
+
+def _typed(text: str) -> object:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else text
+
+
+def _keys_of(model: type[BaseModel], keys: Keys) -> list[str]:
+    """The keys allowed in the block that `keys` lead to."""
+    skip = False
+    for key in keys:
+        fields = {field.alias or name: field for name, field in model.model_fields.items()}
+        if not skip and key in fields:
+            annotation = fields[str(key)].annotation
+            model = next(_models_in(annotation), model)
+            skip = getattr(annotation, "__origin__", None) in (dict, list)
+        else:
+            skip = False  # that was the user's name for an entry
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _models_in(annotation: object) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)

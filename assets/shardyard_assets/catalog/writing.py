@@ -1,0 +1,79 @@
+"""Writing a new catalog, or adding a dataset to one without disturbing what is there."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+from shardyard_assets.catalog.tree import Branch
+from shardyard_store.errors import UsageError
+from shardyard_store.locate import read_catalog_tree
+from shardyard_store.text import decode_text
+
+NEW_CATALOG = """\
+# Relative paths start at this file's folder.
+store: store
+datasets:
+"""
+EXAMPLE = """\
+  # pets:
+  #   recipe: images
+  #   source: data/pets/{split}    # in it, a folder for each class
+  #   splits: [train, test]
+"""
+
+
+def entry_lines(name: str, recipe: str, sources: Mapping[str, str]) -> list[str]:
+    """A dataset's entry, with one `source` for all splits if a pattern covers them."""
+    lines = [f"{_scalar(name)}:", f"  recipe: {recipe}"]
+    if pattern := _pattern(sources):
+        splits = ", ".join(map(json.dumps if any(map(str.isdigit, sources)) else _scalar, sources))
+        return [*lines, f"  source: {_scalar(pattern)}", f"  splits: [{splits}]"]
+    own = [f"    {_scalar(split)}: {{source: {json.dumps(at)}}}" for split, at in sources.items()]
+    return [*lines, "  splits:", *own]
+
+
+def add_entry(path: Path, lines: list[str]) -> None:
+    """Put an entry after the last dataset of the catalog at `path`."""
+    root = Branch(path, read_catalog_tree(path))
+    text = decode_text(path.read_bytes())
+    newline = "\r\n" if "\r\n" in text else "\n"
+    old = [line.removesuffix("\r") for line in text.rstrip("\r\n").split("\n")]
+    datasets = root.child("datasets")
+    if any(getattr(each.node, "flow_style", False) for each in (root, datasets)):
+        raise UsageError(f"Add this to `datasets` in {path} yourself:\n" + "\n".join(lines))
+    if datasets.node is None:
+        old.append("datasets:")
+    later = [
+        each.line
+        for each in root.children().values()
+        if datasets.node and each.line > datasets.line
+    ]
+    at = min(later, default=len(old) + 1) - 1
+    indent = 2
+    if isinstance(datasets.node, yaml.MappingNode):
+        indent = datasets.node.value[0][0].start_mark.column
+    new = [*old[:at], *(" " * indent + line for line in lines), *old[at:], ""]
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_bytes(newline.join(new).encode())
+    draft.chmod(path.stat().st_mode)
+    draft.replace(path.resolve())
+
+
+def _pattern(sources: Mapping[str, str]) -> str | None:
+    split, source = next(iter(sources.items()))
+    if len(sources) == 1:
+        return source
+    for match in re.finditer(re.escape(split), source):
+        pattern = f"{source[: match.start()]}{{split}}{source[match.end() :]}"
+        if all(pattern.replace("{split}", name) == at for name, at in sources.items()):
+            return pattern
+    return None
+
+
+def _scalar(text: str) -> str:
+    plain = re.fullmatch(r"[\w./~][\w./{}-]*", text) and text.lower() not in ("null", "~")
+    return text if plain else json.dumps(text, ensure_ascii=False)

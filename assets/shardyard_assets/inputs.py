@@ -1,0 +1,74 @@
+"""What a split's source is listed into, before any shard is built."""
+
+import os
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardyard_store.locate import resolve_location
+
+
+@dataclass(frozen=True)
+class SplitSource:
+    split: str
+    source: str
+    """As the catalog gives it, with `{split}` filled in."""
+    base: Path
+    """The catalog's folder."""
+
+    @property
+    def location(self) -> str:
+        return resolve_location(self.source, self.base)
+
+
+# A dataset may have millions of the next two, and tuples are the quickest to make and to pickle.
+class SourceFile(NamedTuple):
+    """A file as it was when it was listed."""
+
+    path: str
+    size: int
+    modified: int
+    changed: int
+    """The inode's change time, which gives away a rewrite that kept size and modification time."""
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "SourceFile":
+        found = os.stat(path)
+        if not stat.S_ISREG(found.st_mode):
+            raise OSError(0, "Not a regular file", os.fspath(path))
+        return cls(os.fspath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+
+class Input(NamedTuple):
+    """One piece of a source: an image with its label, say, or a whole tar."""
+
+    key: str
+    """The source's own id for it, unique in its split."""
+    source: str
+    """Its name relative to the source, so that moving the source changes nothing."""
+    file: SourceFile | None = None
+    fields: Mapping[str, Any] = {}
+    """What else goes into the shard, as JSON values. It is part of the fingerprint."""
+    span: tuple[int, int] | None = None
+    """Offset and size, if only a part of `file` is meant. Then `digest` must be given."""
+    digest: str = ""
+    """The hash of its content. For a whole file, leave it to the build."""
+    problem: str = ""
+    """Why it must be rejected, if listing already shows that."""
+    origin: str = ""
+    """The row that names it, for messages. Rows shift, so this is no part of the fingerprint."""
+
+    @property
+    def size(self) -> int:
+        return self.span[1] if self.span else self.file.size if self.file else 0
+
+
+@dataclass(frozen=True)
+class Listing:
+    inputs: list[Input]
+    passed_over: list[str] = field(default_factory=list)
+    """Files that are no samples. They are counted, so that none goes missing unseen."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What the source says of itself, such as its class names. The recipe's `merge` gets them."""

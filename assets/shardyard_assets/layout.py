@@ -1,0 +1,53 @@
+"""Which shards a dataset has now, and which inputs each one holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any
+
+from shardyard_assets.boundaries import shard_id
+from shardyard_assets.catalog import Dataset
+from shardyard_assets.inputs import Input
+from shardyard_assets.source_cache import SourceCache
+from shardyard_store.errors import SourceError
+
+
+@dataclass(frozen=True)
+class Part:
+    """The inputs of one shard."""
+
+    id: str
+    split: str
+    inputs: Sequence[Input]
+
+
+@dataclass(frozen=True)
+class Layout:
+    parts: list[Part]
+    passed_over: list[str]
+    facts: dict[str, Mapping[str, Any]]
+
+
+def lay_out(dataset: Dataset, cache: SourceCache) -> Layout:
+    """List every split. One that cannot be listed, or is empty, is an error."""
+    parts: list[Part] = []
+    passed_over: list[str] = []
+    facts = {}
+    for source in dataset.splits:
+        listing = dataset.recipe.list_inputs(source, cache)
+        inputs = sorted(listing.inputs, key=attrgetter("key"))
+        if not inputs:
+            raise SourceError(f"{source.location} holds nothing for the split '{source.split}'.")
+        for first, second in pairwise(inputs):
+            if first.key == second.key:
+                raise SourceError(
+                    f"{source.location}: {first.origin or first.source} and "
+                    f"{second.origin or second.source} have the same key, '{first.key}'. "
+                    "Rename or remove one of them."
+                )
+        for group in dataset.recipe.group(inputs):
+            parts.append(Part(shard_id(source.split, group[0].key), source.split, group))
+        passed_over += listing.passed_over
+        facts[source.split] = listing.facts
+    return Layout(parts, passed_over, facts)

@@ -1,0 +1,1 @@
+"""The `images` recipe: images with labels or captions, as WebDataset tars."""

@@ -1,0 +1,92 @@
+"""What a recipe is. It knows no store, engine or scheduler."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import pyarrow as pa
+
+from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.settings import Settings
+from shardyard_assets.source_cache import SourceCache
+
+if TYPE_CHECKING:
+    from pandera.pyarrow import DataFrameSchema
+
+
+class Params(Settings):
+    """A recipe's `params`. Each enters the fingerprints, unless it is named here."""
+
+    not_in_fingerprint: ClassVar[frozenset[str]] = frozenset()
+    """Those that leave a shard of the same inputs as it is, but change the release."""
+    not_in_version: ClassVar[frozenset[str]] = frozenset()
+    """Those that change no output by themselves, such as a location or a batch size."""
+
+    def for_version(self) -> dict[str, Any]:
+        # Without the defaults, a parameter that a later Shardyard adds makes nothing stale.
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(self.not_in_version))
+
+    def for_fingerprint(self) -> dict[str, Any]:
+        return {k: v for k, v in self.for_version().items() if k not in self.not_in_fingerprint}
+
+
+P = TypeVar("P", bound=Params)
+
+
+class Recipe(ABC, Generic[P]):
+    """Lists a source, groups it into shards, and builds one shard.
+
+    `build`, `schema` and `read_back` run in a worker, on a pickled copy. Import heavy libraries
+    inside them: the module is also imported whenever the catalog is read.
+    """
+
+    Params: ClassVar[type[Params]] = Params
+    revision: ClassVar[int] = 1
+    """Raise it when the same inputs and parameters would give other shards."""
+    unit: ClassVar[str] = "files"
+    """What one input is, for progress."""
+
+    def __init__(self, params: P) -> None:
+        self.params = params
+
+    @abstractmethod
+    def list_inputs(self, source: SplitSource, cache: SourceCache) -> Listing:
+        """List one split. Read a file's content only through `cache`."""
+
+    def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
+        """Divide a split's inputs, which come sorted by key, into shards."""
+        return [[each] for each in inputs]
+
+    @abstractmethod
+    def build(self, job: ShardJob) -> pa.Table:
+        """Write the shard's files into `job.folder`, and return its sample table.
+
+        The table has `key`, `source`, `content_hash` and the recipe's own columns.
+        """
+
+    @abstractmethod
+    def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
+        """The pandera schema of the recipe's own columns."""
+
+    @abstractmethod
+    def read_back(self, job: ShardJob) -> Sequence[str]:
+        """Open what `build` wrote as a reader would, and return the keys found there."""
+
+    def summarise(self, inputs: Sequence[Input]) -> Any:
+        """Optional: what one shard's inputs add to the summary, such as their class names."""
+        return None
+
+    def merge(
+        self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
+    ) -> dict[str, Any]:
+        """Optional: join each split's summaries and facts into JSON values for every shard."""
+        return {}
+
+    def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The part of the summary that enters the fingerprint of the shard with these inputs."""
+        return summary
+
+    def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
+        """Optional: the release-wide tables, from the summary and each split's sample table."""
+        return dict(summary)

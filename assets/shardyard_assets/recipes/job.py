@@ -1,0 +1,74 @@
+"""What a recipe is handed to build one shard."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.inputs import Input, SourceFile
+from shardyard_assets.progress import Advance
+from shardyard_assets.source_cache import changed_error, require_unchanged, unreadable_error
+from shardyard_store.hashing import hash_bytes, hash_file
+from shardyard_store.shards import Reject
+
+
+class ShardJob:
+    def __init__(
+        self, inputs: Sequence[Input], summary: Mapping[str, Any], folder: Path, advance: Advance
+    ) -> None:
+        self.summary = summary
+        self.folder = folder
+        """Empty at first. All files written here become the shard."""
+        self.details: dict[str, Any] = {}
+        """JSON values for the shard's readers. They go into the manifest."""
+        self.rejects = [
+            Reject(key=each.key, source=each.source, reason=each.problem)
+            for each in inputs
+            if each.problem
+        ]
+        self._inputs = inputs
+        self._advance = advance
+        self._verified: dict[str, str] = {}
+
+    def inputs(self) -> Iterator[Input]:
+        """The inputs in order of their keys, less those that listing already rejected."""
+        for each in self._inputs:
+            if not each.problem:
+                yield each
+            self._advance(1)
+
+    def reject(self, key: str, source: str, reason: str) -> None:
+        self.rejects.append(Reject(key=key, source=source, reason=reason))
+
+    def read(self, item: Input) -> bytes:
+        """An input's content, checked against the hash that the plan went by."""
+        file = _file_of(item)
+        offset, size = item.span or (0, file.size)
+        try:
+            with open(file.path, "rb", buffering=0) as stream:
+                data = os.pread(stream.fileno(), size, offset) if item.span else stream.readall()
+        except OSError as error:
+            raise unreadable_error(file.path, error) from error
+        digest = hash_bytes(data)
+        if len(data) != size or digest != (item.digest or digest):
+            raise changed_error(file)
+        self._verified[item.key] = digest
+        return data
+
+    def digest(self, item: Input) -> str:
+        """The hash of an input's content. It costs nothing after `read`."""
+        if item.file is None or item.problem:
+            return item.digest
+        if item.key not in self._verified:
+            try:
+                self._verified[item.key] = item.digest or hash_file(item.file.path)
+            except OSError as error:
+                raise unreadable_error(item.file.path, error) from error
+            require_unchanged(item.file)
+        return self._verified[item.key]
+
+
+def _file_of(item: Input) -> SourceFile:
+    if item.file is None:
+        raise TypeError(f"The input '{item.key}' has no file to read.")
+    return item.file

@@ -1,0 +1,51 @@
+"""The base of all that a catalog may set, and the kinds of value that several parts share."""
+
+import re
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+class Settings(BaseModel):
+    """A block of a catalog. An unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+def _bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return _number(value)
+    match = re.fullmatch(r"(\d[\d_]*\.?\d*)\s*(?:([kmgt])(i?))?b?", value.strip().lower())
+    if not match:
+        raise ValueError("it should be a number of bytes, such as 500000000, 500MB or 1GiB")
+    power = "kmgt".index(match[2]) + 1 if match[2] else 0
+    return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _fraction(value: object) -> object:
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d*\.?\d+)\s*%", value)):
+        return float(match[1]) / 100
+    return _number(value)
+
+
+def _seconds(value: object) -> int:
+    # A bare number is refused: Slurm would read minutes where most people mean seconds.
+    text = str(value).strip().lower()
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    if match := re.fullmatch(r"(\d+)\s*([smhd])", text):
+        return int(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    raise ValueError("it should be a span of time, such as 90s, 30m, 2h or 2:00:00")
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
+ByteCount = Annotated[int, Field(gt=0), BeforeValidator(_bytes)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)]
+Seconds = Annotated[int, Field(gt=0), BeforeValidator(_seconds)]

@@ -1,0 +1,66 @@
+"""The checks that a shard must pass before it enters the store."""
+
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from shardyard_assets.recipes import Recipe, ShardJob
+from shardyard_store.errors import ShardyardError
+
+if TYPE_CHECKING:
+    from pandera.pyarrow import DataFrameSchema
+
+
+class SchemaError(ShardyardError):
+    """A sample table breaks its pandera schema."""
+
+
+class ReadBackError(ShardyardError):
+    """A shard's files do not hold what its sample table says."""
+
+
+def check_schema(table: pa.Table, own_columns: "DataFrameSchema") -> None:
+    # pandera takes most of a second to import, which a build with nothing to do should not pay.
+    from pandera.errors import SchemaErrors
+    from pandera.pyarrow import Check, Column
+
+    schema = own_columns.add_columns(
+        {
+            "key": Column(pa.string(), Check.str_length(min_value=1), unique=True),
+            "source": Column(pa.string()),
+            "content_hash": Column(pa.string(), Check.str_length(64, 64)),
+        }
+    )
+    try:
+        schema.validate(table, lazy=True)
+    except SchemaErrors as error:
+        cases = error.failure_cases.to_pylist()
+        more = f", and {len(cases) - 1:,} more" if len(cases) > 1 else ""
+        raise SchemaError(
+            f"The sample table breaks its schema: {_describe(cases[0], table)}{more}."
+        ) from None
+
+
+def check_reads_back(table: pa.Table, recipe: Recipe[Any], job: ShardJob) -> None:
+    try:
+        found = list(recipe.read_back(job))
+    except (ShardyardError, ValueError) as error:
+        raise ReadBackError(f"The shard does not read back: {error}") from error
+    listed = table["key"].to_pylist()
+    if found != listed:
+        odd = sorted(set(found) ^ set(listed))
+        raise ReadBackError(
+            f"The shard reads back {len(found):,} samples, and its table lists {len(listed):,}; "
+            + (f"only one of them has '{odd[0]}'." if odd else "their order differs.")
+        )
+
+
+def _describe(case: dict[str, Any], table: pa.Table) -> str:
+    column, value, row = case["column"], case["failure_case"], case["index"]
+    if row is None and column in table.column_names:
+        values = table[column].to_pylist()
+        row = next((i for i, each in enumerate(values) if str(each) == str(value)), None)
+    sample = ""
+    if row is not None and "key" in table.column_names:
+        sample = f" in the sample '{table['key'][row]}'"
+    return f"{column or 'it'} fails {case['check']} with {value}{sample}"

@@ -1,0 +1,69 @@
+"""Building one shard: the work that an engine hands to a worker."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardyard_assets.fingerprint import Method, fingerprint
+from shardyard_assets.layout import Part
+from shardyard_assets.progress import Advance
+from shardyard_assets.recipes import Recipe, ShardJob
+from shardyard_assets.shard_checks import check_reads_back, check_schema
+from shardyard_store.formats.arrow import table_to_bytes
+from shardyard_store.hashing import hash_file
+from shardyard_store.shards import SAMPLE_TABLE, Shard, ShardRecord, StoredFile, shard_checksum
+from shardyard_store.store import StoredDataset
+
+
+@dataclass(frozen=True)
+class BuiltShard:
+    record: ShardRecord
+    digests: list[str]
+    """The hash of each input, which the plan may not have known."""
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    stored: StoredDataset
+    recipe: Recipe[Any]
+    summary: Mapping[str, Any]
+    method: Method
+    part: Part
+
+    def run(self, advance: Advance) -> BuiltShard:
+        """Build in a scratch folder, check, and only then let the shard into the store."""
+        start = time.perf_counter()
+        inputs = self.part.inputs
+        with self.stored.folder.scratch() as scratch:
+            job = ShardJob(inputs, self.summary, scratch, advance)
+            table = self.recipe.build(job)
+            digests = [job.digest(each) for each in inputs]
+            check_schema(table, self.recipe.schema(self.summary))
+            check_reads_back(table, self.recipe, job)
+            (scratch / SAMPLE_TABLE).write_bytes(table_to_bytes(table))
+
+            paths = (path for path in scratch.rglob("*") if path.is_file())
+            drafts = dict(sorted((path.relative_to(scratch).as_posix(), path) for path in paths))
+            files = {
+                name: StoredFile(size=path.stat().st_size, sha256=hash_file(path))
+                for name, path in drafts.items()
+            }
+            made_from = self.method.made_from(inputs, digests)
+            shard = Shard(
+                id=self.part.id,
+                fingerprint=fingerprint(made_from),
+                checksum=shard_checksum(files, job.details),
+                samples=table.num_rows,
+                rejected=len(job.rejects),
+                files=files,
+                details=job.details,
+            )
+            record = ShardRecord(
+                shard=shard,
+                made_from=made_from,
+                rejects=sorted(job.rejects, key=lambda reject: reject.key),
+                seconds=round(time.perf_counter() - start, 3),
+            )
+            self.stored.add_shard(record, drafts)
+        return BuiltShard(record, digests)

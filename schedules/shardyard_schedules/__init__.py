@@ -1,0 +1,1 @@
+"""When datasets are looked at and built."""

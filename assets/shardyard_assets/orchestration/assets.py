@@ -1,0 +1,90 @@
+"""The three assets of a dataset, with their checks."""
+
+import warnings
+from collections.abc import Iterator
+
+import dagster as dg
+
+from shardyard_assets.catalog import Dataset
+from shardyard_assets.orchestration import steps
+from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS, Names, code_version
+from shardyard_assets.orchestration.reporting import as_markdown
+from shardyard_assets.release_checks import RELEASE_CHECKS
+
+# A run costs seconds, and a partition within one costs hundredths; the engine works in parallel.
+_PARTITIONS_PER_RUN = 1000
+
+
+def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefinition]:
+    names = Names(dataset.name)
+    partitions = dg.DynamicPartitionsDefinition(name=names.partitions)
+    version = code_version(dataset)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dg.PreviewWarning)
+        partition_checks = [
+            dg.AssetCheckSpec(name, asset=asset, description=text, partitions_def=partitions)
+            for asset, checks in ((names.raw, RAW_CHECKS), (names.shards, SHARD_CHECKS))
+            for name, text in checks.items()
+        ]
+
+    # One step for both: events are no outputs, so Dagster would skip a second step.
+    @dg.multi_asset(
+        name=f"{names.group}_shards",
+        group_name=names.group,
+        specs=[
+            dg.AssetSpec(
+                names.raw,
+                description="The source's files for each shard, with their checksums.",
+                partitions_def=partitions,
+                skippable=True,
+            ),
+            dg.AssetSpec(
+                names.shards,
+                description=f"Checked shards, made by the `{dataset.recipe_name}` recipe.",
+                deps=[names.raw],
+                partitions_def=partitions,
+                code_version=version,
+                skippable=True,
+            ),
+        ],
+        check_specs=partition_checks,
+        can_subset=True,
+        backfill_policy=dg.BackfillPolicy.multi_run(_PARTITIONS_PER_RUN),
+    )
+    def shards(context: dg.AssetExecutionContext) -> Iterator[object]:
+        yield from steps.materialise_shards(context, load)
+
+    @dg.multi_asset(
+        name=f"{names.group}_release",
+        group_name=names.group,
+        specs=[
+            dg.AssetSpec(
+                names.release,
+                description=f"The version that loaders get for `{dataset.name}`.",
+                deps=[names.shards],
+                code_version=version,
+                skippable=True,
+            )
+        ],
+        check_specs=[
+            dg.AssetCheckSpec(name, asset=names.release, description=text)
+            for name, text in RELEASE_CHECKS.items()
+        ],
+        can_subset=True,
+        backfill_policy=dg.BackfillPolicy.single_run(),
+    )
+    def release(context: dg.AssetExecutionContext) -> Iterator[object]:
+        yield from steps.materialise_release(context, load)
+
+    return [shards, release]
+
+
+def broken_asset(name: str, problem: str) -> dg.AssetsDefinition:
+    """Stands in for a dataset whose entry in the catalog is wrong, and says how."""
+    names = Names(name)
+
+    @dg.asset(key=names.release, group_name=names.group, description=as_markdown(problem))
+    def broken() -> None:
+        raise dg.Failure(f"{problem} Then reload the definitions.")
+
+    return broken

@@ -1,0 +1,69 @@
+"""The Dagster instance that `shardyard build` and `shardyard ui` share."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import dagster as dg
+
+from shardyard_store.errors import UsageError
+from shardyard_store.processes import has_ended, this_process
+
+_PROCESS_TAG = "shardyard/process"
+_SETTINGS = """\
+telemetry:
+  enabled: false
+nux:
+  enabled: false
+# Each run already uses every CPU of its engine.
+concurrency:
+  runs:
+    max_concurrent_runs: 4
+"""
+# Capturing a step's output would take the terminal away from the progress bar.
+_NO_CAPTURE = {
+    "module": "dagster._core.storage.noop_compute_log_manager",
+    "class": "NoOpComputeLogManager",
+}
+
+
+def dagster_home(catalog: Path) -> Path:
+    """`DAGSTER_HOME`, else a folder beside the catalog."""
+    given = os.environ.get("DAGSTER_HOME")
+    return Path(given).expanduser().absolute() if given else catalog.parent / ".shardyard/dagster"
+
+
+@contextmanager
+def open_instance(catalog: Path) -> Iterator[dg.DagsterInstance]:
+    home = dagster_home(catalog)
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        with open(home / "shardyard.lock", "w") as lock:
+            # Two first builds would both create Dagster's tables. The store never relies on this.
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.listdir(home) == ["shardyard.lock"]:
+                (home / "dagster.yaml").write_text(_SETTINGS)
+            instance = dg.DagsterInstance.local_temp(str(home), {"compute_logs": _NO_CAPTURE})
+            fail_killed_runs(instance)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot keep Dagster's history in {home}: {error.strerror}. "
+            "Set DAGSTER_HOME to another folder, or build with --no-dagster."
+        ) from error
+    with instance:
+        yield instance
+
+
+def claim_run(instance: dg.DagsterInstance, run_id: str) -> None:
+    instance.add_run_tags(run_id, {_PROCESS_TAG: this_process()})
+
+
+def fail_killed_runs(instance: dg.DagsterInstance) -> None:
+    """A killed run would count as running for ever, and hold its place in the queue."""
+    running = [dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
+    for run in instance.get_runs(dg.RunsFilter(statuses=running)):
+        if has_ended(run.tags.get(_PROCESS_TAG, "")):
+            instance.report_run_failed(run, "Its process was killed. Run it again to go on.")

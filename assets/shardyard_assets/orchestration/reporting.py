@@ -1,0 +1,182 @@
+"""A build's results as Dagster's events, one set for each partition.
+
+Outputs cannot do this: a range of partitions would get one outcome and one data version.
+"""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import dagster as dg
+
+from shardyard_assets.build import BuildReport, ShardResult
+from shardyard_assets.catalog import Dataset
+from shardyard_assets.layout import Part
+from shardyard_assets.orchestration import internals
+from shardyard_assets.orchestration.names import (
+    RAW_CHECKS,
+    SHARD_CHECKS,
+    Names,
+    code_version,
+)
+from shardyard_assets.publish import Candidate
+from shardyard_assets.release_checks import describe_reject
+from shardyard_assets.shard_checks import ReadBackError, SchemaError
+from shardyard_store.errors import SourceError
+from shardyard_store.hashing import hash_json
+from shardyard_store.manifest import Check
+from shardyard_store.shards import ShardRecord
+from shardyard_store.store import Store
+
+Event = dg.AssetMaterialization | dg.AssetCheckEvaluation
+_SHOWN = 20
+
+
+class Reporter:
+    """Makes events. Each must reach Dagster before the next is taken, which refers to it."""
+
+    def __init__(
+        self, instance: dg.DagsterInstance, dataset: Dataset, assets: Collection[dg.AssetKey] | None
+    ) -> None:
+        """Only `assets` are reported as materialised; None means all three."""
+        self._instance = instance
+        self._dataset = dataset
+        self._names = names = Names(dataset.name)
+        self._assets = {names.raw, names.shards, names.release} if assets is None else assets
+        self._stored = Store(dataset.store).dataset(dataset.name)
+        self._code_version = code_version(dataset)
+
+    def already_shown(self, records: Mapping[str, ShardRecord]) -> set[str]:
+        """The ids of the shards that Dagster already shows as they are, and all green."""
+        raw = internals.green_partitions(self._instance, self._names.raw, RAW_CHECKS)
+        shards = internals.green_partitions(self._instance, self._names.shards, SHARD_CHECKS)
+        return {
+            name
+            for name, record in records.items()
+            if raw.get(name) == record.made_from["content"][:12]
+            and shards.get(name) == record.shard.fingerprint[:12]
+        }
+
+    def raw(self, result: ShardResult) -> Iterator[Event]:
+        asset, part, failure = self._names.raw, result.part, result.failure
+        if failure and failure.error is SourceError:
+            yield from self._checks(asset, part.id, [_failed("checksum_matches", failure.message)])
+            return
+        content = result.record.made_from["content"] if result.record else _content(part)
+        if asset in self._assets:
+            metadata = {
+                self._dataset.recipe.unit: len(part.inputs),
+                "bytes": sum(each.size for each in part.inputs),
+                "first": part.inputs[0].source,
+                "last": part.inputs[-1].source,
+            }
+            yield self._materialised(asset, part.id, content[:12], None, metadata)
+        complete = _passed("complete")
+        if absent := [each.source for each in part.inputs if each.problem and not each.file]:
+            message = f"{len(absent):,} missing, such as {absent[0]}. They are rejected."
+            complete = Check(name="complete", outcome="warned", message=message)
+        yield from self._checks(asset, part.id, [complete, _passed("checksum_matches")])
+
+    def shard(self, result: ShardResult, *, rejects_block: bool = False) -> Iterator[Event]:
+        asset, part, record = self._names.shards, result.part, result.record
+        if record is None:
+            message = result.failure.message if result.failure else "The shard is not built."
+            error = result.failure and result.failure.error
+            named = {SchemaError: ["schema"], ReadBackError: ["reads_back"]}
+            failed = next((v for k, v in named.items() if k is error), list(SHARD_CHECKS))
+            yield from self._checks(asset, part.id, [_failed(name, message) for name in failed])
+            return
+        shard = record.shard
+        accepted = _passed("samples_accepted")
+        rejects = [describe_reject(part.split, each) for each in record.rejects]
+        if rejects:
+            accepted = Check(
+                name="samples_accepted",
+                outcome="failed" if rejects_block else "warned",
+                message=f"{len(rejects):,} rejected:\n" + "\n".join(rejects[:_SHOWN]),
+            )
+        if asset in self._assets and accepted.outcome != "failed":
+            metadata = {
+                "dagster/partition_row_count": shard.samples,
+                "rejected": shard.rejected,
+                "bytes": shard.size,
+                "why built": result.reason or "it was not: the stored shard is current",
+                "build seconds": record.seconds,
+                "checksum": shard.checksum,
+                "path": dg.MetadataValue.path(self._stored.shard_path(shard)),
+            }
+            yield self._materialised(
+                asset, part.id, shard.fingerprint[:12], self._names.raw, metadata
+            )
+        yield from self._checks(
+            asset, part.id, [_passed("schema"), _passed("reads_back"), accepted]
+        )
+
+    def release(self, candidate: Candidate, report: BuildReport | None) -> Iterator[Event]:
+        asset, manifest = self._names.release, candidate.manifest
+        if manifest and report and report.published:
+            rows = [
+                f"| {name} | {s.samples:,} | {s.rejected:,} | {len(s.shards):,} | {s.size:,} |"
+                for name, s in manifest.splits.items()
+            ]
+            header = ["| split | samples | rejected | shards | bytes |", "|---|--:|--:|--:|--:|"]
+            metadata = {
+                "ref": f"{self._dataset.name}@{manifest.version}",
+                "dagster/row_count": report.samples,
+                "rejected": report.rejected,
+                "splits": dg.MetadataValue.md("\n".join(header + rows)),
+                "store": dg.MetadataValue.path(self._dataset.store),
+            }
+            yield self._materialised(asset, None, manifest.version, self._names.shards, metadata)
+        yield from self._checks(asset, None, candidate.checks)
+
+    def _materialised(
+        self,
+        asset: dg.AssetKey,
+        partition: str | None,
+        version: str,
+        parent: dg.AssetKey | None,
+        metadata: Mapping[str, Any],
+    ) -> dg.AssetMaterialization:
+        code = self._code_version if parent else None
+        made_from = self._latest(parent, partition) if parent else None
+        tags = internals.version_tags(version, code, made_from)
+        return dg.AssetMaterialization(asset, partition=partition, metadata=metadata, tags=tags)
+
+    def _checks(
+        self, asset: dg.AssetKey, partition: str | None, checks: Sequence[Check]
+    ) -> Iterator[Event]:
+        latest = self._latest(asset, partition)
+        for check in checks:
+            is_error = check.outcome != "warned"
+            yield dg.AssetCheckEvaluation(
+                asset_key=asset,
+                check_name=check.name,
+                partition=partition,
+                passed=check.outcome == "passed",
+                severity=dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN,
+                description=as_markdown(check.message),
+                target_materialization_data=internals.check_target(latest) if latest else None,
+            )
+
+    def _latest(self, asset: dg.AssetKey, partition: str | None) -> dg.EventLogRecord | None:
+        wanted = dg.AssetRecordsFilter(asset, asset_partitions=[partition] if partition else None)
+        return next(iter(self._instance.fetch_materializations(wanted, limit=1).records), None)
+
+
+def as_markdown(text: str) -> str:
+    """Markdown that shows `text` as it is, whatever the file names in it hold."""
+    escaped = re.sub(r"[\\`*_\[\]<>&|~#!$]", r"\\\g<0>", text)
+    return "  \n".join(line.strip() for line in escaped.splitlines())
+
+
+def _content(part: Part) -> str:
+    return hash_json([each.digest for each in part.inputs])
+
+
+def _passed(name: str) -> Check:
+    return Check(name=name, outcome="passed", message="")
+
+
+def _failed(name: str, message: str) -> Check:
+    return Check(name=name, outcome="failed", message=message)

@@ -1,0 +1,136 @@
+"""What runs inside Dagster's steps: a build, with each result reported as it comes."""
+
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import dagster as dg
+
+from shardyard_assets.build import Build, BuildReport, ShardResult
+from shardyard_assets.catalog import Dataset
+from shardyard_assets.orchestration.instance import claim_run
+from shardyard_assets.orchestration.names import PENDING, Names
+from shardyard_assets.orchestration.reporting import Event, Reporter
+from shardyard_assets.progress import LineProgress, Progress
+from shardyard_assets.release_checks import describe_reject
+from shardyard_store.errors import ShardyardError
+
+Load = Callable[[], Dataset]
+"""Reads the dataset from the catalog as it is now."""
+
+
+def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Iterator[Event]:
+    """`raw`, `shards` or only their checks, for the run's range of partitions."""
+    with _step(context.instance, context.run.run_id):
+        dataset = load()
+        names, assets = Names(dataset.name), context.selected_asset_keys
+        keys = set(context.partition_keys)
+        build = Build(dataset, LineProgress(context.log.info), None if PENDING in keys else keys)
+        add_partitions(context.instance, names, [shard.part.id for shard in build.plan.shards])
+        if gone := keys - {shard.part.id for shard in build.selected} - {PENDING}:
+            context.log.warning(f"The source no longer makes these shards: {sorted(gone)}")
+        reporter = Reporter(context.instance, dataset, assets)
+        if names.shards in assets:
+            if failures := (yield from _report_shards(build, reporter, context.log, ())):
+                raise dg.Failure("\n".join(failures[:20]))
+        else:
+            checked = {key.asset_key for key in context.selected_asset_check_keys}
+            for part in build.hashed_parts():
+                result = ShardResult(part, build.records.get(part.id))
+                yield from reporter.raw(result)
+                if names.shards in checked:
+                    yield from reporter.shard(result, rejects_block=build.rejects_block_release())
+        if PENDING in keys:
+            # A backfill goes on to the release only once the partitions it asked for are there.
+            yield from (dg.AssetMaterialization(asset, partition=PENDING) for asset in assets)
+
+
+def materialise_release(context: dg.AssetExecutionContext, load: Load) -> Iterator[Event]:
+    with _step(context.instance, context.run.run_id):
+        dataset = load()
+        build = Build(dataset, LineProgress(context.log.info))
+        ids = [shard.part.id for shard in build.plan.shards]
+        add_partitions(context.instance, Names(dataset.name), ids)
+        candidate = build.check()
+        report = build.release(candidate) if context.selected_asset_keys else None
+        yield from Reporter(context.instance, dataset, None).release(candidate, report)
+        if report:
+            _conclude(report, context.log)
+
+
+def build_and_release(
+    context: dg.OpExecutionContext,
+    load: Load,
+    progress: Progress | None,
+    on_report: Callable[[BuildReport], object],
+) -> Iterator[Event]:
+    """Build what is stale and publish, in one step. Partitions that are green are left alone."""
+    instance = context.instance
+    with _step(instance, context.run_id):
+        dataset = load()
+        names = Names(dataset.name)
+        try:
+            build = Build(dataset, progress or LineProgress(context.log.info))
+            ids = [shard.part.id for shard in build.plan.shards]
+            add_partitions(instance, names, ids)
+            for key in set(instance.get_dynamic_partitions(names.partitions)) - set(ids):
+                instance.delete_dynamic_partition(names.partitions, key)
+            reporter = Reporter(instance, dataset, None)
+            shown = reporter.already_shown(build.records)
+            yield from _report_shards(build, reporter, context.log, shown)
+            candidate = build.check()
+            report = build.release(candidate)
+        except ShardyardError as error:
+            on_report(BuildReport(dataset.name, errors=(str(error),)))
+            raise
+        on_report(report)
+        yield from reporter.release(candidate, report)
+        _conclude(report, context.log)
+
+
+def add_partitions(instance: dg.DagsterInstance, names: Names, ids: Sequence[str]) -> None:
+    known = set(instance.get_dynamic_partitions(names.partitions))
+    if new := [each for each in ids if each not in known]:
+        instance.add_dynamic_partitions(names.partitions, new)
+
+
+def _report_shards(
+    build: Build, reporter: Reporter, log: dg.DagsterLogManager, shown: Collection[str]
+) -> Generator[Event, None, list[str]]:
+    """Build and report. Returns what went wrong."""
+    failures, with_rejects = [], []
+    with closing(build.shards()) as results:
+        for result in results:
+            if result.part.id in shown:
+                continue
+            yield from reporter.raw(result)
+            if result.failure:
+                failures.append(f"{result.part.id}: {result.failure.message}")
+                log.error(f"{failures[-1]}\n{result.failure.traceback}".strip())
+            if result.record and result.record.rejects:
+                with_rejects.append((result, result.record.rejects))
+            else:
+                yield from reporter.shard(result)
+    # Whether a reject fails its partition depends on how many there are in all.
+    block = build.rejects_block_release()
+    for result, rejects in with_rejects:
+        yield from reporter.shard(result, rejects_block=block)
+        if block:
+            first = describe_reject(result.part.split, rejects[0])
+            failures.append(f"{result.part.id}: more rejects than max_rejected allows. {first}")
+    return failures
+
+
+def _conclude(report: BuildReport, log: dg.DagsterLogManager) -> None:
+    for warning in report.warnings:
+        log.warning(warning)
+    if report.errors:
+        raise dg.Failure("\n".join(["Nothing was published.", *report.errors]))
+
+
+@contextmanager
+def _step(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
+    claim_run(instance, run_id)
+    try:
+        yield
+    except ShardyardError as error:
+        raise dg.Failure(str(error)) from None

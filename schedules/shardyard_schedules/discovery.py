@@ -1,0 +1,50 @@
+"""The sensor that keeps a dataset's partitions equal to the shards that its source makes."""
+
+import dagster as dg
+
+from shardyard_assets.build import shard_ids
+from shardyard_assets.orchestration.instance import fail_killed_runs
+from shardyard_assets.orchestration.names import PENDING, Names
+from shardyard_assets.orchestration.steps import Load
+from shardyard_store.errors import ShardyardError
+
+
+def discovery_sensor(name: str, load: Load) -> dg.SensorDefinition:
+    """One sensor for each dataset, so that a slow or broken source holds up no other."""
+    names = Names(name)
+
+    @dg.sensor(
+        name=f"discover_{names.group}",
+        description=f"Lists the source of `{name}`, and gives each of its shards a partition.",
+        minimum_interval_seconds=60,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+    )
+    def discover(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+        instance = context.instance
+        fail_killed_runs(instance)
+        known = instance.get_dynamic_partitions(names.partitions)
+        try:
+            wanted = shard_ids(load())
+            outcome = f"The source makes {len(wanted):,} shards."
+        except ShardyardError as error:
+            # With no partition the UI could launch nothing, and so would never show the error.
+            wanted, outcome = list(known) or [PENDING], str(error)
+        new = sorted(set(wanted) - set(known))
+        gone = sorted(set(known) - set(wanted))
+        requests: list[dg.AddDynamicPartitionsRequest | dg.DeleteDynamicPartitionsRequest] = []
+        if new:
+            requests.append(dg.AddDynamicPartitionsRequest(names.partitions, new))
+        if gone and not _is_being_backfilled(instance, names):
+            requests.append(dg.DeleteDynamicPartitionsRequest(names.partitions, gone))
+        return dg.SensorResult(skip_reason=outcome, dynamic_partitions_requests=requests)
+
+    return discover
+
+
+def _is_being_backfilled(instance: dg.DagsterInstance, names: Names) -> bool:
+    """A backfill breaks if a partition that it has asked for goes away."""
+    return any(
+        backfill.status.name == "REQUESTED"
+        and {names.raw, names.shards} & set(backfill.asset_selection or ())
+        for backfill in instance.get_backfills(limit=100)
+    )

@@ -50,3 +50,10 @@ def pytest_runtest_makereport(item):
         if "GPU" not in reason:
             report.outcome, report.longrepr = "failed", f"This test must run here. {reason}"
     return report
+
+
+@pytest.fixture
+def project(tmp_path):
+    from tests.helpers import Project
+
+    return Project(tmp_path / "project")

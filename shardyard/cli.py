@@ -1,0 +1,35 @@
+"""The `shardyard` command."""
+
+import sys
+
+import typer
+
+from shardyard.commands import build, demo, init, plan, status, ui
+from shardyard.terminal import complain
+from shardyard_store.errors import ShardyardError, UsageError
+
+app = typer.Typer(
+    name="shardyard",
+    help="Builds checked, versioned training data from a catalog.",
+    epilog="Exit status: 0 done, 1 a build or check failed, 2 a wrong call or catalog.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
+for command in (
+    demo.demo,
+    init.init,
+    plan.plan,
+    build.build,
+    status.status,
+    ui.ui,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except ShardyardError as error:
+        complain(str(error))
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,82 @@
+"""`shardyard demo`"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardyard.commands.build import build
+from shardyard.commands.init import write_workspace
+from shardyard.terminal import say
+from shardyard_assets.catalog import load_catalog
+from shardyard_store.errors import ShardyardError, UsageError, needs_extra
+from shardyard_store.locate import CATALOG_NAME
+
+
+def demo(
+    folder: Annotated[
+        Path, typer.Argument(metavar="[DIR]", help="Where the demo's files go.")
+    ] = Path("shardyard-demo"),
+) -> None:
+    """Build the demo catalog offline, then train briefly on two ranks."""
+    with needs_extra("demo", "The demo"):
+        from shardyard.demo.digits import write_digits
+
+    catalog, sources = Path(os.path.abspath(folder / CATALOG_NAME)), folder / "demo/digits"
+    try:
+        if not catalog.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            catalog.write_bytes(
+                resources.files("shardyard.demo").joinpath("catalog.yaml").read_bytes()
+            )
+        digits = load_catalog(catalog).datasets.get("digits")
+        if not digits or Path(digits.splits[0].location).parent != catalog.parent / "demo/digits":
+            raise UsageError(f"{catalog} is not the demo's catalog. Name another folder.")
+        write_workspace(folder)
+        say(f"Writing scikit-learn's handwritten digits as class folders, in {sources}")
+        write_digits(sources)
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from error
+    say("Building through Dagster")
+    build(["digits"], catalog=catalog)
+    say("Training under torchrun, on two ranks")
+    _train("digits", digits.store)
+    option = (
+        ""
+        if catalog.parent == Path.cwd()
+        else f" --catalog {shlex.quote(os.path.relpath(catalog))}"
+    )
+    say(f"\nTo see the build in Dagster's UI, run: {_own_command()} ui{option}")
+
+
+def _train(ref: str, store: str) -> None:
+    # The ranks meet through files, because torch's TCP store listens on every interface.
+    environment = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
+    with tempfile.TemporaryDirectory() as meeting:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        torchrun += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+        torchrun += [f"--rdzv-endpoint={meeting}/agent", "--local-addr=127.0.0.1"]
+        script = ["-m", "shardyard.demo.train", ref, store, f"file://{meeting}/ranks"]
+        if subprocess.run([*torchrun, *script], env=os.environ | environment).returncode:
+            raise ShardyardError("Training failed; its output is above.")
+
+
+def _own_command() -> str:
+    """`make demo` runs us from an environment that the user has not activated."""
+    script = Path(sys.executable).with_name("shardyard")
+    if shutil.which("shardyard") == str(script) or not script.exists():
+        return "shardyard"
+    return shlex.quote(
+        os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script)
+    )

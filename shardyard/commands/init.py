@@ -1,0 +1,86 @@
+"""`shardyard init`"""
+
+import os
+import re
+import unicodedata
+from itertools import count
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardyard.commands.options import CatalogFile
+from shardyard.terminal import say
+from shardyard_assets.catalog import load_catalog
+from shardyard_assets.catalog.writing import EXAMPLE, NEW_CATALOG, add_entry, entry_lines
+from shardyard_assets.sources.guess import Guess, guess_source
+from shardyard_assets.sources.splits import usual_split
+from shardyard_store.errors import UsageError
+from shardyard_store.locate import catalog_path
+
+WORKSPACE = """\
+load_from:
+  - python_module:
+      module_name: shardyard.definitions
+      location_name: shardyard
+      working_directory: .
+"""
+
+
+def init(
+    source: Annotated[Path | None, typer.Argument(help="A dataset's folder or file.")] = None,
+    catalog: CatalogFile = None,
+) -> None:
+    """Write a catalog and a workspace.yaml. If there is a catalog, add SOURCE to it."""
+    path = catalog_path(catalog)
+    guess = guess_source(Path(os.path.abspath(source))) if source else None
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(NEW_CATALOG + ("" if source else EXAMPLE))
+            say(f"Wrote {path}")
+        if write_workspace(path.parent):
+            say(f"Wrote {path.parent / 'workspace.yaml'}")
+        if source and guess:
+            name = _add(path, source, guess)
+            say(f"Next: `shardyard build {name}`, or `shardyard ui`.")
+        else:
+            say(f"Next: list a dataset in {path.name}, or run `shardyard init SOURCE`.")
+    except OSError as error:
+        raise UsageError(f"Cannot write to {path.parent}: {error.strerror}.") from error
+
+
+def write_workspace(folder: Path) -> bool:
+    if (folder / "workspace.yaml").exists():
+        return False
+    (folder / "workspace.yaml").write_text(WORKSPACE)
+    return True
+
+
+def _add(path: Path, source: Path, guess: Guess) -> str:
+    catalog = load_catalog(path)
+    wanted = set(map(str, guess.splits.values()))
+    for dataset in catalog.datasets.values():
+        if {split.location for split in dataset.splits} == wanted:
+            say(f"{path.name} already lists it, as '{dataset.name}'.")
+            return dataset.name
+    taken = {name.lower().replace("-", "_") for name in (*catalog.datasets, *catalog.broken)}
+    stem = _name_for(Path(os.path.abspath(source)))
+    names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+    name = next(each for each in names if each.lower().replace("-", "_") not in taken)
+    sources = {
+        split: str(at) if source.is_absolute() else os.path.relpath(at, path.parent)
+        for split, at in guess.splits.items()
+    }
+    lines = entry_lines(name, guess.recipe, sources)
+    add_entry(path, lines)
+    say("\n".join([f"Added to {path.name}:", *(f"  {line}" for line in lines)]))
+    return name
+
+
+def _name_for(source: Path) -> str:
+    name = source.name if source.is_dir() else source.name.partition(".")[0]
+    if usual_split(name) or name in ("metadata", "data", "images"):
+        name = source.parent.name
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", plain)[:90].strip("_-") or "dataset"

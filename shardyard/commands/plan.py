@@ -1,0 +1,58 @@
+"""`shardyard plan`"""
+
+from typing import Any
+
+import typer
+
+from shardyard.commands.options import AsJson, CatalogFile, Names
+from shardyard.terminal import complain, counted, say, say_json, terminal_progress
+from shardyard_assets.build import passed_over_note, preview_plan
+from shardyard_assets.catalog import load_catalog
+from shardyard_assets.plan import Plan
+from shardyard_store.errors import SourceError, StoreError
+
+_SHOWN = 20
+
+
+def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
+    """Show what a build would do, and why."""
+    found: dict[str, dict[str, Any]] = {}
+    for dataset in load_catalog(catalog).select(names or ()):
+        try:
+            planned = preview_plan(dataset, terminal_progress())
+        except (SourceError, StoreError) as error:
+            complain(f"{dataset.name}: {error}")
+            found[dataset.name] = {"error": str(error)}
+            continue
+        found[dataset.name] = {
+            "latest": planned.latest,
+            "shards": len(planned.shards),
+            "stale": {shard.part.id: shard.reason for shard in planned.stale},
+            "dropped": planned.dropped,
+            "passed_over": len(planned.passed_over),
+        }
+        if not as_json:
+            _tell(planned)
+    if as_json:
+        say_json({"datasets": found})
+    if any("error" in each for each in found.values()):
+        raise typer.Exit(1)
+
+
+def _tell(planned: Plan) -> None:
+    dataset, stale = planned.dataset, planned.stale
+    shards = counted(len(planned.shards), "shard")
+    say(f"{dataset.name}: {len(stale):,} of {shards} to build")
+    for shard in stale[:_SHOWN]:
+        size = counted(len(shard.part.inputs), dataset.recipe.unit.removesuffix("s"))
+        say(f"  {shard.part.id} ({size}): {shard.reason}")
+    if stale[_SHOWN:]:
+        say(f"  and {len(stale) - _SHOWN:,} more; --json lists them all")
+    if planned.dropped:
+        say(f"  {counted(len(planned.dropped), 'shard')} of the latest release would be left out")
+    if rejected := sum(shard.record.shard.rejected for shard in planned.shards if shard.record):
+        say(
+            f"  The built shards reject {counted(rejected, 'sample')}; `shardyard status` says why."
+        )
+    if note := passed_over_note(planned):
+        say(f"  {note}")

@@ -1,0 +1,32 @@
+"""`shardyard ui`"""
+
+from typing import Annotated
+
+import typer
+
+from shardyard.commands.options import CatalogFile
+from shardyard.terminal import complain, say
+from shardyard_assets.catalog import load_catalog
+from shardyard_store.errors import needs_extra
+
+
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 3000,
+    catalog: CatalogFile = None,
+) -> None:
+    """Run Dagster's UI and daemon on this machine, until Ctrl-C."""
+    loaded = load_catalog(catalog)
+    if not loaded.datasets:
+        loaded.select()  # raises, and says why there are none
+    for problem in loaded.broken.values():
+        complain(problem, "warning")
+    with needs_extra("build", "The UI"):
+        from shardyard_assets.orchestration.server import serve
+
+    say("Starting Dagster...")
+    serve(loaded.path, "shardyard.definitions", port, _announce)
+
+
+def _announce(url: str) -> None:
+    say(f"The UI is at {url} (Ctrl-C stops it).")
+    say("To build there: Lineage, Materialize all, All, Launch backfill.")

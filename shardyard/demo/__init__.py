@@ -1,0 +1,1 @@
+"""The demo: its catalog, the sources that it writes, and its training script."""

@@ -12,8 +12,9 @@ from shardyard_assets.progress import Progress
 from shardyard_assets.publish import Candidate, check_release, publish
 from shardyard_assets.release_checks import over_budget
 from shardyard_assets.shard_task import ShardTask
-from shardyard_assets.source_cache import SourceCache, wait_until_settled
-from shardyard_store.errors import ShardyardError, StoreError
+from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.source_cache import wait_until_settled
+from shardyard_store.errors import ShardyardError, StoreError, UsageError
 from shardyard_store.shards import ShardRecord
 from shardyard_store.store import Store
 
@@ -48,13 +49,19 @@ class Build:
     """Plans when it is made. Then take all of `shards`, `check`, and `release`."""
 
     def __init__(
-        self, dataset: Dataset, progress: Progress, only: Collection[str] | None = None
+        self,
+        dataset: Dataset,
+        progress: Progress,
+        only: Collection[str] | None = None,
+        *,
+        may_fetch: bool = True,
     ) -> None:
         store = Store(dataset.store)
         self._stored = store.dataset(dataset.name)
         self._progress = progress
-        self._cache = SourceCache(self._stored, progress)
-        self.plan = make_plan(dataset, self._stored, self._cache, only)
+        access = SourceAccess(self._stored, progress, may_fetch=may_fetch)
+        self._cache = access.cache
+        self.plan = make_plan(dataset, self._stored, access, only)
         store.prepare_to_write()
         self._cache.save()
         self.selected = [s for s in self.plan.shards if only is None or s.part.id in only]
@@ -131,8 +138,16 @@ class Build:
         dataset = self.plan.dataset
         # The largest first, so that no worker is left with one when the others are done.
         stale = sorted(stale, key=lambda shard: -sum(each.size for each in shard.part.inputs))
+        params = dataset.recipe.params.model_dump(exclude_unset=True, by_alias=True)
         tasks = [
-            ShardTask(self._stored, dataset.recipe, self.plan.summary, shard.method, shard.part)
+            ShardTask(
+                self._stored,
+                dataset.recipe.base,
+                params,
+                self.plan.summary,
+                shard.method,
+                shard.part,
+            )
             for shard in stale
         ]
         wait_until_settled([file for task in tasks for file in whole_files(task.part.inputs)])
@@ -166,6 +181,8 @@ def build_dataset(dataset: Dataset, progress: Progress) -> BuildReport:
         for _ in build.shards():
             pass
         return build.release(build.check())
+    except UsageError:
+        raise
     except ShardyardError as error:
         return BuildReport(dataset.name, errors=(str(error),))
 
@@ -173,18 +190,18 @@ def build_dataset(dataset: Dataset, progress: Progress) -> BuildReport:
 def preview_plan(dataset: Dataset, progress: Progress) -> Plan:
     """Plan without building. It makes no store, and needs no right to write to one."""
     stored = Store(dataset.store).dataset(dataset.name)
-    cache = SourceCache(stored, progress)
-    plan = make_plan(dataset, stored, cache)
+    access = SourceAccess(stored, progress, may_fetch=False)
+    plan = make_plan(dataset, stored, access)
     if stored.built_ids():
         with suppress(StoreError):
-            cache.save()
+            access.cache.save()
     return plan
 
 
 def shard_ids(dataset: Dataset) -> list[str]:
     """The ids of the shards that the source makes now. No sample is read."""
-    cache = SourceCache(Store(dataset.store).dataset(dataset.name), Progress())
-    return [part.id for part in lay_out(dataset, cache).parts]
+    access = SourceAccess(Store(dataset.store).dataset(dataset.name), Progress(), may_fetch=False)
+    return [part.id for part in lay_out(dataset, access).parts]
 
 
 def passed_over_note(plan: Plan) -> str:

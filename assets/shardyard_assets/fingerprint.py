@@ -16,6 +16,7 @@ class Method:
     recipe_revision: int
     revision: int | str
     params: Mapping[str, Any]
+    code: Mapping[str, str]
     summary: Mapping[str, Any]
 
     def made_from(self, inputs: Sequence[Input], digests: Sequence[str]) -> dict[str, Any]:
@@ -24,6 +25,7 @@ class Method:
             "recipe": [self.recipe, self.recipe_revision],
             "revision": self.revision,
             "params": dict(self.params),
+            "code": dict(self.code),
             "summary": {name: hash_json(value) for name, value in self.summary.items()},
             "count": len(inputs),
             "names": hash_json([(each.key, each.source) for each in inputs]),
@@ -46,6 +48,8 @@ def what_changed(old: Mapping[str, Any], new: Mapping[str, Any], unit: str) -> s
     for name in _differing(old["params"], new["params"]):
         before, after = (each["params"].get(name, "its default") for each in (old, new))
         reasons.append(f"params.{name} went from {before} to {after}")
+    if modules := _differing(old["code"], new["code"]):
+        reasons.append(f"the code of {', '.join(modules)} changed")
     if old["count"] != new["count"]:
         reasons.append(f"its {unit} went from {old['count']:,} to {new['count']:,}")
     elif old["names"] != new["names"]:

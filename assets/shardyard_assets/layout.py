@@ -9,7 +9,7 @@ from typing import Any
 from shardyard_assets.boundaries import shard_id
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.inputs import Input
-from shardyard_assets.source_cache import SourceCache
+from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SourceError
 
 
@@ -29,13 +29,13 @@ class Layout:
     facts: dict[str, Mapping[str, Any]]
 
 
-def lay_out(dataset: Dataset, cache: SourceCache) -> Layout:
+def lay_out(dataset: Dataset, access: SourceAccess) -> Layout:
     """List every split. One that cannot be listed, or is empty, is an error."""
     parts: list[Part] = []
     passed_over: list[str] = []
     facts = {}
     for source in dataset.splits:
-        listing = dataset.recipe.list_inputs(source, cache)
+        listing = dataset.recipe.list_inputs(source, access)
         inputs = sorted(listing.inputs, key=attrgetter("key"))
         if not inputs:
             raise SourceError(f"{source.location} holds nothing for the split '{source.split}'.")

@@ -9,6 +9,8 @@ from shardyard_assets.catalog import Dataset
 from shardyard_assets.fingerprint import Method, fingerprint, what_changed
 from shardyard_assets.inputs import Input, SourceFile
 from shardyard_assets.layout import Part, lay_out
+from shardyard_assets.recipes import code_of
+from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.source_cache import SourceCache
 from shardyard_store.documents import DamagedError
 from shardyard_store.shards import ShardRecord
@@ -42,13 +44,17 @@ class Plan:
 
 
 def make_plan(
-    dataset: Dataset, stored: StoredDataset, cache: SourceCache, only: Collection[str] | None = None
+    dataset: Dataset,
+    stored: StoredDataset,
+    access: SourceAccess,
+    only: Collection[str] | None = None,
 ) -> Plan:
     """Plan a build. With `only`, no file is read for the sake of any other shard."""
     latest = stored.pointers.read().latest
     released = _released_fingerprints(stored, latest)
-    layout = lay_out(dataset, cache)
-    recipe = dataset.recipe
+    recipe, cache = dataset.recipe, access.cache
+    code = code_of(dataset.recipe_name, recipe)
+    layout = lay_out(dataset, access)
     summaries: dict[str, list[Any]] = {source.split: [] for source in dataset.splits}
     for part in layout.parts:
         summaries[part.split].append(recipe.summarise(part.inputs))
@@ -67,7 +73,7 @@ def make_plan(
     shards = []
     for part in layout.parts:
         needs = recipe.depends_on(part.inputs, summary)
-        method = Method(dataset.recipe_name, recipe.revision, dataset.revision, params, needs)
+        method = Method(dataset.recipe_name, recipe.revision, dataset.revision, params, code, needs)
         part = replace(part, inputs=with_digests(part.inputs, cache))
         record, reason = None, "it is new"
         if part.id in built:

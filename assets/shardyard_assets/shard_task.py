@@ -3,13 +3,15 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from shardyard_assets.fingerprint import Method, fingerprint
 from shardyard_assets.layout import Part
 from shardyard_assets.progress import Advance
-from shardyard_assets.recipes import Recipe, ShardJob
+from shardyard_assets.recipes import ShardJob, code_of, find_recipe
 from shardyard_assets.shard_checks import check_reads_back, check_schema
+from shardyard_store.errors import SourceError
 from shardyard_store.formats.arrow import table_to_bytes
 from shardyard_store.hashing import hash_file
 from shardyard_store.shards import SAMPLE_TABLE, Shard, ShardRecord, StoredFile, shard_checksum
@@ -26,7 +28,9 @@ class BuiltShard:
 @dataclass(frozen=True)
 class ShardTask:
     stored: StoredDataset
-    recipe: Recipe[Any]
+    base: Path
+    params: Mapping[str, Any]
+    """Plain values: a class of the user's cannot be unpickled before its folder is on the path."""
     summary: Mapping[str, Any]
     method: Method
     part: Part
@@ -35,12 +39,16 @@ class ShardTask:
         """Build in a scratch folder, check, and only then let the shard into the store."""
         start = time.perf_counter()
         inputs = self.part.inputs
+        recipe_class = find_recipe(self.method.recipe, self.base)
+        recipe = recipe_class(recipe_class.Params.model_validate(self.params), self.base)
         with self.stored.folder.scratch() as scratch:
             job = ShardJob(inputs, self.summary, scratch, advance)
-            table = self.recipe.build(job)
+            table = recipe.build(job)
+            if code_of(self.method.recipe, recipe) != self.method.code:
+                raise SourceError("Your code was edited during the build. Run the build again.")
             digests = [job.digest(each) for each in inputs]
-            check_schema(table, self.recipe.schema(self.summary))
-            check_reads_back(table, self.recipe, job)
+            check_schema(table, recipe.schema(self.summary))
+            check_reads_back(table, recipe, job)
             (scratch / SAMPLE_TABLE).write_bytes(table_to_bytes(table))
 
             paths = (path for path in scratch.rglob("*") if path.is_file())

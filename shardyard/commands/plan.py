@@ -9,6 +9,7 @@ from shardyard.terminal import complain, counted, say, say_json, terminal_progre
 from shardyard_assets.build import passed_over_note, preview_plan
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.plan import Plan
+from shardyard_assets.unpacking import PendingError
 from shardyard_store.errors import SourceError, StoreError
 
 _SHOWN = 20
@@ -20,6 +21,11 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
     for dataset in load_catalog(catalog).select(names or ()):
         try:
             planned = preview_plan(dataset, terminal_progress())
+        except PendingError as pending:
+            found[dataset.name] = {"shards": 1, "stale": {"pending": str(pending)}}
+            if not as_json:
+                say(f"{dataset.name}: pending. {pending}")
+            continue
         except (SourceError, StoreError) as error:
             complain(f"{dataset.name}: {error}")
             found[dataset.name] = {"error": str(error)}

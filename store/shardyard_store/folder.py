@@ -39,19 +39,19 @@ class Folder:
 
     def read(self, name: str) -> bytes | None:
         """A file's bytes, or None if there is no such file."""
-        with self._explained("read"), suppress(FileNotFoundError):
+        with self.explained("read"), suppress(FileNotFoundError):
             return self.path(name).read_bytes()
         return None
 
     def size(self, name: str) -> int | None:
         """A file's size, or None if there is no such file."""
-        with self._explained("read"), suppress(FileNotFoundError):
+        with self.explained("read"), suppress(FileNotFoundError):
             return os.stat(f"{self.root}/{name}").st_size
         return None
 
     def names(self, folder: str) -> list[str]:
         """The sorted names directly inside `folder`, which need not exist."""
-        with self._explained("read"), suppress(FileNotFoundError):
+        with self.explained("read"), suppress(FileNotFoundError):
             return sorted(os.listdir(self.path(folder)))
         return []
 
@@ -87,7 +87,7 @@ class Folder:
     def adopt(self, draft: Path, name: str) -> None:
         """Move a finished file from a `scratch` folder to its name, durably."""
         target = self.path(name)
-        with self._explained("write to"):
+        with self.explained("write to"):
             _sync(draft)
             target.parent.mkdir(parents=True, exist_ok=True)
             os.replace(draft, target)
@@ -97,7 +97,7 @@ class Folder:
     def scratch(self) -> Iterator[Path]:
         """An empty folder for drafts, on the same file system. It is removed afterwards."""
         path = self.path(f"{_SCRATCH}/{this_process()}.{uuid.uuid4().hex[:12]}")
-        with self._explained("write to"):
+        with self.explained("write to"):
             # Not tempfile, whose folders and files ignore the umask.
             path.mkdir(parents=True)
             try:
@@ -112,7 +112,8 @@ class Folder:
                 shutil.rmtree(self.path(f"{_SCRATCH}/{name}"), ignore_errors=True)
 
     @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
+    def explained(self, action: str) -> Iterator[None]:
+        """Turn a failure of this folder's file system into a message with its cure."""
         try:
             yield
         except OSError as error:

@@ -84,9 +84,10 @@ def _load_dataset(name: str, entry: Branch, store: str, engine: EngineSettings) 
         checked_name(name)
     except ValueError as error:
         raise entry.error(f"'{name}' is not allowed: {error}.") from None
+    base = entry.file.parent
     settings = entry.validate(DatasetSettings, leaving=["params"])
     try:
-        recipe_class = find_recipe(settings.recipe)
+        recipe_class = find_recipe(settings.recipe, base)
     except UsageError as error:
         raise entry.child("recipe").error(str(error)) from None
     splits = []
@@ -94,12 +95,12 @@ def _load_dataset(name: str, entry: Branch, store: str, engine: EngineSettings) 
         source = own.source or settings.source
         if source is None:
             raise entry.error(f"the split '{split}' has no `source`.")
-        splits.append(SplitSource(split, source.replace("{split}", split), entry.file.parent))
+        splits.append(SplitSource(split, source.replace("{split}", split), base))
     return Dataset(
         name=name,
         store=store,
         recipe_name=settings.recipe,
-        recipe=recipe_class(entry.child("params").validate(recipe_class.Params)),
+        recipe=recipe_class(entry.child("params").validate(recipe_class.Params), base),
         revision=settings.revision,
         splits=tuple(splits),
         checks=settings.checks,

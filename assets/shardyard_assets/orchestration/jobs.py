@@ -11,6 +11,7 @@ from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.instance import open_instance
 from shardyard_assets.orchestration.names import Names
 from shardyard_assets.progress import Progress
+from shardyard_store.errors import UsageError
 
 
 def build_job(
@@ -49,7 +50,7 @@ def build_through_dagster(dataset: Dataset, catalog: Path, progress: Progress) -
             )
         except dg.DagsterExecutionInterruptedError:
             raise KeyboardInterrupt from None
-        except dg.Failure:
+        except dg.Failure as failure:
             if not reports:
-                raise
+                raise UsageError(failure.description) from None
     return reports[0]

@@ -12,7 +12,7 @@ from shardyard_assets.orchestration.names import PENDING, Names
 from shardyard_assets.orchestration.reporting import Event, Reporter
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.release_checks import describe_reject
-from shardyard_store.errors import ShardyardError
+from shardyard_store.errors import ShardyardError, UsageError
 
 Load = Callable[[], Dataset]
 """Reads the dataset from the catalog as it is now."""
@@ -47,7 +47,7 @@ def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Iterato
 def materialise_release(context: dg.AssetExecutionContext, load: Load) -> Iterator[Event]:
     with _step(context.instance, context.run.run_id):
         dataset = load()
-        build = Build(dataset, LineProgress(context.log.info))
+        build = Build(dataset, LineProgress(context.log.info), may_fetch=False)
         ids = [shard.part.id for shard in build.plan.shards]
         add_partitions(context.instance, Names(dataset.name), ids)
         candidate = build.check()
@@ -80,7 +80,8 @@ def build_and_release(
             candidate = build.check()
             report = build.release(candidate)
         except ShardyardError as error:
-            on_report(BuildReport(dataset.name, errors=(str(error),)))
+            if not isinstance(error, UsageError):
+                on_report(BuildReport(dataset.name, errors=(str(error),)))
             raise
         on_report(report)
         yield from reporter.release(candidate, report)

@@ -1,21 +1,34 @@
 """Recipes: how each kind of source becomes shards."""
 
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from shardyard_assets.recipes.interface import Params, Recipe
 from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.user_code import code_hashes, load_object
 from shardyard_store.errors import UsageError, nearest_hint
 
-__all__ = ["Params", "Recipe", "ShardJob", "find_recipe"]
+__all__ = ["Params", "Recipe", "ShardJob"]
 
 _BUILT_IN = {
     "images": "shardyard_assets.recipes.images.recipe:ImagesRecipe",
 }
 
 
-def find_recipe(name: str) -> type[Recipe[Any]]:
-    if name not in _BUILT_IN:
+def find_recipe(name: str, base: Path) -> type[Recipe[Any]]:
+    """A built-in recipe, or the user's `module:Class`."""
+    if name not in _BUILT_IN and ":" not in name:
         raise UsageError(f"there is no recipe '{name}'. {nearest_hint(name, _BUILT_IN)}")
-    recipe: type[Recipe[Any]] = resolve_name(_BUILT_IN[name])
+    recipe = resolve_name(_BUILT_IN[name]) if name in _BUILT_IN else load_object(name, base)
+    if not isinstance(recipe, type) or not issubclass(recipe, Recipe):
+        raise UsageError(f"{name} is no subclass of shardyard_assets.recipes.Recipe.")
+    if missing := sorted(recipe.__abstractmethods__):
+        raise UsageError(f"{name} lacks the methods {', '.join(missing)}.")
     return recipe
+
+
+def code_of(name: str, recipe: Recipe[Any]) -> dict[str, str]:
+    """The hash of each module of the user's that goes into the recipe's shards."""
+    references = [*recipe.user_code(), *([] if name in _BUILT_IN else [name])]
+    return {k: v for each in references for k, v in code_hashes(each, recipe.base).items()}

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow as pa
 from shardyard_assets.inputs import Input, Listing, SplitSource
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.settings import Settings
-from shardyard_assets.source_cache import SourceCache
+from shardyard_assets.source_access import SourceAccess
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
@@ -37,7 +38,7 @@ P = TypeVar("P", bound=Params)
 class Recipe(ABC, Generic[P]):
     """Lists a source, groups it into shards, and builds one shard.
 
-    `build`, `schema` and `read_back` run in a worker, on a pickled copy. Import heavy libraries
+    `build`, `schema` and `read_back` run in a worker, on a recipe made anew. Import heavy libraries
     inside them: the module is also imported whenever the catalog is read.
     """
 
@@ -47,12 +48,18 @@ class Recipe(ABC, Generic[P]):
     unit: ClassVar[str] = "files"
     """What one input is, for progress."""
 
-    def __init__(self, params: P) -> None:
+    def __init__(self, params: P, base: Path) -> None:
         self.params = params
+        self.base = base
+        """The catalog's folder, from which relative paths and the user's modules are found."""
+
+    def user_code(self) -> Sequence[str]:
+        """Each `module:callable` of the user's that `build` runs. An edit makes shards stale."""
+        return ()
 
     @abstractmethod
-    def list_inputs(self, source: SplitSource, cache: SourceCache) -> Listing:
-        """List one split. Read a file's content only through `cache`."""
+    def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
+        """List one split. Read content only through `access.cache` or `access.unpacked`."""
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         """Divide a split's inputs, which come sorted by key, into shards."""

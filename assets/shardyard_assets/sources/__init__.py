@@ -4,7 +4,6 @@ A module offers `recognises` and `list_samples`, which both take a `Request`. Ea
 `Input` whose `fields` may hold `label`, `labels` or `captions`.
 """
 
-import os
 from typing import Protocol
 
 from shardyard_assets.inputs import Listing
@@ -26,11 +25,6 @@ _FORMS: tuple[Form, ...] = (coco, class_folders)
 
 def list_samples(request: Request) -> Listing:
     """List a source with the first form that recognises it."""
-    if not os.path.exists(request.path):
-        raise SourceError(
-            f"The source of the split '{request.split}' does not exist: {request.path}. "
-            "Restore it, or correct `source` and `splits` in the catalog."
-        )
     for form in _FORMS:
         if form.recognises(request):
             return form.list_samples(request)

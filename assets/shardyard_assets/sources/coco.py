@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from shardyard_assets.files import file_input, keys_for, read_text, source_file, visible
 from shardyard_assets.inputs import Input, Listing
-from shardyard_assets.sources.files import file_input, keys_for, read_text, source_file, visible
 from shardyard_assets.sources.request import Request
 from shardyard_assets.sources.splits import usual_split
 from shardyard_store.errors import SourceError, nearest_hint
@@ -29,7 +29,9 @@ def caption_files(root: Path) -> dict[str, Path]:
 
 def list_samples(request: Request) -> Listing:
     path = _caption_file(request)
-    images, orphans = request.cache.parsed(source_file(path), lambda: _parse(path), "coco", 1)
+    images, orphans = request.access.cache.parsed(
+        source_file(path), lambda: _parse(path), "coco", 1
+    )
     names = [name for name, _, _ in images]
     folder = request.image_folder or _image_folder(path, names)
     inputs = []

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardyard_assets.files import visible
 from shardyard_assets.sources import coco
-from shardyard_assets.sources.files import visible
 from shardyard_assets.sources.splits import usual_split
 from shardyard_store.errors import UsageError
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.source_cache import SourceCache
+from shardyard_assets.source_access import SourceAccess
 
 
 @dataclass(frozen=True)
 class Request:
     split: str
     path: Path
-    cache: SourceCache
+    access: SourceAccess
     image_folder: Path | None = None
     """Where the files that a caption file names lie, if the user has said."""

@@ -14,7 +14,7 @@ from shardyard_assets.recipes import Recipe, ShardJob
 from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
 from shardyard_assets.recipes.images.encoding import encode_image
 from shardyard_assets.recipes.images.params import ImagesParams
-from shardyard_assets.source_cache import SourceCache
+from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.arrow import map_table, table_to_bytes
 from shardyard_store.formats.tar_index import INDEX_FILE, TAR_FILE
@@ -39,13 +39,14 @@ class ImagesRecipe(Recipe[ImagesParams]):
     Params = ImagesParams
     unit = "samples"
 
-    def list_inputs(self, source: SplitSource, cache: SourceCache) -> Listing:
+    def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
         folder = None
         if given := self.params.image_folder:
             folder = Path(resolve_location(given.replace("{split}", source.split), source.base))
-        return sources.list_samples(
-            sources.Request(source.split, Path(source.location), cache, folder)
-        )
+        _, paths = access.paths(source)
+        if len(paths) > 1:
+            raise SourceError(f"{source.location} names several paths, where one is needed.")
+        return sources.list_samples(sources.Request(source.split, paths[0], access, folder))
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         keys, sizes = [each.key for each in inputs], [each.size for each in inputs]

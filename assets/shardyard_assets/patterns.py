@@ -1,0 +1,61 @@
+"""The `{000..009}` ranges, `{a,b}` choices and globs that a source may hold."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from shardyard_store.errors import SourceError, UsageError
+
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_MOST = 1_000_000
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """As a shell would: a range keeps the width of a bound that starts with a zero."""
+    names = [""]
+    position = 0
+    for match in _BRACES.finditer(pattern):
+        first, last, choices = match.groups()
+        if choices is not None:
+            options = choices.split(",")
+        elif not 0 <= int(last) - int(first) < _MOST:
+            raise UsageError(f"The range {match[0]} in a source runs backwards, or is too long.")
+        else:
+            padded = any(len(bound) > 1 and bound[0] == "0" for bound in (first, last))
+            width = max(len(first), len(last)) if padded else 0
+            options = [f"{number:0{width}d}" for number in range(int(first), int(last) + 1)]
+        if len(names) * len(options) > _MOST:
+            raise UsageError(f"A source's ranges name more than {_MOST:,} files.")
+        between = pattern[position : match.start()]
+        names = [name + between + option for name in names for option in options]
+        position = match.end()
+    return list(dict.fromkeys(name + pattern[position:] for name in names))
+
+
+def fixed_folder(pattern: str) -> str:
+    """What comes before the first part that varies, or before the last part if none does."""
+    varying = re.search(rf"[*?\[]|{_BRACES.pattern}", pattern)
+    return pattern[: varying.start() if varying else None].rpartition("/")[0]
+
+
+def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
+    """The folder that names are relative to, and the paths that `pattern` names below it.
+
+    A path that exists is never taken for a pattern. A gap in a range, or no match, is an error.
+    """
+    pattern = os.path.expanduser(pattern)
+    if (plain := Path(os.path.abspath(base / pattern))).exists():
+        return plain.parent, [plain]
+    paths = []
+    for each in expand_braces(pattern):
+        path = Path(os.path.abspath(base / each))
+        found = [path] if path.exists() else glob.glob(each, root_dir=base, recursive=True)
+        if not found:
+            raise SourceError(
+                f"{'Nothing matches' if glob.has_magic(each) else 'The source does not exist:'} "
+                f"{path}. Restore it, or correct `source` and `splits` in the catalog."
+            )
+        paths += sorted(Path(os.path.abspath(base / name)) for name in found)
+    root = fixed_folder(pattern) or ("/" if pattern.startswith("/") else "")
+    return Path(os.path.abspath(base / root)), list(dict.fromkeys(paths))

@@ -2,19 +2,37 @@
 
 The format is told by content. Any mode becomes RGB, alpha is dropped, 16 bits are scaled to 8,
 an animation gives its first frame, and EXIF orientation is applied.
+
+Ordinary JPEGs go through simplejpeg, which gives Pillow's pixels and can write them straight into
+a batch. Everything else goes through Pillow.
 """
 
 import io
+import re
+from functools import cache
 
 import numpy as np
 import numpy.typing as npt
 import simplejpeg
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from shardyard_store.errors import SampleError
 
 Pixels = npt.NDArray[np.uint8]
 """Height, width and three channels."""
+
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM", "AVIF", "JPEG2000", "QOI", "TGA")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_STRAY_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
+_APP1, _START_OF_SCAN = 0xE1, 0xDA
 
 
 def image_format(data: bytes) -> str | None:
@@ -28,21 +46,134 @@ def image_format(data: bytes) -> str | None:
     return None
 
 
-def decode_image(data: bytes, *, exif: bool = True) -> Pixels:
-    """Decode every pixel, or raise SampleError with the cause."""
-    if image_format(data) == "jpg" and b"Exif" not in data:
+def decode_image(
+    data: bytes,
+    *,
+    exif: bool = True,
+    into: Pixels | None = None,
+    at_least: tuple[int, int] | None = None,
+) -> Pixels:
+    """Decode every pixel, or raise SampleError with the cause.
+
+    The result is `into` itself if the image is an ordinary JPEG of just that shape. `at_least`
+    lets such a JPEG be decoded at a half, a quarter or an eighth of its size, as long as that
+    covers this height and width.
+    """
+    if not data:
+        raise SampleError("the image is empty (0 bytes)")
+    if image_format(data) == "jpg":
         try:
-            if simplejpeg.decode_jpeg_header(data)[2] not in ("CMYK", "YCCK"):
-                pixels: Pixels = simplejpeg.decode_jpeg(data)
+            pixels = _decode_jpeg(data, exif, into, at_least)
+        except ValueError as error:
+            if _is_damage(str(error), data):
+                raise SampleError(f"the image is truncated or corrupt ({error})") from error
+        else:
+            if pixels is not None:
                 return pixels
-        except ValueError:
-            pass
     try:
-        image: Image.Image = Image.open(io.BytesIO(data))
-        if exif:
-            image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return np.asarray(image.convert("RGB"))
-    except Exception as error:
-        raise SampleError(f"the image cannot be decoded: {error}") from error
+        return _decode_with_pillow(data, exif)
+    except (SampleError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise _too_large("the image") from error
+    except UnidentifiedImageError as error:
+        raise SampleError("the image is damaged at its start, or in no known format") from error
+    except Exception as error:  # Pillow's plugins raise nearly any type on damaged data
+        raise SampleError(f"the image is truncated or corrupt ({error})") from error
+
+
+def pixel_limit() -> int | None:
+    """The most pixels an image may have: the count above which Pillow refuses one."""
+    return None if Image.MAX_IMAGE_PIXELS is None else 2 * Image.MAX_IMAGE_PIXELS
+
+
+def _too_large(what: str) -> SampleError:
+    return SampleError(
+        f"{what} has more than the limit of {pixel_limit():,} pixels, "
+        "which is twice PIL.Image.MAX_IMAGE_PIXELS"
+    )
+
+
+def _decode_jpeg(
+    data: bytes, exif: bool, into: Pixels | None, at_least: tuple[int, int] | None
+) -> Pixels | None:
+    """None for a JPEG that is better left to Pillow."""
+    try:
+        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
+    except KeyError:  # a subsampling that simplejpeg has no name for
+        return None
+    if (limit := pixel_limit()) and height * width > limit:
+        raise _too_large(f"the image of {width}x{height}")
+    if colorspace in ("CMYK", "YCCK"):
+        simplejpeg.decode_jpeg(data, "CMYK", min_height=1, min_width=1)  # only to find damage
+        return None
+    if exif and _may_be_turned(data):
+        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
+        return None
+    pixels: Pixels
+    if into is not None and into.shape == (height, width, 3):
+        simplejpeg.decode_jpeg(data, buffer=into)
+        return into
+    for factor in (8, 4, 2) if at_least else ():
+        if at_least and height // factor >= at_least[0] and width // factor >= at_least[1]:
+            pixels = simplejpeg.decode_jpeg(
+                data, min_height=-(-height // factor), min_width=-(-width // factor)
+            )
+            return pixels
+    pixels = simplejpeg.decode_jpeg(data)
+    return pixels
+
+
+def _may_be_turned(jpeg: bytes) -> bool:
+    """Only an APP1 segment can hold an orientation, so most files need no closer look."""
+    at = 2
+    while len(segment := jpeg[at : at + 4]) == 4 and segment[0] == 0xFF:
+        if segment[1] == _START_OF_SCAN:
+            return False
+        if segment[1] in (_APP1, 0xFF):
+            break
+        at += 2 + (segment[2] << 8 | segment[3])
+    try:
+        return _turn(Image.open(io.BytesIO(jpeg), formats=["JPEG"])) is not None
+    except Exception:  # decoding with Pillow will name the cause
+        return True
+
+
+def _is_damage(complaint: str, jpeg: bytes) -> bool:
+    """Whether libjpeg's complaint means wrong pixels. Pillow would pass most of these silently."""
+    if stray := _STRAY_BYTES.search(complaint):
+        # Cameras leave padding before the end marker. Real data left over means a lost decoder.
+        count, marker = int(stray[1]), int(stray[2], 16)
+        end = jpeg.rfind(b"\xff\xd9")
+        in_scan = 0xD0 <= marker <= 0xD9
+        return in_scan and count > 8 and any(jpeg[end - count : end])
+    return "Corrupt JPEG data" in complaint or "Premature end" in complaint
+
+
+def _decode_with_pillow(data: bytes, exif: bool) -> Pixels:
+    if image_format(data) == "png":
+        # Decoding alone does not look at the checksums.
+        Image.open(io.BytesIO(data), formats=["PNG"]).verify()
+    image: Image.Image = Image.open(io.BytesIO(data), formats=_known_formats())
+    image.load()
+    turn = _turn(image) if exif else None
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
+    if image.mode != "RGB":
+        image.info.pop("transparency", None)  # dropped anyway, and Pillow would warn of it
+        image = image.convert("RGB")
+    return np.array(image if turn is None else image.transpose(turn))
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged metadata is no reason to lose good pixels
+        return None
+
+
+@cache
+def _known_formats() -> list[str]:
+    """Raster formats only: for some others, Pillow would run an outside program."""
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]

@@ -2,14 +2,25 @@
 
 It is an Arrow table with a row for each sample: `key`, and `members`, a list of `suffix`,
 `offset` and `size`. The offset is that of the member's content, past its header.
+
+The index of a tar that the store does not own also has `crc32`, a list with one checksum for each
+member, by which a reader notices that the tar has changed.
 """
 
 from collections.abc import Iterable
+from typing import Literal
 
+import numpy as np
 import pyarrow as pa
 
 TAR_FILE = "data.tar"
 INDEX_FILE = "index.arrow"
+
+IMAGE_SUFFIXES = ("jpg", "png", "jpeg", "webp", "image.npy", "gif", "tif", "tiff", "bmp", "ppm")
+"""A sample's image is the first of these members that it has."""
+
+MOST_SUFFIXES = 256
+"""Summaries list no more. Some tars have suffixes that no two samples share."""
 
 
 class IndexBuilder:
@@ -45,3 +56,72 @@ class IndexBuilder:
                 "members": pa.ListArray.from_arrays(pa.array(self._bounds, pa.int32()), members),
             }
         )
+
+
+class TarIndex:
+    """Looks samples up in an index without copying it, in about a microsecond a member."""
+
+    def __init__(self, table: pa.Table) -> None:
+        keys, members = _whole(table["key"]), _whole(table["members"])
+        suffixes, offsets, sizes = members.values.flatten()
+        self.suffixes: list[str] = suffixes.dictionary.to_pylist()
+        self._length = len(keys)
+        self._key_bounds = _numbers(keys, "i")
+        self._key_bytes = memoryview(keys.buffers()[2] or b"")
+        self._bounds = _numbers(members, "i")
+        self._codes = _numbers(suffixes.indices, "i")
+        self._offsets = _numbers(offsets, "q")
+        self._sizes = _numbers(sizes, "q")
+        self._checksums = None
+        if "crc32" in table.schema.names:
+            self._checksums = _numbers(_whole(table["crc32"]).values, "I")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def key(self, row: int) -> str:
+        return str(self._key_bytes[self._key_bounds[row] : self._key_bounds[row + 1]], "utf-8")
+
+    def members(self, row: int) -> dict[str, int]:
+        """The number of each of the sample's members, by suffix."""
+        suffixes, codes = self.suffixes, self._codes
+        return {suffixes[codes[n]]: n for n in range(self._bounds[row], self._bounds[row + 1])}
+
+    def span(self, member: int) -> tuple[int, int]:
+        """The offset and size of a member's content."""
+        return self._offsets[member], self._sizes[member]
+
+    def checksum(self, member: int) -> int | None:
+        return None if self._checksums is None else self._checksums[member]
+
+
+def with_checksums(index: pa.Table, checksums: Iterable[Iterable[int]]) -> pa.Table:
+    """Add each sample's list of CRC-32 values, in the order of its members."""
+    return index.append_column("crc32", pa.array(checksums, pa.list_(pa.uint32())))
+
+
+def common_suffixes(index: pa.Table) -> list[str]:
+    """The suffixes in an index, the most frequent first, and at most `MOST_SUFFIXES`."""
+    suffixes = _whole(index["members"]).values.field("suffix")
+    counts = np.bincount(suffixes.indices.to_numpy())
+    first = np.argsort(-counts, kind="stable")[:MOST_SUFFIXES]
+    return [suffixes.dictionary[code].as_py() for code in first.tolist()]
+
+
+def explain_no_image(suffixes: Iterable[str]) -> str:
+    """Words to follow "has", for members among which there is no image."""
+    found = list(suffixes)
+    text = f"no image member (jpg, png, jpeg, webp), only {', '.join(map(repr, found[:8]))}"
+    if any(suffix.rpartition(".")[2] in IMAGE_SUFFIXES for suffix in found):
+        text += "; a key ends at a name's first dot, so a dot inside it goes into the suffix"
+    return text
+
+
+def _whole(column: pa.ChunkedArray) -> pa.Array:
+    # combine_chunks copies even a single chunk.
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _numbers(array: pa.Array, code: Literal["i", "I", "q"]) -> memoryview:
+    """An array's values, or its offsets. A memoryview is indexed several times as fast as NumPy."""
+    return memoryview(array.buffers()[1] or b"").cast(code)[array.offset :]

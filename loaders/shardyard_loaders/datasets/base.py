@@ -1,0 +1,136 @@
+"""What the loader asks of a dataset."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
+
+import numpy as np
+import torch
+import torch.utils.data
+
+from shardyard_loaders.arguments import check_callable, whole_number
+from shardyard_loaders.buffers import Buffers, FreshBuffers
+from shardyard_loaders.order import Indices, Seeds, derive
+from shardyard_store.errors import SampleError
+
+Batch = dict[str, Any]
+"""Tensors and lists with one entry for each sample. `key` is always among them."""
+Backend = Literal["processes", "threads"]
+T = TypeVar("T")
+
+_MOST_SUBSTITUTES = 100
+
+
+class Identity(NamedTuple):
+    """How to open the same samples again, as a saved state records it."""
+
+    kind: str
+    arguments: dict[str, Any]
+    """Plain JSON: the arguments that decide which sample has which number."""
+
+
+class Origin(NamedTuple):
+    key: str
+    shard: str
+    source: str
+
+
+@dataclass
+class Request:
+    """The samples of one batch."""
+
+    indices: Indices
+    seeds: Seeds
+    """One for each sample. All its randomness must come from this, through `order.draw`."""
+    population: int
+    """The dataset's length."""
+    shuffled: bool = False
+    skip: bool = False
+    skipped: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def each(self, read: Callable[[int, int, int], T]) -> list[T]:
+        """Call `read(row, index, seed)` for each row, with a substitute where that is wanted."""
+        results = []
+        pairs = zip(self.indices.tolist(), self.seeds.tolist(), strict=True)
+        for row, (index, seed) in enumerate(pairs):
+            try:
+                results.append(read(row, index, seed))
+            except SampleError as error:
+                if not self.skip:
+                    cure = "Repair or remove the sample, or pass on_error='skip' to the loader."
+                    raise SampleError(f"{error}. {cure}") from error.__cause__
+                self.skipped.append(str(error))
+                results.append(self._substitute(read, row, seed))
+        return results
+
+    def _substitute(self, read: Callable[[int, int, int], T], row: int, seed: int) -> T:
+        for attempt in range(_MOST_SUBSTITUTES):
+            try:
+                return read(row, derive(seed, "substitute", attempt) % self.population, seed)
+            except SampleError:
+                continue
+        raise SampleError(
+            f"{self.skipped[-1]}. Nor could {_MOST_SUBSTITUTES} other samples be decoded in its "
+            "place, so the fault lies with the dataset as a whole, or with its `columns`."
+        )
+
+
+class Dataset(torch.utils.data.Dataset[Batch], ABC):
+    """A fixed sequence of samples, read a batch at a time.
+
+    `read` may run in several threads at once, and in processes that got the dataset by a fork or
+    by pickle. So open files lazily, and leave them out of the pickle.
+    """
+
+    backend: Backend = "processes"
+    """The kind of workers that measures best."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        version: str,
+        length: int,
+        *,
+        limit: int | None,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        check_callable("transform", transform)
+        if limit is not None:
+            limit = whole_number("limit", limit, least=1)
+            identity = Identity(identity.kind, identity.arguments | {"limit": limit})
+        self.identity = identity
+        self.version = version
+        self.transform = transform
+        self._length = min(length, limit or length)
+
+    @abstractmethod
+    def read(self, request: Request, buffers: Buffers) -> Batch:
+        """The batch for a request of at least one sample, its large tensors from `buffers`.
+
+        Each row must depend on its own index and seed alone. Raise SampleError for a sample that
+        was read but cannot be decoded, and any other error where bytes cannot be read.
+        """
+
+    @abstractmethod
+    def origin(self, index: int) -> Origin: ...
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: SupportsIndex) -> Batch:
+        number = operator.index(index)
+        if not -self._length <= number < self._length:
+            raise IndexError(f"Index {number} is outside a dataset of {self._length} samples.")
+        seed = torch.empty(1, dtype=torch.int64, device="cpu").random_().numpy().astype(np.uint64)
+        request = Request(np.array([number % self._length]), seed, self._length)
+        return {name: values[0] for name, values in self.read(request, FreshBuffers()).items()}
+
+    def __repr__(self) -> str:
+        kind, arguments = self.identity
+        shown = (repr(v) if name == "data" else f"{name}={v!r}" for name, v in arguments.items())
+        return f"{kind}({', '.join(shown)})"

@@ -1,0 +1,84 @@
+"""Any tar's samples, undecoded."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shardyard_loaders.buffers import Buffers
+from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
+from shardyard_loaders.datasets.collate import collate
+from shardyard_loaders.datasets.transforms import borrowed_generators, call_seeded
+from shardyard_loaders.storage.base import located
+from shardyard_loaders.storage.opening import Data, Location, open_storage
+from shardyard_loaders.storage.tars import TarStorage
+from shardyard_store.errors import SampleError, UsageError
+
+
+class Samples(Dataset):
+    """The members of WebDataset tars, in place or in a release.
+
+    A batch has `key`, and for each lower-case suffix a list of bytes, with None for a sample that
+    lacks the member.
+
+    Args:
+        data: A REF. Or, as a `Path` or with a slash, a folder, tar, glob or `{000..009}` range.
+        limit: Use only the first so many samples.
+        transform: Gets a dict of `key` and one sample's members, and gives a dict. Its numbers,
+            arrays and tensors are stacked. It may raise SampleError for `on_error` to handle.
+    """
+
+    backend = "threads"  # reading releases the GIL, and bytes are costly to send between processes
+
+    def __init__(
+        self,
+        data: Data,
+        split: str | None = None,
+        *,
+        store: Location | None = None,
+        limit: int | None = None,
+        transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    ) -> None:
+        self._storage = open_storage(data, split, store)
+        about = self._storage.description
+        if not isinstance(self._storage, TarStorage):
+            raise UsageError(f"{about.title} holds Arrow files, not tars. Read it with Images.")
+        # Every batch has the same entries, unless suffixes are too many to list.
+        self._suffixes = list(self._storage.names) if self._storage.lists_all_names else []
+        self.passed_over = about.passed_over
+        """The tar members that belong to no sample, such as folders and hidden files."""
+        identity = Identity("Samples", about.arguments)
+        super().__init__(
+            identity, about.version, len(self._storage), limit=limit, transform=transform
+        )
+
+    def read(self, request: Request, buffers: Buffers) -> Batch:
+        with borrowed_generators(self.transform):
+            items = request.each(self._read_one)
+        keys = [item["key"] for item in items]
+        names = dict.fromkeys(["key", *([] if self.transform else self._suffixes)])
+        for item in items:
+            names.update(item)
+        return {
+            name: collate(name, [item.get(name) for item in items], keys, buffers) for name in names
+        }
+
+    def origin(self, index: int) -> Origin:
+        sample = self._storage.sample(index)
+        return Origin(sample.key, sample.shard, self._storage.source(index))
+
+    def _read_one(self, row: int, index: int, seed: int) -> dict[str, Any]:
+        sample = self._storage.sample(index)
+        item = {name: sample.get(name) for name in sample.names()}
+        if "key" in item:
+            item[".key"] = item["key"]  # no suffix can be taken for this, or for the sample's key
+        item["key"] = sample.key
+        if self.transform is None:
+            return item
+        try:
+            result = call_seeded(self.transform, item, seed, sample)
+        except SampleError as error:
+            raise located(error, sample) from error
+        if not isinstance(result, Mapping):
+            raise UsageError(
+                f"The transform gave a {type(result).__name__} for '{sample.key}', not a dict."
+            )
+        return {**result, "key": sample.key}

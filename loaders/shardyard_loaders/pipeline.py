@@ -1,0 +1,125 @@
+"""From a rank's shares to finished batches, in order, with the workers kept busy."""
+
+import os
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+
+from shardyard_loaders.buffers import Buffers
+from shardyard_loaders.datasets.base import Backend, Batch, Dataset, Request
+from shardyard_loaders.device import Moved, Mover
+from shardyard_loaders.schedule import Place
+from shardyard_loaders.shares import Share
+from shardyard_loaders.workers.base import Inline, Ticket, Workers
+from shardyard_loaders.workers.processes import Processes
+from shardyard_loaders.workers.threads import Threads
+from shardyard_store.errors import UsageError
+
+# One task to work on and one waiting, so that a worker never waits for the training loop.
+_TASKS_PER_WORKER = 2
+
+
+class Delivery(NamedTuple):
+    batch: Batch
+    skipped: list[str]
+    """Why each sample that was replaced could not be decoded."""
+    after: Place
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The job of a loader's workers."""
+
+    names: tuple[str, ...]
+    datasets: tuple[Dataset, ...]
+    shuffled: bool
+    skip: bool
+
+    def __call__(self, share: Share, buffers: Buffers) -> tuple[Batch, list[str]]:
+        dataset = self.datasets[share.source]
+        request = Request(share.indices, share.seeds, len(dataset), self.shuffled, self.skip)
+        batch = dataset.read(request, buffers)
+        if share.empty:
+            batch = {name: values[:0] for name, values in batch.items()}
+        if name := self.names[share.source]:
+            if "source" in batch:
+                raise UsageError(
+                    f"'{name}' has a column 'source', where a Mix puts its own. Rename the column."
+                )
+            batch["source"] = name
+        return batch, [] if share.empty else request.skipped
+
+
+class Pipeline:
+    """The workers of one loader. They last from pass to pass."""
+
+    def __init__(
+        self, reader: Reader, backend: Backend, workers: int, device: torch.device | None
+    ) -> None:
+        self.owner = os.getpid()
+        self._depth = _TASKS_PER_WORKER * workers
+        self._inline = Inline(reader)
+        self._workers: Workers = self._inline
+        self._read_inline: set[int] = set()
+        if workers and backend == "processes":
+            self._workers = Processes(reader, workers)
+        elif workers:
+            self._workers = Threads(reader, workers)
+            self._read_inline = {n for n, each in enumerate(reader.datasets) if each.transform}
+        if self._read_inline:
+            warnings.warn(
+                "A transform draws from the global generators, which threads share with training, "
+                "so its dataset is read in the training thread. Use backend='processes' for speed.",
+                stacklevel=2,
+            )
+        self._mover = Mover(device) if device else None
+
+    def run(self, shares: Iterator[tuple[Share, Place]]) -> Generator[Delivery, None, None]:
+        pending: deque[tuple[Ticket, Place]] = deque()
+
+        def fill() -> None:
+            for share, after in islice(shares, max(1, self._depth) - len(pending)):
+                workers = self._inline if share.source in self._read_inline else self._workers
+                pending.append((workers.submit(share), after))
+
+        def take() -> Delivery:
+            ticket, after = pending.popleft()
+            batch, skipped = ticket.result()
+            fill()
+            return Delivery(batch, skipped, after)
+
+        def start_move(mover: Mover) -> tuple[Future[Moved], list[str], Place]:
+            batch, skipped, after = take()
+            return mover.start(batch), skipped, after
+
+        try:
+            fill()
+            if (mover := self._mover) is None:
+                while pending:
+                    yield take()
+                return
+            moving: deque[tuple[Future[Moved], list[str], Place]] = deque()
+            while pending or moving:
+                move, skipped, after = moving.popleft() if moving else start_move(mover)
+                try:
+                    # Waiting for the next batch would hold back the one that is ready.
+                    if pending and pending[0][0].done():
+                        moving.append(start_move(mover))
+                except Exception:
+                    yield Delivery(mover.finish(move), skipped, after)  # it came before the fault
+                    raise
+                yield Delivery(mover.finish(move), skipped, after)
+        finally:
+            for ticket, _ in pending:
+                ticket.cancel()
+
+    def close(self) -> None:
+        self._workers.close()
+        if self._mover:
+            self._mover.close()

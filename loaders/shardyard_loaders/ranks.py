@@ -1,0 +1,131 @@
+"""This process's place in the job: its rank, its CPUs, and whether the other ranks agree."""
+
+import itertools
+import os
+import time
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from shardyard_loaders.arguments import whole_number
+from shardyard_store.errors import UsageError
+
+_PATIENCE = 60.0
+_announcements = itertools.count()
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def find_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
+    """The arguments, else the process group's, else torchrun's variables, else None."""
+    if rank is None and world_size == 1:
+        rank = 0
+    if rank is None or world_size is None:
+        if rank is not None or world_size is not None:
+            raise UsageError("Pass both rank and world_size, or neither.")
+        if group := _group():
+            return group
+        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            return None
+        rank, world_size = _variable("RANK"), _variable("WORLD_SIZE")
+    ranks = Ranks(
+        whole_number("rank", rank, least=0), whole_number("world_size", world_size, least=1)
+    )
+    if ranks.rank >= ranks.world_size:
+        raise UsageError(f"rank must be below world_size, but {rank} is not below {world_size}.")
+    return ranks
+
+
+def warn_if_one_of_several_tasks() -> None:
+    tasks = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS", "")
+    if tasks.isdigit() and int(tasks) > 1:
+        warnings.warn(
+            f"This Slurm job has {tasks} tasks, but no rank is known, so each would read all the "
+            "data. Start the process group before the first batch, or pass rank and world_size.",
+            stacklevel=3,
+        )
+
+
+def available_cpus() -> int:
+    """The CPUs that this process may use, shared out among the ranks of its node."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # a container's quota, which is "max" if there is none
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cpus = min(cpus, -(-int(quota) // int(period)))
+    return cpus
+
+
+def default_workers() -> int:
+    local_ranks = _variable("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in os.environ else 1
+    cpus = available_cpus() // max(1, local_ranks)
+    # Training needs a CPU too. Past 16 workers, their batches in flight cost more than they give.
+    return max(1, min(cpus - (cpus > 2), 16))
+
+
+class Agreement:
+    """Finds out whether all ranks of the process group made the same loader.
+
+    It goes through the group's key-value store. A collective would need a GPU under NCCL, and
+    would hang a job in which one rank alone looks at a batch.
+    """
+
+    def __init__(self, description: str) -> None:
+        self._description = description
+        self._prefix: str | None = None
+        self._checked = False
+
+    def announce(self, ranks: Ranks) -> bool:
+        """Tell the other ranks, once. False if `ranks` are not those of a process group."""
+        if ranks.world_size == 1 or ranks != _group():
+            return False
+        if self._prefix is None:
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            self._prefix = f"shardyard/{attempt}/{next(_announcements)}"
+            _store().set(f"{self._prefix}/{ranks.rank}", self._description)
+        return True
+
+    def check(self, ranks: Ranks) -> None:
+        if self._checked or not self.announce(ranks):
+            return
+        store, deadline = _store(), time.monotonic() + _PATIENCE
+        keys = [f"{self._prefix}/{rank}" for rank in range(ranks.world_size)]
+        while not store.check(keys):
+            if time.monotonic() > deadline:  # those who come later still compare with this rank
+                keys = [key for key in keys if store.check([key])]
+                warnings.warn(
+                    f"Only {len(keys)} of {ranks.world_size} ranks have made this loader. For one "
+                    "rank to read all the data, pass rank=0 and world_size=1.",
+                    stacklevel=2,
+                )
+            time.sleep(0.01)
+        for key, value in zip(keys, store.multi_get(keys), strict=True):
+            if (theirs := bytes(value).decode()) != self._description:
+                raise UsageError(
+                    f"The ranks' loaders differ. Rank {ranks.rank} has {self._description}; rank "
+                    f"{key.rpartition('/')[2]} has {theirs}. Pin one version with NAME@VERSION, "
+                    "and make the same loaders, in the same order, on every rank."
+                )
+        self._checked = True
+
+
+def _group() -> Ranks | None:
+    if dist.is_available() and dist.is_initialized():
+        return Ranks(dist.get_rank(), dist.get_world_size())
+    return None
+
+
+def _store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def _variable(name: str) -> int:
+    try:
+        return int(os.environ[name])
+    except ValueError:
+        raise UsageError(f"${name} must be a number, not {os.environ[name]!r}.") from None

@@ -1,0 +1,168 @@
+"""A loader's saved state: its place, and all that decides what comes next."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+
+from shardyard_loaders.datasets.base import Dataset
+from shardyard_loaders.schedule import Place, Schedule
+from shardyard_store.documents import Frozen
+from shardyard_store.errors import UsageError
+
+FORMAT = 1
+
+
+class SavedSource(Frozen):
+    name: str
+    version: str
+    samples: PositiveInt
+    weight: PositiveFloat | None
+    start: NonNegativeInt
+    position: NonNegativeInt
+    kind: str
+    arguments: dict[str, Any]
+    """With `kind`, how to open the dataset again."""
+
+
+class SavedState(Frozen):
+    format: int
+    epoch: NonNegativeInt
+    step: NonNegativeInt
+    over: bool
+    earlier_steps: NonNegativeInt
+    seed: int
+    shuffle: bool
+    drop_last: bool
+    global_batch: PositiveInt
+    steps_per_epoch: PositiveInt | None
+    sources: Annotated[list[SavedSource], Field(min_length=1)]
+
+    @classmethod
+    def of(cls, schedule: Schedule, datasets: Sequence[Dataset], place: Place) -> Self:
+        sources = [
+            SavedSource(
+                name=schedule.names[number],
+                version=dataset.version,
+                samples=schedule.sizes[number],
+                weight=schedule.weights[number] if schedule.weights else None,
+                start=place.starts[number],
+                position=place.positions[number],
+                kind=dataset.identity.kind,
+                arguments=dataset.identity.arguments,
+            )
+            for number, dataset in enumerate(datasets)
+        ]
+        return cls(
+            format=FORMAT,
+            epoch=place.epoch,
+            step=place.step,
+            over=place.over,
+            earlier_steps=place.earlier_steps,
+            seed=schedule.seed,
+            shuffle=schedule.shuffle,
+            drop_last=schedule.drop_last,
+            global_batch=schedule.global_batch,
+            steps_per_epoch=schedule.steps_per_epoch,
+            sources=sources,
+        )
+
+    @classmethod
+    def parse(cls, state: object) -> Self:
+        cure = "Pass what `Loader.state_dict()` returned, unchanged."
+        if not isinstance(state, Mapping) or "format" not in state:
+            raise UsageError(f"This is no loader state. {cure}")
+        if state["format"] != FORMAT:
+            raise UsageError(
+                f"The loader state has format {state['format']!r}, and this Shardyard reads format "
+                f"{FORMAT}. Use the Shardyard that saved it, or start the epoch with set_epoch."
+            )
+        try:
+            saved = cls.model_validate(dict(state))
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"]))
+            raise UsageError(
+                f"The loader state is damaged at {field}: {first['msg']}. {cure}"
+            ) from None
+        for each in saved.sources:
+            begin, end = saved.epoch * each.samples, (saved.epoch + 1) * each.samples
+            in_epoch = saved.endless or begin == each.start <= each.position <= end
+            if each.position < each.start or not in_epoch:
+                raise UsageError(f"The loader state's position lies outside its epoch. {cure}")
+        return saved
+
+    @property
+    def endless(self) -> bool:
+        return self.steps_per_epoch is not None or self.sources[0].weight is not None
+
+    @property
+    def place(self) -> Place:
+        starts = tuple(source.start for source in self.sources)
+        positions = tuple(source.position for source in self.sources)
+        return Place(self.epoch, self.step, self.over, self.earlier_steps, starts, positions)
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(
+            names=tuple(source.name for source in self.sources),
+            sizes=tuple(source.samples for source in self.sources),
+            weights=tuple(source.weight for source in self.sources if source.weight) or None,
+            global_batch=self.global_batch,
+            seed=self.seed,
+            shuffle=self.shuffle,
+            drop_last=self.drop_last,
+            steps_per_epoch=self.steps_per_epoch,
+        )
+
+    def check_fits(self, schedule: Schedule, datasets: Sequence[Dataset]) -> None:
+        """Raise unless `schedule` can go on from here without a repeat or a gap."""
+        names = tuple(source.name for source in self.sources)
+        if names != schedule.names:
+            raise UsageError(
+                f"The state was saved for {_listed(names)}, but this loader has "
+                f"{_listed(schedule.names)}. Give it the same sources, in the same order."
+            )
+        for source, dataset in zip(self.sources, datasets, strict=True):
+            check_same_data(source, dataset)
+        for name in ("seed", "shuffle"):
+            if (saved := getattr(self, name)) != (own := getattr(schedule, name)):
+                raise UsageError(
+                    f"The state was saved with {name}={saved}, but this loader has {name}={own}, "
+                    f"which gives another order. Pass {name}={saved}."
+                )
+        if self.endless != schedule.endless:
+            weights = "with" if self.sources[0].weight else "without"
+            mix = f", and a Mix {weights} weights" if names[0] else ""
+            raise UsageError(
+                "The state was saved by a loader whose epochs are of another kind. "
+                f"Pass steps_per_epoch={self.steps_per_epoch}{mix}."
+            )
+
+
+def check_same_data(saved: SavedSource, dataset: Dataset) -> None:
+    what = f"The state of '{saved.name}'" if saved.name else "The state"
+    arguments, data = dict(saved.arguments), saved.arguments.get("data")
+    if saved.version != dataset.version:
+        if str(data).endswith(f"@{saved.version}"):
+            cure = f"Pin the dataset to '{data}'"
+        else:
+            cure = f"Read the files that {data or 'its folder'} held then"
+        raise UsageError(
+            f"{what} was saved on version {saved.version}, but {dataset!r} has version "
+            f"{dataset.version}. {cure}, or start the epoch anew with set_epoch."
+        )
+    # A release's version covers all its splits. Data in place may have moved, split and all.
+    same_split = not str(data).endswith(f"@{saved.version}") or (
+        arguments.get("split") == dataset.identity.arguments.get("split")
+    )
+    if saved.samples != len(dataset) or not same_split:
+        options = ", ".join(f"{name}={v!r}" for name, v in arguments.items() if name != "data")
+        raise UsageError(
+            f"{what} was saved on {saved.samples} samples, but {dataset!r} holds other ones, "
+            f"{len(dataset)} in all. Open it as it was opened then: {saved.kind} with {options}."
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"a Mix of {', '.join(names)}" if names[0] else "a single dataset"

@@ -1,0 +1,110 @@
+"""Reading ranges of very many files, with few descriptors, and never from a changed file.
+
+Files are read, not mapped: a mapped file that shrinks or goes stale kills its reader with SIGBUS.
+"""
+
+import os
+import resource
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from shardyard_store.errors import ShardyardError, SourceError, StoreError
+
+_opened: "deque[weakref.ref[DataFile]]" = deque()
+
+
+class _Descriptor:
+    """Closed when its last user lets go, so that no thread reads from a number given out again."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.number)
+
+
+class DataFile:
+    """A file that must keep its size and, if one is given, its modification time.
+
+    `release` is the REF of the release that holds or indexes it, if any does.
+    """
+
+    def __init__(
+        self, path: str, size: int, *, modified: int | None = None, release: str | None = None
+    ) -> None:
+        self.path = path
+        self._size = size
+        self._modified = modified
+        self._release = release
+        self._descriptor: _Descriptor | None = None
+
+    def read(self, offset: int, size: int) -> bytes:
+        try:
+            descriptor = self._descriptor or self._open()
+            data = os.pread(descriptor.number, size, offset)
+            while len(data) < size:  # Linux reads at most 2 GiB at once
+                more = os.pread(descriptor.number, size - len(data), offset + len(data))
+                if not more:
+                    raise self.changed()
+                data += more
+            if self._modified is not None:
+                self._compare(os.fstat(descriptor.number))
+        except OSError as error:
+            raise self._unreadable(error) from error
+        return data
+
+    def read_into(self, offset: int, buffers: Sequence[Any]) -> int:
+        """Fill the buffers one after another, and return the number of bytes read."""
+        try:
+            descriptor = self._descriptor or self._open()
+            count = os.preadv(descriptor.number, buffers, offset)
+            if self._modified is not None:
+                self._compare(os.fstat(descriptor.number))
+        except OSError as error:
+            raise self._unreadable(error) from error
+        return count
+
+    def check(self) -> None:
+        try:
+            self._compare(os.stat(self.path))
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def changed(self, detail: str = "") -> ShardyardError:
+        if self._release is None:
+            return SourceError(
+                f"{self.path} has changed since the dataset was opened. "
+                "Open the dataset again, which indexes it anew."
+            )
+        return StoreError(
+            f"{self.path} has changed, or was damaged, since {self._release} was built{detail}. "
+            "Put the file back as it was, or run `shardyard build` again."
+        )
+
+    def _compare(self, found: os.stat_result) -> None:
+        if found.st_size != self._size:
+            raise self.changed(f": it has {found.st_size:,} bytes, not {self._size:,}")
+        if self._modified is not None and found.st_mtime_ns != self._modified:
+            raise self.changed()
+
+    def _open(self) -> _Descriptor:
+        soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        while len(_opened) >= max(8, min(soft_limit // 4, 512)):
+            if oldest := _opened.popleft()():
+                oldest._descriptor = None
+        descriptor = _Descriptor(os.open(self.path, os.O_RDONLY))
+        self._compare(os.fstat(descriptor.number))
+        self._descriptor = descriptor
+        _opened.append(weakref.ref(self))
+        return descriptor
+
+    def _unreadable(self, error: OSError) -> ShardyardError:
+        problem = f"Cannot read {self.path}: {error.strerror}."
+        if self._release is None:
+            return SourceError(f"{problem} Check that it is still there, and may be read.")
+        return StoreError(
+            f"{problem} It is part of {self._release}, which may have been removed. "
+            "Run `shardyard build`, or pin a version that is still there."
+        )

@@ -1,0 +1,170 @@
+"""What was learnt from reading files in place, kept in the node's cache.
+
+An entry's name is a hash of its file's path, size, inode and times. So a changed file has no
+entry, and no entry is ever stale. Entries appear whole, and may be deleted at any time.
+"""
+
+import fcntl
+import json
+import os
+import sys
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardyard_loaders.ranks import available_cpus
+from shardyard_loaders.workers.base import Inline, Ticket, Workers
+from shardyard_loaders.workers.processes import Processes, can_have_processes
+from shardyard_store.errors import SourceError, StoreError
+from shardyard_store.hashing import hash_json
+from shardyard_store.locate import cache_folder
+
+_FORMAT = 1
+_WORTH_WORKERS = 32 << 20
+"""Bytes to index, below which starting processes takes longer than the work."""
+
+
+class Stamp(NamedTuple):
+    """One state of one file."""
+
+    path: str
+    size: int
+    modified: int
+    changed: int
+    """Unlike `modified`, no tool can set this back."""
+    inode: int
+
+    @classmethod
+    def of(cls, path: str) -> "Stamp":
+        try:
+            found = os.stat(path)
+        except OSError as error:
+            raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+        return cls(path, found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
+
+
+Summary = dict[str, Any]
+
+
+class IndexCache:
+    def __init__(self) -> None:
+        self._folder = cache_folder() / "indexes"
+
+    def path(self, stamps: Sequence[Stamp], suffix: str) -> Path:
+        return self._folder / f"{hash_json([_FORMAT, stamps])[:40]}.{suffix}"
+
+    def write(self, path: Path, data: bytes) -> None:
+        draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
+        try:
+            with self._explained(), open(draft, "xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+                os.replace(draft, path)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+    def summary(
+        self,
+        title: str,
+        stamps: Sequence[Stamp],
+        summarise: Callable[[Stamp], Summary],
+        merge: Callable[[list[Summary]], Summary],
+    ) -> Summary:
+        """The merged summaries of many files. Once that is cached, no single one is opened."""
+        path = self.path(stamps, "json")
+        if (known := _read(path)) is not None:
+            return known
+        with self._turn(path):
+            if (known := _read(path)) is None:
+                known = merge(_in_parallel(title, stamps, summarise))
+                self.write(path, json.dumps(known).encode())
+        return known
+
+    @contextmanager
+    def _turn(self, path: Path) -> Iterator[None]:
+        """Have a node's other ranks wait for this one's work. Without locks they only repeat it."""
+        with self._explained():
+            descriptor = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            with suppress(OSError):
+                fcntl.lockf(descriptor, fcntl.LOCK_EX)  # unlike flock, no child inherits it
+            yield
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            yield
+        except OSError as error:
+            raise StoreError(
+                f"Cannot write to the cache {self._folder}: {error.strerror}. "
+                "Set SHARDYARD_CACHE to a folder that can be written and has room."
+            ) from error
+
+
+@contextmanager
+def unchanged(stamp: Stamp) -> Iterator[None]:
+    """Make sure that what the block reads is the file in that state."""
+    # File times move in ticks, so a write in the tick of the last one would leave the stamp as is.
+    tick = 2.0 if stamp.changed % 10**9 == 0 else 0.02
+    if 0 <= (age := time.time() - stamp.changed / 1e9) < tick:
+        time.sleep(tick - age)
+    yield
+    if Stamp.of(stamp.path)[:3] != stamp[:3]:
+        raise SourceError(
+            f"{stamp.path} has changed since the dataset was opened. "
+            "Wait until it is written, then open the dataset again."
+        )
+
+
+def _read(path: Path) -> Summary | None:
+    with suppress(OSError, ValueError):
+        summary: Summary = json.loads(path.read_bytes())
+        return summary
+    return None
+
+
+def _in_parallel(
+    title: str, stamps: Sequence[Stamp], summarise: Callable[[Stamp], Summary]
+) -> list[Summary]:
+    def job(stamp: Stamp, buffers: object) -> Summary:
+        return summarise(stamp)
+
+    count = min(available_cpus(), len(stamps), 32)
+    large = sum(stamp.size for stamp in stamps) >= _WORTH_WORKERS
+    parallel = large and count > 1 and can_have_processes()
+    workers: Workers = Processes(job, count) if parallel else Inline(job)
+    waiting = iter(stamps)
+    pending: deque[Ticket] = deque()
+    summaries = []
+    try:
+        for _ in _progress(title, len(stamps), announce=large):
+            pending.extend(map(workers.submit, islice(waiting, 8 * count - len(pending))))
+            summaries.append(pending.popleft().result())
+    finally:
+        workers.close()
+    return summaries
+
+
+def _progress(title: str, total: int, *, announce: bool) -> Iterator[None]:
+    """Plain lines, since this mostly goes to a job's log. Short work passes in silence."""
+    started = shown = time.monotonic()
+    if announce:
+        print(f"Indexing {title} once for this node: {total:,} files", file=sys.stderr)
+    for done in range(1, total + 1):
+        yield
+        now = time.monotonic()
+        if now - shown > 5 or (done == total and (announce or shown > started)):
+            shown = now
+            left = timedelta(seconds=round((now - started) * (total - done) / done))
+            print(f"Indexing {title}: {done:,} of {total:,} files, {left} left", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Running one job over many tasks: inline, in threads, or in processes."""

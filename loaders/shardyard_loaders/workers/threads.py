@@ -1,0 +1,46 @@
+"""Workers as threads: the cheapest kind, as long as training leaves them the GIL."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from shardyard_loaders.buffers import Buffers
+from shardyard_loaders.workers.base import Job, Ticket
+
+
+class Threads:
+    def __init__(self, job: Job, count: int) -> None:
+        self._job = job
+        self._buffers = Buffers()
+        self._executor = single_threaded_executor(count, "shardyard-worker")
+
+    def submit(self, task: Any) -> Ticket:
+        return self._executor.submit(self._job, task, self._buffers)
+
+    def close(self) -> None:
+        self._executor.shutdown(cancel_futures=True)
+
+
+def single_threaded_executor(count: int, name: str) -> ThreadPoolExecutor:
+    """Threads in each of which torch starts no further ones. They end with the executor."""
+    executor = ThreadPoolExecutor(count, name)
+    # OpenMP keeps a count for each thread, but torch also remembers the last one set, and gives it
+    # to any thread on that thread's first call. Hence a call first, and the reset at the end.
+    before = torch.get_num_threads()
+    all_started = threading.Barrier(count)
+
+    def prepare() -> None:
+        all_started.wait()
+        if torch.get_num_threads() != 1:
+            torch.set_num_threads(1)
+
+    try:
+        for prepared in [executor.submit(prepare) for _ in range(count)]:
+            prepared.result()
+    finally:
+        all_started.abort()
+        if before != 1:
+            torch.set_num_threads(before)
+    return executor

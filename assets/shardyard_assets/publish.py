@@ -58,6 +58,7 @@ def check_release(
             release_checks.not_empty(tables),
             release_checks.keys_unique(tables),
             release_checks.leakage(tables, dataset.checks.leakage),
+            release_checks.recipe_checks(dataset.recipe.check, tables),
         ]
         if all(check.outcome != "failed" for check in checks):
             manifest = _manifest(plan, shards, tables, checks)

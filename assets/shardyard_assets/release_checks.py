@@ -1,12 +1,14 @@
 """The checks that stand between built shards and a release."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
+from textwrap import indent
 from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardyard_store.errors import ShardyardError
 from shardyard_store.manifest import Check
 from shardyard_store.shards import Reject
 
@@ -16,6 +18,7 @@ RELEASE_CHECKS = {
     "not_empty": "Every split has samples.",
     "keys_unique": "No key comes twice in a split.",
     "leakage": "No two splits hold equal content.",
+    "recipe_checks": "The recipe finds nothing wrong across the shards.",
 }
 _SHOWN = 5
 
@@ -53,6 +56,9 @@ def rejects_within_budget(
         f"{share}, and max_rejected is {max_rejected:g}.{_listed(lines)}\n"
         "Mend or remove them, or raise `checks: {max_rejected: ...}` in the catalog."
     )
+    raised = (each for found in rejects.values() for each in found if each.traceback)
+    if first := next(raised, None):
+        message += f"\nFor '{first.key}':\n{indent(first.traceback, '  ')}"
     return Check(name="rejects_within_budget", outcome="failed", message=message)
 
 
@@ -97,6 +103,18 @@ def leakage(tables: Mapping[str, pa.Table], mode: Literal["warn", "error", "off"
         outcome="failed" if mode == "error" else "warned",
         message=f"Splits share content in {len(lines):,} of their samples.{_listed(lines)}",
     )
+
+
+def recipe_checks(
+    check: Callable[[Mapping[str, pa.Table]], Sequence[str]], tables: Mapping[str, pa.Table]
+) -> Check:
+    try:
+        warnings = check(tables)
+    except ShardyardError as error:
+        return Check(name="recipe_checks", outcome="failed", message=str(error))
+    if warnings:
+        return Check(name="recipe_checks", outcome="warned", message="\n".join(warnings))
+    return _passed("recipe_checks", RELEASE_CHECKS["recipe_checks"])
 
 
 def describe_reject(split: str, reject: Reject) -> str:

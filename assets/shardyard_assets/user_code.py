@@ -58,7 +58,7 @@ def load_object(reference: str, base: Path) -> Any:
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
-        raise UsageError(f"Importing '{module_name}' failed: {_describe(error, base)}") from error
+        raise UsageError(f"Importing '{module_name}' failed: {describe_error(error, base)}.") from error
     if Path(module.__file__ or "").resolve() != modules[module_name][0].resolve():
         raise UsageError(f"{modules[module_name][0]} has the name of {module}. Rename the file.")
     try:
@@ -141,10 +141,11 @@ def _imports(code: bytes, path: Path, package: str) -> Iterator[str]:
                 yield resolve_name(str(first.value), package)
 
 
-def _describe(error: BaseException, base: Path) -> str:
+def describe_error(error: BaseException, base: Path) -> str:
+    """The error, and the last line of the user's own files that it passed through."""
     where, frame = "", error.__traceback__
     while frame:
         if _is_own(file := Path(frame.tb_frame.f_code.co_filename), base):
             where = f" ({file}, line {frame.tb_lineno})"
         frame = frame.tb_next
-    return f"{type(error).__name__}: {error}{where}."
+    return f"{type(error).__name__}: {error}{where}"

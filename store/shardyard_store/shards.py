@@ -19,6 +19,8 @@ class Reject(Frozen):
     key: str
     source: str
     reason: str
+    traceback: str = ""
+    """Kept where the user's code raised."""
 
 
 class Shard(Frozen):

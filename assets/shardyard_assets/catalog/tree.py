@@ -98,7 +98,8 @@ class Branch:
         if isinstance(self.node, yaml.SequenceNode):
             return list(values.values())
         # `params:` with nothing behind it means the default.
-        return {key: value for key, value in values.items() if value is not None or "splits" in at}
+        keeps_none = "splits" in at or "args" in at
+        return {key: value for key, value in values.items() if value is not None or keeps_none}
 
     def _explain(self, problem: ErrorDetails, model: type[BaseModel]) -> UsageError:
         branch, keys = self, problem["loc"]

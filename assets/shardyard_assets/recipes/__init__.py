@@ -4,15 +4,18 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from shardyard_assets.inputs import Input, Listing, SplitSource
 from shardyard_assets.recipes.interface import Params, Recipe
 from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.user_code import code_hashes, load_object
 from shardyard_store.errors import UsageError, nearest_hint
 
-__all__ = ["Params", "Recipe", "ShardJob"]
+__all__ = ["Input", "Listing", "Params", "Recipe", "ShardJob", "SourceAccess", "SplitSource"]
 
 _BUILT_IN = {
     "images": "shardyard_assets.recipes.images.recipe:ImagesRecipe",
+    "records": "shardyard_assets.recipes.records.recipe:RecordsRecipe",
 }
 
 

@@ -94,6 +94,10 @@ class Recipe(ABC, Generic[P]):
         """The part of the summary that enters the fingerprint of the shard with these inputs."""
         return summary
 
+    def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
+        """Optional: warnings about the splits' sample tables. A ShardyardError blocks a release."""
+        return ()
+
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
         """Optional: the release-wide tables, from the summary and each split's sample table."""
         return dict(summary)

@@ -37,12 +37,12 @@ class ShardJob:
                 yield each
             self._advance(1)
 
-    def reject(self, key: str, source: str, reason: str) -> None:
-        self.rejects.append(Reject(key=key, source=source, reason=reason))
+    def reject(self, key: str, source: str, reason: str, *, traceback: str = "") -> None:
+        self.rejects.append(Reject(key=key, source=source, reason=reason, traceback=traceback))
 
     def read(self, item: Input) -> bytes:
         """An input's content, checked against the hash that the plan went by."""
-        file = _file_of(item)
+        file = file_of(item)
         offset, size = item.span or (0, file.size)
         try:
             with open(file.path, "rb", buffering=0) as stream:
@@ -68,7 +68,7 @@ class ShardJob:
         return self._verified[item.key]
 
 
-def _file_of(item: Input) -> SourceFile:
+def file_of(item: Input) -> SourceFile:
     if item.file is None:
         raise TypeError(f"The input '{item.key}' has no file to read.")
     return item.file

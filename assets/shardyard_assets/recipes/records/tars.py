@@ -1,0 +1,45 @@
+"""Tars as a source of samples, one shard for each tar."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.recipes.job import ShardJob, file_of
+from shardyard_store.errors import SourceError
+from shardyard_store.formats.tar_samples import open_tar
+from shardyard_store.hashing import hash_bytes, hash_json
+
+
+@dataclass(frozen=True)
+class TarSample:
+    key: str
+    source: str
+    members: Mapping[str, bytes]
+
+    def content_hash(self) -> str:
+        return hash_json({suffix: hash_bytes(data) for suffix, data in self.members.items()})
+
+
+def all_present(listing: Listing) -> Listing:
+    """A file of many samples that cannot be read must not pass for one rejected sample."""
+    for each in listing.inputs:
+        if each.problem:
+            raise SourceError(f"Cannot read {each.source}: {each.problem}. Restore or remove it.")
+    return listing
+
+
+def samples_of(tar: Input, job: ShardJob) -> Iterator[TarSample]:
+    with open_tar(file_of(tar).path, shown_as=tar.source, scratch=job.folder) as samples:
+        if samples.passed_over:
+            job.details["passed_over"] = samples.passed_over
+        for key, members in samples:
+            yield TarSample(key, tar.source, members)
+
+
+def generator_for(key: str) -> np.random.Generator:
+    """Seeded with the first eight bytes, big-endian, of the key's SHA-1."""
+    digest = hashlib.sha1(key.encode(), usedforsecurity=False).digest()
+    return np.random.default_rng(int.from_bytes(digest[:8], "big"))

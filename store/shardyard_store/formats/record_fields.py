@@ -1,0 +1,106 @@
+"""What a record's fields may hold, and when two records agree."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardyard_store.errors import ShardyardError
+
+TEXT, BYTES = "str", "bytes"
+
+_ALLOWED = "A field holds a number, an array, a tensor, text, a list of texts or bytes."
+
+
+class FieldError(ShardyardError):
+    """A record holds what cannot be stored, or does not agree with another."""
+
+
+class Field(NamedTuple):
+    dtype: str
+    """NumPy's name, `TEXT` or `BYTES`."""
+    shape: tuple[int | None, ...]
+    """Empty for a single value. None stands for a length that varies from record to record."""
+
+    @property
+    def stacks(self) -> bool:
+        """Whether all its values are numbers of one shape."""
+        return self.dtype not in (TEXT, BYTES) and None not in self.shape
+
+    def __str__(self) -> str:
+        if self.dtype == TEXT:
+            return "a list of texts" if self.shape else "text"
+        return f"a {len(self.shape)}-D array of {self.dtype}" if self.shape else self.dtype
+
+
+Fields = dict[str, Field]
+
+
+def stored_value(value: object) -> tuple[Field, Any]:
+    """The value's type, and a copy of it in the form in which it is written.
+
+    Raises ValueError with words to follow the field's name.
+    """
+    if isinstance(value, str):
+        return Field(TEXT, ()), value.encode()
+    if isinstance(value, bytes | bytearray | memoryview):
+        return Field(BYTES, ()), bytes(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "UO" and value.ndim == 1:
+        value = value.tolist()
+    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        return Field(TEXT, (None,)), [each.encode() for each in value]
+    if isinstance(value, np.ma.MaskedArray):
+        raise ValueError("it is a masked array. Fill it, or give its mask as another field.")
+    # A value can only be a tensor if its maker has imported torch.
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        try:
+            value = value.numpy(force=True)
+        except TypeError:
+            raise ValueError(f"it is a {value.dtype} tensor. Make it dense, in float32.") from None
+    try:
+        array = np.array(value, order="C")
+    except (ValueError, TypeError, RuntimeError):
+        raise ValueError("its parts make no single array. Join them, or pad them.") from None
+    if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
+        kind = f"an array of {array.dtype}" if array.ndim else f"{value!r:.60}"
+        raise ValueError(f"it is {kind}. {_ALLOWED}")
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    return Field(array.dtype.name, array.shape), array
+
+
+def join_fields(first: Fields, second: Fields, first_name: str, second_name: str) -> Fields:
+    """The fields of both, with None for each length that differs. The names are for the error."""
+    if first == second:
+        return first
+    for name in (*first, *second):
+        if name not in first or name not in second:
+            has, lacks = (first_name, second_name) if name in first else (second_name, first_name)
+            raise FieldError(
+                f"The field '{name}' is in {has}, but not in {lacks}. "
+                "Give every record the same fields."
+            )
+    joined = {}
+    for name, one in first.items():
+        other = second[name]
+        if one.dtype != other.dtype or len(one.shape) != len(other.shape):
+            hint = ""
+            if Field(TEXT, (None,)) in (one, other):
+                hint = " An empty list counts as one of texts: write np.array(values, dtype=...)."
+            raise FieldError(
+                f"The field '{name}' is {one} in {first_name}, but {other} in {second_name}. "
+                f"Give it one type in every record.{hint}"
+            )
+        lengths = zip(one.shape, other.shape, strict=True)
+        joined[name] = Field(one.dtype, tuple(a if a == b else None for a, b in lengths))
+    return joined
+
+
+def fields_to_json(fields: Fields) -> dict[str, Any]:
+    return {name: {"dtype": f.dtype, "shape": list(f.shape)} for name, f in fields.items()}
+
+
+def fields_from_json(value: Mapping[str, Any] | str) -> Fields:
+    described = json.loads(value) if isinstance(value, str) else value
+    return {name: Field(f["dtype"], tuple(f["shape"])) for name, f in described.items()}

@@ -1,31 +1,32 @@
 """The forms in which people hold image datasets. One module reads each.
 
-A module offers `recognises` and `list_samples`, which both take a `Request`. Each sample is an
-`Input` whose `fields` may hold `label`, `labels` or `captions`.
+Each offers `list_samples(request)`, and `forms` picks among them. A sample is an `Input` whose
+`fields` may hold `label`, `labels` or `captions`. A listing's `facts` may hold the source's own
+`classes`, `class_count` and `templates`.
 """
 
-from typing import Protocol
+from pathlib import Path
 
-from shardyard_assets.inputs import Listing
-from shardyard_assets.sources import class_folders, coco
-from shardyard_assets.sources.request import Request
-from shardyard_store.errors import SourceError
+from shardyard_assets.inputs import Listing, SplitSource
+from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.sources.request import Request, SourceOptions
 
-__all__ = ["Request", "list_samples"]
-
-
-class Form(Protocol):
-    def recognises(self, request: Request) -> bool: ...
-
-    def list_samples(self, request: Request) -> Listing: ...
+__all__ = ["SourceOptions", "list_source"]
 
 
-_FORMS: tuple[Form, ...] = (coco, class_folders)
+def list_source(
+    source: SplitSource, access: SourceAccess, options: SourceOptions, *, pick_split: bool = False
+) -> Listing:
+    """One split's samples, in the source's own order.
 
+    With `pick_split`, a folder of splits stands for the one of them that is asked for.
+    """
+    # Workers import this package for its options, and need none of its readers.
+    from shardyard_assets.sources import forms, labels
 
-def list_samples(request: Request) -> Listing:
-    """List a source with the first form that recognises it."""
-    for form in _FORMS:
-        if form.recognises(request):
-            return form.list_samples(request)
-    raise SourceError(f"{request.path} is neither a folder of classes nor a COCO caption file.")
+    if form := forms.python_form(source.source):
+        listing = form(Request(source, Path(), (), access, options))
+    else:
+        root, paths = access.paths(source)
+        listing = forms.list_files(Request(source, root, tuple(paths), access, options, pick_split))
+    return labels.with_vectors_resolved(listing)

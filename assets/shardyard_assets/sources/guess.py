@@ -1,13 +1,25 @@
 """Guessing a catalog's entry from what a source looks like."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from shardyard_assets.files import visible
-from shardyard_assets.sources import coco
-from shardyard_assets.sources.splits import usual_split
-from shardyard_store.errors import UsageError
+from shardyard_assets.files import is_image
+from shardyard_assets.inputs import SplitSource
+from shardyard_assets.patterns import match_local
+from shardyard_assets.progress import Progress
+from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.sources import archives, contents, extraction, forms, karpathy, listings
+from shardyard_assets.sources.columns import UnclearColumn
+from shardyard_assets.sources.request import Request, SourceOptions
+from shardyard_assets.sources.splits import split_in_name, usual_split
+from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.store import Store
+
+_DESCRIPTIONS = (*listings.SUFFIXES, ".json")
+_MOST_OF_A_KIND = 20
 
 
 @dataclass(frozen=True)
@@ -18,19 +30,70 @@ class Guess:
 
 
 def guess_source(path: Path) -> Guess:
-    if not path.exists():
-        raise UsageError(f"{path} does not exist.")
-    if files := coco.caption_files(path):
-        return Guess("images", _named(files))
-    folders = {each.name: each for each in visible(path) if each.is_dir()}
-    if splits := {name: folder for name, folder in folders.items() if usual_split(name)}:
-        return Guess(
-            "images", _named(splits if len(splits) > 1 or len(folders) == 1 else {"train": path})
-        )
-    if not folders and path.suffix.lower() != ".json":
-        raise UsageError(f"{path} is neither a folder of classes nor a COCO caption file.")
-    words = re.split(r"[^A-Za-z0-9]+", path.stem)
-    return Guess("images", {next(filter(None, map(usual_split, words)), "train"): path})
+    """`path` may be a pattern. Nothing is unpacked, and no image is read."""
+    with TemporaryDirectory() as scratch:
+        access = SourceAccess(Store(scratch).dataset("guess"), Progress(), may_fetch=False)
+        # Which column is the label does not matter yet, and a build will ask if it is unclear.
+        options = SourceOptions(task="none")
+        try:
+            root, paths = match_local(str(path), Path())
+            request = Request(
+                SplitSource("train", str(path), root), root, tuple(paths), access, options
+            )
+            splits = _splits(request, path, Path(scratch, "outline"))
+        except SourceError as error:
+            raise UsageError(str(error).replace(f"{scratch}/outline", str(path))) from error
+    return Guess("images", _named(splits or {split_in_name(path.name) or "train": path}))
+
+
+def _splits(request: Request, source: Path, outline: Path) -> dict[str, Path]:
+    """The source of each split, or nothing if the source is not divided."""
+    path = request.path
+    if len(request.paths) == 1 and path.is_dir():
+        found = contents.look_inside(request)
+        if not found and not any(map(is_image, request.contents[0])):
+            raise SourceError(f"{path} holds no images, and no listing, table or archive of any.")
+        if list(found) == [""]:
+            inner = request.narrowed(
+                path if found[""][0].is_relative_to(path) else path.parent, found[""]
+            )
+            return _splits(inner, source, outline)
+        return {
+            name: paths[0] if len(paths) == 1 and not request.unpacked_to else source
+            for name, paths in found.items()
+        }
+    if request.unpacked_to and extraction.is_archive(path.name):
+        return {}
+    kind = forms.kind_of(request)
+    if kind == "archive":
+        _write_outline(request, outline)
+        return _splits(archives.inside(request, outline), source, outline)
+    if kind in ("listing", "karpathy"):
+        try:
+            names = (listings if kind == "listing" else karpathy).rows_by_split(path, request)
+        except UnclearColumn:
+            return {}  # the cure is a line in the catalog, and a build will say which
+        return dict.fromkeys(filter(None, names), source)
+    return {}
+
+
+def _write_outline(request: Request, folder: Path) -> None:
+    """Enough of the archives to tell their splits: the listings, and a stand-in for other files."""
+    budget = extraction.Budget(request)
+    seen: Counter[tuple[str, str]] = Counter()
+    folder.mkdir()
+    for archive in request.paths:
+        for member in extraction.members(archive, budget):
+            target = folder / member.name
+            seen[kind := (str(target.parent), target.suffix)] += 1
+            if seen[kind] > _MOST_OF_A_KIND and not split_in_name(target.name):
+                continue
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with open(target, "wb") as file:
+                if target.suffix.lower() in _DESCRIPTIONS and not member.link:
+                    file.writelines(extraction.content(archive, member.open))
+                else:
+                    file.truncate(member.size)
 
 
 def _named(sources: dict[str, Path]) -> dict[str, Path]:

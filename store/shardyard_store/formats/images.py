@@ -46,45 +46,72 @@ def image_format(data: bytes) -> str | None:
     return None
 
 
-def decode_image(
-    data: bytes,
-    *,
-    exif: bool = True,
-    into: Pixels | None = None,
-    at_least: tuple[int, int] | None = None,
-) -> Pixels:
-    """Decode every pixel, or raise SampleError with the cause.
-
-    The result is `into` itself if the image is an ordinary JPEG of just that shape. `at_least`
-    lets such a JPEG be decoded at a half, a quarter or an eighth of its size, as long as that
-    covers this height and width.
-    """
-    if not data:
-        raise SampleError("the image is empty (0 bytes)")
-    if image_format(data) == "jpg":
-        try:
-            pixels = _decode_jpeg(data, exif, into, at_least)
-        except ValueError as error:
-            if _is_damage(str(error), data):
-                raise SampleError(f"the image is truncated or corrupt ({error})") from error
-        else:
-            if pixels is not None:
-                return pixels
-    try:
-        return _decode_with_pillow(data, exif)
-    except (SampleError, MemoryError):
-        raise
-    except Image.DecompressionBombError as error:
-        raise _too_large("the image") from error
-    except UnidentifiedImageError as error:
-        raise SampleError("the image is damaged at its start, or in no known format") from error
-    except Exception as error:  # Pillow's plugins raise nearly any type on damaged data
-        raise SampleError(f"the image is truncated or corrupt ({error})") from error
+def decode_image(data: bytes, *, exif: bool = True) -> Pixels:
+    """Decode every pixel, or raise SampleError with the cause."""
+    return EncodedImage(data, exif=exif).decode()
 
 
 def pixel_limit() -> int | None:
     """The most pixels an image may have: the count above which Pillow refuses one."""
     return None if Image.MAX_IMAGE_PIXELS is None else 2 * Image.MAX_IMAGE_PIXELS
+
+
+class EncodedImage:
+    """`decode_image` in two steps: making one looks at the header, and `decode` does the rest."""
+
+    __slots__ = ("_check_as", "_data", "_exif", "_shape")
+
+    def __init__(self, data: bytes, *, exif: bool = True) -> None:
+        if not data:
+            raise SampleError("the image is empty (0 bytes)")
+        self._data = data
+        self._exif = exif
+        self._shape: tuple[int, int, int] | None = None
+        """Known only for an ordinary JPEG."""
+        self._check_as: str | None = None
+        """For a JPEG that is left to Pillow: the colour space in which to look for damage."""
+        if not data.startswith(b"\xff\xd8\xff"):
+            return
+        try:
+            height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data, strict=False)
+        except (ValueError, KeyError):  # damaged, or subsampled in a way that it has no name for
+            return
+        if (limit := pixel_limit()) and height * width > limit:
+            raise _too_large(f"the image of {width}x{height}")
+        if colorspace in ("CMYK", "YCCK"):
+            self._check_as = "CMYK"
+        elif exif and _may_be_turned(data):
+            self._check_as = "GRAY"
+        else:
+            self._shape = (height, width, 3)
+
+    def decode(self, into: Pixels | None = None, at_least: tuple[int, int] | None = None) -> Pixels:
+        """The result is `into` itself if the image is an ordinary JPEG of just that shape.
+
+        `at_least` lets such a JPEG be decoded at a half, a quarter or an eighth of its size, as
+        long as that covers this height and width.
+        """
+        try:
+            if into is not None and into.shape == self._shape:
+                simplejpeg.decode_jpeg(self._data, buffer=into)
+                return into
+            if self._shape:
+                return _decode_reduced(self._data, *self._shape[:2], at_least)
+            if self._check_as:
+                simplejpeg.decode_jpeg(self._data, self._check_as, min_height=1, min_width=1)
+        except ValueError as error:
+            if _is_damage(str(error), self._data):
+                raise SampleError(f"the image is truncated or corrupt ({error})") from error
+        try:
+            return _decode_with_pillow(self._data, self._exif)
+        except MemoryError:
+            raise
+        except Image.DecompressionBombError as error:
+            raise _too_large("the image") from error
+        except UnidentifiedImageError as error:
+            raise SampleError("the image is damaged at its start, or in no known format") from error
+        except Exception as error:  # Pillow's plugins raise nearly any type on damaged data
+            raise SampleError(f"the image is truncated or corrupt ({error})") from error
 
 
 def _too_large(what: str) -> SampleError:
@@ -94,45 +121,26 @@ def _too_large(what: str) -> SampleError:
     )
 
 
-def _decode_jpeg(
-    data: bytes, exif: bool, into: Pixels | None, at_least: tuple[int, int] | None
-) -> Pixels | None:
-    """None for a JPEG that is better left to Pillow."""
-    try:
-        height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
-    except KeyError:  # a subsampling that simplejpeg has no name for
-        return None
-    if (limit := pixel_limit()) and height * width > limit:
-        raise _too_large(f"the image of {width}x{height}")
-    if colorspace in ("CMYK", "YCCK"):
-        simplejpeg.decode_jpeg(data, "CMYK", min_height=1, min_width=1)  # only to find damage
-        return None
-    if exif and _may_be_turned(data):
-        simplejpeg.decode_jpeg(data, "GRAY", min_height=1, min_width=1)
-        return None
-    pixels: Pixels
-    if into is not None and into.shape == (height, width, 3):
-        simplejpeg.decode_jpeg(data, buffer=into)
-        return into
-    for factor in (8, 4, 2) if at_least else ():
-        if at_least and height // factor >= at_least[0] and width // factor >= at_least[1]:
-            pixels = simplejpeg.decode_jpeg(
-                data, min_height=-(-height // factor), min_width=-(-width // factor)
-            )
-            return pixels
-    pixels = simplejpeg.decode_jpeg(data)
+def _decode_reduced(
+    jpeg: bytes, height: int, width: int, at_least: tuple[int, int] | None
+) -> Pixels:
+    factor = 1
+    if at_least:
+        spare = min(height // at_least[0], width // at_least[1])
+        factor = next((each for each in (8, 4, 2) if each <= spare), 1)
+    # libjpeg takes the smallest scale that reaches these, and a tiny image reaches them at many.
+    least = (-(-height // factor), -(-width // factor)) if factor > 1 else (0, 0)
+    pixels: Pixels = simplejpeg.decode_jpeg(jpeg, min_height=least[0], min_width=least[1])
     return pixels
 
 
 def _may_be_turned(jpeg: bytes) -> bool:
     """Only an APP1 segment can hold an orientation, so most files need no closer look."""
-    at = 2
-    while len(segment := jpeg[at : at + 4]) == 4 and segment[0] == 0xFF:
-        if segment[1] == _START_OF_SCAN:
+    at, end = 2, len(jpeg) - 4
+    while at < end and jpeg[at] == 0xFF and (marker := jpeg[at + 1]) not in (_APP1, 0xFF):
+        if marker == _START_OF_SCAN:
             return False
-        if segment[1] in (_APP1, 0xFF):
-            break
-        at += 2 + (segment[2] << 8 | segment[3])
+        at += 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
     try:
         return _turn(Image.open(io.BytesIO(jpeg), formats=["JPEG"])) is not None
     except Exception:  # decoding with Pillow will name the cause
@@ -154,7 +162,11 @@ def _decode_with_pillow(data: bytes, exif: bool) -> Pixels:
     if image_format(data) == "png":
         # Decoding alone does not look at the checksums.
         Image.open(io.BytesIO(data), formats=["PNG"]).verify()
-    image: Image.Image = Image.open(io.BytesIO(data), formats=_known_formats())
+    return pixels_of(Image.open(io.BytesIO(data), formats=_known_formats()), exif=exif)
+
+
+def pixels_of(image: Image.Image, *, exif: bool = True) -> Pixels:
+    """The same rule, for an image that Pillow has opened or made."""
     image.load()
     turn = _turn(image) if exif else None
     if image.mode.startswith("I"):

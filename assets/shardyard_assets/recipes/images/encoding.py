@@ -1,11 +1,17 @@
 """From a source's image to the member that a tar holds."""
 
-import io
 from dataclasses import dataclass
+from typing import Literal
 
+import numpy as np
 from PIL import Image
 
-from shardyard_store.formats.images import decode_image, image_format
+from shardyard_store.errors import SampleError
+from shardyard_store.formats.image_writer import encode_pixels, suffix_if_kept
+from shardyard_store.formats.images import Pixels, decode_image, pixel_limit
+from shardyard_store.formats.npy import decode_npy
+
+ImageFormat = Literal["keep", "webp", "png", "jpg", "raw"]
 
 
 @dataclass(frozen=True)
@@ -16,17 +22,38 @@ class Encoded:
     height: int
 
 
-def encode_image(data: bytes) -> Encoded:
-    """Decode every pixel as the check, then keep the bytes if WebDataset's readers know them."""
-    pixels = decode_image(data)
-    suffix = image_format(data)
-    if suffix is None or _is_16_bit_png(data):
-        suffix, buffer = "png", io.BytesIO()
-        Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
-        data = buffer.getvalue()
+def encode_image(
+    data: bytes, image_format: ImageFormat, frame: tuple[int, int] | None = None
+) -> Encoded:
+    """Decode every pixel, which is the image's check, and bring it to `frame`'s height and width.
+
+    `keep` keeps the bytes if WebDataset's readers know them and no pixel had to change.
+    """
+    pixels = _raw_pixels(data) if data.startswith(b"\x93NUMPY") else decode_image(data)
+    suffix = suffix_if_kept(data) if image_format == "keep" else None
+    if frame and pixels.shape[:2] != frame:
+        pixels, suffix = _cover(pixels, *frame), None
+    if suffix is None:
+        suffix, data = encode_pixels(pixels, "png" if image_format == "keep" else image_format)
     return Encoded(suffix, data, pixels.shape[1], pixels.shape[0])
 
 
-def _is_16_bit_png(data: bytes) -> bool:
-    """Grey, that is: other readers turn its values above 255 white."""
-    return image_format(data) == "png" and data[24:26] == b"\x10\x00"
+def _raw_pixels(data: bytes) -> Pixels:
+    pixels = decode_npy(data)
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
+        raise SampleError(f"its array is {pixels.dtype} {pixels.shape}, not uint8 (H, W, 3)")
+    return pixels
+
+
+def _cover(pixels: Pixels, height: int, width: int) -> Pixels:
+    """Resize until the frame is just covered, then take the centre, rounding as the loader does."""
+    rows, columns = pixels.shape[:2]
+    if rows * width >= columns * height:
+        rows, columns = width * rows // columns, width
+    else:
+        rows, columns = height, height * columns // rows
+    if (limit := pixel_limit()) and rows * columns > limit:
+        raise SampleError(f"resized to {columns}x{rows}, it has more than {limit:,} pixels")
+    top, left = round((rows - height) / 2), round((columns - width) / 2)
+    resized = Image.fromarray(pixels).resize((columns, rows), Image.Resampling.BICUBIC)
+    return np.asarray(resized.crop((left, top, left + width, top + height)))

@@ -1,33 +1,64 @@
 """The `params` of the `images` recipe."""
 
 from collections import Counter
-from typing import Literal
+from typing import Annotated
 
-from pydantic import field_validator
+from pydantic import BeforeValidator, TypeAdapter, field_validator
 
 from shardyard_assets.recipes import Params
+from shardyard_assets.recipes.images.encoding import ImageFormat
 from shardyard_assets.settings import ByteCount, Count
+from shardyard_assets.sources import SourceOptions
+from shardyard_assets.sources.class_names import template_problem
 
-Task = Literal["classification", "multilabel", "retrieval", "none"]
+_TEXTS, _COUNT, _PAIR = TypeAdapter(list[str]), TypeAdapter(Count), TypeAdapter(tuple[Count, Count])
 
 
-class ImagesParams(Params):
-    task: Task | None = None
-    image_format: Literal["keep"] = "keep"
+# Each picks its side of the union first, so that an error speaks of that side alone.
+def _list_or_file(value: object) -> object:
+    return value if isinstance(value, str) else _TEXTS.validate_python(value)
+
+
+def _side_or_sides(value: object) -> object:
+    if not isinstance(value, list | tuple):
+        return _COUNT.validate_python(value)
+    if len(value) != 2:
+        raise ValueError("it should be one number, or [height, width]")
+    return _PAIR.validate_python(value)
+
+
+class ImagesParams(SourceOptions, Params):
+    image_format: ImageFormat = "keep"
+    size: Annotated[int | tuple[int, int], BeforeValidator(_side_or_sides)] | None = None
     max_count: Count = 10_000
     max_size: ByteCount = 1_000_000_000
-    classes: list[str] | None = None
-    templates: list[str] | None = None
-    image_folder: str | None = None
+    classes: Annotated[list[str] | str, BeforeValidator(_list_or_file)] | None = None
+    templates: Annotated[list[str] | str, BeforeValidator(_list_or_file)] | None = None
 
     # Each of these reaches the shards and the release through the inputs or the summary.
     not_in_version = frozenset(
-        {"task", "max_count", "max_size", "classes", "templates", "image_folder"}
+        {"max_count", "max_size", "classes", "templates", *SourceOptions.model_fields}
     )
+
+    @property
+    def frame(self) -> tuple[int, int] | None:
+        """Height and width."""
+        return (self.size, self.size) if isinstance(self.size, int) else self.size
 
     @field_validator("classes")
     @classmethod
-    def _distinct(cls, classes: list[str]) -> list[str]:
-        if twice := [name for name, count in Counter(classes).items() if count > 1]:
+    def _distinct(cls, classes: list[str] | str) -> list[str] | str:
+        names = classes if isinstance(classes, list) else []
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise ValueError(f"it names the class '{twice[0]}' twice")
+        if not all(map(str.strip, names)):
+            raise ValueError("one of its names is empty")
         return classes
+
+    @field_validator("templates")
+    @classmethod
+    def _usable(cls, templates: list[str] | str) -> list[str] | str:
+        for template in templates if isinstance(templates, list) else ():
+            if problem := template_problem(template):
+                raise ValueError(problem)
+        return templates

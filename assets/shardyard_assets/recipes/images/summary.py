@@ -1,0 +1,115 @@
+"""Settling a dataset's task, classes and templates from what all its splits offer."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardyard_assets.inputs import Input
+from shardyard_assets.sources.labels import Label, labels_of
+from shardyard_store.errors import SourceError
+
+DEFAULT_TEMPLATES = ("a photo of a {c}.",)
+_MOST_UNNAMED_CLASSES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What some samples come with."""
+
+    fields: frozenset[str]
+    labels: frozenset[Label]
+
+    @classmethod
+    def of(cls, inputs: Sequence[Input]) -> "Offer":
+        # The samples of a class folder share one mapping.
+        distinct = {id(each.fields): each.fields for each in inputs}.values()
+        return cls(
+            frozenset(name for fields in distinct for name in fields),
+            frozenset(label for fields in distinct for label in labels_of(fields)),
+        )
+
+
+def settle(
+    task: str | None, offers: Sequence[Offer], facts: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Any]:
+    """The release's tables, and `numbers`: the class of each label that has one.
+
+    `facts` holds, by split, the source's own `classes`, `class_count` and `templates`, and the
+    user's `given_classes` and `given_templates`.
+    """
+    task = _task(task, {name for offer in offers for name in offer.fields})
+    if task not in ("classification", "multilabel"):
+        return {"task": task, "classes": [], "templates": [], "numbers": []}
+    labels = {label for offer in offers for label in offer.labels}
+    own, given = _agreed(facts, "classes"), _agreed(facts, "given_classes")
+    classes = given or own or _found(labels, _agreed(facts, "class_count") or 0)
+    templates = _agreed(facts, "given_templates")
+    if templates is None:
+        templates = _agreed(facts, "templates") or list(DEFAULT_TEMPLATES)
+    numbers = _numbers(sorted(labels, key=repr), classes, own)
+    return {"task": task, "classes": classes, "templates": templates, "numbers": numbers}
+
+
+def _task(wanted: str | None, fields: set[str]) -> str:
+    labelled = "multilabel" if "labels" in fields else "classification" * ("label" in fields)
+    offered = [task for task in (labelled, "retrieval" * ("captions" in fields)) if task]
+    if wanted is None:
+        if len(offered) > 1:
+            raise SourceError(
+                "The source has both labels and captions, and a release holds one of them. "
+                f"Set `task` in the dataset's `params` to {' or '.join(offered)}."
+            )
+        return offered[0] if offered else "none"
+    if wanted in ("none", *offered) or (labelled and wanted != "retrieval"):
+        return wanted
+    raise SourceError(
+        f"`task` is {wanted}, but the source has nothing for that. "
+        f"It offers: {', '.join([*offered, 'none'])}."
+    )
+
+
+def _agreed(facts: Mapping[str, Mapping[str, Any]], name: str) -> Any:
+    stated = [(split, each[name]) for split, each in facts.items() if each.get(name) is not None]
+    for split, value in stated[1:]:
+        if value != stated[0][1]:
+            raise SourceError(
+                f"The splits '{stated[0][0]}' and '{split}' differ in their "
+                f"{name.removeprefix('given_').replace('_', ' ')}, which a release's splits "
+                "share. Make them equal at the source, or list the splits as two datasets."
+            )
+    return stated[0][1] if stated else None
+
+
+def _found(labels: set[Label], at_least: int) -> list[str]:
+    """Names are sorted. Numbers stay what they are, even if some do not occur."""
+    numbers = [label for label in labels if isinstance(label, int)]
+    if len(numbers) < len(labels):
+        return sorted(set(map(str, labels)))
+    count = max(at_least, max(numbers, default=-1) + 1)
+    if count > _MOST_UNNAMED_CLASSES:
+        raise SourceError(
+            f"The label {count - 1} is too large for a class number. If the labels are ids, "
+            "list them as `classes` in the dataset's `params`."
+        )
+    return list(map(str, range(count)))
+
+
+def _numbers(
+    labels: Iterable[Label], classes: list[str], own: list[str] | None
+) -> list[tuple[Label, int]]:
+    by_name = {name: number for number, name in reversed(list(enumerate(classes)))}
+    if own:
+        # The user's list picks from the source's classes, or adds to them, or else renames them.
+        renamed = classes == own or not (set(own) <= set(classes) or set(classes) <= set(own))
+        names = {} if renamed else dict(enumerate(own))
+    else:
+        renamed = not any(name.isdecimal() for name in classes)
+
+    def number_of(label: Label) -> int | None:
+        if isinstance(label, str):
+            return by_name.get(label)
+        if renamed:
+            return label if 0 <= label < len(classes) else None
+        return by_name.get(names.get(label, "") if own else str(label))
+
+    return [(label, number) for label in labels if (number := number_of(label)) is not None]

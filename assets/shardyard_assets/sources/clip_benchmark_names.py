@@ -1,0 +1,21 @@
+"""`clip_benchmark:NAME`: any dataset that its builder knows, with its class names and templates."""
+
+from typing import Any
+
+from shardyard_assets.inputs import Listing
+from shardyard_assets.sources.python_datasets import leave_files_unread, list_dataset
+from shardyard_assets.sources.request import Request
+from shardyard_store.errors import needs_extra
+
+
+def list_samples(request: Request) -> Listing:
+    return list_dataset(request, lambda: leave_files_unread(_make(request)))
+
+
+def _make(request: Request) -> Any:
+    with needs_extra("clip-benchmark", "A CLIP_benchmark dataset"):
+        from clip_benchmark.datasets.builder import build_dataset
+
+    name = request.source.source.removeprefix("clip_benchmark:")
+    root = request.located(request.options.dataset_root)
+    return build_dataset(name, root=str(root), split=request.split, download=True)

@@ -1,0 +1,47 @@
+"""Karpathy's caption files, such as `dataset_coco.json`, in which each image names its split."""
+
+import posixpath
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.inputs import Listing
+from shardyard_assets.sources.json_files import entries, read_document
+from shardyard_assets.sources.named_files import Mention, named_inputs
+from shardyard_assets.sources.request import Request
+from shardyard_assets.sources.splits import choose_split
+from shardyard_store.errors import SourceError
+
+_FLICKR_FOLDERS = ("flickr30k-images", "flickr30k_images", "Flicker8k_Dataset", "Images")
+
+
+def list_samples(request: Request) -> Listing:
+    inputs = []
+    for path in request.paths:
+        groups = rows_by_split(path, request)
+        mentions = [
+            Mention(name, {"captions": captions}, f"images[{index}] of {path.name}")
+            for name, captions, index in groups[choose_split(request.split, groups, path)]
+        ]
+        inputs += named_inputs(request, path, mentions, [request.split, *_FLICKR_FOLDERS])
+    return Listing(inputs)
+
+
+def rows_by_split(path: Path, request: Request) -> dict[str, list[Any]]:
+    groups: dict[str, list[Any]] = request.parsed(path, lambda: _parse(path), "karpathy", 1)
+    return groups
+
+
+def _parse(path: Path) -> dict[str, list[Any]]:
+    groups: dict[str, list[Any]] = {}
+    images = entries(path, read_document(path), "images", filename=(str,), sentences=(list,))
+    for index, image in enumerate(images):
+        captions = [
+            each.get("raw") if isinstance(each, dict) else each for each in image["sentences"]
+        ]
+        if not all(isinstance(caption, str) for caption in captions):
+            raise SourceError(f"{path}: a sentence of images[{index}] has no `raw` text.")
+        name = posixpath.join(str(image.get("filepath") or ""), image["filename"])
+        groups.setdefault(str(image.get("split") or ""), []).append((name, captions, index))
+    if "" in groups and len(groups) > 1:
+        raise SourceError(f"{path}: images[{groups[''][0][2]}] has no `split`. Fill it in.")
+    return groups

@@ -1,0 +1,92 @@
+"""Samples whose images have no address in any file, written once to a file that gives them one."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.files import file_input, keys_for, portable, source_file
+from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.progress import Advance
+from shardyard_assets.sources.request import Request
+from shardyard_store.errors import SourceError
+from shardyard_store.hashing import hash_bytes
+
+_IMAGES, _ROWS = "images.bin", "rows.jsonl"
+
+
+@dataclass(frozen=True)
+class Item:
+    image: bytes | Path | None = None
+    """An encoded image, or a file that stays where it is."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    id: str = ""
+    """What the source calls it, if anything."""
+    problem: str = ""
+
+
+Contents = tuple[Mapping[str, Any], Iterable[Item]]
+"""A source's facts, and its items."""
+
+
+def spooled(
+    request: Request, title: str, identity: object, read: Callable[[], Contents], *, again: bool
+) -> Listing:
+    """An input for each item, with its id, if it has one, in place of a key."""
+
+    def fill(folder: Path) -> str:
+        with request.access.progress.stage(f"reading {title}", None, "samples") as advance:
+            return _write(folder, *read(), advance)
+
+    why = f"a build must read {title} first"
+    folder = request.access.unpacked.folder(["spool", 1, identity], fill, why=why, again=again)
+    images = source_file(folder / _IMAGES)
+    inputs = []
+    with open(folder / _ROWS, "rb") as rows:
+        facts = json.loads(next(rows))
+        for number, (name, where, fields, problem) in enumerate(map(json.loads, rows)):
+            origin = f"row {number} of {title}"
+            sample = Input(name, name, None, fields, problem=problem, origin=origin)
+            if isinstance(where, str):
+                found = file_input(name, Path(), where, fields)
+                sample = sample._replace(file=found.file, problem=problem or found.problem)
+                sample = sample._replace(origin=f"{where}, {origin}")
+            elif where:
+                sample = sample._replace(file=images, span=(where[0], where[1]), digest=where[2])
+            inputs.append(sample)
+    return Listing(inputs, facts=facts)
+
+
+def _write(folder: Path, facts: Mapping[str, Any], items: Iterable[Item], advance: Advance) -> str:
+    """Returns a hash of all that was written."""
+    whole = hashlib.sha256()
+    with open(folder / _IMAGES, "wb") as images, open(folder / _ROWS, "wb") as rows:
+
+        def add_row(value: object) -> None:
+            rows.write(line := json.dumps(value).encode() + b"\n")
+            whole.update(line)
+
+        add_row(facts)
+        for item in items:
+            where: object = str(item.image) if isinstance(item.image, Path) else None
+            if isinstance(item.image, bytes):
+                where = images.tell(), images.write(item.image), hash_bytes(item.image)
+            add_row([item.id, where, item.fields, item.problem])
+            advance(1)
+    return whole.hexdigest()
+
+
+def keyed(inputs: Sequence[Input], places: Iterable[str], *, insist: bool) -> list[Input]:
+    """Keys from the ids if every input has its own, or the user insists; else from `places`."""
+    ids = [each.key for each in inputs]
+    if insist:
+        if nameless := next((each for each in inputs if not each.key), None):
+            raise SourceError(f"The column that `key_column` names is blank in {nameless.origin}.")
+    elif not all(ids) or len(set(ids)) < len(ids):
+        ids = list(places)
+    return [
+        each._replace(key=key, source=portable(name))
+        for each, key, name in zip(inputs, keys_for(ids), ids, strict=True)
+    ]

@@ -1,0 +1,159 @@
+"""WebDataset tars, whose samples are taken where they lie."""
+
+import json
+import os
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.files import is_image, portable, source_file
+from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.source_cache import unreadable_error
+from shardyard_assets.sources import extraction
+from shardyard_assets.sources.class_names import COUNT_FILE, read_lines
+from shardyard_assets.sources.columns import Columns, role_of
+from shardyard_assets.sources.flat_folder import captions_in
+from shardyard_assets.sources.labels import as_label
+from shardyard_assets.sources.request import Request, SourceOptions
+from shardyard_store.errors import SampleError, SourceError
+from shardyard_store.formats.image_writer import RAW_SUFFIX
+from shardyard_store.formats.npy import decode_npy
+from shardyard_store.formats.tar_index import IMAGE_SUFFIXES, explain_no_image
+from shardyard_store.formats.tar_scan import scan_tar, split_name
+from shardyard_store.formats.tar_writer import safe_key
+from shardyard_store.hashing import hash_bytes
+
+
+def holds_samples(names: Collection[str], *, alone: bool) -> bool:
+    """Whether a tar with these members is WebDataset's, and not a packed folder."""
+    samples: dict[str, list[str]] = {}
+    for key, suffix in filter(None, map(split_name, names)):
+        samples.setdefault(key, []).append(suffix)
+    with_image = [set(each) for each in samples.values() if _image_among(each)]
+    if not with_image or 2 * len(with_image) <= sum(map(is_image, names)):
+        return False  # dots inside the names break WebDataset's rule
+
+    def mostly(*suffixes: str) -> bool:
+        return 2 * sum(not each.isdisjoint(suffixes) for each in with_image) > len(with_image)
+
+    if mostly("cls", "npy", "json", RAW_SUFFIX):
+        return True
+    if alone:  # as a folder it gives the same samples, and may have splits or a listing
+        return False
+    return mostly("txt") or (len(with_image) == len(samples) and not any("/" in k for k in samples))
+
+
+def list_samples(request: Request) -> Listing:
+    _require_all_shards(request)
+    options = request.options
+    found: list[tuple[str, Input]] = []
+    for path, plain in zip(request.paths, extraction.plain_tars(request), strict=True):
+        name, file = portable(path.relative_to(request.root).as_posix()), source_file(plain)
+        parse = partial(_parse, plain, path, options)
+        for key, member, span, digest, fields, problem in request.parsed(
+            plain, parse, "tar", 1, options.for_columns()
+        ):
+            span = span and (span[0], span[1])
+            sample = Input(key, f"{name}/{member}", span and file, fields, span, digest, problem)
+            found.append((name.partition(".t")[0], sample))
+    repeats = len({sample.key for _, sample in found}) < len(found)
+    return Listing(
+        [each._replace(key=safe_key(f"{tar}/" * repeats + each.key)) for tar, each in found]
+    )
+
+
+def _require_all_shards(request: Request) -> None:
+    """CLIP_benchmark's layout says how many there are. Only a whole folder is held to that."""
+    stated = request.root / COUNT_FILE
+    numbers = {path.stem for path in request.paths}
+    if not stated.is_file() or numbers != {path.stem for path in request.root.glob("*.tar")}:
+        return
+    count = request.parsed(stated, lambda: read_lines(stated)[0].strip(), "shard count", 1)
+    if count.isdecimal() and (
+        int(count) != len(numbers) or numbers != set(map(str, range(int(count))))
+    ):
+        raise SourceError(
+            f"{stated} counts {count} shards, but the tars beside it are not 0.tar to "
+            f"{int(count) - 1}.tar. Restore what is missing, or remove what is left over."
+        )
+
+
+def _image_among(suffixes: Collection[str]) -> str | None:
+    others = (each for each in suffixes if "." not in each and is_image(f".{each}"))
+    return next((each for each in IMAGE_SUFFIXES if each in suffixes), next(others, None))
+
+
+def _parse(plain: Path, shown: Path, options: SourceOptions) -> list[Sequence[Any]]:
+    rows: list[Sequence[Any]] = []
+    index = scan_tar(plain, shown_as=str(shown)).index
+    try:
+        with open(plain, "rb", buffering=0) as file:
+            for sample in index.to_pylist():
+                key = sample["key"].removeprefix("./")
+                spans = {m["suffix"]: (m["offset"], m["size"]) for m in sample["members"]}
+                members = _Members(file.fileno(), spans)
+                image = options.image_column or _image_among(spans)
+                if image is None or image not in spans:
+                    rows.append((key, key, None, "", {}, f"it has {explain_no_image(spans)}"))
+                    continue
+                try:
+                    fields, problem = _fields(members, options, f"{shown}: {key}.json"), ""
+                except SampleError as error:
+                    fields, problem = {}, str(error)
+                digest = hash_bytes(members.read(image))
+                rows.append((key, f"{key}.{image}", spans[image], digest, fields, problem))
+    except OSError as error:
+        raise unreadable_error(shown, error) from error
+    return rows
+
+
+class _Members:
+    def __init__(self, descriptor: int, spans: Mapping[str, tuple[int, int]]) -> None:
+        self._descriptor = descriptor
+        self._spans = spans
+
+    def __contains__(self, suffix: str) -> bool:
+        return suffix in self._spans
+
+    def read(self, suffix: str) -> bytes:
+        offset, size = self._spans[suffix]
+        return os.pread(self._descriptor, size, offset)
+
+
+def _fields(members: _Members, options: SourceOptions, where: str) -> dict[str, Any]:
+    """From `cls`, `npy` and `txt`, or the members that the user names; else from `json`."""
+    fields: dict[str, Any] = {}
+    label, caption, task = options.label_column, options.caption_column, options.task
+    if task == "none":
+        return fields
+    if task != "retrieval" and (label or task or not caption):
+        if (label or "cls") in members and label not in ("npy", "json"):
+            if lines := captions_in(members.read(label or "cls")):
+                fields["label"] = as_label(" ".join(lines))
+        elif "npy" in members and label in (None, "npy"):
+            vector = decode_npy(members.read("npy"))
+            # Beside a caption, an array is more often an embedding.
+            if label or task == "multilabel" or "txt" not in members:
+                if vector.ndim != 1 or not set(vector.tolist()) <= {0, 1}:
+                    raise SampleError("its npy is not a 0 or 1 for each class")
+                fields["labels"] = list(map(int, vector))
+    if (task == "retrieval" or not (task or (label and not caption))) and (
+        caption or "txt"
+    ) in members:
+        fields["captions"] = captions_in(members.read(caption or "txt"))
+    if fields or "json" not in members:
+        return fields
+    try:
+        row = json.loads(members.read("json"))
+    except ValueError as error:
+        raise SampleError(f"its json is not JSON ({error})") from error
+    names = [
+        name
+        for name in (row if isinstance(row, dict) else ())
+        if name in (label, caption) or role_of(name) in ("label", "caption")
+    ]
+    if not names or not {label, caption} <= {None, *names}:
+        return fields
+    usual = options.model_copy(update={"image_column": None, "key_column": None})
+    return Columns.among(["image", *names], ["image"], usual, where).fields(row)

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: clip-benchmark setup demo test lint
 
 setup: .venv/installed
 
@@ -23,3 +23,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The outside judge of `export` and `convert`. It pins its own torch, so it lives apart.
+clip-benchmark: .venv-clip-benchmark/installed
+
+.venv-clip-benchmark/installed: tests/clip-benchmark-requirements.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $< --editable .
+	touch $@

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from shardyard.commands import build, demo, init, plan, status, ui
+from shardyard.commands import build, convert, demo, export, init, plan, status, ui
 from shardyard.terminal import complain
 from shardyard_store.errors import ShardyardError, UsageError
 
@@ -23,6 +23,8 @@ for command in (
     build.build,
     status.status,
     ui.ui,
+    export.export,
+    convert.convert,
 ):
     app.command()(command)
 

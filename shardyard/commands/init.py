@@ -28,7 +28,9 @@ load_from:
 
 
 def init(
-    source: Annotated[Path | None, typer.Argument(help="A dataset's folder or file.")] = None,
+    source: Annotated[
+        Path | None, typer.Argument(help="A dataset's folder, file or pattern.")
+    ] = None,
     catalog: CatalogFile = None,
 ) -> None:
     """Write a catalog and a workspace.yaml. If there is a catalog, add SOURCE to it."""
@@ -80,7 +82,7 @@ def _add(path: Path, source: Path, guess: Guess) -> str:
 
 def _name_for(source: Path) -> str:
     name = source.name if source.is_dir() else source.name.partition(".")[0]
-    if usual_split(name) or name in ("metadata", "data", "images"):
+    if usual_split(name) or name in ("metadata", "data", "images") or not source.exists():
         name = source.parent.name
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9_-]+", "_", plain)[:90].strip("_-") or "dataset"

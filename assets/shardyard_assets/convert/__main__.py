@@ -1,0 +1,3 @@
+from shardyard_assets.convert import main
+
+main()

@@ -1,0 +1,201 @@
+"""The converter as a command, for any source of the `images` recipe."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.clip_layout import Description, Layout, drafting
+from shardyard_assets.convert.shards import Limits, Members, in_order, report, write_shards
+from shardyard_assets.convert.transforms import checked_format
+from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.progress import LineProgress, Progress
+from shardyard_assets.recipes import ShardJob
+from shardyard_assets.recipes.images.annotations import Annotator
+from shardyard_assets.recipes.images.encoding import ImageFormat, encode_image
+from shardyard_assets.recipes.images.summary import Offer, settle
+from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.sources import SourceOptions, list_source, torchvision_names
+from shardyard_assets.sources.request import Task
+from shardyard_store.errors import (
+    SampleError,
+    ShardyardError,
+    SourceError,
+    UsageError,
+    nearest_hint,
+)
+from shardyard_store.formats import images
+from shardyard_store.store import Store
+
+_SHOWN = 20
+
+
+def get_parser_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Convert a dataset for CLIP_benchmark.")
+    add = parser.add_argument
+    add("--dataset", "-d", required=True, help="a source of the images recipe, or a known name")
+    add("--split", "-s", default="test")
+    add("--dataset-root", "-r", default="data", help="where a named dataset keeps its files")
+    add("--output", "-o", required=True, help="the folder to write to")
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument("--retrieval", action="store_true", help="the samples have captions")
+    task.add_argument("--multilabel", action="store_true", help="they have several labels each")
+    add("--image-format", default="webp", help="webp (lossless), png, jpg or keep")
+    add("--max-count", default=10_000, type=int, help="samples that fill a shard")
+    add("--max-size", default=1_000_000_000, type=int, help="bytes that fill a shard")
+    return parser.parse_args(argv)
+
+
+def main() -> None:
+    try:
+        run(get_parser_args())
+    except ShardyardError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def run(args: argparse.Namespace) -> None:
+    """Convert one split, as the flags of `get_parser_args` say."""
+    print(convert_source(args, LineProgress(partial(print, file=sys.stderr))))
+
+
+def convert_source(args: argparse.Namespace, progress: Progress) -> str:
+    """Returns what to tell the user."""
+    if args.retrieval and args.multilabel:
+        raise UsageError("--retrieval and --multilabel exclude each other.")
+    task: Task | None = "retrieval" if args.retrieval else "multilabel" if args.multilabel else None
+    image_format: ImageFormat = (
+        "keep" if args.image_format == "keep" else checked_format(args.image_format, "keep")
+    )
+    limits, split = Limits(args.max_count, args.max_size), args.split
+    options = SourceOptions(task=task, dataset_root=os.fspath(args.dataset_root))
+    source = SplitSource(
+        split, _source(os.fspath(args.dataset).replace("{split}", split)), Path.cwd()
+    )
+    with drafting(Path(args.output), [split]) as layout:
+        listing = _list(source, options, layout, progress)
+        summary = _summary(listing, task, layout)
+        description = Description(summary["task"], summary["classes"], summary["templates"])
+        layout.require_fit(description)
+        samples = _Samples(listing.inputs, Annotator(summary), image_format, layout.drafts)
+        with progress.stage("converting", len(listing.inputs), "samples") as advance:
+            count = write_shards(samples, layout, split, limits, advance)
+        lines = [report(layout, count, layout.commit(description), description)]
+    if listing.passed_over:
+        count, first = len(listing.passed_over), listing.passed_over[0]
+        lines.append(
+            f"Passed over, as they are no samples: {first}"
+            + f" and {count - 1:,} more" * (count > 1)
+            + "."
+        )
+    if samples.grown > 1.5 * samples.jpegs > 0:
+        lines.append(
+            f"The JPEGs grew to {samples.grown / samples.jpegs:.1f} times their size. "
+            "--image-format keep copies them as they are."
+        )
+    return "\n".join(lines)
+
+
+def _source(dataset: str) -> str:
+    """A bare name is CLIP_benchmark's if that is installed, for its class names and templates."""
+    if os.path.exists(os.path.expanduser(dataset)) or re.search(r"[:.*?\[{]|^[/~]", dataset):
+        return dataset
+    if find_spec("clip_benchmark"):
+        return f"clip_benchmark:{dataset}"
+    if dataset.lower() in torchvision_names.NAMES:
+        return f"torchvision:{dataset}"
+    raise UsageError(
+        f"There is no file or folder '{dataset}', and no torchvision dataset of that name. "
+        f"{nearest_hint(dataset, torchvision_names.NAMES)} For CLIP_benchmark's other names, "
+        "install clip-benchmark."
+    )
+
+
+def _list(
+    source: SplitSource, options: SourceOptions, layout: Layout, progress: Progress
+) -> Listing:
+    stored = Store(layout.drafts / "store").dataset("source")
+    try:
+        listing = list_source(
+            source, SourceAccess(stored, progress, may_fetch=True), options, pick_split=True
+        )
+    except SourceError as error:
+        raise _for_flags(error) from error
+    target = (layout.root / source.split).resolve()
+    for folder in {os.path.dirname(each.file.path) for each in listing.inputs if each.file}:
+        if Path(folder).resolve().is_relative_to(target):
+            raise UsageError(
+                f"{target} holds the source, which is never written to. Change --output."
+            )
+    return listing
+
+
+def _summary(listing: Listing, task: Task | None, layout: Layout) -> dict[str, Any]:
+    offer, facts = Offer.of(listing.inputs), dict(listing.facts)
+    # A split that lacks a class must number the others as the splits before it did.
+    shared = layout.shared_classes()
+    names = {label for label in offer.labels if isinstance(label, str)}
+    if shared and not facts.get("classes") and names <= set(shared):
+        facts["given_classes"] = shared
+    if not task and "captions" in offer.fields and len(offer.fields) > 1:
+        task = "multilabel" if "labels" in offer.fields else "classification"  # no --retrieval
+    return settle(task if listing.inputs else "none", [offer], {"": facts})
+
+
+def _for_flags(error: SourceError) -> SourceError:
+    if "`params`" not in str(error):
+        return error
+    return SourceError(
+        f"{error} Those are set in a catalog: use `shardyard init`, `build` and `export`."
+    )
+
+
+class _Samples:
+    """Each input's members. Rejects are gathered to the end, so that one run lists them all."""
+
+    def __init__(
+        self, inputs: Sequence[Input], annotator: Annotator, image_format: ImageFormat, folder: Path
+    ) -> None:
+        self._inputs = inputs
+        self._annotator = annotator
+        self._format = image_format
+        self._job = ShardJob(inputs, {}, folder, lambda count: None)
+        self.jpegs = self.grown = 0
+        """The bytes of the source's JPEGs, before and after."""
+
+    def __iter__(self) -> Iterator[Members]:
+        rejects = []
+        outcomes = in_order(partial(self._members, each) for each in self._inputs)
+        for each, outcome in zip(self._inputs, outcomes, strict=True):
+            if isinstance(outcome, str):
+                rejects.append(
+                    f"\n  {each.source}: {outcome}" + f" ({each.origin})" * bool(each.origin)
+                )
+            elif not rejects:
+                members, was_jpeg = outcome
+                self.jpegs += was_jpeg * each.size
+                self.grown += was_jpeg * sum(map(len, members.values()))
+                yield members
+        if rejects:
+            more = f"\n  and {len(rejects) - _SHOWN:,} more" * (len(rejects) > _SHOWN)
+            raise SourceError(
+                f"{len(rejects):,} of {len(self._inputs):,} samples cannot be converted, so nothing "
+                f"was written.{''.join(rejects[:_SHOWN])}{more}\nMend or remove them, or use "
+                "`shardyard build` with `max_rejected`, and then `shardyard export`."
+            )
+
+    def _members(self, each: Input) -> tuple[Members, bool] | str:
+        """The members and whether the image was a JPEG, or else why the sample is rejected."""
+        if each.problem:
+            return each.problem
+        try:
+            annotation = self._annotator.annotate(each.fields)
+            image = encode_image(data := self._job.read(each), self._format)
+        except SampleError as error:
+            return str(error)
+        return {image.suffix: image.data, **annotation.members}, images.image_format(data) == "jpg"

@@ -1,0 +1,85 @@
+"""Samples into shards as CLIP_benchmark's converter cuts them: in order, under running keys."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain
+from numbers import Real
+from typing import TypeVar
+
+from shardyard_assets.clip_layout import Description, Layout
+from shardyard_assets.engines.local import usable_cpus
+from shardyard_assets.progress import Advance
+from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.formats.tar_writer import TarWriter
+
+T = TypeVar("T")
+Members = Mapping[str, bytes]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A shard ends once it has reached either, so the last sample may overshoot `max_size`."""
+
+    max_count: int
+    max_size: float
+
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            if isinstance(limit, bool) or not isinstance(limit, Real) or not float(limit) >= 1:
+                raise UsageError(f"{name} should be a number of at least 1, not {limit!r}.")
+
+
+def write_shards(
+    samples: Iterable[Members], layout: Layout, split: str, limits: Limits, advance: Advance
+) -> int:
+    """Draft the split's shards, and return the number of samples."""
+    samples, total = iter(samples), 0
+    for first in samples:
+        with open(layout.next_shard(split), "xb", buffering=1 << 20) as file:
+            tar, start, size = TarWriter(file), total, 0
+            for members in chain([first], samples):
+                tar.add(f"s{total:07d}", members)
+                total += 1
+                size += sum(map(len, members.values()))
+                advance(1)
+                if total - start >= limits.max_count or size >= limits.max_size:
+                    break
+            tar.finish()
+    if not total:
+        raise SourceError(f"The dataset has no samples for '{split}', so nothing was written.")
+    return total
+
+
+def report(
+    layout: Layout, samples: int, shards: Mapping[str, int], description: Description
+) -> str:
+    [(split, count)] = shards.items()
+    tars = "0.tar" if count == 1 else f"{{0..{count - 1}}}.tar"
+    summary = f"Wrote {samples:,} sample{'s' * (samples > 1)} to {layout.root / split / tars}"
+    return "\n".join([summary, *description.advice(shards)])
+
+
+def in_order(jobs: Iterable[T | Callable[[], T]]) -> Iterator[T]:
+    """Run the callables among `jobs` on all CPUs, a few ahead. Codecs release the GIL."""
+    workers = usable_cpus()
+    waiting: deque[Future[T] | T] = deque()
+
+    def oldest() -> T:
+        job = waiting.popleft()
+        return job.result() if isinstance(job, Future) else job
+
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for job in jobs:
+            if not callable(job) and not waiting:
+                yield job
+                continue
+            waiting.append(pool.submit(job) if callable(job) else job)
+            if len(waiting) > 4 * workers:
+                yield oldest()
+        while waiting:
+            yield oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,54 @@
+"""Turning whatever a dataset gives as its image into bytes."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from shardyard_assets.source_cache import unreadable_error
+from shardyard_assets.sources.python_values import as_image
+from shardyard_store.errors import UsageError, nearest_hint
+from shardyard_store.formats.image_writer import encode_pixels
+from shardyard_store.formats.images import Pixels, decode_image
+
+Format = Literal["webp", "png", "jpg"]
+_FORMATS: dict[str, Format] = {"webp": "webp", "png": "png", "jpg": "jpg", "jpeg": "jpg"}
+
+
+def checked_format(image_format: str, *also: str) -> Format:
+    """`also` are other names that the caller has dealt with."""
+    name = str(image_format).lower().lstrip(".")
+    if name not in _FORMATS:
+        hint = nearest_hint(name, ["webp", "png", "jpg", *also])
+        raise UsageError(f"There is no image format '{image_format}'. {hint}")
+    return _FORMATS[name]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A class, so that a dataset which holds one can be pickled."""
+
+    image_format: Format
+
+    def __call__(self, image: Any) -> bytes:
+        return self.encode(as_image(image))
+
+    def encode(self, image: bytes | Path | Pixels) -> bytes:
+        if isinstance(image, Path):
+            image = path_to_bytes(image)
+        pixels = decode_image(image) if isinstance(image, bytes) else image
+        return encode_pixels(pixels, self.image_format)[1]
+
+
+def PIL_to_bytes(image_format: str) -> Encoder:
+    """A transform that encodes an image as lossless `webp`, `png` or `jpg`, upright and in RGB."""
+    return Encoder(checked_format(image_format))
+
+
+def path_to_bytes(filepath: str | os.PathLike[str]) -> bytes:
+    """A transform that copies an image's file."""
+    try:
+        with open(filepath, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError as error:
+        raise unreadable_error(os.fspath(filepath), error) from error

@@ -3,6 +3,7 @@
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
 
@@ -18,6 +19,7 @@ from shardyard_store.errors import SampleError
 Batch = dict[str, Any]
 """Tensors and lists with one entry for each sample. `key` is always among them."""
 Backend = Literal["processes", "threads"]
+F = TypeVar("F")
 T = TypeVar("T")
 
 _MOST_SUBSTITUTES = 100
@@ -53,27 +55,40 @@ class Request:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def each(self, read: Callable[[int, int, int], T]) -> list[T]:
-        """Call `read(row, index, seed)` for each row, with a substitute where that is wanted."""
-        results = []
-        pairs = zip(self.indices.tolist(), self.seeds.tolist(), strict=True)
-        for row, (index, seed) in enumerate(pairs):
+    def each(self, fetch: Callable[[int], F], build: Callable[[int, F, int], T]) -> list[T]:
+        """`build(row, fetch(index), seed)` for each row, with a substitute where that is wanted.
+
+        All rows are fetched first. Building one, as by decoding it, clears the CPU's caches, and
+        Python that runs between two builds takes three times as long.
+        """
+        fetched: list[F | SampleError] = []
+        for index in self.indices.tolist():
             try:
-                results.append(read(row, index, seed))
+                fetched.append(fetch(index))
+            except SampleError as error:
+                fetched.append(SampleError(str(error)))  # its traceback would hold this frame
+        results = []
+        for row, (found, seed) in enumerate(zip(fetched, self.seeds.tolist(), strict=True)):
+            try:
+                if isinstance(found, SampleError):
+                    raise SampleError(str(found))
+                results.append(build(row, found, seed))
             except SampleError as error:
                 if not self.skip:
                     cure = "Repair or remove the sample, or pass on_error='skip' to the loader."
-                    raise SampleError(f"{error}. {cure}") from error.__cause__
+                    raise SampleError(f"{error}. {cure}") from None
                 self.skipped.append(str(error))
-                results.append(self._substitute(read, row, seed))
+                results.append(self._substitute(fetch, build, row, seed))
         return results
 
-    def _substitute(self, read: Callable[[int, int, int], T], row: int, seed: int) -> T:
+    def _substitute(
+        self, fetch: Callable[[int], F], build: Callable[[int, F, int], T], row: int, seed: int
+    ) -> T:
         for attempt in range(_MOST_SUBSTITUTES):
-            try:
-                return read(row, derive(seed, "substitute", attempt) % self.population, seed)
-            except SampleError:
-                continue
+            with suppress(SampleError):
+                return build(
+                    row, fetch(derive(seed, "substitute", attempt) % self.population), seed
+                )
         raise SampleError(
             f"{self.skipped[-1]}. Nor could {_MOST_SUBSTITUTES} other samples be decoded in its "
             "place, so the fault lies with the dataset as a whole, or with its `columns`."

@@ -7,15 +7,16 @@ from typing import Any, Literal, Self
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.functional import interpolate
 
 from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.collate import as_tensor, describe
 from shardyard_loaders.datasets.transforms import call_seeded
 from shardyard_loaders.order import draw
-from shardyard_loaders.storage.base import Sample
+from shardyard_loaders.storage.base import Picture, Sample
 from shardyard_store.errors import SampleError, UsageError
-from shardyard_store.formats.images import Pixels, decode_image, pixel_limit
+from shardyard_store.formats.images import Pixels, pixel_limit
 
 Size = int | Sequence[int] | None
 Crop = Literal["center", "random"]
@@ -66,50 +67,40 @@ class Framing:
         check_choice("dtype", name, *_DTYPES)
         return cls(frame, crop, flip, _DTYPES[name], transform, exif, draft)
 
-    def pixels(self, sample: Sample, name: str | None, seed: int, into: Pixels | None) -> Pixels:
+    def pixels(self, picture: Picture, seed: int, into: Pixels | None) -> Pixels:
         """The framed image. It is `into` itself wherever that saves a copy."""
-        stored = sample.image(name, into=into)
-        if isinstance(stored, bytes):
-            at_least = self.size if self.draft else None
-            stored = decode_image(stored, exif=self.exif, into=into, at_least=at_least)
-        pixels: Pixels = stored
+        pixels = picture.decode(into, self.size if self.draft else None)
         if self.size and pixels.shape[:2] != self.size:
-            pixels = self._cover(pixels, *self.size, seed)
+            pixels = cover(pixels, *self.size, seed if self.crop == "random" else None)
         if self.flip and draw(seed, _FLIP) & 1:
             # Ten times as fast as copying NumPy's reversed view.
             pixels = torch.from_numpy(pixels).flip(1).numpy()
         return pixels
 
-    def _cover(self, pixels: Pixels, height: int, width: int, seed: int) -> Pixels:
-        """Resize until the frame is just covered, then crop, with torchvision's rounding."""
-        rows, columns = pixels.shape[:2]
-        if rows * width >= columns * height:
-            rows, columns = width * rows // columns, width
-        else:
-            rows, columns = height, height * columns // rows
-        if (limit := pixel_limit()) and rows * columns > limit:
-            raise SampleError(f"resized to {columns}x{rows}, it has more than {limit:,} pixels")
-        if self.crop == "random":
-            top = draw(seed, _TOP) % (rows - height + 1)
-            left = draw(seed, _LEFT) % (columns - width + 1)
-        else:
-            top, left = round((rows - height) / 2), round((columns - width) / 2)
-        # torch resizes across and then down. Taking the two apart gives the same pixels, and
-        # spares the second the columns that are cropped.
-        pixels = _resize(pixels, len(pixels), columns)[:, left : left + width]
-        return _resize(pixels, rows, width)[top : top + height]
 
+def cover(pixels: Pixels, height: int, width: int, seed: int | None = None) -> Pixels:
+    """Resize until the frame is just covered, with torchvision's rounding, then crop it.
 
-def _resize(pixels: Pixels, rows: int, columns: int) -> Pixels:
-    if pixels.shape[:2] == (rows, columns):
-        return pixels
-    # Only dense channels-last uint8 takes torch's vectorised path.
-    image = torch.from_numpy(np.ascontiguousarray(pixels)[None].transpose(0, 3, 1, 2))
-    resized = torch.nn.functional.interpolate(
-        image, (rows, columns), mode="bicubic", antialias=True
-    )
-    pixels = resized.numpy()[0].transpose(1, 2, 0)
-    return pixels
+    The crop is drawn from `seed`. Without one it is central.
+    """
+    rows, columns = pixels.shape[:2]
+    if rows * width >= columns * height:
+        rows, columns = width * rows // columns, width
+    else:
+        rows, columns = height, height * columns // rows
+    if (limit := pixel_limit()) and rows * columns > limit:
+        raise SampleError(f"resized to {columns}x{rows}, it has more than {limit:,} pixels")
+    if seed is None:
+        top, left = round((rows - height) / 2), round((columns - width) / 2)
+    else:
+        top = draw(seed, _TOP) % (rows - height + 1)
+        left = draw(seed, _LEFT) % (columns - width + 1)
+    if pixels.shape[:2] != (rows, columns):
+        # Only with just these strides does torch stay channels-last, which is much the fastest.
+        image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+        image = interpolate(image, (rows, columns), mode="bicubic", antialias=True)
+        pixels = image.numpy()[0].transpose(1, 2, 0)
+    return pixels[top : top + height, left : left + width]
 
 
 class Canvas:
@@ -132,9 +123,9 @@ class Canvas:
         assert self._batch is not None
         return self._batch if self._framing.transform else self._batch.permute(0, 3, 1, 2)
 
-    def paint(self, row: int, sample: Sample, name: str | None, seed: int) -> None:
+    def paint(self, row: int, sample: Sample, picture: Picture, seed: int) -> None:
         into = self._scratch if self._rows is None else self._rows[row]
-        pixels = self._framing.pixels(sample, name, seed, into)
+        pixels = self._framing.pixels(picture, seed, into)
         if pixels is into and self._rows is not None:
             return
         if self._framing.transform:

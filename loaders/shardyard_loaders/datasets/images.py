@@ -11,9 +11,12 @@ from shardyard_loaders.datasets.collate import collate
 from shardyard_loaders.datasets.columns import Columns, choose_columns
 from shardyard_loaders.datasets.framing import Canvas, Crop, Framing, Size
 from shardyard_loaders.datasets.transforms import borrowed_generators
-from shardyard_loaders.storage.base import located
+from shardyard_loaders.storage.base import Picture, Sample, located
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_store.errors import SampleError
+
+_Fetched = tuple[Sample, Picture, tuple[Any, ...]]
+"""With the key, and then the columns' values."""
 
 
 class Images(Dataset):
@@ -72,19 +75,16 @@ class Images(Dataset):
     def read(self, request: Request, buffers: Buffers) -> Batch:
         canvas = Canvas(self._framing, len(request), buffers)
 
-        def read_one(row: int, index: int, seed: int) -> tuple[Any, ...]:
-            sample = self._storage.sample(index)
-            values: tuple[Any, ...] = (sample.key,)
+        def build(row: int, fetched: _Fetched, seed: int) -> tuple[Any, ...]:
+            sample, picture, values = fetched
             try:
-                for column in self._columns:
-                    values += column.read(sample)
-                canvas.paint(row, sample, self._image, seed)
+                canvas.paint(row, sample, picture, seed)
             except SampleError as error:
                 raise located(error, sample) from error
             return values
 
         with borrowed_generators(self.transform):
-            keys, *others = zip(*request.each(read_one), strict=True)
+            keys, *others = zip(*request.each(self._fetch, build), strict=True)
         batch = {"key": list(keys), "image": canvas.images}
         names = (name for column in self._columns for name in column.names)
         for name, values in zip(names, others, strict=True):
@@ -94,3 +94,14 @@ class Images(Dataset):
     def origin(self, index: int) -> Origin:
         sample = self._storage.sample(index)
         return Origin(sample.key, sample.shard, self._storage.source(index))
+
+    def _fetch(self, index: int) -> _Fetched:
+        sample = self._storage.sample(index)
+        values: tuple[Any, ...] = (sample.key,)
+        try:
+            picture = sample.image(self._image, self._framing.exif)
+            for column in self._columns:
+                values += column.read(sample)
+        except SampleError as error:
+            raise located(error, sample) from error
+        return sample, picture, values

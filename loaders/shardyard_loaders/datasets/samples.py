@@ -7,7 +7,7 @@ from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
 from shardyard_loaders.datasets.collate import collate
 from shardyard_loaders.datasets.transforms import borrowed_generators, call_seeded
-from shardyard_loaders.storage.base import located
+from shardyard_loaders.storage.base import Sample, located
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.storage.tars import TarStorage
 from shardyard_store.errors import SampleError, UsageError
@@ -52,7 +52,7 @@ class Samples(Dataset):
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         with borrowed_generators(self.transform):
-            items = request.each(self._read_one)
+            items = request.each(self._storage.sample, self._build)
         keys = [item["key"] for item in items]
         names = dict.fromkeys(["key", *([] if self.transform else self._suffixes)])
         for item in items:
@@ -65,8 +65,7 @@ class Samples(Dataset):
         sample = self._storage.sample(index)
         return Origin(sample.key, sample.shard, self._storage.source(index))
 
-    def _read_one(self, row: int, index: int, seed: int) -> dict[str, Any]:
-        sample = self._storage.sample(index)
+    def _build(self, row: int, sample: Sample, seed: int) -> dict[str, Any]:
         item = {name: sample.get(name) for name in sample.names()}
         if "key" in item:
             item[".key"] = item["key"]  # no suffix can be taken for this, or for the sample's key

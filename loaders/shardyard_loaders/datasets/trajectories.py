@@ -80,8 +80,10 @@ class Trajectories(Dataset):
         # One canvas, so that all frames are held to one size.
         canvas = Canvas(self._framing, len(request) * (context + 1), buffers)
 
-        def read_one(row: int, index: int, seed: int) -> tuple[str, list[float], list[float]]:
-            key, now, ahead = frames.find(index)
+        def build(
+            row: int, found: tuple[str, int, int], seed: int
+        ) -> tuple[str, list[float], list[float]]:
+            key, now, ahead = found
             offset = 1 + draw(seed, _OFFSET) % min(self.len_traj_pred, ahead)
             action = self._scale.action(frames.poses[now], frames.poses[now + offset])
             for slot, frame in enumerate([*range(now - context + 1, now + 1), now + offset]):
@@ -89,13 +91,14 @@ class Trajectories(Dataset):
                 try:
                     if not all(map(math.isfinite, action)):
                         raise SampleError(f"a pose of the sample '{key}' is missing or not finite")
-                    canvas.paint(row * (context + 1) + slot, sample, self._image, seed)
+                    picture = sample.image(self._image, self._framing.exif)
+                    canvas.paint(row * (context + 1) + slot, sample, picture, seed)
                 except SampleError as error:
                     raise located(error, sample) from error
             return key, action, [offset / _TIME_SCALE]
 
         with borrowed_generators(self.transform):
-            keys, actions, times = zip(*request.each(read_one), strict=True)
+            keys, actions, times = zip(*request.each(frames.find, build), strict=True)
         images = torch.unflatten(canvas.images, 0, (len(request), context + 1))
         return {
             "key": list(keys),

@@ -10,7 +10,7 @@ from shardyard_loaders.storage.base import Description, Storage
 from shardyard_loaders.storage.files import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_store.errors import UsageError, nearest_hint
-from shardyard_store.formats.images import Pixels
+from shardyard_store.formats.images import EncodedImage
 from shardyard_store.formats.saved_dataset import image_bytes, map_stream, open_saved_dataset
 from shardyard_store.hashing import hash_json
 from shardyard_store.manifest import VERSION_LENGTH
@@ -39,8 +39,9 @@ class _Row:
     def get(self, name: str) -> Any:
         return self._shard.columns[name][self._row].as_py()
 
-    def image(self, name: str | None, *, into: Pixels | None) -> bytes:
-        return image_bytes(self.get(name or "image"), Path(self.shard).parent)
+    def image(self, name: str | None, exif: bool) -> EncodedImage:
+        data = image_bytes(self.get(name or "image"), Path(self.shard).parent)
+        return EncodedImage(data, exif=exif)
 
 
 class ArrowInPlace(Storage[_Shard]):

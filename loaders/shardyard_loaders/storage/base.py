@@ -19,6 +19,13 @@ Opened = TypeVar("Opened")
 _MOST_OPEN_SHARDS = 8192
 
 
+class Picture(Protocol):
+    """An image that is found, but not yet decoded."""
+
+    def decode(self, into: Pixels | None, at_least: tuple[int, int] | None) -> Pixels:
+        """As `EncodedImage.decode`."""
+
+
 class Sample(Protocol):
     """One sample. Nothing of it is read until it is asked for."""
 
@@ -34,8 +41,8 @@ class Sample(Protocol):
     def get(self, name: str) -> Any:
         """A member's bytes or a column's value, or None if it has none."""
 
-    def image(self, name: str | None, *, into: Pixels | None) -> bytes | Pixels:
-        """Its image, encoded or as stored pixels. Those are read straight `into`, if they fit."""
+    def image(self, name: str | None, exif: bool) -> Picture:
+        """The image of that name or, with None, the usual one."""
 
 
 def located(error: SampleError, sample: Sample) -> SampleError:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardyard_loaders.storage.base import Storage
+from shardyard_loaders.storage.base import Picture, Storage
 from shardyard_loaders.storage.files import DataFile
 from shardyard_store.errors import SampleError, UsageError
-from shardyard_store.formats.images import Pixels
+from shardyard_store.formats.images import EncodedImage, Pixels
 from shardyard_store.formats.npy import decode_npy, pixels_header
 from shardyard_store.formats.tar_index import IMAGE_SUFFIXES, TarIndex, explain_no_image
 
@@ -45,7 +45,7 @@ class TarSample:
             raise self._file.changed(f": '{self.key}.{name}' holds other bytes")
         return data
 
-    def image(self, name: str | None, *, into: Pixels | None) -> bytes | Pixels:
+    def image(self, name: str | None, exif: bool) -> Picture:
         members = self._members
         if name is None:
             for name in IMAGE_SUFFIXES:
@@ -53,31 +53,37 @@ class TarSample:
                     break
             else:
                 raise SampleError(f"it has {explain_no_image(members)}")
-        stored_pixels = name.endswith("npy")
-        if stored_pixels and into is not None and self._read_pixels(members.get(name), into):
-            return into
-        if (data := self.get(name)) is None:
-            raise SampleError(f"the member '{name}' is missing")
-        if not stored_pixels:
-            return data
-        pixels = decode_npy(data)
-        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
-            raise SampleError(f"'{name}' is {pixels.dtype} {pixels.shape}, not uint8 (H, W, 3)")
-        return pixels.copy()
+        elif name not in members:
+            raise SampleError(f"its '{name}' is missing")
+        if name.endswith("npy"):
+            member = members[name]
+            checked = self._index.checksum(member) is not None
+            return _StoredPixels(self, name, self._file, *self._index.span(member), checked)
+        return EncodedImage(self.get(name) or b"", exif=exif)
 
-    def _read_pixels(self, member: int | None, into: Pixels) -> bool:
-        """Read an array of just that shape with one system call, and no further copy."""
-        if member is None:
-            return False
-        offset, size = self._index.span(member)
-        expected = pixels_header(into.shape)
-        if size != len(expected) + into.size:
-            return False
-        header = bytearray(len(expected))
-        if self._file.read_into(offset, (header, into)) != size or header != expected:
-            return False
-        checksum = self._index.checksum(member)
-        return checksum is None or checksum == zlib.crc32(into.data, zlib.crc32(header))
+
+class _StoredPixels(NamedTuple):
+    sample: TarSample
+    name: str
+    file: DataFile
+    offset: int
+    size: int
+    checked: bool
+    """Whether its bytes must be compared with a checksum."""
+
+    def decode(self, into: Pixels | None, at_least: tuple[int, int] | None) -> Pixels:
+        sample, name, file, offset, size, checked = self
+        if into is not None and not checked:
+            # An array of just that shape needs one system call, and no further copy.
+            expected = pixels_header(into.shape)
+            header = bytearray(len(expected))
+            fits = size == len(header) + into.size
+            if fits and file.read_into(offset, (header, into)) == size and header == expected:
+                return into
+        pixels = decode_npy(sample.get(name) or b"")
+        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
+            raise SampleError(f"its '{name}' is {pixels.dtype} {pixels.shape}, not uint8 (H, W, 3)")
+        return pixels.copy()
 
 
 class TarStorage(Storage[Tar]):

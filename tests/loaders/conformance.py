@@ -1,0 +1,115 @@
+"""Promise 5 as a check that takes any dataset or mix: the same global batches, however loaded."""
+
+import json
+import pickle
+import warnings
+from itertools import islice
+
+import torch
+
+from shardyard_loaders import Loader, Mix
+
+GLOBAL_BATCH = 4
+EPOCHS = 2
+
+
+def check_conformance(dataset, **options):
+    """`options` go to each loader. Give it 9 to 30 samples, and no multiple of four."""
+    for shuffle in (True, False):
+        settings = {"seed": 5, "shuffle": shuffle, "workers": 0} | options
+        expected, states = _unbroken(dataset, settings)
+        for world_size in (2, 4):
+            ranks = _ranks(dataset, world_size, settings)
+            assert_same_batches(_take(ranks, len(expected)), expected)
+        for backend, workers in (("threads", 3), ("processes", 1), ("processes", 2)):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "A transform draws")
+                ranks = _ranks(dataset, 1, settings | {"backend": backend, "workers": workers})
+                assert_same_batches(_take(ranks, len(expected)), expected)
+        copy = pickle.loads(pickle.dumps(dataset))
+        assert_same_batches(_take(_ranks(copy, 1, settings), len(expected)), expected)
+        for step, state in enumerate(states):
+            ranks = _ranks(dataset, (1, 2, 4)[step % 3], settings)
+            for loader in ranks:
+                loader.load_state_dict(json.loads(state))
+            assert_same_batches(_take(ranks, len(expected) - step), expected[step:])
+            assert all(loader.state_dict() == json.loads(states[-1]) for loader in ranks)
+    if not isinstance(dataset, Mix) and not options:
+        _check_as_a_sequence(dataset)
+
+
+def assert_same_batches(found, expected):
+    assert len(found) == len(expected)
+    for step, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        assert ours.keys() == theirs.keys(), f"step {step}"
+        for name in ours:
+            assert _same(ours[name], theirs[name]), f"step {step}: '{name}' differs"
+
+
+def join(batches):
+    """The ranks' batches as one."""
+    whole = {}
+    for name, first in batches[0].items():
+        parts = [batch[name] for batch in batches]
+        if name == "source":
+            assert set(parts) == {first}
+            whole[name] = first
+        else:
+            whole[name] = (
+                torch.cat(parts) if torch.is_tensor(first) else [v for p in parts for v in p]
+            )
+    return whole
+
+
+def endless(loader):
+    while True:
+        yield from loader
+
+
+def _same(ours, theirs):
+    if torch.is_tensor(ours):
+        return ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+    if isinstance(ours, list):
+        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
+    return ours == theirs
+
+
+def _ranks(dataset, world_size, settings):
+    return [
+        Loader(dataset, GLOBAL_BATCH // world_size, rank=rank, world_size=world_size, **settings)
+        for rank in range(world_size)
+    ]
+
+
+def _take(ranks, steps):
+    try:
+        return [join(each) for each in islice(zip(*map(endless, ranks), strict=True), steps)]
+    finally:
+        for loader in ranks:
+            loader.close()
+
+
+def _unbroken(dataset, settings):
+    """The batches of one rank, and its state before the first and after each."""
+    [loader] = _ranks(dataset, 1, settings)
+    batches, states = [], [json.dumps(loader.state_dict())]
+    for epoch in range(EPOCHS):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            batches.append(batch)
+            states.append(json.dumps(loader.state_dict()))
+    assert len(batches) == EPOCHS * len(loader) > EPOCHS
+    return batches, states
+
+
+def _check_as_a_sequence(dataset):
+    in_order = [key for b in Loader(dataset, 4, shuffle=False, workers=0) for key in b["key"]]
+    assert [item["key"] for item in dataset] == in_order
+    assert [dataset.origin(index).key for index in range(len(dataset))] == in_order
+    assert len(set(in_order)) == len(dataset)
+    assert dataset[-1]["key"] == in_order[-1]
+    torch.manual_seed(1)
+    first = dataset[2]
+    torch.manual_seed(1)
+    assert_same_batches([dataset[2]], [first])
+    assert len(pickle.dumps(dataset)) < 10_000

@@ -1,0 +1,104 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from shardyard_loaders import Images, Mix, Samples, Trajectories
+from shardyard_loaders.datasets import KINDS
+from tests.helpers import Project
+from tests.loaders import data
+from tests.loaders.conformance import check_conformance
+
+
+def noisy(image):
+    noise = random.random() + np.random.rand() + torch.rand(())
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1) + noise
+
+
+def measured(sample):
+    return {"size": len(sample["png"]) + random.random(), "noise": torch.randn(3), "tag": "x"}
+
+
+def release(folder):
+    project = Project(folder).with_pets(each=5)
+    project.build()
+    return Images("pets", store=project.store, size=8, crop="random", flip=True)
+
+
+def tars(folder, **options):
+    return Images(data.write_tars(folder, [2, 0, 7]), **options)
+
+
+def large_and_raw(folder):
+    """Large enough for its batches to lie in recycled buffers."""
+    samples = {
+        f"{n}": {"image.npy": data.encoded(data.pixels(n, 64, 64), "NPY"), "cls": b"0"}
+        for n in range(9)
+    }
+    data.write_release(folder, "raw", [samples], {"task": "classification", "classes": ["a"]})
+    return Images("raw", store=folder, flip=True)
+
+
+def arrow(folder):
+    columns = {"image": [data.encoded(data.pixels(n)) for n in range(9)], "text": list("abcdefghi")}
+    return Images(data.write_arrow(folder, columns, shards=2), size=(4, 5), dtype=torch.bfloat16)
+
+
+def trajectories(folder):
+    data.write_trajectories(folder, data.frames([7, 2, 6]))
+    return Trajectories(folder, context_size=2, transform=noisy)
+
+
+def samples(folder, **options):
+    return Samples(data.write_tars(folder, [4, 6], prefix="s"), **options)
+
+
+DATASETS = {
+    "Images: release": release,
+    "Images: raw": large_and_raw,
+    "Images: tars": tars,
+    "Images: transform": lambda folder: tars(folder, transform=noisy),
+    "Images: arrow": arrow,
+    "Samples: bytes": samples,
+    "Samples: transform": lambda folder: samples(folder, transform=measured),
+    "Trajectories: arrow": trajectories,
+}
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_dataset(name, tmp_path):
+    dataset = DATASETS[name](tmp_path)
+    assert type(dataset) is KINDS[name.partition(":")[0]]
+    check_conformance(dataset)
+
+
+def test_every_dataset_class_is_checked():
+    assert {name.partition(":")[0] for name in DATASETS} == set(KINDS)
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 5])
+@pytest.mark.parametrize("weighted", [True, False])
+def test_mix(tmp_path, weighted, steps_per_epoch):
+    a, b = tars(tmp_path / "a", size=6, crop="random"), samples(tmp_path / "b")
+    mix = Mix({"a": (a, 1), "b": (b, 2)} if weighted else {"a": a, "b": b})
+    check_conformance(mix, steps_per_epoch=steps_per_epoch)
+
+
+def test_endless_stream(tmp_path):
+    check_conformance(tars(tmp_path, flip=True), steps_per_epoch=4)
+
+
+def test_substitutes(tmp_path):
+    data.write_tars(tmp_path, [9], lambda n: data.labelled(n) | ({} if n % 3 else {"png": b"no"}))
+    check_conformance(Images(tmp_path, flip=True), on_error="skip")
+
+
+class Careless(Images):
+    def read(self, request, buffers):
+        return super().read(request, buffers) | {"row": torch.arange(len(request))}
+
+
+def test_the_check_fails_a_dataset_whose_rows_depend_on_their_batch(tars):
+    with pytest.raises(AssertionError, match="'row' differs"):
+        check_conformance(Careless(tars))

@@ -58,7 +58,8 @@ def load_object(reference: str, base: Path) -> Any:
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
-        raise UsageError(f"Importing '{module_name}' failed: {describe_error(error, base)}.") from error
+        cause = describe_error(error, base)
+        raise UsageError(f"Importing '{module_name}' failed: {cause}.") from error
     if Path(module.__file__ or "").resolve() != modules[module_name][0].resolve():
         raise UsageError(f"{modules[module_name][0]} has the name of {module}. Rename the file.")
     try:

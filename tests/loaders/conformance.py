@@ -5,6 +5,7 @@ import pickle
 import warnings
 from itertools import islice
 
+import numpy as np
 import torch
 
 from shardyard_loaders import Loader, Mix
@@ -69,6 +70,8 @@ def endless(loader):
 def _same(ours, theirs):
     if torch.is_tensor(ours):
         return ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+    if isinstance(ours, np.ndarray):
+        return ours.dtype == theirs.dtype and np.array_equal(ours, theirs)
     if isinstance(ours, list):
         return len(ours) == len(theirs) and all(map(_same, ours, theirs))
     return ours == theirs

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from shardyard_loaders import Images, Mix, Samples, Trajectories
+from shardyard_loaders import Images, Mix, Records, Samples, Scenes, Trajectories
 from shardyard_loaders.datasets import KINDS
 from tests.helpers import Project
 from tests.loaders import data
 from tests.loaders.conformance import check_conformance
+from tests.loaders.records import build_records
+from tests.scenes import build_houses, write_legacy
 
 
 def noisy(image):
@@ -54,12 +56,28 @@ def samples(folder, **options):
     return Samples(data.write_tars(folder, [4, 6], prefix="s"), **options)
 
 
+def records(folder, **options):
+    return Records("things", store=build_records(folder).store, **options)
+
+
+def shifted(record):
+    return record | {"fixed": record["fixed"] + torch.randn(()), "draw": random.random()}
+
+
+def scenes(folder):
+    return Scenes("houses", store=build_houses(folder).store, n_pts=700, augment=True)
+
+
 DATASETS = {
     "Images: release": release,
     "Images: raw": large_and_raw,
     "Images: tars": tars,
     "Images: transform": lambda folder: tars(folder, transform=noisy),
     "Images: arrow": arrow,
+    "Records: release": records,
+    "Records: transform": lambda folder: records(folder, transform=shifted),
+    "Scenes: release": scenes,
+    "Scenes: legacy": lambda folder: Scenes(write_legacy(folder, [4, 0, 5]), augment=True),
     "Samples: bytes": samples,
     "Samples: transform": lambda folder: samples(folder, transform=measured),
     "Trajectories: arrow": trajectories,

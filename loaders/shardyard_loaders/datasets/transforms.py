@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardyard_loaders.order import draw
-from shardyard_loaders.storage.base import Sample
+from shardyard_loaders.storage.base import Named
 
 # Numbers in a sample's random sequence, clear of the first ones, which datasets draw themselves.
 _PYTHON, _NUMPY, _TORCH = range(1 << 62, (1 << 62) + 3)
@@ -35,7 +35,7 @@ def borrowed_generators(transform: object) -> Iterator[None]:
         torch.set_rng_state(cpu)
 
 
-def call_seeded(transform: Callable[[Any], Any], value: Any, seed: int, sample: Sample) -> Any:
+def call_seeded(transform: Callable[[Any], Any], value: Any, seed: int, sample: Named) -> Any:
     """Call it inside `borrowed_generators`."""
     # Three seeds: the generators are all Mersenne Twisters, and would give the same numbers.
     random.seed(draw(seed, _PYTHON))

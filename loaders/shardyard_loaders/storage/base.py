@@ -26,14 +26,21 @@ class Picture(Protocol):
         """As `EncodedImage.decode`."""
 
 
-class Sample(Protocol):
-    """One sample. Nothing of it is read until it is asked for."""
+class Named(Protocol):
+    """What a message says of a sample."""
 
-    key: str
+    @property
+    def key(self) -> str: ...
 
     @property
     def shard(self) -> str:
         """The path of the file that holds it."""
+
+
+class Sample(Named, Protocol):
+    """One sample. Nothing of it is read until it is asked for."""
+
+    key: str
 
     def names(self) -> Iterable[str]:
         """Its members' suffixes, or its columns."""
@@ -45,7 +52,7 @@ class Sample(Protocol):
         """The image of that name or, with None, the usual one."""
 
 
-def located(error: SampleError, sample: Sample) -> SampleError:
+def located(error: SampleError, sample: Named) -> SampleError:
     """A decoder's error, with the shard and the key put before its cause."""
     return SampleError(f"{sample.shard}, key '{sample.key}': {error}")
 

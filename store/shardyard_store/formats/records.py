@@ -105,7 +105,7 @@ class RecordFile:
         return self._starts[-1]
 
     def get(self, name: str, row: int) -> Any:
-        """A NumPy number, a read-only array, text, a list of texts or bytes. `key` is a name too."""
+        """A NumPy number, a read-only array, text, texts or bytes. `key` is a name too."""
         batch = bisect_right(self._starts, row) - 1
         try:
             return self._columns[batch][name](row - self._starts[batch])

@@ -1,0 +1,93 @@
+"""From one raw scene to its record."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardyard_assets.recipes.records.tars import generator_for
+from shardyard_assets.recipes.scenes.candidates import (
+    ADE_PRIORITY,
+    GESTALT_PRIORITY,
+    gather_candidates,
+    tally,
+)
+from shardyard_assets.recipes.scenes.palettes import TIERS
+from shardyard_assets.recipes.scenes.params import ScenesParams
+from shardyard_assets.recipes.scenes.selection import Box, choose_points
+from shardyard_assets.recipes.scenes.views import View, read_views
+from shardyard_assets.recipes.scenes.wireframe import check_wireframe, without_chimneys
+from shardyard_store.errors import SampleError
+from shardyard_store.formats.colmap import Points, read_colmap, read_colmap_zip
+from shardyard_store.formats.hoho.names import CHIMNEYS_REMOVED
+from shardyard_store.formats.hoho.scenes import CAMERA_POINT, stored_scene
+
+_NO_MODEL = dict.fromkeys(["cameras.txt", "images.txt", "points3D.txt"], b"")
+
+
+@dataclass(frozen=True)
+class Featurised:
+    record: dict[str, Any]
+    """As it is stored."""
+    skipped_views: int
+    """Those with no camera."""
+
+
+def featurise(scene: Mapping[str, Any], params: ScenesParams) -> Featurised:
+    """`scene` is as `decode_wds_sample` gives it. Raises SampleError if it must be rejected."""
+    packed = scene["colmap"]
+    model = read_colmap(_NO_MODEL) if packed is None else read_colmap_zip(packed)
+    views = read_views(scene, model, use_depth=params.use_depth)
+    record = make_record(scene, views, model.points, params)
+    return Featurised(record, len(scene["image_ids"]) - len(views))
+
+
+def make_record(
+    scene: Mapping[str, Any], views: Sequence[View], points: Points, params: ScenesParams
+) -> dict[str, Any]:
+    """All that follows the decoding."""
+    check_wireframe(scene["wf_vertices"], scene["wf_edges"])
+    rng = generator_for(scene["order_id"])
+    candidates = gather_candidates(views, points, rng)
+    gestalt = tally(candidates.gestalt_votes, GESTALT_PRIORITY)
+    tiers = TIERS[gestalt.winner]
+    on_surfaces = candidates.kinds != CAMERA_POINT
+    box = Box.around(candidates.xyz[on_surfaces], tiers[on_surfaces])
+    rows = choose_points(candidates, tiers, box, params.n_pts, params.voxel_size_m, rng)
+    record = {
+        "order_id": scene["order_id"],
+        "scene_xyz": box.normalise(candidates.xyz[rows]),
+        "scene_type_ids": candidates.kinds[rows],
+        "scene_gestalt_ids": gestalt.winner[rows],
+        "scene_gestalt_id2": gestalt.runner_up[rows],
+        "scene_gestalt_w1": gestalt.share_of_two[rows],
+        "scene_ade_ids": tally(candidates.ade_votes[:, rows], ADE_PRIORITY).winner,
+        "scene_sem_conf": gestalt.share_of_all[rows],
+        "scene_geom_conf": candidates.confidence[rows],
+        "scene_rgb": candidates.rgb[rows],
+        "bbox_center": box.centre,
+        "bbox_scale": box.scale,
+        "bbox_R": np.eye(3),
+    }
+    try:
+        return stored_scene(record | _targets(scene, box, params))
+    except ValueError as error:  # coordinates beyond float32
+        raise SampleError(str(error)) from error
+
+
+def _targets(scene: Mapping[str, Any], box: Box, params: ScenesParams) -> dict[str, Any]:
+    vertices, edges = scene["wf_vertices"], scene["wf_edges"]
+    targets = {
+        "wf_vertices_raw": vertices,
+        "wf_edges_raw": edges,
+        "wf_classifications": scene["wf_classifications"],
+    }
+    if params.cache_version == CHIMNEYS_REMOVED:
+        kept = without_chimneys(vertices, edges, params.footprint_plane)
+        targets |= {"wf_vertex_kept_mask": kept, "wf_edge_kept_mask": kept[edges].all(axis=1)}
+        vertices = vertices[kept]
+    first = vertices[: params.k_verts]
+    padded = np.zeros((params.k_verts, 4))
+    padded[: len(first)] = np.column_stack([box.normalise(first), np.ones(len(first))])
+    return targets | {"verts_gt": padded, "n_gt_verts": len(vertices)}

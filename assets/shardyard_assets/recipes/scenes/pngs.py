@@ -1,0 +1,83 @@
+"""A view's PNGs: depth in millimetres, and classes painted as colours."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+import numpy.typing as npt
+
+from shardyard_store.errors import SampleError, needs_extra
+
+Ids = npt.NDArray[np.int16]
+Pixels = npt.NDArray[np.intp]
+"""Numbers of pixels, counted row by row."""
+
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_MOST_PIXELS = 1 << 27
+
+
+class ClassImage(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def take(self, pixels: Pixels, /) -> Ids:
+        """The class of each of these pixels, or -1."""
+
+
+@dataclass(frozen=True)
+class _Painted:
+    """Looks up only the pixels that are asked for, which are a few in a hundred."""
+
+    shape: tuple[int, int]
+    colours: npt.NDArray[np.uint8]
+    table: npt.NDArray[np.uint8]
+
+    def take(self, pixels: Pixels, /) -> Ids:
+        red, green, blue = self.colours.take(pixels, axis=0).T[:3].astype(np.intp)
+        ids: Ids = self.table.take(red << 16 | green << 8 | blue).astype(np.int16) - 1
+        return ids
+
+
+def read_classes(data: bytes, name: str, palette: Sequence[int]) -> ClassImage:
+    image = _decode(data, name)
+    if image.dtype != np.uint8:
+        raise SampleError(f"{name} has 16 bits a channel, and class colours have 8")
+    if image.shape[2] < 3:
+        image = image[..., [0, 0, 0]]
+    height, width, channels = image.shape
+    return _Painted((height, width), image.reshape(-1, channels), _table(tuple(palette)))
+
+
+def read_depth(data: bytes, name: str) -> npt.NDArray[np.uint16]:
+    image = _decode(data, name)
+    if image.dtype != np.uint16 or image.shape[2] > 2:
+        raise SampleError(f"{name} is not 16-bit grey, as depth must be")
+    return np.ascontiguousarray(image[..., 0])
+
+
+def _decode(data: bytes, name: str) -> npt.NDArray[Any]:
+    # Its libpng is built with a faster inflate than Pillow's, and it fills an array directly.
+    with needs_extra("build", "Featurising scenes"):
+        from imagecodecs import png_decode
+
+    try:
+        if not data.startswith(_SIGNATURE):
+            raise ValueError("it is no PNG")
+        width, height = struct.unpack_from(">II", data, 16)
+        if width * height > _MOST_PIXELS:
+            raise ValueError(f"it claims {width} by {height} pixels")
+        return np.atleast_3d(png_decode(data))
+    except (ValueError, RuntimeError, struct.error) as error:
+        raise SampleError(f"{name} cannot be decoded: {error}") from error
+
+
+@cache
+def _table(palette: tuple[int, ...]) -> npt.NDArray[np.uint8]:
+    """One more than each colour's class. Its untouched pages of zeros take no memory."""
+    table = np.zeros(1 << 24, np.uint8)
+    for number, colour in reversed([*enumerate(palette, 1)]):  # a shared colour is the first's
+        table[colour] = number
+    return table

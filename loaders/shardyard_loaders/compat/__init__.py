@@ -1,0 +1,1 @@
+"""Thin adapters with the signatures and batch shapes that other projects expect."""

@@ -1,0 +1,222 @@
+"""Where records lie: in a release, or in Arrow files that are read in place."""
+
+import glob
+import os
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from shardyard_loaders.datasets.base import Origin
+from shardyard_loaders.storage.files import DataFile
+from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
+from shardyard_loaders.storage.opening import Location
+from shardyard_store.errors import SourceError, StoreError, UsageError
+from shardyard_store.formats.arrow import map_table
+from shardyard_store.formats.record_fields import (
+    Fields,
+    fields_from_json,
+    fields_to_json,
+    join_fields,
+)
+from shardyard_store.formats.records import RECORDS_FILE, RecordFile
+from shardyard_store.hashing import hash_json
+from shardyard_store.manifest import VERSION_LENGTH
+from shardyard_store.release import Release
+from shardyard_store.shards import SAMPLE_TABLE
+
+# Linux allows a process 65,530 mappings, and a mix has several datasets.
+_MOST_MAPPED = 8192
+
+
+class RecordShard(Protocol):
+    def open(self) -> RecordFile: ...
+
+    def check(self) -> None:
+        """Before each read: touching the mapping of a file that has shrunk would be fatal."""
+
+    def source(self, row: int) -> str:
+        """The file from which a record first came."""
+
+
+class Row(NamedTuple):
+    file: RecordFile
+    number: int
+
+    @property
+    def key(self) -> str:
+        return str(self.get("key"))
+
+    @property
+    def shard(self) -> str:
+        return self.file.path
+
+    def get(self, name: str) -> Any:
+        return self.file.get(name, self.number)
+
+
+@dataclass
+class RecordStorage:
+    """Records by number, in shards that each process maps when it first needs them."""
+
+    title: str
+    """The pinned REF or the path, for messages."""
+    version: str
+    arguments: dict[str, Any]
+    """Plain JSON that opens this again."""
+    fields: Fields
+    shards: Sequence[RecordShard]
+    counts: Sequence[int]
+    _mapped: dict[int, RecordFile] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self._starts = [0, *accumulate(self.counts)]
+        if not len(self):
+            raise SourceError(f"{self.title} holds no records.")
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_mapped": {}}
+
+    def row(self, index: int) -> Row:
+        number = bisect_right(self._starts, index) - 1
+        shard = self.shards[number]
+        shard.check()
+        if (file := self._mapped.get(number)) is None:
+            file = shard.open()
+            if len(file) != self.counts[number]:
+                raise StoreError(f"{file.path} is damaged. Delete it, and build it again.")
+            if len(self._mapped) < _MOST_MAPPED:
+                self._mapped[number] = file
+        return Row(file, index - self._starts[number])
+
+    def origin(self, index: int) -> Origin:
+        row, shard = self.row(index), self.shards[bisect_right(self._starts, index) - 1]
+        return Origin(row.key, row.shard, shard.source(row.number))
+
+
+def is_ref(data: object) -> bool:
+    if not isinstance(data, str | os.PathLike):
+        raise UsageError(f"A dataset's first argument is a REF or a path, not {data!r}.")
+    if "://" in str(data):
+        raise UsageError(f"{data} is a URL. Only local files can be read in place.")
+    return isinstance(data, str) and "/" not in data
+
+
+def released_records(release: Release, split: str | None) -> RecordStorage:
+    manifest = release.manifest
+    if split is None:
+        split = next(iter(manifest.splits)) if len(manifest.splits) == 1 else "train"
+    shards = [shard for shard in release.split(split).shards if shard.samples]
+    if "fields" not in manifest.tables or not all(RECORDS_FILE in s.files for s in shards):
+        raise UsageError(
+            f"{release.ref} was made by the recipe '{manifest.recipe}', and holds no records. "
+            "Read it with the dataset class of that recipe."
+        )
+    ref, root = release.ref, str(release.dataset.folder.path(release.dataset.prefix))
+    return RecordStorage(
+        title=ref,
+        version=manifest.version,
+        arguments={"data": ref, "split": split},
+        fields=fields_from_json(manifest.tables["fields"]),
+        shards=[_Released(ref, root, s.folder, s.files[RECORDS_FILE].size) for s in shards],
+        counts=[shard.samples for shard in shards],
+    )
+
+
+def records_in_place(data: Location, split: str | None) -> RecordStorage:
+    """An Arrow file of records, a glob of them, or a folder that holds them or their splits."""
+    place = os.path.abspath(os.path.expanduser(data)).replace("{split}", split or "train")
+    if os.path.isdir(subfolder := os.path.join(place, split or "train")):
+        place = subfolder
+    elif split not in (None, "train") and f"/{split}" not in place:
+        raise UsageError(f"{place} has no subfolder '{split}'. To read its files, leave split out.")
+    paths = paths_at(place)
+    paths = [path for path in paths if path.suffix == ".arrow" and path.name != SAMPLE_TABLE]
+    if not paths:
+        raise SourceError(f"There are no .arrow files at {place}. Check the path and the split.")
+    stamps = [Stamp.of(str(path)) for path in paths]
+    merge = partial(merge_summaries, stamps)
+    summary = IndexCache().summary(place, stamps, _summarise_in_place, merge)
+    shards = [_InPlace(stamp) for stamp in stamps]
+    return storage_from(summary, place, {"data": place}, shards)
+
+
+def paths_at(place: str) -> list[Path]:
+    """A file, a folder's content, or what a glob matches."""
+    if os.path.isfile(place):
+        return [Path(place)]
+    pattern = os.path.join(glob.escape(place), "*") if os.path.isdir(place) else place
+    return sorted(map(Path, glob.glob(pattern)))
+
+
+def summarise_file(file: RecordFile) -> Summary:
+    return {"keys": file.keys(), "fields": fields_to_json(file.fields())}
+
+
+def merge_summaries(stamps: Sequence[Stamp], summaries: list[Summary]) -> Summary:
+    """Files read in place pass no checks of a build, so the two that matter most are made here."""
+    fields: Fields = {}
+    seen: dict[str, str] = {}
+    for stamp, summary in zip(stamps, summaries, strict=True):
+        if summary["keys"]:
+            found, first = fields_from_json(summary["fields"]), next(iter(seen.values()), "")
+            fields = join_fields(fields, found, first, stamp.path) if seen else found
+        for key in summary["keys"]:
+            if key in seen:
+                raise SourceError(f"'{key}' is in {seen[key]} and in {stamp.path}. Remove one.")
+            seen[key] = stamp.path
+    files = [[os.path.basename(stamp.path), stamp.size] for stamp in stamps]
+    return {
+        "version": hash_json([files, summaries])[:VERSION_LENGTH],
+        "fields": fields_to_json(fields),
+        "counts": [len(summary["keys"]) for summary in summaries],
+    }
+
+
+def storage_from(
+    merged: Mapping[str, Any], title: str, arguments: dict[str, Any], shards: Sequence[RecordShard]
+) -> RecordStorage:
+    fields = fields_from_json(merged["fields"])
+    return RecordStorage(title, merged["version"], arguments, fields, shards, merged["counts"])
+
+
+class _Released(NamedTuple):
+    ref: str
+    root: str
+    folder: str
+    size: int
+
+    def open(self) -> RecordFile:
+        path = f"{self.root}/{self.folder}/{RECORDS_FILE}"
+        DataFile(path, self.size, release=self.ref).check()
+        return RecordFile(path)
+
+    def check(self) -> None:
+        """A store replaces its files, and never shortens one."""
+
+    def source(self, row: int) -> str:
+        return str(map_table(f"{self.root}/{self.folder}/{SAMPLE_TABLE}")["source"][row].as_py())
+
+
+class _InPlace(NamedTuple):
+    stamp: Stamp
+
+    def open(self) -> RecordFile:
+        return RecordFile(self.stamp.path)
+
+    def check(self) -> None:
+        DataFile(self.stamp.path, self.stamp.size, modified=self.stamp.modified).check()
+
+    def source(self, row: int) -> str:
+        return self.stamp.path
+
+
+def _summarise_in_place(stamp: Stamp) -> Summary:
+    with unchanged(stamp):
+        return summarise_file(RecordFile(stamp.path))

@@ -1,0 +1,130 @@
+"""Roof scenes: labelled point clouds with their wireframes, and their augmentations."""
+
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from shardyard_loaders.arguments import check_choice, whole_number
+from shardyard_loaders.buffers import Buffers
+from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
+from shardyard_loaders.datasets.records_storage import Row
+from shardyard_loaders.datasets.scenes_storage import open_scenes
+from shardyard_loaders.storage.opening import Location
+from shardyard_store.errors import UsageError
+from shardyard_store.formats.hoho.scenes import (
+    ABSENT,
+    CAMERA_POINT,
+    POINT_FIELDS,
+    TENSOR_FIELDS,
+    WIREFRAME_FIELDS,
+)
+
+Scene = dict[str, npt.NDArray[Any]]
+
+
+class Scenes(Dataset):
+    """The scenes that a `scenes` recipe has built.
+
+    A batch stacks `verts_gt` and the `scene_*` and `bbox_*` fields. `key`, `order_id`,
+    `n_gt_verts` and the `wf_*` arrays are lists, with None for what a scene lacks. Augmented or
+    not, a point lies at `bbox_scale * scene_xyz @ bbox_R + bbox_center` in the world, jitter apart.
+
+    Args:
+        data: A REF, or a folder of legacy shards, which is packed once into the node's cache.
+        limit: Use only the first so many scenes.
+        n_pts: How many points each scene gives. By default, all that are stored.
+        augment: Draw the points at random in place of taking the first, and apply the next three.
+        flip: Negate X, half of the time.
+        yaw: Turn about Y, by any angle.
+        jitter_sigma: Of the noise on the points, in normalised units.
+        cache_version: Which legacy shards to read (`sem_v10`). A release is checked against it.
+    """
+
+    def __init__(
+        self,
+        data: Location,
+        split: str | None = None,
+        *,
+        store: Location | None = None,
+        limit: int | None = None,
+        n_pts: int | None = None,
+        augment: bool = False,
+        flip: bool = True,
+        yaw: bool = True,
+        jitter_sigma: float = 0.01,
+        cache_version: str | int | None = None,
+    ) -> None:
+        for name, value in (("augment", augment), ("flip", flip), ("yaw", yaw)):
+            check_choice(name, value, True, False)
+        if not (isinstance(jitter_sigma, int | float | np.number) and 0 <= jitter_sigma < math.inf):
+            raise UsageError(f"jitter_sigma must be a number of at least 0, not {jitter_sigma!r}.")
+        self.augment, self.flip, self.yaw, self.jitter_sigma = augment, flip, yaw, jitter_sigma
+        self._storage = storage = open_scenes(data, split, store, cache_version)
+        stored = storage.fields["scene_xyz"].shape[0] or 0
+        self.n_pts = stored if n_pts is None else whole_number("n_pts", n_pts, least=1)
+        if self.n_pts > stored:
+            raise UsageError(
+                f"n_pts is {self.n_pts}, but {storage.title} stores {stored} points for each "
+                "scene. Ask for fewer, or build it with a larger n_pts."
+            )
+        identity = Identity("Scenes", storage.arguments)
+        super().__init__(identity, storage.version, len(storage), limit=limit)
+
+    def read(self, request: Request, buffers: Buffers) -> Batch:
+        rows = [self._storage.row(index) for index in request.indices.tolist()]
+        batch: Batch = {"key": [row.key for row in rows]}
+        for name, field in TENSOR_FIELDS.items():
+            shape = rows[0].get(name).shape
+            shape = (self.n_pts, *shape[1:]) if name in POINT_FIELDS else shape
+            batch[name] = buffers.empty((len(rows), *shape), getattr(torch, field.given))
+        arrays = {name: batch[name].numpy() for name in TENSOR_FIELDS}
+        for number, (row, seed) in enumerate(zip(rows, request.seeds.tolist(), strict=True)):
+            self._fill({name: array[number, ...] for name, array in arrays.items()}, row, seed)
+        batch["order_id"] = [row.get("order_id") for row in rows]
+        batch["n_gt_verts"] = [int(row.get("n_gt_verts")) for row in rows]
+        absent = [row.get(ABSENT) for row in rows]
+        for name in WIREFRAME_FIELDS:
+            batch[name] = [
+                None if name in lacking else row.get(name).copy()
+                for row, lacking in zip(rows, absent, strict=True)
+            ]
+        return batch
+
+    def origin(self, index: int) -> Origin:
+        return self._storage.origin(index)
+
+    def _fill(self, scene: Scene, row: Row, seed: int) -> None:
+        for name in scene.keys() - POINT_FIELDS:
+            scene[name][...] = row.get(name)
+        if not self.augment:
+            for name in POINT_FIELDS:
+                scene[name][...] = row.get(name)[: self.n_pts]
+            return
+        rng = np.random.default_rng(seed)
+        chosen = _subsample(row.get("scene_type_ids"), self.n_pts, rng)
+        for name in POINT_FIELDS:
+            scene[name][...] = row.get(name).take(chosen, axis=0)
+        # Both are always drawn, so that switching one off leaves the other as it was.
+        mirror, angle = rng.random() < 0.5, rng.uniform(0, math.tau)
+        for points in (scene["scene_xyz"], scene["verts_gt"], scene["bbox_R"].T):
+            _move(points, self.flip and mirror, angle if self.yaw else 0)
+        if self.jitter_sigma:
+            noise = rng.standard_normal((self.n_pts, 3), np.float32)
+            scene["scene_xyz"] += noise * np.float32(self.jitter_sigma)
+
+
+def _subsample(kinds: npt.NDArray[Any], count: int, rng: np.random.Generator) -> npt.NDArray[Any]:
+    """The cameras, and then others drawn without replacement."""
+    is_camera = kinds == CAMERA_POINT
+    cameras, others = np.flatnonzero(is_camera)[:count], np.flatnonzero(~is_camera)
+    return np.concatenate([cameras, rng.choice(others, count - len(cameras), replace=False)])
+
+
+def _move(points: npt.NDArray[Any], mirror: bool, angle: float) -> None:
+    """Negate X, then turn about Y, in place. A matrix product would round by its thread count."""
+    x, z = points[:, 0] * (-1 if mirror else 1), points[:, 2].copy()
+    cos, sin = math.cos(angle), math.sin(angle)
+    points[:, 0], points[:, 2] = cos * x + sin * z, cos * z - sin * x

@@ -1,0 +1,273 @@
+"""COLMAP's sparse reconstructions, as text or as binary, parsed in memory.
+
+pycolmap reads only from a folder, and takes several times as long.
+"""
+
+import io
+import struct
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardyard_store.errors import SampleError
+
+Floats = npt.NDArray[np.float64]
+Integers = npt.NDArray[np.int64]
+T = TypeVar("T")
+
+_PARTS = ("cameras", "images", "points3D")
+_LARGEST_FILE = 2 << 30
+
+
+class _Model(NamedTuple):
+    name: str
+    parameters: int
+    focal_lengths: int
+
+
+_MODELS = (  # by COLMAP's number
+    _Model("SIMPLE_PINHOLE", 3, 1),
+    _Model("PINHOLE", 4, 2),
+    _Model("SIMPLE_RADIAL", 4, 1),
+    _Model("RADIAL", 5, 1),
+    _Model("OPENCV", 8, 2),
+)
+_POINT = np.dtype([("id", "<i8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error", "<f8")])
+
+
+class Intrinsics(NamedTuple):
+    """A pinhole camera, in pixels. Distortion is left out."""
+
+    width: float
+    height: float
+    fx: float
+    fy: float
+    cx: float
+    cy: float
+
+
+@dataclass(frozen=True)
+class PosedImage:
+    name: str
+    intrinsics: Intrinsics
+    rotation: Floats
+    translation: Floats
+    """A point X of the world lies at rotation · X + translation for the camera."""
+
+
+@dataclass(frozen=True)
+class Points:
+    ids: Integers
+    xyz: Floats
+    rgb: npt.NDArray[np.uint8]
+    errors: Floats
+    track_rows: Integers
+    track_images: Integers
+    """With `track_rows`, pairs of a point's row and the id of an image that sees it."""
+
+
+@dataclass(frozen=True)
+class Reconstruction:
+    images: Mapping[int, PosedImage]
+    points: Points
+    """In order of their ids, whatever the file's. A track names each of its images once."""
+
+
+def read_colmap_zip(data: bytes) -> Reconstruction:
+    """The model in a zip's root, or in its only folder that holds one. Raises SampleError."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            files = {}
+            for path in _model_paths(archive.namelist()):
+                if archive.getinfo(path).file_size > _LARGEST_FILE:
+                    raise ValueError(f"{path} claims more than 2 GiB")
+                files[path.rpartition("/")[2]] = archive.read(path)
+    except Exception as error:  # each of zipfile's codecs has errors of its own
+        raise SampleError(f"colmap.zip cannot be read: {error}") from error
+    return read_colmap(files)
+
+
+def read_colmap(files: Mapping[str, bytes]) -> Reconstruction:
+    """From the three files' contents, by name. Raises SampleError."""
+    binary = "cameras.bin" in files
+
+    def parse(part: str, as_binary: Callable[..., T], as_text: Callable[..., T], *more: Any) -> T:
+        name = f"{part}.{'bin' if binary else 'txt'}"
+        try:
+            return (as_binary if binary else as_text)(files[name], *more)
+        except (ValueError, IndexError, OverflowError, struct.error) as error:
+            raise SampleError(f"COLMAP's {name} is truncated or corrupt: {error}") from error
+
+    cameras = parse("cameras", _binary_cameras, _text_cameras)
+    images = parse("images", _binary_images, _text_images, cameras)
+    return Reconstruction(images, parse("points3D", _binary_points, _text_points, images))
+
+
+def _model_paths(names: Sequence[str]) -> list[str]:
+    present = set(names)
+    folders = {name[: name.rfind("/") + 1] for name in names}
+    models = {
+        folder: paths
+        for folder in folders
+        for suffix in ("txt", "bin")  # the later wins, as in COLMAP
+        if present.issuperset(paths := [f"{folder}{part}.{suffix}" for part in _PARTS])
+    }
+    if "" not in models and len(models) != 1:
+        raise ValueError("its root lacks cameras, images or points3D, as .txt or as .bin")
+    return models.get("") or models.popitem()[1]
+
+
+def _model(name_or_number: str | int) -> _Model:
+    for number, model in enumerate(_MODELS):
+        if name_or_number in (number, model.name):
+            return model
+    supported = ", ".join(model.name for model in _MODELS)
+    raise SampleError(f"the camera model {name_or_number} is not supported, only {supported}")
+
+
+def _intrinsics(model: _Model, width: int, height: int, values: Sequence[float]) -> Intrinsics:
+    if len(values) != model.parameters:
+        raise ValueError(f"a {model.name} camera has {len(values)} parameters")
+    focal = model.focal_lengths
+    camera = Intrinsics(width, height, values[0], values[focal - 1], *values[focal : focal + 2])
+    if not np.isfinite(camera).all() or min(camera[:4]) <= 0:
+        raise ValueError("a camera's size or focal length is not positive")
+    return camera
+
+
+def _image(name: str, pose: Sequence[float], intrinsics: Intrinsics | None) -> PosedImage:
+    if intrinsics is None:
+        raise ValueError(f"the camera of '{name}' is not listed")
+    if not np.isfinite(pose).all() or not (norm := np.linalg.norm(pose[:4])):
+        raise ValueError(f"the pose of '{name}' is not valid")
+    w, x, y, z = np.divide(pose[:4], norm)
+    cross = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])
+    rotation = np.eye(3) + 2 * w * cross + 2 * cross @ cross
+    return PosedImage(name, intrinsics, rotation, np.array(pose[4:]))
+
+
+def _points(table: Any, lengths: Integers, seen: Integers, images: Mapping[int, Any]) -> Points:
+    """`table` has `_POINT`'s columns. `seen` is the tracks' image ids, end to end."""
+    ids, xyz, errors = table["id"], table["xyz"], table["error"]
+    if not (np.isfinite(xyz).all() and np.isfinite(errors).all()):
+        raise ValueError("a point is not finite")
+    known = np.array(sorted(images), np.int64)
+    if not (listed := np.isin(seen, known)).all():
+        raise ValueError(f"a track names the image {seen[~listed][0]}, which is not listed")
+    order = np.argsort(ids, kind="stable")
+    rows = np.empty_like(order)
+    rows[order] = np.arange(len(order))
+    pairs = np.sort(np.repeat(rows, lengths) * len(known) + np.searchsorted(known, seen))
+    track_rows, numbers = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], len(known))
+    rgb = table["rgb"][order]
+    return Points(ids[order], xyz[order], rgb, errors[order], track_rows, known[numbers])
+
+
+def _lines(data: bytes) -> Iterator[bytes]:
+    lines = (line.strip() for line in io.BytesIO(data.removeprefix(b"\xef\xbb\xbf")))
+    return (line for line in lines if not line.startswith(b"#"))
+
+
+def _text_cameras(data: bytes) -> dict[int, Intrinsics]:
+    cameras = {}
+    for line in filter(None, _lines(data)):
+        number, name, width, height, *values = line.decode().split()
+        cameras[int(number)] = _intrinsics(
+            _model(name), int(width), int(height), [*map(float, values)]
+        )
+    return cameras
+
+
+def _text_images(data: bytes, cameras: Mapping[int, Intrinsics]) -> dict[int, PosedImage]:
+    images = {}
+    lines = _lines(data)
+    for line in filter(None, lines):
+        number, *pose, camera, name = line.decode().split(maxsplit=9)
+        if len(pose) != 7:
+            raise ValueError(f"the line of the image {number} is too short")
+        images[int(number)] = _image(name, [*map(float, pose)], cameras.get(int(camera)))
+        # The next line holds 2D points in threes. They are not needed, but must not be an image.
+        if len(next(lines, b"")[:4096].split()) == 10:
+            raise ValueError(f"the line of 2D points after '{name}' is missing")
+    return images
+
+
+def _text_points(data: bytes, images: Mapping[int, PosedImage]) -> Points:
+    lines = pc.ascii_split_whitespace(pa.array([*filter(None, _lines(data))], pa.large_string()))
+    words, bounds = lines.values, lines.offsets.to_numpy().astype(np.int64)
+    starts = bounds[:-1]
+    lengths, odd = np.divmod(np.diff(bounds) - 8, 2)
+    if odd.any() or (lengths < 0).any():
+        raise ValueError("a point's line has a wrong number of values")
+
+    def numbers(places: Any, kind: pa.DataType) -> Any:
+        return words.take(places.reshape(-1)).cast(kind).to_numpy().reshape(places.shape)
+
+    table = {
+        "id": numbers(starts, pa.int64()),
+        "xyz": numbers(starts[:, None] + [1, 2, 3], pa.float64()),
+        "rgb": numbers(starts[:, None] + [4, 5, 6], pa.uint8()),
+        "error": numbers(starts + 7, pa.float64()),
+    }
+    return _points(table, lengths, numbers(_runs(starts + 8, lengths, 2), pa.int64()), images)
+
+
+def _runs(starts: Integers, lengths: Integers, step: int) -> Integers:
+    """Each start, followed by further places `step` apart until it has its length."""
+    before = np.cumsum(lengths) - lengths
+    places: Integers = np.repeat(starts - before * step, lengths) + np.arange(lengths.sum()) * step
+    return places
+
+
+class _Cursor:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.at = 0
+
+    def take(self, layout: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(layout, self.data, self.at)
+        self.at += struct.calcsize(layout)
+        return values
+
+    def entries(self) -> Iterator[int]:
+        """Once for each entry that the file claims. They must fill it exactly."""
+        yield from range(*self.take("<Q"))
+        if self.at != len(self.data):
+            raise ValueError("its size does not fit its entries")
+
+
+def _binary_cameras(data: bytes) -> dict[int, Intrinsics]:
+    cameras, cursor = {}, _Cursor(data)
+    for _ in cursor.entries():
+        number, kind, width, height = cursor.take("<IiQQ")
+        model = _model(kind)
+        cameras[number] = _intrinsics(model, width, height, cursor.take(f"<{model.parameters}d"))
+    return cameras
+
+
+def _binary_images(data: bytes, cameras: Mapping[int, Intrinsics]) -> dict[int, PosedImage]:
+    images, cursor = {}, _Cursor(data)
+    for _ in cursor.entries():
+        number, *pose, camera = cursor.take("<I7dI")
+        name, points = cursor.take(f"<{data.index(0, cursor.at) - cursor.at}sxQ")
+        cursor.at += 24 * points
+        images[number] = _image(name.decode(), pose, cameras.get(camera))
+    return images
+
+
+def _binary_points(data: bytes, images: Mapping[int, PosedImage]) -> Points:
+    heads, tracks, cursor = [], [], _Cursor(data)
+    for _ in cursor.entries():
+        head, length = cursor.take(f"<{_POINT.itemsize}sQ")
+        heads.append(head)
+        tracks.append(data[cursor.at : cursor.at + 8 * length])
+        cursor.at += 8 * length
+    lengths = np.array([len(track) // 8 for track in tracks], np.int64)
+    seen = np.frombuffer(b"".join(tracks), "<u4")[::2].astype(np.int64)
+    return _points(np.frombuffer(b"".join(heads), _POINT), lengths, seen, images)

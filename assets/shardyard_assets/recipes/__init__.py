@@ -15,6 +15,7 @@ __all__ = ["Input", "Listing", "Params", "Recipe", "ShardJob", "SourceAccess", "
 
 _BUILT_IN = {
     "images": "shardyard_assets.recipes.images.recipe:ImagesRecipe",
+    "tars": "shardyard_assets.recipes.tars.recipe:TarsRecipe",
     "records": "shardyard_assets.recipes.records.recipe:RecordsRecipe",
     "scenes": "shardyard_assets.recipes.scenes.recipe:ScenesRecipe",
 }

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -13,7 +14,7 @@ from shardyard_store.errors import StoreError, UsageError
 from shardyard_store.formats.arrow import map_table
 from shardyard_store.formats.tar_index import INDEX_FILE, MOST_SUFFIXES, TAR_FILE, TarIndex
 from shardyard_store.release import Release
-from shardyard_store.shards import SAMPLE_TABLE
+from shardyard_store.shards import SAMPLE_TABLE, Shard
 
 _MEMBER_OF_TASK = {"classification": ["cls"], "multilabel": ["npy"], "retrieval": ["txt"]}
 
@@ -33,14 +34,7 @@ class ReleasedTars(TarStorage):
         self._ref = release.ref
         self._root = str(release.dataset.folder.path(release.dataset.prefix))
         self._folders = [shard.folder for shard in shards]
-        self._tars: list[tuple[str | None, int]] = []
-        for shard in shards:
-            if TAR_FILE in shard.files:
-                self._tars.append((None, shard.files[TAR_FILE].size))
-            else:
-                path = os.path.join(release.split(split).source, shard.details["tar"])
-                self._tars.append((path, shard.details["size"]))
-                DataFile(path, shard.details["size"], release=self._ref).check()
+        self._tars = _find_tars(shards, release.split(split).source, release.ref)
         self._own_writing = "task" in manifest.tables
         if self._own_writing:
             suffixes = _MEMBER_OF_TASK.get(manifest.tables["task"], [])
@@ -95,3 +89,24 @@ class ReleasedTars(TarStorage):
 
     def _path(self, shard: int, name: str) -> str:
         return f"{self._root}/{self._folders[shard]}/{name}"
+
+
+def _find_tars(shards: Sequence[Shard], source: str, ref: str) -> list[tuple[str | None, int]]:
+    """Each tar's path, if the store does not hold it, and its size."""
+    tars: list[tuple[str | None, int]] = []
+    root = None
+    for shard in shards:
+        if TAR_FILE in shard.files:
+            tars.append((None, shard.files[TAR_FILE].size))
+            continue
+        # The source is a folder, a tar or a pattern. Names start at the last folder in it.
+        root = root or next(each for each in (Path(source), *Path(source).parents) if each.is_dir())
+        path, size = os.path.join(root, shard.details["tar"]), shard.details["size"]
+        if not os.path.lexists(path):
+            raise StoreError(
+                f"{ref} reads '{shard.details['tar']}' from {source}, where it is no more. Put it "
+                "back, or correct `source` in the catalog and run `shardyard build`."
+            )
+        DataFile(path, size, release=ref).check()
+        tars.append((path, size))
+    return tars

@@ -35,12 +35,12 @@ class TarSamples:
         if scanned.passed_over and not len(scanned.index):
             raise SourceError(f"{shown_as} holds no samples. Its members must be named KEY.SUFFIX.")
         self.passed_over = scanned.passed_over
-        self._index = TarIndex(scanned.index)
+        self.index = TarIndex(scanned.index)
         self._file = file
         self._shown_as = shown_as
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self.index)
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, bytes]]]:
         return map(self.read, range(len(self)))
@@ -48,14 +48,14 @@ class TarSamples:
     def read(self, row: int) -> tuple[str, dict[str, bytes]]:
         """A sample's key, and its members by lower-case suffix."""
         members = {}
-        for suffix, member in self._index.members(row).items():
-            offset, size = self._index.span(member)
+        for suffix, member in self.index.members(row).items():
+            offset, size = self.index.span(member)
             with _reading(self._shown_as):
                 self._file.seek(offset)
                 members[suffix] = self._file.read(size)
             if len(members[suffix]) != size:
                 raise SourceError(f"{self._shown_as} changed while it was being read. Try again.")
-        return self._index.key(row), members
+        return self.index.key(row), members
 
 
 @contextmanager
@@ -74,13 +74,13 @@ def open_tar(
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
             packed, path = path, os.path.join(folder, "unpacked.tar")
             with open(path, "wb") as plain:
-                plain.writelines(_unpacked(packed, kind, shown_as))
+                plain.writelines(unpacked(packed, kind, shown_as))
         with _reading(shown_as):
             file = stack.enter_context(open(path, "rb"))
         yield TarSamples(file, shown_as)
 
 
-def _unpacked(path: str, kind: str, shown_as: str) -> Iterator[bytes]:
+def unpacked(path: str, kind: str, shown_as: str) -> Iterator[bytes]:
     with _reading(shown_as), _OPENERS[kind](path) as stream:
         while chunk := stream.read(1 << 20):
             yield chunk

@@ -1,0 +1,123 @@
+"""A shard for each tar: an index with checksums, and the tar itself only if it was compressed."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.recipes import Params, Recipe, ShardJob
+from shardyard_assets.recipes.job import file_of
+from shardyard_assets.recipes.records.tars import TarSample, all_present
+from shardyard_assets.recipes.tars.checks import check_sample, usual_members
+from shardyard_assets.settings import ByteCount
+from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.source_cache import require_unchanged, unreadable_error
+from shardyard_store.errors import SampleError, SourceError
+from shardyard_store.formats.arrow import map_table, table_to_bytes
+from shardyard_store.formats.tar_index import (
+    INDEX_FILE,
+    TAR_FILE,
+    IndexBuilder,
+    TarIndex,
+    common_suffixes,
+    with_checksums,
+)
+from shardyard_store.formats.tar_samples import TAR_SUFFIXES, TarSamples, unpacked
+from shardyard_store.formats.tar_scan import compression
+
+if TYPE_CHECKING:
+    from pandera.pyarrow import DataFrameSchema
+
+_COLUMNS = pa.schema(
+    {"key": pa.string(), "source": pa.string(), "content_hash": pa.string(), "size": pa.int64()}
+)
+
+
+class TarsParams(Params):
+    members: list[str] | None = None
+    """The suffixes that each sample must have, where `image` stands for any image's."""
+    decode: bool = True
+    prefix_keys: bool = False
+    """Put the tar's name before each key, for tars that use the same keys."""
+    classes: list[str] | None = None
+    max_unpacked: ByteCount | None = None
+
+    not_in_fingerprint = frozenset({"classes"})
+    not_in_version = frozenset({"max_unpacked"})
+
+
+class TarsRecipe(Recipe[TarsParams]):
+    Params = TarsParams
+    unit = "tars"
+
+    def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
+        return all_present(access.files(source, TAR_SUFFIXES))
+
+    def build(self, job: ShardJob) -> pa.Table:
+        [table] = [self._index(tar, job) for tar in job.inputs()]
+        return table
+
+    def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
+        from pandera.pyarrow import Check, Column, DataFrameSchema
+
+        return DataFrameSchema({"size": Column(pa.int64(), Check.ge(0))})
+
+    def read_back(self, job: ShardJob) -> Sequence[str]:
+        index = TarIndex(map_table(job.folder / INDEX_FILE))
+        return [index.key(row) for row in range(len(index))]
+
+    def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
+        return {"classes": self.params.classes or []}
+
+    def _index(self, tar: Input, job: ShardJob) -> pa.Table:
+        source = file_of(tar)
+        try:
+            compressed = compression(source.path)
+        except OSError as error:
+            raise unreadable_error(source.path, error) from error
+        path = self._unpack(tar, job.folder / TAR_FILE) if compressed else Path(source.path)
+        index, checksums, rows = IndexBuilder(), [], []
+        with open(path, "rb") as file:
+            samples = TarSamples(file, source.path)
+            found = samples.index
+            required = self.params.members
+            required = usual_members(found) if required is None else list(map(str.lower, required))
+            for row, (key, members) in enumerate(samples):
+                key = f"{tar.source}/{key}" if self.params.prefix_keys else key
+                try:
+                    check_sample(members, required, decode=self.params.decode)
+                except SampleError as error:
+                    job.reject(key, tar.source, f"key '{key}': {error}")
+                    continue
+                index.add(key, [(s, *found.span(n)) for s, n in found.members(row).items()])
+                checksums.append([zlib.crc32(data) for data in members.values()])
+                content_hash = TarSample(key, tar.source, members).content_hash()
+                rows.append((key, tar.source, content_hash, sum(map(len, members.values()))))
+        require_unchanged(source)
+        table = index.table()
+        job.details |= {"suffixes": common_suffixes(table), "passed_over": samples.passed_over}
+        if not compressed:
+            table = with_checksums(table, checksums)
+            # As the file system spells it. The manifest's `source` says what it is relative to.
+            name = "/".join(path.parts[-1 - tar.source.count("/") :])
+            job.details |= {"tar": name, "size": source.size, "sha256": job.digest(tar)}
+        (job.folder / INDEX_FILE).write_bytes(table_to_bytes(table))
+        return pa.Table.from_pylist(
+            [dict(zip(_COLUMNS.names, r, strict=True)) for r in rows], _COLUMNS
+        )
+
+    def _unpack(self, tar: Input, target: Path) -> Path:
+        source = file_of(tar)
+        limit = self.params.max_unpacked or max(10**9, 20 * source.size)
+        with open(target, "wb") as file:
+            for chunk in unpacked(source.path, str(compression(source.path)), source.path):
+                if file.tell() + len(chunk) > limit:
+                    raise SourceError(
+                        f"{source.path} unpacks to more than the limit of {limit:,} bytes. "
+                        "If you trust it, raise `max_unpacked` in the dataset's `params`."
+                    )
+                file.write(chunk)
+        return target

@@ -1,0 +1,145 @@
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from shardyard_loaders import Images, Loader, Samples
+from shardyard_store import ShardyardError
+from tests.helpers import Project, write_image
+from tests.loaders.conformance import check_conformance
+from tests.loaders.data import as_array, captioned, encoded, labelled, pixels, write_tar, write_tars
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "project")
+
+
+def catalog(project, source="data", **keys):
+    project.write_catalog(web={"recipe": "tars", "source": source} | keys)
+
+
+def opened(project, kind=Images):
+    return kind("web", store=project.store)
+
+
+@pytest.mark.parametrize("source", ["data", "data/*.tar", "data/{0..1}.tar", "d*/*.tar"])
+def test_a_release_reads_the_tars_without_copying_them(project, source):
+    write_tars(project.data, [4, 5])
+    catalog(project, source, params={"classes": list("abcdefghi")})
+    report = project.build()
+    assert (report["samples"], report["built"]) == (9, 2)
+    assert not list(project.store.rglob("*.tar"))
+    dataset = opened(project)
+    assert (dataset.version, dataset.classes) == (report["version"], list("abcdefghi"))
+    for item in dataset:
+        assert np.array_equal(as_array(item["image"]), pixels(int(item["key"])))
+        assert item["label"] == int(item["key"])
+    assert {item["png"] for item in opened(project, Samples)} == {
+        labelled(n)["png"] for n in range(9)
+    }
+
+
+def test_it_conforms(project):
+    write_tars(project.data, [9], captioned)
+    catalog(project, "data/0.tar")
+    project.build()
+    check_conformance(opened(project))
+
+
+def test_the_version_follows_the_bytes_not_the_place(project):
+    write_tars(project.data, [2, 2])
+    catalog(project)
+    version = project.build()["version"]
+    os.utime(project.data / "0.tar")
+    assert len(list(opened(project))) == 4
+    shutil.move(project.data, project.root / "moved")
+    with pytest.raises(ShardyardError, match=r"\.tar' from .*data, where it is no more"):
+        opened(project)
+    catalog(project, "moved")
+    report = project.build()
+    assert (report["version"], report["built"], len(list(opened(project)))) == (version, 0, 4)
+
+
+def test_a_changed_tar_is_an_error_until_it_is_built_again(project):
+    tar = write_tars(project.data, [2, 2]) / "1.tar"
+    catalog(project)
+    old, before = project.build()["version"], tar.stat()
+    tar.write_bytes(tar.read_bytes().replace(b"3" + bytes(511), b"7" + bytes(511)))  # a label
+    os.utime(tar, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(ShardyardError, match=f"1.tar has changed.*web@{old}.*'0003.cls'"):
+        list(Loader(opened(project), 4, workers=0, on_error="skip"))
+    report = project.build()
+    assert (report["built"], report["reused"], report["version"] != old) == (1, 1, True)
+    assert sorted(int(item["label"]) for item in opened(project)) == [0, 1, 2, 7]
+    with open(tar, "ab") as file:
+        file.write(bytes(512))
+    with pytest.raises(ShardyardError, match=r"1.tar has changed.*bytes, not"):
+        opened(project)
+
+
+def test_a_compressed_tar_is_unpacked_into_the_store(project):
+    write_tar(project.data / "0.tar.gz", {"a.png": encoded(pixels(1))}, mode="w:gz")
+    catalog(project, params={"max_unpacked": 5000})
+    assert "raise `max_unpacked`" in project.try_build().err
+    catalog(project)
+    project.build()
+    shutil.rmtree(project.data)
+    assert np.array_equal(as_array(opened(project)[0]["image"]), pixels(1))
+
+
+def test_bad_samples_are_listed_rejects(project):
+    bad = {
+        1: captioned(1) | {"jpg": captioned(1)["jpg"][:-30]},
+        2: {"txt": b"no image"},
+        3: captioned(3) | {"txt": b"caf\xe9"},
+        7: {"jpg": captioned(7)["jpg"]},
+    }
+    write_tars(project.data, [8], lambda n: bad.get(n) or captioned(n))
+    catalog(project)
+    result = project.try_build()
+    assert (result.status, result.json["web"]["published"]) == (1, False)
+    catalog(project, checks={"max_rejected": 0.5})
+    assert project.build()["rejected"] == 4
+    assert [item["key"] for item in opened(project)] == ["0000", "0004", "0005", "0006"]
+    rejects = project.run("status", "--json").json["web"]["rejects"]
+    causes = ["truncated or corrupt", "no image member", "not UTF-8", "'txt' is missing"]
+    for reject, number, cause in zip(rejects, bad, causes, strict=True):
+        assert (reject["source"], reject["key"]) == ("0.tar", f"{number:04d}")
+        assert cause in reject["reason"]
+    catalog(project, params={"members": [], "decode": False})
+    assert project.build()["samples"] == 8
+
+
+def test_a_truncated_tar_fails_its_shard(project):
+    os.truncate(write_tars(project.data, [2, 2], captioned) / "1.tar", 4096)
+    catalog(project)
+    result = project.try_build()
+    assert (result.status, result.json["web"]["failed"], result.json["web"]["built"]) == (1, 1, 1)
+    assert "1.tar is truncated" in result.err
+    assert "lacks '0003.txt'" in result.err
+
+
+def test_tars_that_share_keys_need_their_names_before_them(project):
+    for name in "ab":
+        write_tar(project.data / f"{name}.tar", {"0.json": json.dumps(name).encode()})
+    catalog(project)
+    assert "Keys must be unique" in project.try_build().err
+    catalog(project, params={"prefix_keys": True})
+    project.build()
+    found = {item["key"]: item["json"] for item in opened(project, Samples)}
+    assert found == {"a.tar/0": b'"a"', "b.tar/0": b'"b"'}
+
+
+def test_keys_that_we_write_read_back_whatever_dots_their_files_have(project):
+    names = ["a/Track 2.0 (Clean).jpg", "22.0/1.1.png", "a/a.left.png"]
+    for name in names:
+        write_image(project.data / name)
+    project.write_catalog(web={"recipe": "images", "source": "data"})
+    project.build()
+    released = opened(project)
+    assert sorted(released.origin(n).source for n in range(3)) == sorted(names)
+    in_place = Images(project.shard_files("web"))
+    assert [item["key"] for item in in_place] == [item["key"] for item in released]

@@ -42,7 +42,8 @@ class Samples(Dataset):
         if not isinstance(self._storage, TarStorage):
             raise UsageError(f"{about.title} holds Arrow files, not tars. Read it with Images.")
         # Every batch has the same entries, unless suffixes are too many to list.
-        self._suffixes = list(self._storage.names) if self._storage.lists_all_names else []
+        listed = self._storage.names if self._storage.lists_all_names else []
+        self._suffixes = list(map(_entry, listed))
         self.passed_over = about.passed_over
         """The tar members that belong to no sample, such as folders and hidden files."""
         identity = Identity("Samples", about.arguments)
@@ -66,9 +67,7 @@ class Samples(Dataset):
         return Origin(sample.key, sample.shard, self._storage.source(index))
 
     def _build(self, row: int, sample: Sample, seed: int) -> dict[str, Any]:
-        item = {name: sample.get(name) for name in sample.names()}
-        if "key" in item:
-            item[".key"] = item["key"]  # no suffix can be taken for this, or for the sample's key
+        item = {_entry(name): sample.get(name) for name in sample.names()}
         item["key"] = sample.key
         if self.transform is None:
             return item
@@ -81,3 +80,7 @@ class Samples(Dataset):
                 f"The transform gave a {type(result).__name__} for '{sample.key}', not a dict."
             )
         return {**result, "key": sample.key}
+
+
+def _entry(suffix: str) -> str:
+    return ".key" if suffix == "key" else suffix  # `key` is the sample's own

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ Location = str | os.PathLike[str]
 Data = Location | Sequence[Location]
 
 _TAR = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|xz|zst))$", re.IGNORECASE)
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _MOST_PATHS_SAVED = 16
 
 
@@ -60,7 +60,7 @@ def _split_of(given: str, split: str | None) -> str:
     if not os.path.isdir(place):
         if split and os.path.lexists(place):
             raise UsageError(f"{place} is one file, so it has no split '{split}'. Leave split out.")
-        if split and (glob.has_magic(place) or _RANGE.search(place)):
+        if split and (glob.has_magic(place) or _BRACES.search(place)):
             raise UsageError(f"{place} has no split '{split}'. Put {{split}} in it, or drop split.")
         return place
     if split and os.path.isdir(subfolder := os.path.join(place, split)):
@@ -93,11 +93,9 @@ def _tars(place: str) -> list[str]:
         return [place]
     if os.path.isdir(place):
         found = [os.path.join(place, name) for name in _names(place) if _TAR.search(name)]
-    elif match := _RANGE.search(place):
-        width = len(match[1]) if match[1].startswith("0") else 0
-        numbers = range(int(match[1]), int(match[2]) + 1)
+    elif match := _BRACES.search(place):
         before, after = place[: match.start()], place[match.end() :]
-        found = [tar for n in numbers for tar in _tars(f"{before}{n:0{width}}{after}")]
+        found = [tar for each in _choices(match) for tar in _tars(before + each + after)]
     elif glob.has_magic(place):
         found = [path for path in glob.glob(place, recursive=True) if _TAR.search(path)]
     else:
@@ -108,6 +106,14 @@ def _tars(place: str) -> list[str]:
     present = set(found)
     kept = [tar for tar in found if tar == (plain := _TAR.sub(".tar", tar)) or plain not in present]
     return sorted(kept, key=_by_number)
+
+
+def _choices(braces: re.Match[str]) -> Iterable[str]:
+    first, last, listed = braces.groups()
+    if listed is not None:
+        return list(listed.split(","))
+    width = len(first) if first.startswith("0") else 0
+    return (f"{number:0{width}}" for number in range(int(first), int(last) + 1))
 
 
 def _names(folder: str) -> list[str]:

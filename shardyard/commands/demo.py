@@ -28,8 +28,10 @@ def demo(
     """Build the demo catalog offline, then train briefly on two ranks."""
     with needs_extra("demo", "The demo"):
         from shardyard.demo.digits import write_digits
+        from shardyard.demo.houses import write_houses
 
     catalog, sources = Path(os.path.abspath(folder / CATALOG_NAME)), folder / "demo/digits"
+    houses = folder / "demo/synthetic_houses"
     try:
         if not catalog.exists():
             folder.mkdir(parents=True, exist_ok=True)
@@ -42,10 +44,12 @@ def demo(
         write_workspace(folder)
         say(f"Writing scikit-learn's handwritten digits as class folders, in {sources}")
         write_digits(sources)
+        say(f"Rendering synthetic houses as tars, in {houses}")
+        write_houses(houses)
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from error
     say("Building through Dagster")
-    build(["digits"], catalog=catalog)
+    build(catalog=catalog)
     say("Training under torchrun, on two ranks")
     _train("digits", digits.store)
     option = (

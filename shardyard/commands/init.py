@@ -82,7 +82,13 @@ def _add(path: Path, source: Path, guess: Guess) -> str:
 
 def _name_for(source: Path) -> str:
     name = source.name if source.is_dir() else source.name.partition(".")[0]
-    if usual_split(name) or name in ("metadata", "data", "images") or not source.exists():
-        name = source.parent.name
+    if _says_nothing(name) or not source.exists():
+        name = next(
+            (x.name for x in source.parents if x.exists() and not _says_nothing(x.name)), ""
+        )
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     return re.sub(r"[^A-Za-z0-9_-]+", "_", plain)[:90].strip("_-") or "dataset"
+
+
+def _says_nothing(name: str) -> bool:
+    return bool(usual_split(name)) or name in ("metadata", "data", "images", "annotations")

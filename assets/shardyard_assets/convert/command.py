@@ -33,6 +33,8 @@ from shardyard_store.formats import images
 from shardyard_store.store import Store
 
 _SHOWN = 20
+_Outcome = tuple[Members, bool] | str
+"""The members and whether the image was a JPEG, or else why the sample is rejected."""
 
 
 def get_parser_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -170,7 +172,7 @@ class _Samples:
 
     def __iter__(self) -> Iterator[Members]:
         rejects = []
-        outcomes = in_order(partial(self._members, each) for each in self._inputs)
+        outcomes: Iterator[_Outcome] = in_order(partial(self._members, x) for x in self._inputs)
         for each, outcome in zip(self._inputs, outcomes, strict=True):
             if isinstance(outcome, str):
                 rejects.append(
@@ -184,13 +186,12 @@ class _Samples:
         if rejects:
             more = f"\n  and {len(rejects) - _SHOWN:,} more" * (len(rejects) > _SHOWN)
             raise SourceError(
-                f"{len(rejects):,} of {len(self._inputs):,} samples cannot be converted, so nothing "
-                f"was written.{''.join(rejects[:_SHOWN])}{more}\nMend or remove them, or use "
-                "`shardyard build` with `max_rejected`, and then `shardyard export`."
+                f"{len(rejects):,} of {len(self._inputs):,} samples cannot be converted, so "
+                f"nothing was written.{''.join(rejects[:_SHOWN])}{more}\nMend or remove them, or "
+                "use `shardyard build` with `max_rejected`, and then `shardyard export`."
             )
 
-    def _members(self, each: Input) -> tuple[Members, bool] | str:
-        """The members and whether the image was a JPEG, or else why the sample is rejected."""
+    def _members(self, each: Input) -> _Outcome:
         if each.problem:
             return each.problem
         try:

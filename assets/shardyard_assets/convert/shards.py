@@ -9,7 +9,7 @@ from numbers import Real
 from typing import TypeVar
 
 from shardyard_assets.clip_layout import Description, Layout
-from shardyard_assets.engines.local import usable_cpus
+from shardyard_assets.engines.process import usable_cpus
 from shardyard_assets.progress import Advance
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.tar_writer import TarWriter

@@ -43,6 +43,14 @@ def list_samples(request: Request) -> Listing:
     )
 
 
+def read_parquet(path: Path) -> pa.Table:
+    try:
+        schema, batches = _open(path)
+        return pa.Table.from_batches(batches, schema)
+    except (OSError, pa.ArrowException) as error:
+        raise _damaged(path, error) from error
+
+
 def _beside(path: Path, sample: Input, request: Request) -> Input:
     """A row that holds only a file's name. That file is looked for at each build."""
     fields = dict(sample.fields)

@@ -84,7 +84,7 @@ def _kind_of_file(path: Path, request: Request) -> str:
     suffix = path.suffix.lower()
     if suffix == ".json":
         return json_files.kind_of(path, request)
-    if suffix in (*listings.SUFFIXES, ".txt", ".tab"):
+    if suffix in (*listings.SUFFIXES, ".txt", ".tab") or path.name.lower() == "metadata.parquet":
         return "listing"
     if suffix in arrow_files.SUFFIXES:
         return "table"

@@ -12,7 +12,7 @@ from shardyard_store.errors import SourceError
 def read_values(text: str, path: Path) -> list[tuple[int, Any]]:
     """Each value that stands in the file, with its line: one for JSON, many for JSON Lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-    values = []
+    values: list[tuple[int, Any]] = []
     at, end, line = 0, 0, 1
     while True:
         while end < len(text) and text[end] in " \t\r\n\ufeff\x1a":

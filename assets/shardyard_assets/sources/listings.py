@@ -8,6 +8,7 @@ from typing import Any
 
 from shardyard_assets.files import is_image, portable, read_text
 from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.sources.arrow_files import read_parquet
 from shardyard_assets.sources.columns import Columns, role_of, simplified
 from shardyard_assets.sources.delimited import NoListing, read_delimited
 from shardyard_assets.sources.json_files import read_values
@@ -75,6 +76,9 @@ def is_listing(path: Path, request: Request) -> bool:
 
 
 def _read(path: Path, options: SourceOptions) -> tuple[list[str], Rows]:
+    if path.suffix.lower() == ".parquet":
+        table = read_parquet(path)
+        return table.column_names, [(f"row {n}", row) for n, row in enumerate(table.to_pylist())]
     text = read_text(path)
     if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
         return read_delimited(text, path, options.image_column)

@@ -16,7 +16,8 @@ from shardyard_store.formats.images import Pixels, pixels_of
 def iterate(dataset: Any) -> Iterator[Any]:
     """Each item once, in this process. A dataset need not raise IndexError at its end."""
     if hasattr(dataset, "__iter__") and not isinstance(dataset, str | bytes | Mapping):
-        return iter(dataset)
+        items: Iterator[Any] = iter(dataset)
+        return items
     if (
         hasattr(dataset, "__getitem__")
         and hasattr(dataset, "__len__")

@@ -57,10 +57,9 @@ def list_samples(request: Request) -> Listing:
             span = span and (span[0], span[1])
             sample = Input(key, f"{name}/{member}", span and file, fields, span, digest, problem)
             found.append((name.partition(".t")[0], sample))
-    repeats = len({sample.key for _, sample in found}) < len(found)
-    return Listing(
-        [each._replace(key=safe_key(f"{tar}/" * repeats + each.key)) for tar, each in found]
-    )
+    if len({each.key for _, each in found}) == len(found):
+        return Listing([each for _, each in found])
+    return Listing([each._replace(key=f"{safe_key(tar)}/{each.key}") for tar, each in found])
 
 
 def _require_all_shards(request: Request) -> None:

@@ -1,6 +1,7 @@
 """Pixels, as the member that a tar holds."""
 
 import io
+import zlib
 from typing import Any, Literal
 
 from PIL import Image
@@ -12,9 +13,9 @@ from shardyard_store.formats.npy import pixels_header
 Encoding = Literal["webp", "png", "jpg", "raw"]
 RAW_SUFFIX = "image.npy"
 
-# Pillow's default effort takes several times as long, to save about 3%.
+# Pillow's default effort takes several times as long, to save less than 5% of a photograph.
 _OPTIONS: dict[str, dict[str, Any]] = {
-    "webp": {"format": "WEBP", "lossless": True, "method": 1, "quality": 0},
+    "webp": {"format": "WEBP", "lossless": True, "method": 2, "quality": 0, "exact": True},
     "png": {"format": "PNG", "compress_level": 1},
     "jpg": {"format": "JPEG"},
 }
@@ -31,9 +32,19 @@ def encode_pixels(pixels: Pixels, encoding: Encoding) -> tuple[str, bytes]:
             f"the image is {width}x{height}, and {encoding} holds at most {longest:,} pixels a "
             "side; choose png"
         )
+    image = Image.fromarray(pixels)
+    if encoding == "png" and (pixels[::8, ::8, 0] != pixels[::8, ::8, 1]).mean() > 0.5:
+        # A colour photograph has no repeats worth a search. Grey ones and drawings have.
+        data = _saved(image, _OPTIONS["png"] | {"compress_type": zlib.Z_RLE})
+        if len(data) > pixels.size // 6:
+            return encoding, data
+    return encoding, _saved(image, _OPTIONS[encoding])
+
+
+def _saved(image: Image.Image, options: dict[str, Any]) -> bytes:
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, **_OPTIONS[encoding])
-    return encoding, buffer.getvalue()
+    image.save(buffer, **options)
+    return buffer.getvalue()
 
 
 def suffix_if_kept(data: bytes) -> str | None:

@@ -85,6 +85,11 @@ class EncodedImage:
         else:
             self._shape = (height, width, 3)
 
+    @property
+    def shape(self) -> tuple[int, int, int] | None:
+        """That of an `into` which `decode` would use, if it would use any."""
+        return self._shape
+
     def decode(self, into: Pixels | None = None, at_least: tuple[int, int] | None = None) -> Pixels:
         """The result is `into` itself if the image is an ordinary JPEG of just that shape.
 

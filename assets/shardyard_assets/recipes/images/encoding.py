@@ -1,5 +1,7 @@
 """From a source's image to the member that a tar holds."""
 
+import math
+import threading
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,10 +10,11 @@ from PIL import Image
 
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.image_writer import encode_pixels, suffix_if_kept
-from shardyard_store.formats.images import Pixels, decode_image, pixel_limit
+from shardyard_store.formats.images import EncodedImage, Pixels, pixel_limit
 from shardyard_store.formats.npy import decode_npy
 
 ImageFormat = Literal["keep", "webp", "png", "jpg", "raw"]
+_recycled = threading.local()
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,24 @@ def encode_image(
 
     `keep` keeps the bytes if WebDataset's readers know them and no pixel had to change.
     """
-    pixels = _raw_pixels(data) if data.startswith(b"\x93NUMPY") else decode_image(data)
+    pixels = _raw_pixels(data) if data.startswith(b"\x93NUMPY") else _decoded(data)
     suffix = suffix_if_kept(data) if image_format == "keep" else None
     if frame and pixels.shape[:2] != frame:
         pixels, suffix = _cover(pixels, *frame), None
     if suffix is None:
         suffix, data = encode_pixels(pixels, "png" if image_format == "keep" else image_format)
     return Encoded(suffix, data, pixels.shape[1], pixels.shape[0])
+
+
+def _decoded(data: bytes) -> Pixels:
+    """Valid until this thread's next call: fresh memory for each image costs a third more time."""
+    image = EncodedImage(data)
+    if image.shape is None:
+        return image.decode()
+    size = math.prod(image.shape)
+    if len(getattr(_recycled, "memory", ())) < size:
+        _recycled.memory = np.empty(size, np.uint8)
+    return image.decode(_recycled.memory[:size].reshape(image.shape))
 
 
 def _raw_pixels(data: bytes) -> Pixels:

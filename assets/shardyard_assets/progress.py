@@ -42,7 +42,25 @@ class LineProgress(Progress):
         yield advance
 
 
+@contextmanager
+def batched(advance: Advance, every: float) -> Iterator[Advance]:
+    """Adds counts up, and passes them on once in `every` seconds, and at the end."""
+    held, sent = 0, time.monotonic()
+
+    def add(count: int) -> None:
+        nonlocal held, sent
+        held += count
+        if time.monotonic() - sent > every:
+            advance(held)
+            held, sent = 0, time.monotonic()
+
+    yield add
+    advance(held)
+
+
 def describe(done: float, total: float | None, unit: str, seconds: float) -> str:
+    if unit == "bytes":
+        done, total, unit = done / 1e6, total and total / 1e6, "MB"
     text = f"{done:,.0f} {unit}" if total is None else f"{done:,.0f} of {total:,.0f} {unit}"
     if done <= 0 or seconds <= 0:
         return text

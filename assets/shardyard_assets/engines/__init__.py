@@ -1,11 +1,12 @@
 """Engines run tasks. They know nothing of shards, and one failed task stops no other."""
 
 from collections.abc import Generator, Sequence
+from importlib import import_module
 from typing import TypeVar
 
-from shardyard_assets.engines import inline, local
 from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
 from shardyard_assets.progress import Advance
+from shardyard_store.errors import needs_extra
 
 __all__ = ["EngineSettings", "Failure", "Task", "run_tasks"]
 
@@ -16,5 +17,7 @@ def run_tasks(
     settings: EngineSettings, tasks: Sequence[Task[R]], advance: Advance
 ) -> Generator[tuple[int, R | Failure], None, None]:
     """Yield each task's index and outcome as it ends. Closing the generator cancels the rest."""
-    engine = {"inline": inline.run, "local": local.run}[settings.kind]
-    return engine(settings, tasks, advance)
+    extra = "dask" if settings.kind == "dask" else "build"
+    with needs_extra(extra, f"The {settings.kind} engine"):
+        engine = import_module(f"{__name__}.{settings.kind}")
+    yield from engine.run(settings, tasks, advance)

@@ -1,8 +1,11 @@
 """What all engines share: their settings, a task, and its failure."""
 
+import pickle
 import traceback
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Annotated, Any, Literal, Protocol, TypeVar
+
+from pydantic import BeforeValidator, Field
 
 from shardyard_assets.progress import Advance
 from shardyard_assets.settings import Count, Seconds, Settings
@@ -10,19 +13,41 @@ from shardyard_store.errors import ShardyardError
 
 R_co = TypeVar("R_co", covariant=True)
 
+Lines = Annotated[list[str], BeforeValidator(lambda v: v.splitlines() if isinstance(v, str) else v)]
+
 
 class EngineSettings(Settings):
-    kind: Literal["local", "inline"] = "local"
+    """Each engine reads the keys that it has a use for, so `--engine` can swap it for another."""
+
+    kind: Literal["local", "inline", "slurm", "dask"] = "local"
     workers: Count | None = None
-    """By default, one for each CPU that this process may use."""
+    max_parallel: Count | None = None
     time: Seconds | None = None
-    """How long one task may take before its worker is ended."""
+    partition: str | None = None
+    account: str | None = None
+    cpus: Count | None = None
+    gpus: Annotated[str, Field(pattern=r"^([\w.-]+:)?\d+$")] | None = None
+    memory: Annotated[str, Field(pattern=r"^\d+ ?([KMGTkmgt]i?[Bb]?)?$")] | None = None
+    setup: Lines = []
+    extra: dict[str, Any] = {}
+    folder: str = ".shardyard/jobs"
+    address: str | None = None
 
 
 class Task(Protocol[R_co]):
     """A piece of work that can be pickled, and run twice without harm."""
 
     def run(self, advance: Advance) -> R_co: ...
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """Unpickling imports a task's code, so it can fail as the task can."""
+
+    data: bytes
+
+    def run(self, advance: Advance) -> Any:
+        return pickle.loads(self.data).run(advance)
 
 
 @dataclass(frozen=True)
@@ -39,5 +64,5 @@ def attempt(task: Task[R_co], advance: Advance) -> R_co | Failure:
         return task.run(advance)
     except ShardyardError as error:
         return Failure(str(error), type(error))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return Failure(f"{type(error).__name__}: {error}", traceback=traceback.format_exc().strip())

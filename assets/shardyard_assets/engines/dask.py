@@ -1,0 +1,131 @@
+"""Runs tasks on a dask.distributed cluster: the one at `address`, or a new one on this machine.
+
+A Dask worker hands each task to a process of ours. Dask cannot end a running thread, and its
+workers outlive builds, so they would go on using modules that the user has since edited.
+"""
+
+import logging
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import uuid
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import Any, TypeVar
+
+import distributed
+
+from shardyard_assets.engines.process import WorkerProcess, usable_cpus
+from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
+from shardyard_assets.progress import Advance, batched
+from shardyard_store.errors import ShardyardError
+
+R = TypeVar("R")
+
+_CONNECT_SECONDS = 20
+_processes: dict[tuple[str, int], tuple[WorkerProcess, Any]] = {}
+"""On a Dask worker: our process and its log, by build and thread."""
+
+
+def run(
+    settings: EngineSettings, tasks: Sequence[Task[R]], advance: Advance
+) -> Generator[tuple[int, R | Failure], None, None]:
+    build = f"shardyard-{uuid.uuid4().hex[:12]}"
+    with _client(settings, len(tasks)) as client:
+        client.subscribe_topic(build, lambda event: advance(event[1]))
+        running: dict[distributed.Future[Any], int] = {}
+        finished = distributed.as_completed(loop=client.loop)
+        waiting = iter(enumerate(tasks))
+
+        def submit(count: int) -> None:
+            for index, task in islice(waiting, count):
+                arguments = (build, pickle.dumps(task), settings.time)
+                future = client.submit(_run_task, *arguments, key=f"{build}-{index}")
+                running[future] = index
+                finished.add(future)
+
+        try:
+            submit(settings.max_parallel or len(tasks))
+            for future in finished:
+                yield running.pop(future), _outcome(future)
+                submit(1)
+        finally:
+            with suppress(Exception):  # the cluster may be gone, and then so are the tasks
+                client.cancel(list(running))
+                client.run(_close_idle, build, on_error="ignore", callback_timeout=10)
+
+
+@contextmanager
+def _client(settings: EngineSettings, tasks: int) -> Iterator[distributed.Client]:
+    with ExitStack() as stack:
+        cluster = settings.address or stack.enter_context(
+            # Its workers only wait for our processes, so they need none of their own.
+            distributed.LocalCluster(
+                n_workers=max(1, min(settings.workers or usable_cpus(), tasks)),
+                threads_per_worker=1,
+                processes=False,
+                host="127.0.0.1",
+                protocol="tcp://",
+                dashboard_address="127.0.0.1:0",
+                scheduler_kwargs={"dashboard": False},
+                memory_limit=None,
+                silence_logs=logging.ERROR,
+            )
+        )
+        try:
+            client = distributed.Client(cluster, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise ShardyardError(
+                f"No Dask scheduler answers at {settings.address}. "
+                "Start one, or correct the engine's `address`."
+            ) from error
+        stack.enter_context(client)
+        if not client.nthreads():
+            print(f"Waiting for the first worker of {settings.address}", file=sys.stderr)
+        yield client
+
+
+def _outcome(future: "distributed.Future[Any]") -> Any:
+    try:
+        outcome, worker, log = future.result()
+    except distributed.KilledWorker as error:
+        return Failure(f"Its Dask worker {error.last_worker.address} died, as did earlier ones.")
+    except Exception as error:
+        return Failure(f"Dask could not run it: {type(error).__name__}: {error}")
+    for line in log.splitlines()[-200:]:
+        print(f"[{worker}] {line}", file=sys.stderr)
+    return outcome
+
+
+def _run_task(build: str, task: bytes, limit: int | None) -> tuple[Any, str, str]:
+    worker = distributed.get_worker()
+    key = worker.get_current_task()
+    slot = (build, threading.get_ident())
+    if slot not in _processes:
+        log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        _processes[slot] = WorkerProcess(threads=1, output=log.fileno()), log
+    process, log = _processes.pop(slot)
+
+    def cancelled() -> bool:
+        state = worker.state.tasks.get(key)
+        return state is None or state.state == "cancelled" or "clos" in worker.status.name
+
+    with batched(lambda count: worker.log_event(build, count), every=1) as advance:
+        outcome = process.run(task, advance, limit, cancelled)
+    size = os.fstat(log.fileno()).st_size
+    text = os.pread(log.fileno(), 1 << 16, max(0, size - (1 << 16))).decode(errors="replace")
+    log.truncate(0)
+    _processes[slot] = process, log
+    if cancelled():
+        _close_idle(build)
+    return outcome, worker.address, text
+
+
+def _close_idle(build: str) -> None:
+    for slot in [slot for slot in list(_processes) if slot[0] == build]:
+        if found := _processes.pop(slot, None):
+            found[0].close()
+            found[1].close()

@@ -1,0 +1,94 @@
+"""A worker process that runs one task after another. `engines.worker` is its other end.
+
+`concurrent.futures` would fail every waiting task when one worker dies, cannot end a stalled one,
+and runs the caller's main script again in each worker.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from shardyard_assets.engines.tasks import Failure
+from shardyard_assets.progress import Advance
+
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class WorkerProcess:
+    """Starts with its first task, and again after it has died."""
+
+    def __init__(self, threads: int, output: int = 2) -> None:
+        """What tasks print goes to the descriptor `output`, so that it cannot spoil `--json`."""
+        self._threads = threads
+        self._output = output
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def run(
+        self, task: bytes, advance: Advance, limit: int | None, cancelled: Callable[[], bool]
+    ) -> Any:
+        """The outcome of a pickled task, which may take `limit` seconds."""
+        process, connection = self._running = self._running or self._start()
+        started = None
+        try:
+            connection.send_bytes(task)
+            while not cancelled():
+                if limit and started and time.monotonic() - started > limit:
+                    self.close()
+                    return Failure(f"Its worker ran past the engine's `time` of {limit} s.")
+                if connection.poll(0.2):
+                    kind, value = connection.recv()
+                    if kind == "done":
+                        return value
+                    started = started or time.monotonic()
+                    advance(value)
+        except (EOFError, ConnectionError):
+            status = process.wait()
+            self.close()
+            return Failure(f"Its worker {_cause_of_death(status)}.")
+        self.close()
+        return Failure("It was cancelled.")
+
+    def close(self) -> None:
+        if self._running:
+            (process, connection), self._running = self._running, None
+            process.kill()
+            process.wait()
+            connection.close()
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        ours, theirs = Pipe()
+        # -P keeps the working folder off the path until ours, which follows, decides about it.
+        command = [sys.executable, "-P", "-u", "-m", "shardyard_assets.engines.worker"]
+        with theirs:
+            process = subprocess.Popen(
+                [*command, str(theirs.fileno()), str(os.getpid())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                env=dict.fromkeys(_THREAD_LIMITS, str(self._threads)) | dict(os.environ),
+                process_group=0,  # Ctrl-C is for the parent, which answers it for all
+            )
+        with suppress(ConnectionError):
+            ours.send(sys.path)
+        return process, ours
+
+
+def usable_cpus() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _cause_of_death(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed (SIGKILL), perhaps for want of memory"
+    if status < 0:
+        return f"died of a signal: {signal.strsignal(-status)}"
+    return f"exited with status {status}"

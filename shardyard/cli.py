@@ -1,10 +1,11 @@
 """The `shardyard` command."""
 
+import signal
 import sys
 
 import typer
 
-from shardyard.commands import build, convert, demo, export, init, plan, status, ui
+from shardyard.commands import build, convert, demo, export, fetch, init, plan, status, trace, ui
 from shardyard.terminal import complain
 from shardyard_store.errors import ShardyardError, UsageError
 
@@ -20,16 +21,22 @@ for command in (
     demo.demo,
     init.init,
     plan.plan,
+    fetch.fetch,
     build.build,
     status.status,
     ui.ui,
     export.export,
     convert.convert,
+    trace.trace,
 ):
     app.command()(command)
 
 
 def main() -> None:
+    # As Ctrl-C does, these let a build end its workers and cancel its jobs. `nohup` still works.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     try:
         app()
     except ShardyardError as error:

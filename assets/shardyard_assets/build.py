@@ -1,20 +1,28 @@
 """One build of one dataset, with or without Dagster around it."""
 
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.engines import Failure, run_tasks
-from shardyard_assets.layout import Part, lay_out
-from shardyard_assets.plan import Plan, PlannedShard, make_plan, whole_files, with_digests
+from shardyard_assets.layout import Part
+from shardyard_assets.plan import (
+    Only,
+    PlannedShard,
+    current_record,
+    make_plan,
+    passed_over_note,
+    whole_files,
+)
 from shardyard_assets.progress import Progress
 from shardyard_assets.publish import Candidate, check_release, publish
-from shardyard_assets.release_checks import over_budget
+from shardyard_assets.release_checks import all_shards_present, over_budget
 from shardyard_assets.shard_task import ShardTask
 from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.source_cache import wait_until_settled
-from shardyard_store.errors import ShardyardError, StoreError, UsageError
+from shardyard_store.errors import ShardyardError, SourceError, StoreError, UsageError
+from shardyard_store.manifest import Check
 from shardyard_store.shards import ShardRecord
 from shardyard_store.store import Store
 
@@ -52,36 +60,47 @@ class Build:
         self,
         dataset: Dataset,
         progress: Progress,
-        only: Collection[str] | None = None,
+        only: Only | None = None,
         *,
         may_fetch: bool = True,
     ) -> None:
         store = Store(dataset.store)
         self._stored = store.dataset(dataset.name)
         self._progress = progress
-        access = SourceAccess(self._stored, progress, may_fetch=may_fetch)
-        self._cache = access.cache
-        self.plan = make_plan(dataset, self._stored, access, only)
         store.prepare_to_write()
+        self._access = SourceAccess(
+            self._stored,
+            progress,
+            may_fetch=may_fetch,
+            network="none" if dataset.offline else "use",
+        )
+        self._cache = self._access.cache
+        self.plan = make_plan(dataset, self._stored, self._access, only)
         self._cache.save()
-        self.selected = [s for s in self.plan.shards if only is None or s.part.id in only]
+        self.selected = [
+            s for at, s in enumerate(self.plan.shards) if not only or only(at, s.part.id)
+        ]
         self.records = {s.part.id: s.record for s in self.plan.shards if s.record}
         self._failures: dict[str, Failure] = {}
         self._built = 0
 
-    def hashed_parts(self) -> list[Part]:
-        """The selected shards' inputs, each with its hash, without building anything."""
-        parts = [shard.part for shard in self.selected]
-        self._cache.hash_all(file for part in parts for file in whole_files(part.inputs))
+    def raw(self) -> Iterator[ShardResult]:
+        """Download and hash the selected shards' inputs, without building anything."""
+        failed, ready = self._download(self.selected)
+        self._cache.hash_all(file for shard in ready for file in whole_files(shard.part.inputs))
         self._cache.save()
-        return [replace(part, inputs=with_digests(part.inputs, self._cache)) for part in parts]
+        yield from failed
+        for shard in ready:
+            part = replace(shard.part, inputs=self._access.with_digests(shard.part.inputs))
+            yield ShardResult(part, shard.record)
 
     def shards(self) -> Generator[ShardResult, None, None]:
         """Build the stale shards, yielding each selected one as soon as its fate is known."""
-        stale = [shard for shard in self.selected if shard.record is None]
-        if stale:
+        failed, ready = self._download([shard for shard in self.selected if shard.record is None])
+        yield from failed
+        if stale := [shard for shard in ready if shard.record is None]:
             yield from self._build(stale)
-        yield from (ShardResult(s.part, s.record) for s in self.selected if s.record)
+        yield from (ShardResult(s.part, s.record) for s in (*ready, *self.selected) if s.record)
 
     def rejects_block_release(self) -> bool:
         """Whether the rejects so far are too many, even if the unbuilt shards bring none."""
@@ -105,34 +124,64 @@ class Build:
 
     def release(self, candidate: Candidate) -> BuildReport:
         """Publish `candidate` if it passed its checks."""
-        manifest = candidate.manifest
+        version = candidate.manifest.version if candidate.manifest else None
         is_latest = publish(candidate, self._stored, self.plan.latest)
-        errors = [check.message for check in candidate.checks if check.outcome == "failed"]
-        # A traceback means a fault in code, which the message alone would not let anyone find.
-        errors += [failure.traceback for failure in self._failures.values() if failure.traceback][
-            :1
-        ]
         warnings = [check.message for check in candidate.checks if check.outcome == "warned"]
         if note := passed_over_note(self.plan):
             warnings.append(note)
-        if manifest and not is_latest:
+        if version and not is_latest:
             warnings.append(
-                f"Another build moved `latest` while this one ran, so {manifest.version} is "
+                f"Another build moved `latest` while this one ran, so {version} is "
                 "stored but is not `latest`. Build again to publish what the source holds now."
             )
-        return BuildReport(
-            dataset=self.plan.dataset.name,
-            version=manifest.version if manifest else None,
+        return replace(
+            self._report(self.plan.shards, candidate.checks),
+            version=version,
             published=is_latest,
-            changed=bool(manifest and is_latest and manifest.version != self.plan.latest),
-            samples=sum(record.shard.samples for record in self.records.values()),
-            built=self._built,
-            reused=len(self.records) - self._built,
-            failed=len(self._failures),
-            rejected=sum(record.shard.rejected for record in self.records.values()),
-            errors=tuple(errors),
+            changed=is_latest and version != self.plan.latest,
             warnings=tuple(warnings),
         )
+
+    def report_selected(self) -> BuildReport:
+        """How the selected shards fared, with no word of a release."""
+        absent = {name: failure.message for name, failure in self._failures.items()}
+        return self._report(self.selected, [all_shards_present(len(self.selected), absent)])
+
+    def _report(self, shards: list[PlannedShard], checks: list[Check]) -> BuildReport:
+        made = [self.records[s.part.id].shard for s in shards if s.part.id in self.records]
+        errors = [check.message for check in checks if check.outcome == "failed"]
+        # A traceback means a fault in code, which the message alone would not let anyone find.
+        tracebacks = [failure.traceback for failure in self._failures.values() if failure.traceback]
+        return BuildReport(
+            dataset=self.plan.dataset.name,
+            samples=sum(shard.samples for shard in made),
+            built=self._built,
+            reused=len(made) - self._built,
+            failed=len(self._failures),
+            rejected=sum(shard.rejected for shard in made),
+            errors=(*errors, *tracebacks[:1]),
+        )
+
+    def _download(self, shards: list[PlannedShard]) -> tuple[list[ShardResult], list[PlannedShard]]:
+        """The shards whose downloads failed, and the others, with every input on disk."""
+        remote = [each.remote for shard in shards for each in shard.part.inputs if each.remote]
+        if not remote:
+            return [], shards
+        self._access.downloads.fetch(remote)
+        self._cache.save()
+        failed, ready = [], []
+        for shard in shards:
+            try:
+                part = replace(shard.part, inputs=self._access.downloaded(shard.part.inputs))
+            except SourceError as error:
+                failure = self._failures[shard.part.id] = Failure(str(error), type(error))
+                failed.append(ShardResult(shard.part, failure=failure, reason=shard.reason))
+                continue
+            # A server may give a new ETag to the same bytes.
+            if record := current_record(part, shard.method, self._stored):
+                self.records[part.id] = record
+            ready.append(replace(shard, part=part, record=record))
+        return failed, ready
 
     def _build(self, stale: list[PlannedShard]) -> Iterator[ShardResult]:
         dataset = self.plan.dataset
@@ -174,39 +223,14 @@ class Build:
                 self._cache.save()
 
 
-def build_dataset(dataset: Dataset, progress: Progress) -> BuildReport:
-    """Plan, build and publish, with no scheduler."""
+def build_dataset(dataset: Dataset, progress: Progress, only: Only | None = None) -> BuildReport:
+    """Plan, build and publish, with no scheduler. With `only`, nothing is published."""
     try:
-        build = Build(dataset, progress)
+        build = Build(dataset, progress, only)
         for _ in build.shards():
             pass
-        return build.release(build.check())
+        return build.report_selected() if only else build.release(build.check())
     except UsageError:
         raise
     except ShardyardError as error:
         return BuildReport(dataset.name, errors=(str(error),))
-
-
-def preview_plan(dataset: Dataset, progress: Progress) -> Plan:
-    """Plan without building. It makes no store, and needs no right to write to one."""
-    stored = Store(dataset.store).dataset(dataset.name)
-    access = SourceAccess(stored, progress, may_fetch=False)
-    plan = make_plan(dataset, stored, access)
-    if stored.built_ids():
-        with suppress(StoreError):
-            access.cache.save()
-    return plan
-
-
-def shard_ids(dataset: Dataset) -> list[str]:
-    """The ids of the shards that the source makes now. No sample is read."""
-    access = SourceAccess(Store(dataset.store).dataset(dataset.name), Progress(), may_fetch=False)
-    return [part.id for part in lay_out(dataset, access).parts]
-
-
-def passed_over_note(plan: Plan) -> str:
-    names = plan.passed_over
-    if not names:
-        return ""
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return f"Passed over, as they are no samples: {', '.join(names[:3])}{more}."

@@ -7,20 +7,40 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardyard_assets.remote.files import RemoteFile, without_secrets
 from shardyard_store.locate import resolve_location
+from shardyard_store.shards import Shard
 
 
 @dataclass(frozen=True)
 class SplitSource:
     split: str
-    source: str
+    source: str = field(repr=False)
     """As the catalog gives it, with `{split}` filled in."""
     base: Path
     """The catalog's folder."""
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    parent: str | None = None
+    """The REF that `from:` gives in place of a source."""
 
     @property
     def location(self) -> str:
+        """An absolute path, or a URL without credentials."""
+        if self.parent:
+            return self.parent
+        if "://" in self.source:
+            return without_secrets(self.source)
         return resolve_location(self.source, self.base)
+
+
+@dataclass(frozen=True)
+class ParentShard:
+    """A shard of the release that a dataset is made `from:`."""
+
+    shard: Shard
+    folder: Path
+    source: str
+    """Where its split's source lay. A `tars` release's bytes are still there."""
 
 
 # A dataset may have millions of the next two, and tuples are the quickest to make and to pickle.
@@ -59,9 +79,17 @@ class Input(NamedTuple):
     """Why it must be rejected, if listing already shows that."""
     origin: str = ""
     """The row that names it, for messages. Rows shift, so this is no part of the fingerprint."""
+    remote: RemoteFile | None = None
+    """In place of `file`, until the build has downloaded it."""
+    parent: ParentShard | None = None
+    """In place of `file`, in a dataset that is made `from:` another."""
 
     @property
     def size(self) -> int:
+        if self.parent:
+            return self.parent.shard.size
+        if self.remote:
+            return self.remote.size or 0
         return self.span[1] if self.span else self.file.size if self.file else 0
 
 

@@ -3,8 +3,11 @@
 import glob
 import os
 import re
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
+from shardyard_assets.files import is_hidden
 from shardyard_store.errors import SourceError, UsageError
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
@@ -59,3 +62,43 @@ def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
         paths += sorted(Path(os.path.abspath(base / name)) for name in found)
     root = fixed_folder(pattern) or ("/" if pattern.startswith("/") else "")
     return Path(os.path.abspath(base / root)), list(dict.fromkeys(paths))
+
+
+def is_pattern(text: str) -> bool:
+    return bool(glob.has_magic(text) or _BRACES.search(text))
+
+
+@dataclass(frozen=True)
+class Selection:
+    names: dict[str, str]
+    """Each whole path, by its name relative to the source."""
+    is_folder: bool
+
+
+def select_names(pattern: str, paths: Collection[str], shown: str) -> Selection:
+    """What `match_local` does, among the paths of all files that a server has."""
+    from fsspec.utils import glob_translate
+
+    pattern = pattern.rstrip("/")
+    if pattern in paths:
+        return Selection({pattern.rpartition("/")[2]: pattern}, is_folder=False)
+    prefix = f"{pattern}/" if pattern else ""
+    found = [path for path in paths if path.startswith(prefix)]
+    if not (is_folder := bool(found)):
+        prefix = f"{root}/" if (root := fixed_folder(pattern)) else ""
+        for each in expand_braces(pattern):
+            matches = [each] if each in paths else []
+            if not matches:
+                matches = list(filter(re.compile(glob_translate(each)).match, paths))
+            if not matches:
+                raise SourceError(
+                    f"{shown} names {each}, which is not there. Correct the `source`."
+                )
+            found += matches
+    names = {path.removeprefix(prefix): path for path in sorted(found)}
+    visible = {
+        name: path
+        for name, path in names.items()
+        if all(part and not is_hidden(part) for part in name.split("/"))
+    }
+    return Selection(visible, is_folder)

@@ -1,6 +1,6 @@
 """The plan: which shards are current, and why each of the others is stale."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,10 +11,12 @@ from shardyard_assets.inputs import Input, SourceFile
 from shardyard_assets.layout import Part, lay_out
 from shardyard_assets.recipes import code_of
 from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.source_cache import SourceCache
 from shardyard_store.documents import DamagedError
 from shardyard_store.shards import ShardRecord
 from shardyard_store.store import StoredDataset
+
+Only = Callable[[int, str], bool]
+"""Picks shards by their place in the dataset, and their id."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Plan:
     """Where `latest` pointed before the sources were listed."""
     dropped: list[str]
     """The shards of that release that the source no longer has."""
+    parent: str | None
+    """The REF that pins the release which this one is made from."""
 
     @property
     def stale(self) -> list[PlannedShard]:
@@ -47,12 +51,12 @@ def make_plan(
     dataset: Dataset,
     stored: StoredDataset,
     access: SourceAccess,
-    only: Collection[str] | None = None,
+    only: Only | None = None,
 ) -> Plan:
     """Plan a build. With `only`, no file is read for the sake of any other shard."""
     latest = stored.pointers.read().latest
     released = _released_fingerprints(stored, latest)
-    recipe, cache = dataset.recipe, access.cache
+    recipe = dataset.recipe
     code = code_of(dataset.recipe_name, recipe)
     layout = lay_out(dataset, access)
     summaries: dict[str, list[Any]] = {source.split: [] for source in dataset.splits}
@@ -63,24 +67,29 @@ def make_plan(
     # A shard that was never built is stale whatever its files hold. Its worker hashes them as it
     # builds, so a first build reads each file once.
     built = set(stored.built_ids())
-    cache.hash_all(
-        file
-        for part in layout.parts
-        if part.id in built and (only is None or part.id in only)
-        for file in whole_files(part.inputs)
-    )
+    compared = [
+        p.inputs
+        for at, p in enumerate(layout.parts)
+        if p.id in built and (not only or only(at, p.id))
+    ]
+    access.cache.hash_all(file for inputs in compared for file in whole_files(inputs))
+    access.downloads.probe([each.remote for inputs in compared for each in inputs if each.remote])
     params = recipe.params.for_fingerprint()
     shards = []
     for part in layout.parts:
         needs = recipe.depends_on(part.inputs, summary)
         method = Method(dataset.recipe_name, recipe.revision, dataset.revision, params, code, needs)
-        part = replace(part, inputs=with_digests(part.inputs, cache))
+        part = replace(part, inputs=access.with_digests(part.inputs))
         record, reason = None, "it is new"
         if part.id in built:
             record, reason = _find_record(part, method, stored, released, recipe.unit)
+            if unknown := [each.remote for each in part.inputs if each.remote and not each.digest]:
+                failure = access.downloads.failures.get(unknown[0].identity)
+                reason = str(failure or f"{unknown[0].shown} has changed, or is not downloaded")
         shards.append(PlannedShard(part, method, record, reason))
     dropped = sorted(released.keys() - {part.id for part in layout.parts})
-    return Plan(dataset, shards, summary, layout.passed_over, latest, dropped)
+    parent = access.parent.ref if access.parent else None
+    return Plan(dataset, shards, summary, layout.passed_over, latest, dropped, parent)
 
 
 def whole_files(inputs: Sequence[Input]) -> Iterator[SourceFile]:
@@ -88,14 +97,8 @@ def whole_files(inputs: Sequence[Input]) -> Iterator[SourceFile]:
     return (each.file for each in inputs if each.file and not each.digest and not each.problem)
 
 
-def with_digests(inputs: Sequence[Input], cache: SourceCache) -> list[Input]:
-    """The inputs, with every hash that is known filled in."""
-    return [
-        each._replace(digest=digest)
-        if each.file and not each.digest and not each.problem and (digest := cache.known(each.file))
-        else each
-        for each in inputs
-    ]
+def current_record(part: Part, method: Method, stored: StoredDataset) -> ShardRecord | None:
+    return _find_record(part, method, stored, {}, "")[0]
 
 
 def _find_record(
@@ -126,3 +129,11 @@ def _released_fingerprints(stored: StoredDataset, version: str | None) -> dict[s
             splits = manifest.splits.values()
             return {shard.id: shard.fingerprint for split in splits for shard in split.shards}
     return {}
+
+
+def passed_over_note(plan: Plan) -> str:
+    names = plan.passed_over
+    if not names:
+        return ""
+    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+    return f"Passed over, as they are no samples: {', '.join(names[:3])}{more}."

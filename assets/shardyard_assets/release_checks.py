@@ -34,7 +34,7 @@ def all_shards_present(total: int, absent: Mapping[str, str]) -> Check:
         f"{shards[0]}{f' and {len(shards) - 1:,} more' if shards[1:] else ''}: {cause}"
         for cause, shards in by_cause.items()
     ]
-    message = f"{len(absent):,} of {total:,} shards could not be used.{_listed(lines)}"
+    message = f"{len(absent):,} of {total:,} shards could not be used.{listed(lines)}"
     return Check(name="all_shards_present", outcome="failed", message=message)
 
 
@@ -53,7 +53,7 @@ def rejects_within_budget(
     if not over_budget(len(lines), samples, max_rejected):
         return _passed("rejects_within_budget", f"{share}; max_rejected is {max_rejected:g}.")
     message = (
-        f"{share}, and max_rejected is {max_rejected:g}.{_listed(lines)}\n"
+        f"{share}, and max_rejected is {max_rejected:g}.{listed(lines)}\n"
         "Mend or remove them, or raise `checks: {max_rejected: ...}` in the catalog."
     )
     raised = (each for found in rejects.values() for each in found if each.traceback)
@@ -79,7 +79,7 @@ def keys_unique(tables: Mapping[str, pa.Table]) -> Check:
             sources.setdefault(row["key"], []).append(row["source"])
         lines += [f"{split}: '{key}' is in {' and '.join(at)}" for key, at in sources.items()]
     if lines:
-        message = f"Keys must be unique in a split, and {len(lines):,} repeat.{_listed(lines)}"
+        message = f"Keys must be unique in a split, and {len(lines):,} repeat.{listed(lines)}"
         return Check(name="keys_unique", outcome="failed", message=message)
     return _passed("keys_unique", "Every key is unique in its split.")
 
@@ -101,7 +101,7 @@ def leakage(tables: Mapping[str, pa.Table], mode: Literal["warn", "error", "off"
     return Check(
         name="leakage",
         outcome="failed" if mode == "error" else "warned",
-        message=f"Splits share content in {len(lines):,} of their samples.{_listed(lines)}",
+        message=f"Splits share content in {len(lines):,} of their samples.{listed(lines)}",
     )
 
 
@@ -125,7 +125,7 @@ def _passed(name: str, message: str) -> Check:
     return Check(name=name, outcome="passed", message=message)
 
 
-def _listed(lines: Sequence[str]) -> str:
+def listed(lines: Sequence[str]) -> str:
     more = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
     return "".join(f"\n  {line}" for line in [*lines[:_SHOWN], *more])
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from shardyard_assets.inputs import SourceFile
 from shardyard_assets.progress import Progress
-from shardyard_store.errors import SourceError, StoreError
+from shardyard_store.errors import ChecksumError, SourceError, StoreError
 from shardyard_store.formats.arrow import map_table, table_to_bytes
 from shardyard_store.hashing import hash_bytes, hash_file, hash_json
 from shardyard_store.store import StoredDataset
@@ -135,8 +135,8 @@ def require_unchanged(file: SourceFile) -> None:
     raise changed_error(file)
 
 
-def changed_error(file: SourceFile) -> SourceError:
-    return SourceError(f"{file.path} changed while it was being read. Run the build again.")
+def changed_error(file: SourceFile) -> ChecksumError:
+    return ChecksumError(f"{file.path} changed while it was being read. Run the build again.")
 
 
 def unreadable_error(path: str | Path, error: OSError) -> SourceError:

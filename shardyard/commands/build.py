@@ -1,5 +1,6 @@
 """`shardyard build`"""
 
+import re
 from dataclasses import replace
 from enum import StrEnum
 from functools import partial
@@ -12,6 +13,7 @@ from shardyard.commands.options import AsJson, CatalogFile, Names
 from shardyard.terminal import complain, counted, say, say_json, terminal_progress
 from shardyard_assets.build import BuildReport, build_dataset
 from shardyard_assets.catalog import load_catalog
+from shardyard_assets.plan import Only
 from shardyard_store.errors import UsageError, needs_extra
 
 _JSON_FIELDS = ("version", "published", "samples", "built", "reused", "failed", "rejected")
@@ -20,12 +22,25 @@ _JSON_FIELDS = ("version", "published", "samples", "built", "reused", "failed", 
 class Engine(StrEnum):
     local = "local"
     inline = "inline"
+    slurm = "slurm"
+    dask = "dask"
 
 
 def build(
     names: Names = None,
     engine: Annotated[Engine | None, typer.Option(help="In place of the catalog's engine.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Shards to build at once.")] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(
+            metavar="I/N",
+            help="Build every Nth shard from the Ith, counted from 0, here and "
+            "without Dagster. A plain `build` then publishes.",
+        ),
+    ] = None,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Use what `fetch` downloaded, and no network.")
+    ] = False,
     no_dagster: Annotated[
         bool, typer.Option("--no-dagster", help="Build the same, but leave no history for the UI.")
     ] = False,
@@ -37,19 +52,25 @@ def build(
     try:
         loaded = load_catalog(catalog)
         datasets = loaded.select(names or ())
-        run = partial(build_dataset, progress=terminal_progress())
+        progress = terminal_progress()
+        run = partial(build_dataset, progress=progress, only=_share(task) if task else None)
         with needs_extra("build", "Building"):
             if not find_spec("pandera"):  # only workers import it, and each would fail alike
                 raise ModuleNotFoundError(name="pandera")
-            if not no_dagster:
+            if not no_dagster and not task:  # many tasks at once would lock up its database
                 from shardyard_assets.orchestration.jobs import build_through_dagster
 
-                run = partial(build_through_dagster, catalog=loaded.path, **run.keywords)
-        overrides = {"kind": engine and engine.value, "workers": workers}
+                run = partial(build_through_dagster, catalog=loaded.path, progress=progress)
         for dataset in datasets:
-            settings = dataset.engine.model_copy(update={k: v for k, v in overrides.items() if v})
-            reports.append(run(replace(dataset, engine=settings)))
-            _tell(reports[-1], quietly=as_json)
+            kind = dataset.engine.kind
+            if engine or (task and kind != "inline"):
+                kind = (engine or Engine.local).value
+            overrides = {"kind": kind, "workers": workers or dataset.engine.workers}
+            if kind == "local" != dataset.engine.kind:
+                overrides["workers"] = workers  # a cluster's count would swamp this machine
+            settings = dataset.engine.model_copy(update=overrides)
+            reports.append(run(replace(dataset, engine=settings, offline=offline)))
+            _tell(reports[-1], task, quietly=as_json)
     except UsageError:
         if as_json:
             _say_json(reports)
@@ -60,6 +81,15 @@ def build(
         raise typer.Exit(1)
 
 
+def _share(task: str) -> Only:
+    match = re.fullmatch(r"(\d+)/(\d+)", task)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(
+            f"--task {task} should be I/N, with I from 0 to N - 1, such as 0/4 to 3/4."
+        )
+    return lambda place, _: place % int(match[2]) == int(match[1])
+
+
 def _say_json(reports: list[BuildReport]) -> None:
     datasets = {}
     for report in reports:
@@ -67,16 +97,17 @@ def _say_json(reports: list[BuildReport]) -> None:
     say_json({"datasets": datasets})
 
 
-def _tell(report: BuildReport, *, quietly: bool) -> None:
+def _tell(report: BuildReport, task: str | None, *, quietly: bool) -> None:
     name = report.dataset
     for warning in report.warnings:
         complain(f"{name}: {warning}", "warning")
     if report.errors:
-        complain(f"{name} was not published. " + "\n".join(report.errors))
+        complain(f"{name} was not {'built' if task else 'published'}. " + "\n".join(report.errors))
     elif not quietly:
         state = "published" if report.changed else "is current" if report.published else "stored"
+        what = f"{name}, task {task}" if task else f"{name}@{report.version} {state}"
         rejected = f", {report.rejected:,} rejected" if report.rejected else ""
         say(
-            f"{name}@{report.version} {state}: {counted(report.samples, 'sample')}{rejected}; "
+            f"{what}: {counted(report.samples, 'sample')}{rejected}; "
             f"{counted(report.built, 'shard')} built, {report.reused:,} reused"
         )

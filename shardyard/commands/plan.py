@@ -6,9 +6,9 @@ import typer
 
 from shardyard.commands.options import AsJson, CatalogFile, Names
 from shardyard.terminal import complain, counted, say, say_json, terminal_progress
-from shardyard_assets.build import passed_over_note, preview_plan
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.plan import Plan
+from shardyard_assets.plan import Plan, passed_over_note
+from shardyard_assets.preview import preview_plan
 from shardyard_assets.unpacking import PendingError
 from shardyard_store.errors import SourceError, StoreError
 

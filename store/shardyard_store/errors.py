@@ -17,6 +17,10 @@ class SourceError(ShardyardError):
     """A source is missing, unreadable or not what its recipe needs."""
 
 
+class ChecksumError(SourceError):
+    """A source's file does not hold the content that was expected of it."""
+
+
 class StoreError(ShardyardError):
     """A store cannot be read or written, or holds something damaged."""
 

@@ -19,7 +19,7 @@ class Check(Frozen):
 
 class Split(Frozen):
     source: str
-    """Where the source lay when this was built. It is no part of the version."""
+    """Where the source lay, or the REF of the parent. It is no part of the version."""
     shards: list[Shard]
 
     @property

@@ -19,7 +19,10 @@ def has_ended(process: str) -> bool:
     except ProcessLookupError:
         return True
     except PermissionError:
-        pass
+        return False
+    # In a container with no init, nothing collects a dead orphan, and its id stays in use.
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
+        return status.read().rpartition(b")")[2].split()[0] == b"Z"
     return False
 
 

@@ -1,7 +1,7 @@
 """Reading a catalog into datasets that are ready to plan. No source is touched."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from shardyard_assets.catalog.schema import (
     CatalogSettings,
     CheckSettings,
     DatasetSettings,
+    SplitSettings,
     checked_name,
 )
 from shardyard_assets.catalog.tree import Branch
@@ -32,6 +33,10 @@ class Dataset:
     splits: tuple[SplitSource, ...]
     checks: CheckSettings
     engine: EngineSettings
+    parent: str | None = None
+    """The name of the dataset that it is made `from:`."""
+    offline: bool = False
+    """Whether to go by what was downloaded earlier, and ask no server."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class Catalog:
     """Why each entry that is wrong is wrong. The others can still be used."""
 
     def select(self, names: Sequence[str] = ()) -> list[Dataset]:
-        """The named datasets, or all of them."""
+        """The named datasets, or all of them, each after the one that it is made from."""
         known = [*self.datasets, *self.broken]
         if not known:
             raise UsageError(f"{self.path} lists no datasets. Add one: `shardyard init SOURCE`.")
@@ -64,22 +69,48 @@ def load_catalog(given: str | os.PathLike[str] | None = None) -> Catalog:
     entries = root.child("datasets")
     if not isinstance(entries.node, yaml.MappingNode) and entries.node and entries.node.value:
         raise entries.error("this should give each dataset's name, and its keys below that.")
-    datasets, broken = {}, {}
+    datasets: dict[str, Dataset] = {}
+    broken: dict[str, str] = {}
     taken: dict[str, str] = {}
-    for key, entry in entries.children().items():
-        name = str(key)
-        try:
+    branches = {str(key): entry for key, entry in entries.children().items()}
+
+    def load(name: str, below: tuple[str, ...] = ()) -> Dataset:
+        """Its parent is loaded first, so `datasets` ends in an order that can be built."""
+        entry = branches[name]
+
+        def parent(wanted: str) -> Dataset:
+            where = entry.child("from")
+            if wanted not in branches:
+                raise where.error(
+                    f"there is no dataset '{wanted}'. {nearest_hint(wanted, branches)}"
+                )
+            if wanted in (*below, name):
+                raise where.error(f"this makes a cycle: {' from '.join((*below, name, wanted))}.")
+            return load(wanted, (*below, name))
+
+        if name not in datasets:
             # Dagster's names have no '-', and some file systems ignore case.
             twin = taken.setdefault(name.lower().replace("-", "_"), name)
             if twin != name:
                 raise entry.error(f"this name is too much like '{twin}'. Rename one of them.")
-            datasets[name] = _load_dataset(name, entry, store, settings.engine)
+            datasets[name] = _load_dataset(name, entry, store, settings.engine, parent)
+        return datasets[name]
+
+    for name in branches:
+        try:
+            load(name)
         except UsageError as error:
             broken[name] = str(error)
     return Catalog(path, store, datasets, broken)
 
 
-def _load_dataset(name: str, entry: Branch, store: str, engine: EngineSettings) -> Dataset:
+def _load_dataset(
+    name: str,
+    entry: Branch,
+    store: str,
+    engine: EngineSettings,
+    load_parent: Callable[[str], Dataset],
+) -> Dataset:
     try:
         checked_name(name)
     except ValueError as error:
@@ -90,19 +121,38 @@ def _load_dataset(name: str, entry: Branch, store: str, engine: EngineSettings) 
         recipe_class = find_recipe(settings.recipe, base)
     except UsageError as error:
         raise entry.child("recipe").error(str(error)) from None
-    splits = []
-    for split, own in settings.splits.items():
-        source = own.source or settings.source
-        if source is None:
-            raise entry.error(f"the split '{split}' has no `source`.")
-        splits.append(SplitSource(split, source.replace("{split}", split), base))
+    parent = None
+    if settings.parent:
+        if not recipe_class.derives:
+            raise entry.child("from").error(f"the {settings.recipe} recipe needs a `source`.")
+        parent = load_parent(settings.parent.partition("@")[0])
+    engine = settings.engine or engine
     return Dataset(
         name=name,
         store=store,
         recipe_name=settings.recipe,
         recipe=recipe_class(entry.child("params").validate(recipe_class.Params), base),
         revision=settings.revision,
-        splits=tuple(splits),
+        splits=tuple(_splits(settings, entry, parent)),
+        parent=parent.name if parent else None,
         checks=settings.checks,
-        engine=settings.engine or engine,
+        engine=engine.model_copy(update={"folder": resolve_location(engine.folder, base)}),
     )
+
+
+def _splits(
+    settings: DatasetSettings, entry: Branch, parent: Dataset | None
+) -> Iterator[SplitSource]:
+    splits = settings.splits
+    if parent and "splits" not in settings.model_fields_set:
+        splits = {each.split: SplitSettings() for each in parent.splits}
+    for split, own in splits.items():
+        source = own.source or settings.source or ""
+        if source and parent:
+            raise entry.error("it has both `from` and a `source`. Keep one of them.")
+        if not source and not parent:
+            raise entry.error(f"the split '{split}' has no `source`.")
+        source = source.replace("{split}", split)
+        yield SplitSource(
+            split, source, entry.file.parent, settings.storage_options, settings.parent
+        )

@@ -33,6 +33,8 @@ class DatasetSettings(Settings):
     recipe: str
     source: Location | None = None
     splits: Annotated[dict[Name, SplitSettings], Field(min_length=1)] = {"train": SplitSettings()}
+    parent: Annotated[Location | None, Field(alias="from")] = None
+    storage_options: dict[str, Any] = {}
     params: dict[str, Any] = {}
     checks: CheckSettings = CheckSettings()
     revision: int | str = 0

@@ -14,6 +14,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from shardyard_assets.remote.files import without_secrets
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.locate import expand_variables
 
@@ -41,7 +42,7 @@ class Branch:
         return f"{self.file}, line {self.line}{inside}"
 
     def error(self, problem: str) -> UsageError:
-        return UsageError(f"{self.where}: {problem}")
+        return UsageError(f"{self.where}: {without_secrets(problem)}")
 
     def children(self) -> dict[str | int, "Branch"]:
         if len(self.keys) > _MAX_DEPTH:
@@ -115,7 +116,7 @@ class Branch:
             hint = nearest_hint(str(given), re.findall(r"'(.*?)'", problem["ctx"]["expected"]))
             return branch.error(f"{given!r} is not allowed here. {hint}")
         if kind in ("model_type", "dict_type"):
-            return branch.error(f"this should be a block of `key: value` lines, not {given!r}.")
+            return branch.error("this should be a block of `key: value` lines.")
         cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         shown = "this" if isinstance(given, dict) else repr(given)
         return branch.error(f"{shown} is not allowed: {cause}.")

@@ -35,6 +35,7 @@ def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefiniti
             dg.AssetSpec(
                 names.raw,
                 description="The source's files for each shard, with their checksums.",
+                deps=[Names(dataset.parent).release] if dataset.parent else [],
                 partitions_def=partitions,
                 skippable=True,
             ),

@@ -22,7 +22,7 @@ from shardyard_assets.orchestration.names import (
 from shardyard_assets.publish import Candidate
 from shardyard_assets.release_checks import describe_reject
 from shardyard_assets.shard_checks import ReadBackError, SchemaError
-from shardyard_store.errors import SourceError
+from shardyard_store.errors import ChecksumError, SourceError
 from shardyard_store.hashing import hash_json
 from shardyard_store.manifest import Check
 from shardyard_store.shards import ShardRecord
@@ -59,8 +59,9 @@ class Reporter:
 
     def raw(self, result: ShardResult) -> Iterator[Event]:
         asset, part, failure = self._names.raw, result.part, result.failure
-        if failure and failure.error is SourceError:
-            yield from self._checks(asset, part.id, [_failed("checksum_matches", failure.message)])
+        if failure and failure.error and issubclass(failure.error, SourceError):
+            name = "checksum_matches" if failure.error is ChecksumError else "complete"
+            yield from self._checks(asset, part.id, [_failed(name, failure.message)])
             return
         content = result.record.made_from["content"] if result.record else _content(part)
         if asset in self._assets:

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 
 import dagster as dg
 
-from shardyard_assets.build import Build, BuildReport, ShardResult
+from shardyard_assets.build import Build, BuildReport
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.orchestration.instance import claim_run
 from shardyard_assets.orchestration.names import PENDING, Names
@@ -24,21 +24,25 @@ def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Iterato
         dataset = load()
         names, assets = Names(dataset.name), context.selected_asset_keys
         keys = set(context.partition_keys)
-        build = Build(dataset, LineProgress(context.log.info), None if PENDING in keys else keys)
+        build = Build(
+            dataset, LineProgress(context.log.info), lambda _, key: key in keys or PENDING in keys
+        )
         add_partitions(context.instance, names, [shard.part.id for shard in build.plan.shards])
         if gone := keys - {shard.part.id for shard in build.selected} - {PENDING}:
             context.log.warning(f"The source no longer makes these shards: {sorted(gone)}")
         reporter = Reporter(context.instance, dataset, assets)
         if names.shards in assets:
-            if failures := (yield from _report_shards(build, reporter, context.log, ())):
-                raise dg.Failure("\n".join(failures[:20]))
+            failures = yield from _report_shards(build, reporter, context.log, ())
         else:
+            failures = []
             checked = {key.asset_key for key in context.selected_asset_check_keys}
-            for part in build.hashed_parts():
-                result = ShardResult(part, build.records.get(part.id))
+            for result in build.raw():
                 yield from reporter.raw(result)
+                failures += [result.failure.message] if result.failure else []
                 if names.shards in checked:
                     yield from reporter.shard(result, rejects_block=build.rejects_block_release())
+        if failures:
+            raise dg.Failure("\n".join(failures[:20]))
         if PENDING in keys:
             # A backfill goes on to the release only once the partitions it asked for are there.
             yield from (dg.AssetMaterialization(asset, partition=PENDING) for asset in assets)
@@ -50,6 +54,10 @@ def materialise_release(context: dg.AssetExecutionContext, load: Load) -> Iterat
         build = Build(dataset, LineProgress(context.log.info), may_fetch=False)
         ids = [shard.part.id for shard in build.plan.shards]
         add_partitions(context.instance, Names(dataset.name), ids)
+        if dataset.parent and "dagster/backfill" in context.run.tags:
+            # The backfill chose its partitions before the parent's new release made others.
+            reporter = Reporter(context.instance, dataset, None)
+            yield from _report_shards(build, reporter, context.log, set(build.records))
         candidate = build.check()
         report = build.release(candidate) if context.selected_asset_keys else None
         yield from Reporter(context.instance, dataset, None).release(candidate, report)

@@ -45,6 +45,8 @@ class Recipe(ABC, Generic[P]):
     Params: ClassVar[type[Params]] = Params
     revision: ClassVar[int] = 1
     """Raise it when the same inputs and parameters would give other shards."""
+    derives: ClassVar[bool] = False
+    """Whether `from:` may stand in place of a source; see `SourceAccess.parent_shards`."""
     unit: ClassVar[str] = "files"
     """What one input is, for progress."""
 

@@ -1,0 +1,38 @@
+"""Downloading a dataset's sources, without building anything."""
+
+from dataclasses import dataclass
+
+from shardyard_assets.catalog import Dataset
+from shardyard_assets.layout import lay_out
+from shardyard_assets.progress import Progress
+from shardyard_assets.release_checks import listed
+from shardyard_assets.source_access import SourceAccess
+from shardyard_store.errors import SourceError, StoreError
+from shardyard_store.store import Store
+
+
+@dataclass(frozen=True)
+class FetchReport:
+    files: int = 0
+    bytes: int = 0
+    failed: int = 0
+    error: str = ""
+
+
+def fetch_dataset(dataset: Dataset, progress: Progress) -> FetchReport:
+    try:
+        store = Store(dataset.store)
+        store.prepare_to_write()
+        access = SourceAccess(store.dataset(dataset.name), progress, may_fetch=True)
+        parts = lay_out(dataset, access).parts
+        inputs = access.with_digests([each for part in parts for each in part.inputs])
+        access.downloads.fetch([each.remote for each in inputs if each.remote])
+        access.cache.save()
+    except (SourceError, StoreError) as error:
+        return FetchReport(failed=1, error=str(error))
+    sizes = access.downloads.new_sizes
+    causes = list(map(str, access.downloads.failures.values()))
+    error_text = (
+        f"{len(causes):,} of {len(inputs):,} downloads failed.{listed(causes)}" if causes else ""
+    )
+    return FetchReport(len(sizes), sum(sizes), len(causes), error_text)

@@ -1,0 +1,30 @@
+"""Looking at a dataset without building or downloading anything."""
+
+from contextlib import suppress
+
+from shardyard_assets.catalog import Dataset
+from shardyard_assets.layout import lay_out
+from shardyard_assets.plan import Plan, make_plan
+from shardyard_assets.progress import Progress
+from shardyard_assets.source_access import SourceAccess
+from shardyard_store.errors import StoreError
+from shardyard_store.store import Store
+
+
+def preview_plan(dataset: Dataset, progress: Progress) -> Plan:
+    """Plan without building. It makes no store, and needs no right to write to one."""
+    stored = Store(dataset.store).dataset(dataset.name)
+    access = SourceAccess(stored, progress, may_fetch=False)
+    plan = make_plan(dataset, stored, access)
+    if stored.built_ids():
+        with suppress(StoreError):
+            access.cache.save()
+    return plan
+
+
+def shard_ids(dataset: Dataset) -> list[str]:
+    """The ids of the shards that the source makes now. No sample is read."""
+    access = SourceAccess(
+        Store(dataset.store).dataset(dataset.name), Progress(), may_fetch=False, network="list"
+    )
+    return [part.id for part in lay_out(dataset, access).parts]

@@ -1,0 +1,1 @@
+"""Sources at URLs: listing them, and downloading each file once."""

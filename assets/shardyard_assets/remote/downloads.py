@@ -1,0 +1,163 @@
+"""A store's downloads. Each is kept once, by content, whichever datasets and URLs name it."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+from shardyard_assets.inputs import SourceFile
+from shardyard_assets.progress import Advance, Progress
+from shardyard_assets.remote.files import DeniedError, PassingError, RemoteFile
+from shardyard_assets.remote.retries import with_retries
+from shardyard_assets.remote.transfer import Transfer
+from shardyard_assets.source_cache import SourceCache
+from shardyard_store.documents import DamagedError, Document
+from shardyard_store.errors import SourceError
+from shardyard_store.folder import Folder
+
+_THREADS = 8
+
+
+class _Note(Document):
+    """What a URL held when it was last downloaded."""
+
+    stamp: str
+    sha256: str
+
+
+class Downloads:
+    def __init__(
+        self, folder: Folder, cache: SourceCache, progress: Progress, *, may_probe: bool
+    ) -> None:
+        self._may_probe = may_probe
+        self._folder = folder
+        self._cache = cache
+        self._progress = progress
+        self._probed: dict[str, tuple[str, int | None]] = {}
+        self._stop = threading.Event()
+        self.failures: dict[str, SourceError] = {}
+        """By identity."""
+        self.new_sizes: list[int] = []
+
+    def probe(self, files: Sequence[RemoteFile]) -> None:
+        """Ask the servers whether the files have changed. One with a checksum cannot have."""
+
+        def ask(file: RemoteFile, advance: Advance) -> None:
+            if file.transport and self._may_probe:
+                self._probed[file.identity] = with_retries(file.transport.probe, self._stop)
+            advance(1)
+
+        asked = [f for f in files if not f.checksum and f.identity not in self._probed]
+        self._each(asked, ask, "asking the server", len(asked), "files")
+
+    def digest(self, file: RemoteFile) -> str:
+        """The SHA-256 of what the URL holds, or nothing if only a download would tell."""
+        if file.checksum.startswith("sha256:"):
+            return file.checksum.partition(":")[2]
+        with suppress(DamagedError):
+            if data := self._folder.read(_note_name(file)):
+                note = _Note.from_bytes(data, self._folder.path(_note_name(file)))
+                stamp, _ = self._probed.get(file.identity, (note.stamp, None))
+                if stamp == note.stamp and file.identity not in self.failures:
+                    return note.sha256
+        return ""
+
+    def local(self, digest: str) -> SourceFile | None:
+        with suppress(OSError):
+            return SourceFile.at(self._folder.path(_file_name(digest))) if digest else None
+        return None
+
+    def fetch(self, files: Sequence[RemoteFile]) -> None:
+        """Download those that are not here whole. One failure stops no other download."""
+        self.probe(files)
+        digests = {file.identity: self.digest(file) for file in files}
+        here = {name: self.local(digest) for name, digest in digests.items()}
+        self._cache.hash_all(filter(None, here.values()))
+        wanted = [
+            replace(file, size=self._probed.get(file.identity, ("", file.size))[1])
+            for file in files
+            if not (local := here[file.identity])
+            or self._cache.known(local) != digests[file.identity]
+        ]
+        sizes = [file.size for file in wanted]
+        total = None if None in sizes else sum(filter(None, sizes))
+        self._each(wanted, self._download, "downloading", total, "bytes")
+
+    def fetched(self, file: RemoteFile) -> tuple[str, SourceFile]:
+        """A file's hash and its local copy, after `fetch`."""
+        self.raise_if_failed(file)
+        digest = self.digest(file)
+        if (local := self.local(digest)) is None:
+            raise SourceError(f"{file.shown} changed during the build. Run the build again.")
+        return digest, local
+
+    def raise_if_failed(self, file: RemoteFile) -> None:
+        if file.identity in self.failures:
+            raise self.failures[file.identity]
+
+    def _download(self, file: RemoteFile, advance: Advance) -> None:
+        if file.transport is None:
+            raise SourceError(
+                f"{file.shown} is not downloaded. Run `shardyard fetch` where there is a network."
+            )
+        with self._folder.explained("write to"):
+            partial = self._folder.path("downloads/partial")
+            draft, sha256 = Transfer(file, file.transport, partial, self._stop).run(advance)
+            known = self.local(sha256)
+            if known and self._cache.known(known) == sha256:
+                draft.unlink()  # a worker may be reading the one that is there
+            else:
+                self._folder.adopt(draft, _file_name(sha256))
+            local = SourceFile.at(self._folder.path(_file_name(sha256)))
+        self._cache.learn(local, sha256)
+        self.new_sizes.append(local.size)
+        stamp, _ = self._probed.get(file.identity, ("", None))
+        self._folder.write(_note_name(file), _Note(stamp=stamp, sha256=sha256).to_bytes())
+
+    def _each(
+        self,
+        files: Sequence[RemoteFile],
+        work: Callable[[RemoteFile, Advance], None],
+        title: str,
+        total: int | None,
+        unit: str,
+    ) -> None:
+        waiting = {file.identity: file for file in files if file.identity not in self.failures}
+        if not waiting:
+            return
+        in_a_row: list[str] = []
+
+        def guarded(file: RemoteFile, advance: Advance) -> None:
+            # A server that is down or wants a token would otherwise be asked thousands of times.
+            if len(failed := in_a_row.copy()) >= _THREADS:
+                first = failed[0]
+                self.failures[file.identity] = SourceError(
+                    f"It was not tried, as others failed: {first}"
+                )
+                return
+            try:
+                work(file, advance)
+                in_a_row.clear()
+            except SourceError as error:
+                self.failures[file.identity] = error
+                if isinstance(error, DeniedError | PassingError):
+                    in_a_row.append(str(error))
+
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            with self._progress.stage(title, total, unit) as advance:
+                list(pool.map(lambda file: guarded(file, advance), waiting.values()))
+        except BaseException:
+            self._stop.set()
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _file_name(digest: str) -> str:
+    return f"downloads/files/{digest[:2]}/{digest}"
+
+
+def _note_name(file: RemoteFile) -> str:
+    return f"downloads/notes/{file.identity[:2]}/{file.identity}.json"

@@ -1,0 +1,30 @@
+"""`shardyard fetch`"""
+
+import typer
+from rich.filesize import decimal
+
+from shardyard.commands.options import AsJson, CatalogFile, Names
+from shardyard.terminal import complain, counted, say, say_json, terminal_progress
+from shardyard_assets.catalog import load_catalog
+from shardyard_assets.fetch import fetch_dataset
+
+
+def fetch(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
+    """Only download, so that `build --offline` needs no network."""
+    found = {}
+    for dataset in load_catalog(catalog).select(names or ()):
+        report = fetch_dataset(dataset, terminal_progress())
+        found[dataset.name] = {
+            "files": report.files,
+            "bytes": report.bytes,
+            "failed": report.failed,
+        }
+        if report.error:
+            complain(f"{dataset.name}: {report.error}")
+        elif not as_json:
+            done = f"downloaded {counted(report.files, 'file')}, {decimal(report.bytes)}"
+            say(f"{dataset.name}: {done if report.files else 'nothing to download'}")
+    if as_json:
+        say_json({"datasets": found})
+    if any(each["failed"] for each in found.values()):
+        raise typer.Exit(1)

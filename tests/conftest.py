@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.loopback import sitecustomize
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -19,6 +21,8 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
     DAGSTER_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    PYTHONPATH=str(Path(sitecustomize.__file__).parent),
+    HF_ENDPOINT="http://127.0.0.1:9",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",

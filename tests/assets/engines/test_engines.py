@@ -1,0 +1,178 @@
+"""What every engine promises, on real processes, a real Slurm and a real Dask cluster."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from shardyard_assets.engines import EngineSettings
+from shardyard_assets.engines.slurm import sbatch_options
+from tests.assets.counting import on_sample, set_words, write_tars
+from tests.helpers import Project, free_port, is_running, wait_for
+
+DIE = "print('last words', flush=True); os.kill(os.getpid(), signal.SIGKILL)"
+STALL = "time.sleep(300)"
+
+
+@pytest.fixture
+def slurm():
+    if not os.environ.get("SHARDYARD_TEST_SLURM"):
+        pytest.skip("there is no Slurm for tests; .ci/with-slurm starts one")
+    return {"kind": "slurm", "partition": "debug", "time": "10m", "workers": 2}
+
+
+@pytest.fixture
+def dask(tmp_path):
+    address = f"tcp://127.0.0.1:{(port := free_port())}"
+    quiet = ["--no-dashboard", "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+    commands = (
+        ["dask_scheduler", "--port", str(port), *quiet],
+        ["dask_worker", address, "--nthreads", "2", "--no-nanny", *quiet],
+    )
+    with open(tmp_path / "dask.log", "w") as log:
+        servers = [
+            subprocess.Popen(
+                [sys.executable, "-m", f"distributed.cli.{name}", *rest], stderr=log, cwd=tmp_path
+            )
+            for name, *rest in commands
+        ]
+    yield {"kind": "dask", "address": address}
+    for server in reversed(servers):
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def local():
+    return {"kind": "local", "workers": 2}
+
+
+@pytest.fixture
+def dask_local():
+    return {"kind": "dask", "workers": 2}
+
+
+@pytest.fixture(params=["local", "slurm", "dask", "dask_local"])
+def engine(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def version(tmp_path_factory):
+    project = set_words(Project(tmp_path_factory.mktemp("inline")))
+    write_tars(project.data, 4)
+    return project.build()["version"]
+
+
+def words(project, engine):
+    write_tars(project.data, 4)
+    return set_words(project, engine=engine)
+
+
+def build(project, *options):
+    process = project.spawn("build", "--json", "--no-dagster", *options)
+    out, err = process.communicate()
+    return process.returncode, json.loads(out)["datasets"].get("words"), err
+
+
+def test_a_killed_task_is_named_and_only_its_shard_is_redone(project, engine, version):
+    ids = list(words(project, engine).stale())
+    order = on_sample(project, "3a", DIE)
+    status, report, err = build(project)
+    assert (status, report["built"], report["failed"], report["published"]) == (1, 3, 1, False), err
+    assert re.search(
+        rf"{ids[3]}: Its (worker was killed|Slurm task \d+_1 failed or was killed)", err
+    )
+    assert "last words" in err
+    assert "Traceback" not in err
+    order.unlink()
+    status, report, err = build(project)
+    assert (status, report["built"], report["reused"], report["version"]) == (0, 1, 3, version), err
+    assert not list(project.store.rglob("*.pkl"))
+
+
+def test_cancelling_a_build_ends_its_work(project, engine):
+    on_sample(words(project, engine), "0a", STALL)
+    process = project.spawn("build", "--no-dagster")
+    [started] = wait_for(lambda: list(project.root.glob("started-*")))
+    worker = psutil.Process(int(started.name.removeprefix("started-")))
+    listening = [c for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]
+    process.send_signal(signal.SIGTERM)
+    _, err = process.communicate(timeout=100)
+    wait_for(lambda: not is_running(worker), 30)
+    assert process.returncode == 130
+    assert "Traceback" not in err
+    assert {connection.laddr.ip for connection in listening} <= {"127.0.0.1"}
+
+
+def test_a_stalled_worker_is_ended_and_the_others_finish(project):
+    on_sample(words(project, {"workers": 2, "time": "15s"}), "1a", STALL)
+    status, report, err = build(project)
+    assert (status, report["built"], report["failed"]) == (1, 3, 1)
+    assert "ran past the engine's `time` of 15 s" in err
+
+
+def test_slurm_gets_the_catalogs_options_and_a_traceback_comes_back(project, slurm):
+    setup = [f"scontrol show job $SLURM_JOB_ID > {project.root}/job-$SLURM_ARRAY_TASK_ID"]
+    options = {
+        "cpus": 2,
+        "memory": "1G",
+        "max_parallel": 1,
+        "setup": setup,
+        "extra": {"comment": "a b"},
+    }
+    on_sample(words(project, slurm | options), "2a", "raise SystemExit('no luck')")
+    status, _, err = build(project)
+    assert status == 1
+    assert "no luck" in err
+    assert "counter.py" in err
+    job = (project.root / "job-0").read_text()
+    for wanted in ("Partition=debug", "TimeLimit=00:10:00", "CPUs/Task=2", "MinMemoryNode=1G"):
+        assert wanted in job
+    assert "ArrayTaskThrottle=1" in job
+    assert "Comment=a b" in job
+
+
+def test_slurm_refusals_and_a_failed_setup_are_explained(project, slurm):
+    status, _, err = build(words(project, slurm | {"partition": "nowhere"}))
+    assert (status, err.count("\n")) == (2, 1)
+    assert "nowhere" in err
+    status, report, err = build(words(project, slurm | {"setup": "no_such_command"}))
+    assert (status, report["failed"]) == (1, 4)
+    assert "no_such_command: command not found" in err
+
+
+def test_options_that_a_test_cluster_cannot_grant():
+    options = sbatch_options(
+        EngineSettings(gpus="a100:2", account="lab", memory="16 GiB", time="90s")
+    )
+    assert [options[k] for k in ("gres", "account", "mem", "time")] == [
+        "gpu:a100:2",
+        "lab",
+        "16G",
+        2,
+    ]
+
+
+def test_an_absent_dask_scheduler_is_named(project, monkeypatch):
+    monkeypatch.setattr("shardyard_assets.engines.dask._CONNECT_SECONDS", 1)
+    address = f"tcp://127.0.0.1:{free_port()}"
+    result = words(project, {"kind": "dask", "address": address}).run("build", "--no-dagster")
+    assert result.status == 1
+    assert f"No Dask scheduler answers at {address}" in result.err
+
+
+def test_tasks_share_the_shards_and_a_plain_build_publishes(project, version):
+    words(project, {"kind": "slurm"})
+    assert [project.build("--task", f"{task}/3")["built"] for task in (2, 0, 0)] == [1, 2, 0]
+    assert build(project, "--task", "1/3")[1]["built"] == 1
+    assert project.run("status", "--json").json["words"]["version"] is None
+    status, report, _ = build(project)
+    assert (status, report["built"], report["version"]) == (0, 0, version)
+    for wrong in ("3/3", "1", "0/0"):
+        assert project.try_build("--task", wrong).status == 2

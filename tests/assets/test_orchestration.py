@@ -1,0 +1,176 @@
+"""The assets, checks and job, on a real Dagster instance."""
+
+import subprocess
+import sys
+
+import dagster as dg
+import pytest
+
+from shardyard.definitions import load_definitions
+from shardyard_assets.orchestration import internals
+from shardyard_assets.orchestration.instance import open_instance
+from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS
+from shardyard_assets.orchestration.reporting import as_markdown
+from tests.helpers import write_image
+
+RAW, SHARDS, RELEASE = (dg.AssetKey(["pets", name]) for name in ("raw", "shards", "release"))
+
+
+@pytest.fixture
+def instance(project):
+    with open_instance(project.catalog) as opened:
+        yield opened
+
+
+def build(project):
+    return project.run("build", "--json", "--engine", "inline")
+
+
+def materialise(project, instance, selection, keys=None):
+    """As a backfill does: one run over a range of partitions."""
+    tags = {}
+    if keys:
+        instance.add_dynamic_partitions("pets_shards", keys)
+        tags = {
+            "dagster/asset_partition_range_start": keys[0],
+            "dagster/asset_partition_range_end": keys[-1],
+        }
+    assets = load_definitions(project.catalog).assets
+    return dg.materialize(
+        assets, selection=selection, instance=instance, tags=tags, raise_on_error=False
+    )
+
+
+def materialised(instance, run_id, asset):
+    records = instance.fetch_materializations(asset, limit=1000).records
+    return [each.asset_materialization for each in records if each.run_id == run_id]
+
+
+def failed_checks(result):
+    return {
+        (e.check_name, e.partition) for e in result.get_asset_check_evaluations() if not e.passed
+    }
+
+
+def test_the_graph(project):
+    graph = load_definitions(project.with_pets().catalog).resolve_asset_graph()
+    found = {
+        node.key: (node.group_name, node.is_partitioned, node.parent_keys, len(node.check_keys))
+        for node in graph.asset_nodes
+    }
+    assert found == {
+        RAW: ("pets", True, set(), 2),
+        SHARDS: ("pets", True, {RAW}, 3),
+        RELEASE: ("pets", False, {SHARDS}, 6),
+    }
+
+
+def test_a_build_reports_what_changed_and_a_lost_history_is_filled_again(project, instance):
+    first = build(project.with_pets(each=6)).json["pets"]
+    ids = {shard.id for shard in project.release().split("train").shards}
+    assert set(instance.get_dynamic_partitions("pets_shards")) == ids
+    assert set(internals.green_partitions(instance, SHARDS, SHARD_CHECKS)) == ids
+    assert set(internals.green_partitions(instance, RAW, RAW_CHECKS)) == ids
+    [run] = instance.get_runs()
+    [release] = materialised(instance, run.run_id, RELEASE)
+    assert (run.job_name, run.is_success) == ("build_pets", True)
+    assert release.tags["dagster/data_version"] == first["version"]
+    shards = materialised(instance, run.run_id, SHARDS)
+    assert sum(each.metadata["dagster/partition_row_count"].value for each in shards) == 12
+    assert len({each.tags["dagster/data_version"] for each in shards}) == len(ids)
+
+    (project.data / "train/cat/000.jpg").unlink()
+    second = build(project).json["pets"]
+    ids = {shard.id for shard in project.release().split("train").shards}
+    assert set(instance.get_dynamic_partitions("pets_shards")) == ids
+    assert (
+        len(materialised(instance, instance.get_runs()[0].run_id, SHARDS)) == second["built"] == 1
+    )
+
+    instance.wipe_assets([RAW, SHARDS, RELEASE])
+    assert build(project).json["pets"]["built"] == 0
+    assert len(materialised(instance, instance.get_runs()[0].run_id, SHARDS)) == len(ids)
+
+
+def test_nothing_is_unsynced_after_a_build_until_the_catalog_changes(project, instance):
+    from dagster._core.definitions.data_version import CachingStaleStatusResolver
+    from dagster._core.definitions.partitions.context import partition_loading_context
+    from dagster._core.loader import LoadingContextForTest
+
+    def statuses():
+        graph = load_definitions(project.catalog).resolve_asset_graph()
+        resolver = CachingStaleStatusResolver(instance, graph, LoadingContextForTest(instance))
+        key = instance.get_dynamic_partitions("pets_shards")[0]
+        with partition_loading_context(dynamic_partitions_store=instance):
+            return [resolver.get_status(SHARDS, key).name, resolver.get_status(RELEASE).name]
+
+    build(project.with_pets(each=2))
+    assert statuses() == ["FRESH", "FRESH"]
+    project.set_pets(revision=2)
+    assert statuses() == ["STALE", "STALE"]
+
+
+def test_one_broken_image_fails_its_partition_alone_and_gates_the_release(project, instance):
+    project.with_pets(each=6, engine={"kind": "inline"})
+    broken = project.data / "train/dog/004.jpg"
+    broken.write_bytes(broken.read_bytes()[:700])
+    keys = list(project.stale())
+    result = materialise(project, instance, [RAW, SHARDS], keys)
+    [(check, partition)] = failed_checks(result)
+    assert (result.success, check) == (False, "samples_accepted")
+    assert instance.get_materialized_partitions(SHARDS) == set(keys) - {partition}
+
+    result = materialise(project, instance, [RELEASE])
+    assert (result.success, failed_checks(result)) == (False, {("rejects_within_budget", None)})
+    assert instance.get_latest_materialization_event(RELEASE) is None
+
+    write_image(broken)
+    assert build(project).status == 0
+    assert set(internals.green_partitions(instance, SHARDS, SHARD_CHECKS)) == set(keys)
+
+
+def test_raw_alone_and_checks_alone_build_and_publish_nothing(project, instance):
+    keys = list(project.with_pets(each=6, engine={"kind": "inline"}).stale())
+    assert materialise(project, instance, [RAW], keys).success
+    assert instance.get_materialized_partitions(RAW) == set(keys)
+    assert list(project.stale()) == keys
+    assert materialise(project, instance, [SHARDS], keys[:1]).success
+    assert failed_checks(materialise(project, instance, [RELEASE])) == {
+        ("all_shards_present", None)
+    }
+    assert materialise(project, instance, [SHARDS], keys).success
+    result = materialise(project, instance, dg.AssetSelection.checks_for_assets(RELEASE))
+    assert [each.passed for each in result.get_asset_check_evaluations()] == [True] * 6
+    assert project.run("status", "--json").json["pets"]["version"] is None
+    assert materialise(project, instance, [RELEASE]).success
+    assert len(project.samples()) == 12
+
+
+def test_a_failed_build_gives_one_message_and_a_failed_run(project, instance):
+    project.set_pets()
+    result = build(project)
+    assert (result.status, result.err.count("\n")) == (1, 1)
+    assert result.json["pets"]["published"] is False
+    assert instance.get_runs()[0].is_failure
+
+
+def test_a_killed_run_is_marked_as_failed(project, instance):
+    script = "from shardyard_store.processes import this_process; print(this_process())"
+    ended = subprocess.check_output([sys.executable, "-c", script], text=True).strip()
+    job = load_definitions(project.with_pets().catalog).resolve_job_def("build_pets")
+    started = dg.DagsterRunStatus.STARTED
+    dead, elsewhere = (
+        instance.create_run_for_job(job, status=started, tags={"shardyard/process": process})
+        for process in (ended, "another-host.1")
+    )
+    with open_instance(project.catalog):
+        assert instance.get_run_by_id(dead.run_id).is_failure
+        assert instance.get_run_by_id(elsewhere.run_id).status == started
+
+
+def test_file_names_stay_text_in_markdown():
+    from markdown_it import MarkdownIt
+
+    name = "![x](y) <img src=z> *a* _b_ `c`"
+    [paragraph] = [token for token in MarkdownIt().parse(as_markdown(name)) if token.children]
+    assert [(token.type, token.content) for token in paragraph.children] == [("text", name)]

@@ -3,6 +3,7 @@
 Shards are drafted out of sight, and a split is replaced only once all of them are whole.
 """
 
+import errno
 import os
 import shutil
 import uuid
@@ -13,14 +14,14 @@ from itertools import count
 from pathlib import Path
 
 from shardyard_assets.files import read_text, visible
-from shardyard_assets.sources.class_names import CLASSES_FILE, COUNT_FILE, TEMPLATES_FILE
+from shardyard_assets.sources.class_names import CLASSES_FILE, COUNT_FILE, TEMPLATES_FILE, TYPE_FILE
 from shardyard_store.errors import StoreError, UsageError
 from shardyard_store.formats.captions import one_line
 from shardyard_store.processes import has_ended, this_process
 
-TYPE_FILE = "dataset_type.txt"
 _DRAFTS = ".shardyard-draft."
 _CONSUMERS_WORKERS = 4
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ def drafting(root: Path, splits: Collection[str]) -> Iterator[Layout]:
         yield Layout(root, splits, drafts)
     except OSError as error:
         named = error.filename2 or error.filename
-        if not error.errno or (named and not _touches(Path(named), root)):
+        if not (_touches(Path(named), root) if named else error.errno in _NO_ROOM):
             raise  # it comes from the caller's own work
         raise StoreError(
             f"Cannot write to {root}: {error.strerror}. Free some space or get access to it, or "

@@ -158,11 +158,11 @@ def test_real_cifar(project, real_data):
     root = init_and_build(project, real_data / "cifar10")
     classes = sorted(path.name for path in (root / "train").iterdir())
     for split, count in (("train", 500), ("test", 200)):
-        items = loaded(project, split)
-        assert len(items) == len(labels(project, split)) == count
+        items, names = loaded(project, split), labels(project, split)
+        assert len(items) == len(names) == count
         for key, item in items.items():
             assert np.array_equal(as_array(item), pixels(root / split / f"{key}.jpg"))
-            assert classes[item["label"]] == labels(project, split)[key] == key.partition("/")[0]
+            assert classes[item["label"]] == names[key] == key.partition("/")[0]
 
 
 def test_real_coco(project, real_data):

@@ -1,5 +1,6 @@
 """Zips and tars of any other form. They are unpacked into the store, once for each content."""
 
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from shardyard_assets.sources import extraction, tars
 from shardyard_assets.sources.request import Request
 from shardyard_assets.sources.splits import usual_split
 from shardyard_store.errors import SourceError
+from shardyard_store.formats.tar_scan import compression, scan_tar
 
 
 def are_webdataset(request: Request) -> bool:
@@ -17,7 +19,12 @@ def are_webdataset(request: Request) -> bool:
         return False
 
     def look() -> bool:
-        names = [each.name for each in extraction.members(first, extraction.Budget(request))]
+        try:
+            names = [each.name for each in extraction.members(first, extraction.Budget(request))]
+        except SourceError as error:
+            if isinstance(error.__cause__, tarfile.TarError) and not compression(first):
+                scan_tar(first)  # it names the key and the member at which the tar breaks off
+            raise
         return tars.holds_samples(names, alone=alone)
 
     return bool(request.parsed(first, look, "is webdataset", 1, alone))

@@ -15,6 +15,7 @@ from shardyard_store.errors import SourceError
 
 CLASSES_FILE = "classnames.txt"
 TEMPLATES_FILE = "zeroshot_classification_templates.txt"
+TYPE_FILE = "dataset_type.txt"
 COUNT_FILE = "nshards.txt"
 
 
@@ -62,7 +63,9 @@ def with_names_beside(listing: Listing, folder: Path, cache: SourceCache) -> Lis
 
 
 def _class_names(path: Path) -> list[str]:
-    names = [unicodedata.normalize("NFC", line.strip()) for line in read_lines(path)]
+    names = [
+        unicodedata.normalize("NFC", line.replace("\xa0", " ").strip()) for line in read_lines(path)
+    ]
     while names and not names[-1]:
         names.pop()
     if not names:

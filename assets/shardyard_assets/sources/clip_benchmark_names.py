@@ -18,4 +18,6 @@ def _make(request: Request) -> Any:
 
     name = request.source.source.removeprefix("clip_benchmark:")
     root = request.located(request.options.dataset_root)
-    return build_dataset(name, root=str(root), split=request.split, download=True)
+    return build_dataset(
+        name, root=str(root), split=request.split, download=not request.access.offline
+    )

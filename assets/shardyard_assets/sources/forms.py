@@ -26,6 +26,7 @@ from shardyard_assets.sources.class_names import (
     CLASSES_FILE,
     COUNT_FILE,
     TEMPLATES_FILE,
+    TYPE_FILE,
     with_names_beside,
 )
 from shardyard_assets.sources.request import Request
@@ -47,7 +48,7 @@ _BY_KIND: dict[str, Form] = {
     "table": arrow_files.list_samples,
     "tar": tars.list_samples,
 }
-_OF_THE_LAYOUT = (CLASSES_FILE, TEMPLATES_FILE, COUNT_FILE)
+_OF_THE_LAYOUT = (CLASSES_FILE, TEMPLATES_FILE, TYPE_FILE, COUNT_FILE)
 
 
 def python_form(source: str) -> Form | None:
@@ -108,7 +109,8 @@ def _list_folder(request: Request) -> Listing:
     paths = found[choose_split(request.split, found, root)]
     inner = request.narrowed(root if paths[0].is_relative_to(root) else paths[0].parent, paths)
     listing = list_files(inner)
-    if len(found) > 1 or paths[0].is_dir() or is_saved_dataset(root) or inner.root != root:
+    is_shared = len(found) > 1 or listing.facts.get("has_other_splits") or inner.root != root
+    if is_shared or paths[0].is_dir() or is_saved_dataset(root):
         return listing
     # Files that the folder holds and nothing names must not go missing unseen.
     used = {each.file.path for each in listing.inputs if each.file} | set(map(str, paths))

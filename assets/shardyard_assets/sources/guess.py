@@ -10,6 +10,7 @@ from shardyard_assets.files import is_image
 from shardyard_assets.inputs import SplitSource
 from shardyard_assets.patterns import match_local
 from shardyard_assets.progress import Progress
+from shardyard_assets.recipes.posteriors.guess import MOTION_LINES, dump_splits, motion_splits
 from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.sources import archives, contents, extraction, forms, karpathy, listings
 from shardyard_assets.sources.columns import UnclearColumn
@@ -27,10 +28,16 @@ class Guess:
     recipe: str
     splits: dict[str, Path]
     """Each split's source."""
+    to_fill_in: tuple[str, ...] = ()
+    """Lines of the entry, as comments, that only the user can settle."""
 
 
 def guess_source(path: Path) -> Guess:
     """`path` may be a pattern. Nothing is unpacked, and no image is read."""
+    if splits := motion_splits(path):
+        return Guess("posteriors", _named(splits), MOTION_LINES)
+    if splits := dump_splits(path):
+        return Guess("posteriors", _named(splits))
     with TemporaryDirectory() as scratch:
         access = SourceAccess(Store(scratch).dataset("guess"), Progress(), may_fetch=False)
         # Which column is the label does not matter yet, and a build will ask if it is unclear.

@@ -15,15 +15,16 @@ _FLICKR_FOLDERS = ("flickr30k-images", "flickr30k_images", "Flicker8k_Dataset", 
 
 
 def list_samples(request: Request) -> Listing:
-    inputs = []
+    inputs, divided = [], False
     for path in request.paths:
         groups = rows_by_split(path, request)
+        divided |= len(groups) > 1
         mentions = [
             Mention(name, {"captions": captions}, f"images[{index}] of {path.name}")
             for name, captions, index in groups[choose_split(request.split, groups, path)]
         ]
         inputs += named_inputs(request, path, mentions, [request.split, *_FLICKR_FOLDERS])
-    return Listing(inputs)
+    return Listing(inputs, facts={"has_other_splits": divided})
 
 
 def rows_by_split(path: Path, request: Request) -> dict[str, list[Any]]:

@@ -30,7 +30,7 @@ def plain(value: object) -> Any:
 def as_label(value: object) -> Label:
     """Text is a number only if the number would be written so: `7` is, and `007` is not."""
     if isinstance(value, str):
-        text = unicodedata.normalize("NFC", value.strip())
+        text = unicodedata.normalize("NFC", value.replace("\xa0", " ").strip())
         return int(text) if _NUMBER.fullmatch(text) else text
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return int(value)

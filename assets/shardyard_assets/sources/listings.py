@@ -20,14 +20,16 @@ from shardyard_store.formats.tar_writer import safe_key
 from shardyard_store.hashing import hash_json
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_FLOAT = re.compile(r"-?\d+\.0|-?\d(\.\d+)?[eE]\+\d\d")
 
 Rows = Sequence[tuple[str, dict[str, Any]]]
 
 
 def list_samples(request: Request) -> Listing:
-    inputs = []
+    inputs, divided = [], False
     for path in request.paths:
         groups = rows_by_split(path, request)
+        divided |= len(groups) > 1
         rows = groups[choose_split(request.split, groups, path)] if groups else []
         mentions = [
             Mention(name, fields, f"{place} of {path.name}", problem)
@@ -43,7 +45,7 @@ def list_samples(request: Request) -> Listing:
             else each
             for each in found
         ]
-    return Listing(inputs)
+    return Listing(inputs, facts={"has_other_splits": divided})
 
 
 def rows_by_split(path: Path, request: Request) -> dict[str, list[Any]]:
@@ -132,11 +134,12 @@ def _parse(path: Path, options: SourceOptions, is_metadata: bool) -> dict[str, l
 
 
 def _restore_whole_numbers(rows: Rows, column: str) -> None:
-    """pandas writes a column of whole numbers as 1.0, 2.0 once one of its cells is blank."""
+    """pandas writes whole numbers as 1.0 once a cell is blank, and NumPy as 1.0e+00."""
     filled = [row for _, row in rows if row.get(column)]
-    if all(isinstance(r[column], str) and re.fullmatch(r"-?\d+\.0", r[column]) for r in filled):
+    cells = [row[column] for row in filled]
+    if all(isinstance(x, str) and _FLOAT.fullmatch(x) and float(x).is_integer() for x in cells):
         for row in filled:
-            row[column] = row[column].removesuffix(".0")
+            row[column] = int(float(row[column]))
 
 
 def _by_top_folder(rows: list[Any]) -> dict[str, list[Any]]:

@@ -66,7 +66,7 @@ def _make(request: Request) -> Any:
     try:
         return kind(str(root), **arguments)
     except (RuntimeError, FileNotFoundError):  # how torchvision says that the files are not there
-        if "download" not in accepted:
+        if "download" not in accepted or request.access.offline:
             raise
     return kind(str(root), download=True, **arguments)
 

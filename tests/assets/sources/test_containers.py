@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 import stat
 import sys
@@ -241,7 +242,13 @@ def test_an_archive_that_unpacks_beyond_the_limit(project, name):
 def test_an_archive_cut_anywhere_is_never_a_smaller_release(project, keep, pack):
     path = write_tar(project.root / "a.tar", {"cat/a.png": encoded(0), "dog/b.png": encoded(1)})
     path.write_bytes(pack(path.read_bytes()[:keep]))
-    assert "truncated or damaged" in failure(project, path)
+    assert re.search(r"a\.tar is (truncated|not a tar)", failure(project, path))
+
+
+def test_a_tar_that_ends_before_its_last_caption(project):
+    members = {"0.png": encoded(0), "0.txt": b"a", "1.png": encoded(1), "1.txt": b"b"}
+    os.truncate(write_tar(project.root / "a.tar", members), 6 * 512)
+    assert "Its last key, '1', lacks '1.txt'" in failure(project, "a.tar")
 
 
 @pytest.mark.parametrize("form", [*FORMS, "archive"])

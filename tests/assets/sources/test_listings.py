@@ -135,10 +135,19 @@ def test_labels_such_as_007_stay_text(project):
     assert list(labels(project).values()) == ["007", "7", "1.50"]
 
 
-@pytest.mark.parametrize("values", [("10", "2", "0"), ("10.0", "2.0", "0.0")])
+@pytest.mark.parametrize(
+    "values", [("10", "2", "0"), ("10.0", "2.0", "0.0"), ("1.0E+01", "2E+00", "0E+00")]
+)
 def test_numbers_stay_the_numbers_they_are(project, values):
     build(project, listed(project, with_labels(*values)))
     assert [each["cls"] for each in project.samples().values()] == [b"10", b"2", b"0"]
+
+
+@pytest.mark.parametrize("gap", ["NaN", "n/a", "#DIV/0!"])
+def test_a_gap_among_numbers_is_a_reject_and_no_class(project, gap):
+    build(project, listed(project, with_labels("10", gap, "2")), rejects=1)
+    assert [each["cls"] for each in project.samples().values()] == [b"10", b"2"]
+    assert list(project.rejects()) == ["cat/b é.png"]
 
 
 def test_rejects_are_listed_with_their_rows(project):
@@ -197,11 +206,12 @@ def test_metadata_speaks_for_its_folder_and_unlisted_images_are_counted(project,
 
     write_image(write_pets(project.data) / "unlisted.jpg")
     table = pandas.DataFrame({"file_name": list(PETS), "label": list(PETS.values())})
-    {
-        ".csv": lambda path: table.to_csv(path, index=False),
-        "onl": lambda path: table.to_json(path, orient="records", lines=True),
-        "uet": table.to_parquet,
-    }[".csv" if name.endswith(".csv") else name[-3:]](project.data / name)
+    writers = {
+        "metadata.csv": table.to_csv,
+        "metadata.jsonl": lambda path: table.to_json(path, orient="records", lines=True),
+        "metadata.parquet": table.to_parquet,
+    }
+    writers[name](project.data / name)
     build(project, "data")
     assert labels(project) == PET_LABELS
     assert "unlisted.jpg" in project.try_build().err

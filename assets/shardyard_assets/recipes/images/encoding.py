@@ -32,13 +32,19 @@ def encode_image(
 
     `keep` keeps the bytes if WebDataset's readers know them and no pixel had to change.
     """
-    pixels = _raw_pixels(data) if data.startswith(b"\x93NUMPY") else _decoded(data)
+    pixels = framed_pixels(data, None)
     suffix = suffix_if_kept(data) if image_format == "keep" else None
     if frame and pixels.shape[:2] != frame:
         pixels, suffix = _cover(pixels, *frame), None
     if suffix is None:
         suffix, data = encode_pixels(pixels, "png" if image_format == "keep" else image_format)
     return Encoded(suffix, data, pixels.shape[1], pixels.shape[0])
+
+
+def framed_pixels(data: bytes, frame: tuple[int, int] | None) -> Pixels:
+    """Valid until this thread's next call."""
+    pixels = _raw_pixels(data) if data.startswith(b"\x93NUMPY") else _decoded(data)
+    return _cover(pixels, *frame) if frame and pixels.shape[:2] != frame else pixels
 
 
 def _decoded(data: bytes) -> Pixels:

@@ -27,9 +27,17 @@ def _side_or_sides(value: object) -> object:
     return _PAIR.validate_python(value)
 
 
+Size = Annotated[int | tuple[int, int], BeforeValidator(_side_or_sides)]
+
+
+def frame_of(size: Size | None) -> tuple[int, int] | None:
+    """Height and width."""
+    return (size, size) if isinstance(size, int) else size
+
+
 class ImagesParams(SourceOptions, Params):
     image_format: ImageFormat = "keep"
-    size: Annotated[int | tuple[int, int], BeforeValidator(_side_or_sides)] | None = None
+    size: Size | None = None
     max_count: Count = 10_000
     max_size: ByteCount = 1_000_000_000
     classes: Annotated[list[str] | str, BeforeValidator(_list_or_file)] | None = None
@@ -42,8 +50,7 @@ class ImagesParams(SourceOptions, Params):
 
     @property
     def frame(self) -> tuple[int, int] | None:
-        """Height and width."""
-        return (self.size, self.size) if isinstance(self.size, int) else self.size
+        return frame_of(self.size)
 
     @field_validator("classes")
     @classmethod

@@ -1,5 +1,6 @@
 """Settling a dataset's task, classes and templates from what all its splits offer."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from shardyard_store.errors import SourceError
 
 DEFAULT_TEMPLATES = ("a photo of a {c}.",)
 _MOST_UNNAMED_CLASSES = 1_000_000
+_GAP = re.compile(r"nan|n/?a|<na>|null|none|-?inf|#.+|[-?]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,9 @@ def _agreed(facts: Mapping[str, Mapping[str, Any]], name: str) -> Any:
 def _found(labels: set[Label], at_least: int) -> list[str]:
     """Names are sorted. Numbers stay what they are, even if some do not occur."""
     numbers = [label for label in labels if isinstance(label, int)]
-    if len(numbers) < len(labels):
+    names = [label for label in labels if isinstance(label, str)]
+    # A gap in a column of numbers must not turn them all into names, and so renumber them.
+    if names and not (numbers and all(map(_GAP.fullmatch, names))):
         return sorted(set(map(str, labels)))
     count = max(at_least, max(numbers, default=-1) + 1)
     if count > _MOST_UNNAMED_CLASSES:

@@ -60,9 +60,7 @@ class Columns:
                 f"{where} has no column of images among {', '.join(map(repr, names[:20]))}. "
                 "Name it as `image_column` in the dataset's `params`."
             )
-        task = options.task
-        if not task and bool(options.label_column) != bool(options.caption_column):
-            task = "classification" if options.label_column else "retrieval"
+        task = options.implied_task
         label, captions = None, []
         if task not in ("retrieval", "none"):
             label = table.one("label", table.candidates("label"))

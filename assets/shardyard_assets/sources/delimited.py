@@ -65,7 +65,7 @@ def _headers(
     above = None
     for number, line in enumerate(lines, 1):
         try:
-            cells = [each.strip() for each in _reader([line], separator, strict=False).__next__()]
+            cells = [each.strip() for each in next(_reader([line], separator, strict=False))]
         except csv.Error:
             continue
         if any(map(is_image, cells)):
@@ -107,11 +107,8 @@ def _rows(
         rf"[\r\n][^\r\n]*{_IMAGE_NAME}{sign}|[\r\n].*{sign}.*{_IMAGE_NAME}$", re.I
     )
     if quoting != csv.QUOTE_NONE:  # spaces after a closing quote are padding
-        padding = re.compile(rf'(?<!")((?:"")*") +(?={sign}|[\r\n]*$)')
-        lines = [
-            padding.sub(r"\1", line) if line.count('"') % 2 == 0 and '""' not in line else line
-            for line in lines
-        ]
+        padding = re.compile(rf'" +(?={sign}|[\r\n]*$)')
+        lines = [line if '""' in line else padding.sub('"', line) for line in lines]
     reader = _reader(lines, separator, strict=True, quoting=quoting)
     rows, number = [], header.line
     try:

@@ -10,6 +10,7 @@ from shardyard_assets.files import is_image
 from shardyard_assets.inputs import SplitSource
 from shardyard_assets.patterns import match_local
 from shardyard_assets.progress import Progress
+from shardyard_assets.recipes.grid.guess import guess_grid
 from shardyard_assets.recipes.posteriors.guess import MOTION_LINES, dump_splits, motion_splits
 from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.sources import archives, contents, extraction, forms, karpathy, listings
@@ -30,10 +31,14 @@ class Guess:
     """Each split's source."""
     to_fill_in: tuple[str, ...] = ()
     """Lines of the entry, as comments, that only the user can settle."""
+    params: tuple[str, ...] = ()
+    """The lines under `params`."""
 
 
 def guess_source(path: Path) -> Guess:
     """`path` may be a pattern. Nothing is unpacked, and no image is read."""
+    if grid := guess_grid(path):
+        return Guess("grid", {"train": grid[0]}, params=grid[1])
     if splits := motion_splits(path):
         return Guess("posteriors", _named(splits), MOTION_LINES)
     if splits := dump_splits(path):

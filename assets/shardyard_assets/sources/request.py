@@ -30,6 +30,13 @@ class SourceOptions(Settings):
     dataset_root: str = "data"
     """Where torchvision and CLIP_benchmark keep their files."""
 
+    @property
+    def implied_task(self) -> Task | None:
+        """Whoever names only the labels' column, or only the captions', means that task."""
+        if self.task or bool(self.label_column) == bool(self.caption_column):
+            return self.task
+        return "classification" if self.label_column else "retrieval"
+
     def for_columns(self) -> dict[str, Any]:
         """Those that decide what a table's rows mean."""
         names = set(SourceOptions.model_fields) - {"image_folder", "max_unpacked", "dataset_root"}

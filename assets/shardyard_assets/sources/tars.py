@@ -57,6 +57,12 @@ def list_samples(request: Request) -> Listing:
             span = span and (span[0], span[1])
             sample = Input(key, f"{name}/{member}", span and file, fields, span, digest, problem)
             found.append((name.partition(".t")[0], sample))
+    named = options.label_column or options.caption_column
+    if named and options.task != "none" and not any(each.fields for _, each in found):
+        raise SourceError(
+            f"No sample of {request.path} has a member '{named}', or such a field in its json. "
+            "Correct the column's name in the dataset's `params`."
+        )
     if len({each.key for _, each in found}) == len(found):
         return Listing([each for _, each in found])
     return Listing([each._replace(key=f"{safe_key(tar)}/{each.key}") for tar, each in found])
@@ -123,36 +129,43 @@ class _Members:
 def _fields(members: _Members, options: SourceOptions, where: str) -> dict[str, Any]:
     """From `cls`, `npy` and `txt`, or the members that the user names; else from `json`."""
     fields: dict[str, Any] = {}
-    label, caption, task = options.label_column, options.caption_column, options.task
-    if task == "none":
+    task = options.implied_task
+    if task not in ("retrieval", "none"):
+        fields |= _labels(members, options)
+    if task in (None, "retrieval") and (suffix := options.caption_column or "txt") in members:
+        fields["captions"] = captions_in(members.read(suffix))
+    if fields or task == "none" or "json" not in members:
         return fields
-    if task != "retrieval" and (label or task or not caption):
-        if (label or "cls") in members and label not in ("npy", "json"):
-            if lines := captions_in(members.read(label or "cls")):
-                fields["label"] = as_label(" ".join(lines))
-        elif "npy" in members and label in (None, "npy"):
-            vector = decode_npy(members.read("npy"))
-            # Beside a caption, an array is more often an embedding.
-            if label or task == "multilabel" or "txt" not in members:
-                if vector.ndim != 1 or not set(vector.tolist()) <= {0, 1}:
-                    raise SampleError("its npy is not a 0 or 1 for each class")
-                fields["labels"] = list(map(int, vector))
-    if (task == "retrieval" or not (task or (label and not caption))) and (
-        caption or "txt"
-    ) in members:
-        fields["captions"] = captions_in(members.read(caption or "txt"))
-    if fields or "json" not in members:
-        return fields
+    return _from_json(members.read("json"), options, where)
+
+
+def _labels(members: _Members, options: SourceOptions) -> dict[str, Any]:
+    # Beside a caption, an array is more often an embedding.
+    has_vector = "cls" not in members and ("txt" not in members or options.task == "multilabel")
+    suffix = options.label_column or ("npy" if has_vector else "cls")
+    if suffix not in members:
+        return {}
+    if suffix != "npy":
+        lines = captions_in(members.read(suffix))
+        return {"label": as_label(" ".join(lines))} if lines else {}
+    vector = decode_npy(members.read(suffix))
+    if vector.ndim != 1 or not set(vector.tolist()) <= {0, 1}:
+        raise SampleError("its npy is not a 0 or 1 for each class")
+    return {"labels": list(map(int, vector))}
+
+
+def _from_json(member: bytes, options: SourceOptions, where: str) -> dict[str, Any]:
     try:
-        row = json.loads(members.read("json"))
+        row = json.loads(member)
     except ValueError as error:
         raise SampleError(f"its json is not JSON ({error})") from error
+    named = {options.label_column, options.caption_column} - {None}
     names = [
         name
         for name in (row if isinstance(row, dict) else ())
-        if name in (label, caption) or role_of(name) in ("label", "caption")
+        if name in named or role_of(name) in ("label", "caption")
     ]
-    if not names or not {label, caption} <= {None, *names}:
-        return fields
+    if not names or not named <= set(names):
+        return {}
     usual = options.model_copy(update={"image_column": None, "key_column": None})
     return Columns.among(["image", *names], ["image"], usual, where).fields(row)

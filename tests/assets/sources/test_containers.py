@@ -134,6 +134,7 @@ def test_labels_in_json_and_npy_members(project):
     assert captions(project) == {"0": ["a pug"]}
     build(project, "data/b.tar", label_column="breed")
     assert labels(project) == {"0": "pug"}
+    assert "has a member 'bread'" in failure(project, "data/b.tar", label_column="bread")
 
 
 def test_a_missing_shard_of_a_counted_layout(project):

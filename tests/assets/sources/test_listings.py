@@ -66,6 +66,7 @@ SAVED = {
     "capitals.csv": CLEAN.replace("file_name,caption", "File Name, CAPTION "),
     "blank.csv": "\n" + CLEAN.replace("\ncat/", "\n\n,\ncat/") + "\n,,\n",
     "title.csv": 'Images,\nExported "today, by me\n\n' + CLEAN,
+    "padded.csv": CLEAN.replace(',"two\nlines"', ' ,  "two\nlines"  '),
     "hint.csv": "sep=;\n" + resaved(delimiter=";"),
     "pandas.csv": resaved([["", *ROWS[0]], *([n, *row] for n, row in enumerate(ROWS[1:]))]),
     "reordered.csv": resaved([row[::-1] for row in [ROWS[0], *ROWS[:0:-1]]]),

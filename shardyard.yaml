@@ -7,9 +7,22 @@ datasets:
     splits: [train, test]
     params: {max_count: 400}
     checks: {leakage: error}
+  digit_latents:  # the demo trains this small VAE on the digits
+    recipe: posteriors
+    from: digits
+    splits: [train, test]
+    params: {encoder: "shardyard.demo.vae:load", weights: demo/digits_vae.pt}
   synthetic_houses:  # rendered by Shardyard in HoHo's layout; no real roof is among them
     recipe: scenes
     source: demo/synthetic_houses/{split}
     splits: [train, validation]
     params: {n_pts: 2048, cache_version: sem_v11}
+    checks: {leakage: error}
+  synthetic_ocean:  # drifting patches in OM4's layout; no real ocean behaves so
+    recipe: grid
+    source: demo/synthetic_ocean.zarr
+    splits:
+      train: {end: 2002-01-01}
+      val: {start: 2002-01-01}
+    params: {prognostic: [thetao_0, thetao_1], boundary: [hfds], max_count: 36}
     checks: {leakage: error}

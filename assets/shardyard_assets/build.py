@@ -127,6 +127,7 @@ class Build:
         version = candidate.manifest.version if candidate.manifest else None
         is_latest = publish(candidate, self._stored, self.plan.latest)
         warnings = [check.message for check in candidate.checks if check.outcome == "warned"]
+        warnings += self.plan.warnings
         if note := passed_over_note(self.plan):
             warnings.append(note)
         if version and not is_latest:
@@ -201,10 +202,13 @@ class Build:
         ]
         wait_until_settled([file for task in tasks for file in whole_files(task.part.inputs)])
         total = sum(len(task.part.inputs) for task in tasks)
+        engine = dataset.engine
+        if engine.kind == "local" and not engine.workers:
+            engine = engine.model_copy(update={"workers": dataset.recipe.gpus() or None})
         try:
             with (
                 self._progress.stage(dataset.name, total, dataset.recipe.unit) as advance,
-                closing(run_tasks(dataset.engine, tasks, advance)) as outcomes,
+                closing(run_tasks(engine, tasks, advance)) as outcomes,
             ):
                 for index, outcome in outcomes:
                     part, reason = stale[index].part, stale[index].reason

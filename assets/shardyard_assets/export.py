@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardyard_assets.clip_layout import Description, drafting
+from shardyard_assets.dump_layout import write_dumps
+from shardyard_assets.export_zarr import export_zarr
 from shardyard_assets.progress import Advance, Progress
 from shardyard_store.errors import StoreError, UsageError
 from shardyard_store.formats.tar_index import TAR_FILE
@@ -24,6 +26,11 @@ class Export:
     advance: Advance
 
     def place(self, shard: Shard, name: str, target: Path) -> None:
+        """`copy`, for a shard of which one file is wanted."""
+        self.copy(shard, name, target)
+        self.advance(1)
+
+    def copy(self, shard: Shard, name: str, target: Path) -> None:
         """Copy or link one of a shard's files, which must still be what the manifest says."""
         stored, expected = self.release.dataset.shard_path(shard, name), shard.files[name]
         if not stored.is_file():
@@ -32,7 +39,16 @@ class Export:
             _link(stored, target)
         if (hash_file(target) if self.link else _copy(stored, target)) != expected.sha256:
             raise self._damaged(stored, "does not match its checksum")
+
+    def verified(self, shard: Shard, name: str) -> Path:
+        """For a layout that writes its files anew from one of a shard's."""
+        stored = self.release.dataset.shard_path(shard, name)
+        if not stored.is_file():
+            raise self._damaged(stored, "is missing")
+        if hash_file(stored) != shard.files[name].sha256:
+            raise self._damaged(stored, "does not match its checksum")
         self.advance(1)
+        return stored
 
     def _damaged(self, path: Path, fault: str) -> StoreError:
         name = self.release.dataset.name
@@ -83,7 +99,17 @@ def _clip_benchmark(export: Export) -> list[str]:
     return description.advice(shards)
 
 
-_LAYOUTS: dict[str, Callable[[Export], list[str]]] = {"images": _clip_benchmark}
+def _legacy_dump(export: Export) -> list[str]:
+    if export.link:
+        raise UsageError("A dump's files are written anew, and cannot be links. Leave out --link.")
+    return write_dumps(export.release.manifest, export.folder, export.verified)
+
+
+_LAYOUTS: dict[str, Callable[[Export], list[str]]] = {
+    "images": _clip_benchmark,
+    "grid": export_zarr,
+    "posteriors": _legacy_dump,
+}
 
 
 def _copy(source: Path, target: Path) -> str:

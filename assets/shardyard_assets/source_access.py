@@ -14,6 +14,7 @@ from shardyard_assets.remote.downloads import Downloads
 from shardyard_assets.remote.files import RemoteFile, RemoteListing
 from shardyard_assets.remote.listings import Listings
 from shardyard_assets.source_cache import SourceCache
+from shardyard_assets.summary_cache import SummaryCache
 from shardyard_assets.unpacking import PendingError, Unpacked
 from shardyard_store.release import Release, open_release
 from shardyard_store.store import StoredDataset
@@ -34,11 +35,14 @@ class SourceAccess:
         """Without `may_fetch`, a source that must be downloaded or unpacked raises PendingError."""
         self.progress = progress
         self.cache = SourceCache(stored, progress)
+        self.summaries = SummaryCache(stored, may_create=may_fetch)
         self.unpacked = Unpacked(stored, may_unpack=may_fetch)
         self.downloads = Downloads(stored.folder, self.cache, progress, may_probe=network == "use")
         self._listings = Listings(stored, offline=network == "none", remember=may_fetch)
         self.offline = network == "none"
-        self._may_fetch = may_fetch
+        self.may_fetch = may_fetch
+        self.may_download = may_fetch and network == "use"
+        """For what a recipe fetches by its own means, such as a model."""
         self._stored = stored
         self.parent: Release | None = None
         """The one release that every split of a derived dataset is made from."""
@@ -145,7 +149,7 @@ class SourceAccess:
     def _mirror(self, files: list[RemoteFile]) -> Path:
         """A folder of links that gives the downloads their names."""
         why = "Its source must be downloaded before it can be listed."
-        if self._may_fetch:
+        if self.may_fetch:
             self.downloads.fetch(files)
             found = [self.downloads.fetched(file) for file in files]
         else:

@@ -27,11 +27,14 @@ def demo(
 ) -> None:
     """Build the demo catalog offline, then train briefly on two ranks."""
     with needs_extra("demo", "The demo"):
+        from shardyard.demo import vae
         from shardyard.demo.digits import write_digits
         from shardyard.demo.houses import write_houses
+        from shardyard.demo.ocean import write_ocean
 
     catalog, sources = Path(os.path.abspath(folder / CATALOG_NAME)), folder / "demo/digits"
     houses = folder / "demo/synthetic_houses"
+    ocean = folder / "demo/synthetic_ocean.zarr"
     try:
         if not catalog.exists():
             folder.mkdir(parents=True, exist_ok=True)
@@ -46,8 +49,15 @@ def demo(
         write_digits(sources)
         say(f"Rendering synthetic houses as tars, in {houses}")
         write_houses(houses)
+        say(f"Simulating a synthetic ocean as a Zarr store, in {ocean}")
+        write_ocean(ocean)
     except OSError as error:
         raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from error
+    if not (weights := folder / "demo/digits_vae.pt").exists():
+        say("Building the digits through Dagster, and training a small VAE on them")
+        build(["digits"], catalog=catalog)
+        first, last = vae.train("digits", digits.store, weights)
+        say(f"Its squared error per pixel fell from {first:.3f} to {last:.3f}. Saved {weights}")
     say("Building through Dagster")
     build(catalog=catalog)
     say("Training under torchrun, on two ranks")

@@ -18,7 +18,7 @@ def export(
     link: Annotated[bool, typer.Option("--link", help="Make hard links, not copies.")] = False,
     catalog: CatalogFile = None,
 ) -> None:
-    """Lay a release out as other tools expect it: images as CLIP_benchmark reads them."""
+    """Lay a release out for other tools: images for CLIP_benchmark, posteriors as .pt files."""
     release = open_release(ref, load_catalog(catalog).store if catalog else None)
     advice = export_release(release, folder, terminal_progress(), link=link)
     say("\n".join([f"Exported {release.ref} to {folder}", *advice]))

@@ -45,7 +45,8 @@ def init(
             say(f"Wrote {path.parent / 'workspace.yaml'}")
         if source and guess:
             name = _add(path, source, guess)
-            say(f"Next: `shardyard build {name}`, or `shardyard ui`.")
+            first = "fill in the commented lines, then " if guess.to_fill_in else ""
+            say(f"Next: {first}`shardyard build {name}`, or `shardyard ui`.")
         else:
             say(f"Next: list a dataset in {path.name}, or run `shardyard init SOURCE`.")
     except OSError as error:
@@ -74,7 +75,9 @@ def _add(path: Path, source: Path, guess: Guess) -> str:
         split: str(at) if source.is_absolute() else os.path.relpath(at, path.parent)
         for split, at in guess.splits.items()
     }
-    lines = entry_lines(name, guess.recipe, sources)
+    lines = entry_lines(name, guess.recipe, sources) + [f"  {x}" for x in guess.to_fill_in]
+    if guess.params:
+        lines += ["  params:", *(f"    {line}" for line in guess.params)]
     add_entry(path, lines)
     say("\n".join([f"Added to {path.name}:", *(f"  {line}" for line in lines)]))
     return name

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 import torch
 
-from shardyard_loaders import Loader, Mix
+from shardyard_loaders import Loader, Mix, Rollout, Windows
 
 GLOBAL_BATCH = 4
 EPOCHS = 2
@@ -56,15 +56,22 @@ def join(batches):
             assert set(parts) == {first}
             whole[name] = first
         else:
-            whole[name] = (
-                torch.cat(parts) if torch.is_tensor(first) else [v for p in parts for v in p]
-            )
+            whole[name] = _cat(parts) if torch.is_tensor(first) else [v for p in parts for v in p]
     return whole
 
 
 def endless(loader):
     while True:
         yield from loader
+
+
+def _cat(tensors):
+    """Each rank pads its sequences with zeros, and only to its own longest."""
+    if tensors[0].ndim < 2:
+        return torch.cat(tensors)
+    steps = max(each.shape[1] for each in tensors)
+    padding = (t.new_zeros(len(t), steps - t.shape[1], *t.shape[2:]) for t in tensors)
+    return torch.cat([torch.cat(pair, 1) for pair in zip(tensors, padding, strict=True)])
 
 
 def _same(ours, theirs):
@@ -110,7 +117,8 @@ def _check_as_a_sequence(dataset):
     assert [item["key"] for item in dataset] == in_order
     assert [dataset.origin(index).key for index in range(len(dataset))] == in_order
     assert len(set(in_order)) == len(dataset)
-    assert dataset[-1]["key"] == in_order[-1]
+    if not isinstance(dataset, Windows | Rollout):  # they refuse negative indices
+        assert dataset[-1]["key"] == in_order[-1]
     torch.manual_seed(1)
     first = dataset[2]
     torch.manual_seed(1)

@@ -18,7 +18,8 @@ def run(
     settings: EngineSettings, tasks: Sequence[Task[R]], advance: Advance
 ) -> Generator[tuple[int, R | Failure], None, None]:
     count = max(1, min(settings.workers or usable_cpus(), len(tasks)))
-    workers = [WorkerProcess(threads=max(1, usable_cpus() // count)) for _ in range(count)]
+    threads = max(1, usable_cpus() // count)
+    workers = [WorkerProcess(threads, slot=slot) for slot in range(count)]
     idle: SimpleQueue[WorkerProcess] = SimpleQueue()
     for worker in workers:
         idle.put(worker)

@@ -18,14 +18,16 @@ from shardyard_assets.engines.tasks import Failure
 from shardyard_assets.progress import Advance
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_SLOT = "SHARDYARD_WORKER_SLOT"
 
 
 class WorkerProcess:
     """Starts with its first task, and again after it has died."""
 
-    def __init__(self, threads: int, output: int = 2) -> None:
+    def __init__(self, threads: int, output: int = 2, *, slot: int = 0) -> None:
         """What tasks print goes to the descriptor `output`, so that it cannot spoil `--json`."""
         self._threads = threads
+        self._slot = slot
         self._output = output
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
@@ -65,6 +67,7 @@ class WorkerProcess:
         ours, theirs = Pipe()
         # -P keeps the working folder off the path until ours, which follows, decides about it.
         command = [sys.executable, "-P", "-u", "-m", "shardyard_assets.engines.worker"]
+        limits = dict.fromkeys(_THREAD_LIMITS, str(self._threads))
         with theirs:
             process = subprocess.Popen(
                 [*command, str(theirs.fileno()), str(os.getpid())],
@@ -72,12 +75,17 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                env=dict.fromkeys(_THREAD_LIMITS, str(self._threads)) | dict(os.environ),
+                env={**limits, **os.environ, _SLOT: str(self._slot)},
                 process_group=0,  # Ctrl-C is for the parent, which answers it for all
             )
         with suppress(ConnectionError):
             ours.send(sys.path)
         return process, ours
+
+
+def worker_slot() -> int:
+    """This process's number among the workers of its machine, by which it can pick a GPU."""
+    return int(os.environ.get(_SLOT, 0))
 
 
 def usable_cpus() -> int:

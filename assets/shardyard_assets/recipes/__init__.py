@@ -5,19 +5,32 @@ from pkgutil import resolve_name
 from typing import Any
 
 from shardyard_assets.inputs import Input, Listing, SplitSource
-from shardyard_assets.recipes.interface import Params, Recipe
+from shardyard_assets.recipes.interface import Params, Recipe, ScanningRecipe
 from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.settings import SplitSettings
 from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.user_code import code_hashes, load_object
 from shardyard_store.errors import UsageError, nearest_hint
 
-__all__ = ["Input", "Listing", "Params", "Recipe", "ShardJob", "SourceAccess", "SplitSource"]
+__all__ = [
+    "Input",
+    "Listing",
+    "Params",
+    "Recipe",
+    "ScanningRecipe",
+    "ShardJob",
+    "SourceAccess",
+    "SplitSettings",
+    "SplitSource",
+]
 
 _BUILT_IN = {
     "images": "shardyard_assets.recipes.images.recipe:ImagesRecipe",
     "tars": "shardyard_assets.recipes.tars.recipe:TarsRecipe",
     "records": "shardyard_assets.recipes.records.recipe:RecordsRecipe",
     "scenes": "shardyard_assets.recipes.scenes.recipe:ScenesRecipe",
+    "grid": "shardyard_assets.recipes.grid.recipe:GridRecipe",
+    "posteriors": "shardyard_assets.recipes.posteriors.recipe:PosteriorsRecipe",
 }
 
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 import pyarrow as pa
 
 from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_assets.settings import Settings
+from shardyard_assets.settings import Settings, SplitSettings
 from shardyard_assets.source_access import SourceAccess
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Recipe(ABC, Generic[P]):
     """
 
     Params: ClassVar[type[Params]] = Params
+    Split: ClassVar[type[SplitSettings]] = SplitSettings
     revision: ClassVar[int] = 1
     """Raise it when the same inputs and parameters would give other shards."""
     derives: ClassVar[bool] = False
@@ -58,6 +60,10 @@ class Recipe(ABC, Generic[P]):
     def user_code(self) -> Sequence[str]:
         """Each `module:callable` of the user's that `build` runs. An edit makes shards stale."""
         return ()
+
+    def gpus(self) -> int:
+        """How many of this machine's GPUs `build` can use. The local engine starts as many."""
+        return 0
 
     @abstractmethod
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
@@ -89,7 +95,11 @@ class Recipe(ABC, Generic[P]):
     def merge(
         self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
     ) -> dict[str, Any]:
-        """Optional: join each split's summaries and facts into JSON values for every shard."""
+        """Optional: join each split's summaries and facts into JSON values for every shard.
+
+        A value may also be a NumPy array. It is stored beside the manifests, and `job.summary`
+        has it; everywhere else its hash stands for it.
+        """
         return {}
 
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -103,3 +113,21 @@ class Recipe(ABC, Generic[P]):
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
         """Optional: the release-wide tables, from the summary and each split's sample table."""
         return dict(summary)
+
+
+class ScanningRecipe(Recipe[P]):
+    """One that must read its source to summarise it. `scan` takes the place of `summarise`.
+
+    Scans run in the engine's workers, and the store keeps what they and `merge` return. Scans and
+    facts are mappings of JSON values and NumPy arrays.
+    """
+
+    @abstractmethod
+    def scan_key(self, inputs: Sequence[Input]) -> object:
+        """A JSON value that changes whenever the scan might. It must take no reading."""
+
+    @abstractmethod
+    def scan(
+        self, split: str, inputs: Sequence[Input], advance: Advance
+    ) -> tuple[Sequence[str], Mapping[str, Any]]:
+        """The hash of each input's content, and what the inputs add to the summary."""

@@ -4,18 +4,34 @@ from collections.abc import Callable
 
 from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.images import Images
+from shardyard_loaders.datasets.posteriors import Posteriors
 from shardyard_loaders.datasets.records import Records
+from shardyard_loaders.datasets.rollout import Rollout
 from shardyard_loaders.datasets.samples import Samples
 from shardyard_loaders.datasets.scenes import Scenes
 from shardyard_loaders.datasets.trajectories import Trajectories
+from shardyard_loaders.datasets.windows import Windows
 
-__all__ = ["KINDS", "Images", "Records", "Samples", "Scenes", "Trajectories"]
+__all__ = [
+    "KINDS",
+    "Images",
+    "Posteriors",
+    "Records",
+    "Rollout",
+    "Samples",
+    "Scenes",
+    "Trajectories",
+    "Windows",
+]
 
 KINDS: dict[str, Callable[..., Dataset]] = {
     "Images": Images,
+    "Posteriors": Posteriors,
     "Records": Records,
+    "Rollout": Rollout,
     "Samples": Samples,
     "Scenes": Scenes,
     "Trajectories": Trajectories,
+    "Windows": Windows,
 }
 """By the names under which saved states know them."""

@@ -1,0 +1,1 @@
+"""The `posteriors` recipe: an encoder's mean and log-variance for each clip or image."""

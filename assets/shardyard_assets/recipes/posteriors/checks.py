@@ -1,0 +1,185 @@
+"""The sample table of posteriors, the checks on it, and the statistics that follow from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardyard_assets.recipes.posteriors.params import PosteriorsParams
+from shardyard_assets.shard_checks import SchemaError
+from shardyard_store.formats.posteriors import Floats, Posterior
+
+if TYPE_CHECKING:
+    from pandera.pyarrow import DataFrameSchema
+
+_PER_CHANNEL = pa.list_(pa.float32())
+COLUMNS = {
+    "channels": pa.int32(),
+    "steps": pa.int32(),  # of a sequence, as stored; of an image, its height times its width
+    "length": pa.int32(),  # how many of them are valid
+    "finite": pa.bool_(),
+    "logvar_min": pa.float32(),
+    "logvar_max": pa.float32(),
+    "captions": pa.list_(pa.string()),
+    "label": pa.int64(),
+    "latent_mean": _PER_CHANNEL,
+    "latent_variance": _PER_CHANNEL,
+    "mean_mean": _PER_CHANNEL,
+    "mean_variance": _PER_CHANNEL,
+}
+
+_COLLAPSED = 0.02
+"""A channel whose mean moves by less than this share of its draws' spread carries only noise."""
+_CHANNELS_CURE = "an encoder's output must be (B, steps, channels), or (B, channels, h, w)"
+_LOGVAR_CURE = "clamp it in the encoder, or widen `logvar_range` in `params`"
+
+
+def describe(posterior: Posterior) -> dict[str, Any]:
+    """Its values for `COLUMNS`. Without moments, the draw stands in for the mean."""
+    latent, moments = _by_step(posterior.latent), posterior.moments
+    length = len(latent) if posterior.length is None else posterior.length
+    row = {
+        "channels": latent.shape[1],
+        "steps": len(latent),
+        "length": length,
+        "finite": all(np.isfinite(each).all() for each in (latent, *(moments or ()))),
+        "logvar_min": float(moments.logvar.min()) if moments else None,
+        "logvar_max": float(moments.logvar.max()) if moments else None,
+        "captions": posterior.captions and [each.text for each in posterior.captions],
+        "label": posterior.label if isinstance(posterior.label, int) else None,
+    }
+    with np.errstate(all="ignore"):  # `finite` tells of it
+        for name, values in (
+            ("latent", latent),
+            ("mean", _by_step(moments.mean) if moments else latent),
+        ):
+            row[f"{name}_mean"] = values[:length].mean(0, np.float64).astype(np.float32)
+            row[f"{name}_variance"] = values[:length].var(0, np.float64).astype(np.float32)
+    return row
+
+
+def shard_schema(params: PosteriorsParams, *, captioned: bool) -> "DataFrameSchema":
+    from pandera.pyarrow import Check, Column, DataFrameSchema
+
+    def check(test: Any, name: str) -> Any:
+        return Check(lambda data: test(data.table[data.key], data.table), error=name)
+
+    low, high = params.logvar_range
+    overflow = ", or store it with `dtype: float32`" if params.dtype == "float16" else ""
+    in_range = check(
+        lambda logvar, _: pc.invert(_outside(logvar, low, high)),
+        f"log-variance in {low:g}..{high:g} ({_LOGVAR_CURE})",
+    )
+    checks = {
+        "finite": check(
+            lambda finite, _: finite, f"finite values (mend the encoder's NaN or inf{overflow})"
+        ),
+        "channels": check(
+            lambda counts, _: pc.equal(counts, pc.min(counts)),
+            f"one channel count ({_CHANNELS_CURE})",
+        ),
+        "length": check(
+            lambda n, table: pc.and_(pc.greater(n, 0), pc.less_equal(n, table["steps"])),
+            "length within the stored steps",
+        ),
+        "logvar_min": in_range,
+        "logvar_max": in_range,
+    }
+    optional = {"logvar_min", "logvar_max", "label", "captions"}
+    if captioned:
+        optional.remove("captions")
+        checks["captions"] = check(
+            lambda captions, _: pc.greater(pc.list_value_length(captions), 0), "captions present"
+        )
+    # `finite` comes first, since what it finds makes other checks fail too.
+    return DataFrameSchema(
+        {
+            name: Column(COLUMNS[name], checks.get(name), nullable=name in optional)
+            for name in dict.fromkeys([*checks, *optional & {"label", "captions"}])
+        }
+    )
+
+
+def check_release(tables: Mapping[str, pa.Table], params: PosteriorsParams) -> list[str]:
+    """What no single shard shows. `logvar_range` may have been narrowed since they were built."""
+    whole = pa.concat_tables(tables.values())
+    if not len(whole):
+        return []
+    usual = pc.mode(whole["channels"])[0]["mode"]
+    if odd := _first(whole, pc.not_equal(whole["channels"], usual)):
+        raise SchemaError(
+            f"'{odd['key']}' has {odd['channels']} channels, and most samples have {usual}. "
+            f"There must be one channel count: {_CHANNELS_CURE}."
+        )
+    low, high = params.logvar_range
+    for name in ("logvar_min", "logvar_max"):
+        if odd := _first(whole, _outside(whole[name], low, high)):
+            raise SchemaError(
+                f"The log-variance of '{odd['key']}' reaches {odd[name]:g}, which is outside "
+                f"{low:g}..{high:g}: {_LOGVAR_CURE}."
+            )
+    warnings = []
+    if 0 < (without := whole["logvar_min"].null_count) < len(whole):
+        odd = _first(whole, pc.is_null(whole["logvar_min"]))
+        warnings.append(
+            f"{without:,} of {len(whole):,} samples, such as {odd['source']}, have no 'mean' and "
+            "'logvar', so the release cannot be resampled."
+        )
+    described = _described(tables)
+    moving, drawn = (_pooled(described, name) for name in ("mean", "latent"))
+    if collapsed := np.flatnonzero(moving.std <= _COLLAPSED * drawn.std).tolist():
+        shown = ", ".join(map(str, collapsed[:10])) + (", ..." if collapsed[10:] else "")
+        warnings.append(
+            f"{len(collapsed)} of {usual} latent channels have collapsed ({shown}): their mean "
+            "hardly depends on the sample. Check the encoder's weights and its training."
+        )
+    return warnings
+
+
+def latent_statistics(tables: Mapping[str, pa.Table]) -> dict[str, Any]:
+    drawn = _pooled(_described(tables), "latent")
+    return {
+        "channels": len(drawn.mean),
+        "mean": drawn.mean.tolist(),
+        "std": drawn.std.tolist(),
+        "without_moments": sum(table["logvar_min"].null_count for table in tables.values()),
+    }
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    mean: npt.NDArray[np.float64]
+    std: npt.NDArray[np.float64]
+
+
+def _pooled(table: pa.Table, name: str) -> _Pooled:
+    """Over all valid steps, from each sample's own mean and variance."""
+    means, variances = (
+        pc.list_flatten(table[f"{name}_{each}"]).to_numpy().reshape(len(table), -1)
+        for each in ("mean", "variance")
+    )
+    weights = table["length"].to_numpy().astype(np.float64)
+    mean = np.average(means, 0, weights)
+    return _Pooled(mean, np.sqrt(np.average(variances + (means - mean) ** 2, 0, weights)))
+
+
+def _described(tables: Mapping[str, pa.Table]) -> pa.Table:
+    """Training normalises with the statistics, so they must not know the other splits."""
+    return tables["train"] if len(tables.get("train", ())) else pa.concat_tables(tables.values())
+
+
+def _by_step(values: Floats) -> Floats:
+    return values if values.ndim == 2 else values.reshape(len(values), -1).T
+
+
+def _outside(values: pa.ChunkedArray, low: float, high: float) -> pa.ChunkedArray:
+    return pc.fill_null(pc.or_(pc.less(values, low), pc.greater(values, high)), False)
+
+
+def _first(table: pa.Table, where: pa.ChunkedArray) -> dict[str, Any]:
+    row = pc.index(where, True).as_py()
+    return {} if row < 0 else dict(table.slice(row, 1).to_pylist()[0])

@@ -1,0 +1,56 @@
+"""A legacy dump folder as a source. Its posteriors are packed as they are."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from shardyard_assets.files import file_input, portable, source_file, visible
+from shardyard_assets.inputs import Listing
+from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.recipes.posteriors.samples import Origin
+from shardyard_assets.source_cache import SourceCache, unreadable_error
+from shardyard_store.errors import SampleError
+from shardyard_store.formats import dump
+from shardyard_store.formats.posteriors import Posterior
+from shardyard_store.formats.torch_files import as_json
+
+_VOTERS = 15
+"""So many files settle the channel count, and those that differ from it are rejected."""
+
+
+def list_dump(folder: Path, names: list[str], cache: SourceCache) -> Listing:
+    inputs = [file_input(portable(n).removesuffix(dump.SUFFIX), folder, n, {}) for n in names]
+    voters = [each.file for each in inputs[:_VOTERS] if each.file]
+    votes = [cache.parsed(f, partial(_channels, Path(f.path)), "channels", 1) for f in voters]
+    config = {}
+    if (meta := folder / dump.META_FILE).exists():
+        config = cache.parsed(
+            source_file(meta), lambda: as_json(dump.read_config(folder)), "dump config", 1
+        )
+    others = [each.name for each in visible(folder) if each.suffix != dump.SUFFIX]
+    facts = {"votes": [vote for vote in votes if vote], "config": config}
+    return Listing(inputs, list(map(portable, others)), facts)
+
+
+def read_dump(job: ShardJob) -> Iterator[tuple[Origin, Posterior]]:
+    usual = job.summary["channels"]
+    for each in job.inputs():
+        try:
+            posterior = dump.decode_sample(job.read(each), each.key)
+            if usual and (channels := posterior.latent.shape[1]) != usual:
+                raise SampleError(dump.other_channels(channels, usual))
+            if not all(caption.text.strip() for caption in posterior.captions or ()):
+                raise SampleError("its 'text' is empty")
+        except SampleError as error:
+            job.reject(each.key, each.source, str(error))
+            continue
+        yield Origin(each.key, each.source, job.digest(each)), posterior
+
+
+def _channels(path: Path) -> int | None:
+    try:
+        return int(dump.decode_sample(path.read_bytes(), "").latent.shape[1])
+    except OSError as error:
+        raise unreadable_error(path, error) from error
+    except SampleError:
+        return None

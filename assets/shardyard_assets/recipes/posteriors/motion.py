@@ -1,0 +1,207 @@
+"""A HumanML3D or KIT folder: clips, their caption files, and a list of ids for each split."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shardyard_assets.files import file_input, portable, read_text, source_file, visible
+from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.recipes.job import ShardJob, file_of
+from shardyard_assets.recipes.posteriors.captions import CaptionLine, parse_line, split_lines
+from shardyard_assets.recipes.posteriors.params import PosteriorsParams
+from shardyard_assets.recipes.posteriors.samples import Origin, Unencoded
+from shardyard_assets.source_cache import SourceCache, unreadable_error
+from shardyard_assets.sources.splits import choose_split, usual_split
+from shardyard_store.errors import SampleError, SourceError
+from shardyard_store.formats.npy import decode_npy
+from shardyard_store.hashing import hash_json
+from shardyard_store.text import decode_text
+
+CLIPS, TEXTS = "new_joint_vecs", "texts"
+
+_KIT_FEATURES = 251
+_KIT_MIN_FRAMES, _MIN_FRAMES = 24, 40
+
+
+def motion_root(path: Path) -> Path | None:
+    """The dataset's folder, if `path` is that, or a split list in it or one folder below."""
+    places = path.parents[:2] if path.is_file() else [path]
+    return next((place for place in places if (place / CLIPS).is_dir()), None)
+
+
+def split_lists(folder: Path) -> dict[str, Path]:
+    """`train_val.txt` and `all.txt` are unions, not further splits."""
+    return {p.stem: p for p in visible(folder) if p.suffix == ".txt" and usual_split(p.stem)}
+
+
+def list_clips(
+    root: Path, path: Path, split: str, params: PosteriorsParams, cache: SourceCache
+) -> Listing:
+    """`path` is `root`, or the split's list."""
+    lists = split_lists(path.parent if path.is_file() else root)
+    present = [each.stem for each in visible(root / CLIPS) if each.suffix == ".npy"]
+    passed_over = []
+    if own := _list_of(path, split, lists):
+        ids = [(name, f"{own.name}, line {number}") for number, name in _ids(own, cache)]
+        if usual_split(split) == "train":  # told once, not for every split
+            listed = {name for each in (own, *lists.values()) for _, name in _ids(each, cache)}
+            passed_over = [portable(f"{CLIPS}/{n}.npy") for n in present if n not in listed]
+    else:
+        ids = [(name, "") for name in present]
+    clips = [file_input(portable(n), root, f"{CLIPS}/{n}.npy", {}, origin) for n, origin in ids]
+    texts = [file_input(portable(n), root, f"{TEXTS}/{n}.txt", {}) for n, _ in ids]
+    cache.hash_all(each.file for each in texts if each.file)
+    inputs = [_with_captions(clip, text, cache) for clip, text in zip(clips, texts, strict=True)]
+    facts = {"normalization": _normalization(root, cache)} if params.normalize else {}
+    return Listing(inputs, passed_over, facts)
+
+
+def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded]:
+    """Each whole clip that a line describes, and a segment for each line with times."""
+    given = job.summary.get("normalization", {"mean": 0, "std": 1})
+    mean, std = (np.array(given[name], np.float32) for name in ("mean", "std"))
+    for clip in job.inputs():
+        try:
+            frames = _frames(job.read(clip), mean.size if mean.ndim else None)
+            _require_length("it", frames, params)
+        except SampleError as error:
+            job.reject(clip.key, clip.source, str(error))
+            continue
+        values = ((frames - mean) / std).astype(np.float32)
+        lines, digest = _caption_lines(clip, job), job.digest(clip)
+        if whole := tuple(line.caption for line in lines.values() if line.start == line.end == 0):
+            yield Unencoded(Origin(clip.key, clip.source, digest), values, whole)
+        for key, number, span in _segments(clip.key, lines, params.fps):
+            try:
+                _require_length(f"line {number}: its segment", values[span], params)
+            except SampleError as error:
+                job.reject(key, _texts_name(clip), str(error))
+                continue
+            origin = Origin(key, clip.source, hash_json([digest, span.start, span.stop]))
+            yield Unencoded(origin, values[span], (lines[number].caption,))
+
+
+def _list_of(path: Path, split: str, lists: Mapping[str, Path]) -> Path | None:
+    """None for a folder with no lists, all of whose clips are `train`."""
+    for own in (path, path / f"{split}.txt"):
+        if own.is_file():
+            return own
+    if lists:
+        return lists[choose_split(split, lists, path)]
+    if split != "train":
+        raise SourceError(f"{path} has no {split}.txt. Write the split's ids into it, one a line.")
+    return None
+
+
+def _ids(path: Path, cache: SourceCache) -> Sequence[tuple[int, str]]:
+    def parse() -> list[tuple[int, str]]:
+        lines = enumerate(split_lines(read_text(path)), 1)
+        return [(number, line.strip()) for number, line in lines if line.strip()]
+
+    ids: list[tuple[int, str]] = cache.parsed(source_file(path), parse, "clip ids", 1)
+    return ids
+
+
+def _with_captions(clip: Input, text: Input, cache: SourceCache) -> Input:
+    if clip.problem:
+        return clip
+    if text.file is None:
+        return clip._replace(source=text.source, file=None, problem=text.problem)
+    return clip._replace(fields={"captions": cache.known(text.file)})
+
+
+def _normalization(root: Path, cache: SourceCache) -> dict[str, list[float]]:
+    found = {}
+    for name in ("mean", "std"):
+        path = root / f"{name.title()}.npy"
+        if not path.is_file():
+            raise SourceError(
+                f"{path} does not exist. Copy it there, or set `normalize: false` in `params` if "
+                "the encoder takes features as they are."
+            )
+        found[name] = cache.parsed(source_file(path), partial(_vector, path), "vector", 1)
+    if len(found["mean"]) != len(found["std"]):
+        raise SourceError(f"Mean.npy and Std.npy in {root} differ in length. Restore them.")
+    if (least := min(found["std"])) <= 0:
+        raise SourceError(
+            f"{root / 'Std.npy'} is {least:g} at {found['std'].index(least)}. Put 1 there."
+        )
+    return found
+
+
+def _vector(path: Path) -> list[float]:
+    try:
+        values = decode_npy(path.read_bytes()).squeeze()
+    except OSError as error:
+        raise unreadable_error(path, error) from error
+    except SampleError as error:
+        raise SourceError(f"{path}: {error}. Restore it.") from None
+    if values.ndim != 1 or values.dtype.kind != "f" or not np.isfinite(values).all():
+        raise SourceError(f"{path} should hold one finite float for each feature. Restore it.")
+    return [float(value) for value in values]
+
+
+def _frames(data: bytes, features: int | None) -> npt.NDArray[Any]:
+    frames = decode_npy(data)
+    if frames.dtype.kind != "f" or frames.ndim != 2 or features not in (None, frames.shape[1]):
+        raise SampleError(
+            f"its array is {frames.dtype} {frames.shape}, "
+            f"not floats of the shape (frames, {features or 'features'})"
+        )
+    if len(bad := np.flatnonzero(~np.isfinite(frames).all(axis=1))):
+        raise SampleError(f"it holds NaN or infinity, first in frame {bad[0]}")
+    return frames
+
+
+def _require_length(subject: str, frames: npt.NDArray[Any], params: PosteriorsParams) -> None:
+    count, features = frames.shape
+    least = params.min_frames or (_KIT_MIN_FRAMES if features == _KIT_FEATURES else _MIN_FRAMES)
+    if count < least:
+        raise SampleError(f"{subject} has {count} frames, and `min_frames` is {least}")
+    if count > params.max_frames:
+        raise SampleError(f"{subject} has {count} frames, and `max_frames` is {params.max_frames}")
+
+
+def _texts_name(clip: Input) -> str:
+    return f"{TEXTS}/{clip.key}.txt"
+
+
+def _caption_lines(clip: Input, job: ShardJob) -> dict[int, CaptionLine]:
+    """By line number. A malformed line is rejected by itself."""
+    name = _texts_name(clip)
+    root = Path(file_of(clip).path).parents[clip.source.count("/")]
+    file = source_file(root / name)
+    data = job.read(Input(name, name, file, digest=clip.fields["captions"]))
+    try:
+        text = decode_text(data)
+        if not text.strip():
+            raise ValueError("it holds no caption")
+    except ValueError as error:
+        job.reject(clip.key, name, str(error))
+        return {}
+    lines = {}
+    for number, line in enumerate(split_lines(text), 1):
+        try:
+            if line.strip():
+                # Files that were joined have a byte-order mark in the middle.
+                lines[number] = parse_line(line.lstrip("\ufeff"))
+        except ValueError as error:
+            job.reject(f"{clip.key}_line{number}", name, f"line {number} is malformed: {error}")
+    return lines
+
+
+def _segments(
+    clip: str, lines: Mapping[int, CaptionLine], fps: float
+) -> Iterator[tuple[str, int, slice]]:
+    """The key, line and frames of each. A key names the frames, so other lines leave it alone."""
+    seen: Counter[str] = Counter()
+    for number, line in lines.items():
+        if line.start or line.end:
+            start, stop = int(line.start * fps), int(line.end * fps)
+            seen[key := f"{clip}_{start}-{stop}"] += 1
+            yield key if seen[key] == 1 else f"{key}_{seen[key]}", number, slice(start, stop)

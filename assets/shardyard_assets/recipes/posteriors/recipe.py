@@ -1,0 +1,173 @@
+"""Motion clips or images through an encoder, or a legacy dump, into Arrow records."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardyard_assets.boundaries import stable_runs
+from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.recipes import ShardJob
+from shardyard_assets.recipes.posteriors import checks, dumps, motion, pictures
+from shardyard_assets.recipes.posteriors.params import MOTION_PARAMS, PosteriorsParams
+from shardyard_assets.recipes.posteriors.samples import Origin
+from shardyard_assets.recipes.posteriors.weights import find_weights
+from shardyard_assets.recipes.records.base import Record, RecordRecipe, release_fields
+from shardyard_assets.shard_checks import SchemaError
+from shardyard_assets.source_access import SourceAccess
+from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.formats import dump
+from shardyard_store.formats.posteriors import Floats, Moments, Posterior
+
+if TYPE_CHECKING:
+    from pandera.pyarrow import DataFrameSchema
+
+_IN_SHARDS = ("kind", "normalization", "annotations", "channels")
+_IN_RELEASE = ("kind", "normalization", "classes", "config")
+_DISAGREEMENTS = {
+    "kind": "kinds of source",
+    "normalization": "Mean.npy and Std.npy",
+    "annotations": "labels or captions",
+    "weights": "weights, which were changed meanwhile",
+}
+
+
+class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
+    Params = PosteriorsParams
+    unit = "inputs"
+    derives = True
+    columns = checks.COLUMNS
+
+    def user_code(self) -> Sequence[str]:
+        return [str(self.params.encoder)] if self.params.encoder_kind == "callable" else []
+
+    def gpus(self) -> int:
+        if self.params.encoder is None or self.params.device in ("cpu", "mps"):
+            return 0
+        import torch
+
+        count = torch.cuda.device_count()
+        return count if self.params.device in (None, "cuda") else min(count, 1)
+
+    def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
+        if source.parent:
+            self._require_encoder(f"'{source.parent}'", unused=MOTION_PARAMS)
+            kind, listing = "images", pictures.list_pictures(source, access)
+        else:
+            kind, listing = self._list_files(source, access)
+        weights = find_weights(self.params, self.base, access)
+        return replace(listing, facts={**listing.facts, "kind": kind, "weights": weights})
+
+    def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
+        if inputs[0].parent:
+            return super().group(inputs)
+        keys, sizes = [each.key for each in inputs], [each.size for each in inputs]
+        runs = stable_runs(keys, sizes, self.params.max_count, self.params.max_size)
+        return [inputs[run] for run in runs]
+
+    def merge(
+        self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
+    ) -> dict[str, Any]:
+        (first_split, first), *others = facts.items()
+        for split, other in others:
+            for name, what in _DISAGREEMENTS.items():
+                if first.get(name) != other.get(name):
+                    raise SourceError(
+                        f"The splits '{first_split}' and '{split}' have different {what}. "
+                        "Make them alike, or make a dataset of each."
+                    )
+        summary = dict(first)
+        if summary.pop("votes", None) is not None:
+            votes = Counter(vote for each in facts.values() for vote in each["votes"])
+            summary["channels"] = max(votes, key=votes.__getitem__, default=None)
+        return summary
+
+    def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
+        return _selected(summary, _IN_SHARDS)
+
+    def records(self, job: ShardJob) -> Iterator[Record]:
+        packing = job.summary["kind"] == "dump"
+        for origin, posterior in dumps.read_dump(job) if packing else self._encoded(job):
+            moments = posterior.moments and Moments(*map(self._stored, posterior.moments))
+            stored = replace(posterior, latent=self._stored(posterior.latent), moments=moments)
+            columns = checks.describe(stored)
+            yield Record(
+                origin.key, origin.source, origin.content_hash, stored.to_record(), columns
+            )
+
+    def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
+        captioned = summary["kind"] != "images" or "txt" in summary["annotations"]["members"]
+        return checks.shard_schema(self.params, captioned=captioned)
+
+    def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
+        warnings = checks.check_release(tables, self.params)
+        fields = release_fields(tables)
+        if fields and "length" not in fields and not fields["latent"].stacks:
+            raise SchemaError("The images differ in size. Set `size` in `params`.")
+        return warnings
+
+    def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
+        kept = super().finish(_selected(summary, _IN_RELEASE), tables)
+        return kept | {"latents": checks.latent_statistics(tables)}
+
+    def _list_files(self, source: SplitSource, access: SourceAccess) -> tuple[str, Listing]:
+        root, paths = access.paths(source)
+        if len(paths) == 1 and (folder := motion.motion_root(paths[0])):
+            self._require_encoder(source.location, unused=frozenset({"size"}))
+            listing = motion.list_clips(folder, paths[0], source.split, self.params, access.cache)
+            return "motion", listing
+        if len(paths) == 1 and paths[0].is_dir():
+            folder = dump.split_folder(paths[0], source.split)
+            names = dump.sample_names(folder)
+        else:
+            folder, matched = root, set(paths)
+            names = [name for name in dump.sample_names(root) if root / name in matched]
+            names = names if all(path.parent == root for path in paths) else []
+        self._require_dump(source, folder, names)
+        return "dump", dumps.list_dump(folder, names, access.cache)
+
+    def _require_dump(self, source: SplitSource, folder: Path, names: Sequence[str]) -> None:
+        if not names:
+            raise SourceError(
+                f"{source.location} is neither a folder with {motion.CLIPS}/, nor one of .pt "
+                "files. For images, build a dataset of them, and name that in `from`."
+            )
+        if self.params.encoder:
+            raise UsageError(
+                f"{folder} holds posteriors already. Leave `encoder` out to pack them."
+            )
+
+    def _require_encoder(self, source: str, unused: frozenset[str]) -> None:
+        if self.params.encoder is None:
+            raise UsageError(f"{source} must be encoded. Name an `encoder` in `params`.")
+        if names := sorted(unused & self.params.model_fields_set):
+            raise UsageError(f"`{names[0]}` has no meaning for {source}. Take it out of `params`.")
+
+    def _encoded(self, job: ShardJob) -> Iterator[tuple[Origin, Posterior]]:
+        from shardyard_assets.recipes.posteriors.encoding import Encoder
+        from shardyard_assets.recipes.posteriors.models import load_model
+
+        model = load_model(self.params, self.base, job.summary["weights"])
+        is_motion = job.summary["kind"] == "motion"
+        samples = (motion.read_clips if is_motion else pictures.read_pictures)(job, self.params)
+        for sample, moments in Encoder(model, self.params, self.base).encode(samples):
+            length, frames = (len(moments.mean), len(sample.values)) if is_motion else (None, None)
+            draw = moments.draw(sample.origin.key)
+            yield (
+                sample.origin,
+                Posterior(draw, moments, length, frames, sample.captions, sample.label),
+            )
+
+    def _stored(self, values: Floats) -> Floats:
+        with np.errstate(over="ignore"):  # the schema tells of it, by sample
+            return values.astype(self.params.dtype, copy=False)
+
+
+def _selected(summary: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """With the hash of the weights, but not their place."""
+    chosen = {name: summary[name] for name in names if name in summary}
+    return chosen | {"weights": summary["weights"].get("digest")}

@@ -1,0 +1,25 @@
+"""What the three kinds of source give."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from shardyard_store.formats.posteriors import Caption
+
+
+@dataclass(frozen=True)
+class Origin:
+    key: str
+    source: str
+    content_hash: str
+
+
+@dataclass(frozen=True)
+class Unencoded:
+    origin: Origin
+    values: npt.NDArray[np.float32]
+    """(frames, features), or (3, H, W) in -1..1."""
+    captions: tuple[Caption, ...] | None = None
+    label: Any = None

@@ -1,0 +1,106 @@
+"""The files that hold an encoder's weights. They count by content, never by place."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from shardyard_assets.files import portable, source_file, walk
+from shardyard_assets.inputs import SourceFile
+from shardyard_assets.recipes.posteriors.params import DIFFUSERS, PosteriorsParams
+from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.source_cache import changed_error, unreadable_error
+from shardyard_assets.unpacking import PendingError
+from shardyard_store.errors import SourceError, needs_extra
+from shardyard_store.hashing import hash_file, hash_json
+from shardyard_store.locate import resolve_location
+
+_HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[\w.-]+))?")
+_AUTOENCODER_FILES = ("config.json", "diffusion_pytorch_model")
+
+
+def find_weights(params: PosteriorsParams, base: Path, access: SourceAccess) -> dict[str, str]:
+    """Their `path` and their `digest`, or nothing if the encoder has no files."""
+    if params.encoder_kind == "diffusers":
+        path = _autoencoder_folder(str(params.encoder).removeprefix(DIFFUSERS), base, access)
+    elif given := params.encoder if params.encoder_kind == "pt2" else params.weights:
+        if "://" in given:
+            raise SourceError("Weights cannot be at a URL. Download them, and name the file.")
+        path = Path(resolve_location(given, base))
+    else:
+        return {}
+    files = _files(path, params)
+    access.cache.hash_all(files.values())
+    digests = {name: access.cache.known(file) for name, file in files.items()}
+    return {"path": str(path), "digest": _joined(digests)}
+
+
+@contextmanager
+def as_planned(weights: Mapping[str, str], params: PosteriorsParams) -> Iterator[Path | None]:
+    """Make sure that what the block loads from the path is what the fingerprint covers."""
+    if not weights:
+        yield None
+        return
+    path = Path(weights["path"])
+    files = _files(path, params)
+    try:
+        digest = _joined({name: hash_file(file.path) for name, file in files.items()})
+    except OSError as error:
+        raise unreadable_error(path, error) from error
+    if digest == weights["digest"]:
+        yield path
+    if digest != weights["digest"] or _files(path, params) != files:
+        raise changed_error(SourceFile(str(path), 0, 0, 0))
+
+
+def _files(path: Path, params: PosteriorsParams) -> dict[str, SourceFile]:
+    if not os.path.exists(path):
+        raise SourceError(f"The encoder's {path} does not exist. Correct the path in `params`.")
+    if not path.is_dir():
+        return {"": source_file(path)}
+    names = [name for name in walk(path).files if "__pycache__/" not in name]
+    if params.encoder_kind == "diffusers":
+        names = [name for name in names if name.startswith(_AUTOENCODER_FILES)]
+    return {portable(name): source_file(path / name) for name in names}
+
+
+def _joined(digests: Mapping[str, str]) -> str:
+    """A single file keeps its own SHA-256, so that `sha256sum` finds it again."""
+    return digests.get("") or hash_json(digests)
+
+
+def _autoencoder_folder(name: str, base: Path, access: SourceAccess) -> Path:
+    folder = Path(resolve_location(name, base))
+    if not folder.exists() and (on_hub := _HUB_NAME.fullmatch(name)):
+        folder = _from_hub(on_hub["repo"], on_hub["revision"], folder, access)
+    for place in (folder / "vae", folder):  # a whole pipeline keeps its autoencoder in the first
+        if (place / "config.json").is_file():
+            return place
+    raise SourceError(f"{folder} has no config.json. Name a folder written by `save_pretrained`.")
+
+
+def _from_hub(repo: str, revision: str | None, missing: Path, access: SourceAccess) -> Path:
+    with needs_extra("diffusers", f"The encoder {DIFFUSERS}{repo}"):
+        from huggingface_hub import snapshot_download
+
+    files = ("config.json", "diffusion_pytorch_model.safetensors")
+    try:
+        return Path(
+            snapshot_download(
+                repo,
+                revision=revision,
+                allow_patterns=[f"{folder}{name}" for folder in ("", "vae/") for name in files],
+                local_files_only=not access.may_download,
+            )
+        )
+    except Exception as error:  # its message may quote the request's headers
+        if not access.may_download:
+            raise PendingError(
+                f"{missing} does not exist, and {repo} has not been downloaded from Hugging Face. "
+                "A build or `shardyard fetch` does that, where there is a network."
+            ) from None
+        raise SourceError(
+            f"{missing} does not exist, and Hugging Face did not give {repo} "
+            f"({type(error).__name__}). Check the name, the network and HF_TOKEN."
+        ) from None

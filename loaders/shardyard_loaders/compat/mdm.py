@@ -1,0 +1,186 @@
+"""The posterior loader of MDM's latent training code, with its signatures and batch shapes."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+import numpy as np
+import torch
+
+from shardyard_loaders.buffers import Buffers
+from shardyard_loaders.datasets.base import Batch, Request
+from shardyard_loaders.datasets.posteriors import Posteriors, chosen
+from shardyard_loaders.loader import Loader
+from shardyard_store.errors import SampleError, UsageError
+
+__all__ = [
+    "PreprocessedPosteriorDataLoader",
+    "PreprocessedPosteriorDataset",
+    "collate_preprocessed_posterior",
+    "get_preprocessed_posterior_loader",
+]
+
+_MotionBatch = tuple[torch.Tensor, dict[str, dict[str, Any]]]
+
+
+class PreprocessedPosteriorDataset(Posteriors):
+    """Items of `inp` (C,1,T), `text`, `lengths` and, where a sample has them, `tokens`.
+
+    `posterior_dir` is a legacy dump folder or, if there is no such folder, a REF. `mean` and `std`
+    serve `inv_transform` only: loading never normalises.
+    """
+
+    def __init__(
+        self,
+        posterior_dir: str | os.PathLike[str],
+        max_samples: int | None = None,
+        resample: bool = False,
+        mean: Any = None,
+        std: Any = None,
+    ) -> None:
+        data = Path(posterior_dir) if os.path.isdir(posterior_dir) else posterior_dir
+        super().__init__(data, limit=max_samples, resample=resample)
+        if "length" not in self._records.fields:
+            raise UsageError(f"{posterior_dir} holds image latents. Read it with Posteriors.")
+        self.posterior_dir = posterior_dir
+        self.mean = mean
+        self.std = std
+        self.total_samples = len(self)
+
+    @cached_property
+    def file_paths(self) -> list[str]:
+        """Each sample's file. For a release, that is relative to the source it was built from."""
+        return [self.origin(index).source for index in range(len(self))]
+
+    def read(self, request: Request, buffers: Buffers) -> Batch:
+        rows = self._rows(request)
+        tokens = chosen([row.get("tokens") for row in rows], request)
+        return self._read_rows(rows, request, buffers) | {"tokens": list(map(json.loads, tokens))}
+
+    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
+        found = super().__getitem__(index)
+        inp = found["latent"].T.unsqueeze(1).contiguous()
+        item = {"inp": inp, "text": found["text"], "lengths": int(found["lengths"])}
+        return item if found["tokens"] is None else item | {"tokens": found["tokens"]}
+
+    def sample_from_posterior(self, mean: torch.Tensor, logvar: torch.Tensor) -> torch.Tensor:
+        """A float32 draw, with noise from torch's global generator."""
+        mean = mean.float()
+        return mean + torch.exp(logvar.float() / 2) * torch.randn_like(mean)
+
+    def inv_transform(self, data: Any) -> Any:
+        """`data * std + mean` along the channels of (B,C,1,T), (C,1,T) or (...,C)."""
+        if self.mean is None or self.std is None:
+            return data
+        if isinstance(data, torch.Tensor):
+            mean, std = (torch.as_tensor(x, device=data.device) for x in (self.mean, self.std))
+            return data * _along_channels(std, data.shape) + _along_channels(mean, data.shape)
+        mean, std, shape = np.asarray(self.mean), np.asarray(self.std), np.shape(data)
+        return data * _along_channels(std, shape) + _along_channels(mean, shape)
+
+
+class PreprocessedPosteriorDataLoader:
+    """Batches of `(motion, {"y": {...}})`, in an order that follows from torch's initial seed.
+
+    Each rank reads all the data, unless `rank` and `world_size` are given. `dataloader` is a
+    `Loader`, with `set_epoch`, `state_dict` and `close`.
+    """
+
+    def __init__(
+        self,
+        posterior_dir: str | os.PathLike[str],
+        batch_size: int = 32,
+        shuffle: bool = True,
+        num_workers: int = 4,
+        max_samples: int | None = None,
+        resample: bool = False,
+        mean: Any = None,
+        std: Any = None,
+        drop_last: bool = True,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self.dataset = PreprocessedPosteriorDataset(posterior_dir, max_samples, resample, mean, std)
+        self.batch_size = batch_size
+        self.mean = mean
+        self.std = std
+        self.dataloader = _MotionLoader(
+            self.dataset,
+            batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            seed=torch.initial_seed(),
+            rank=rank,
+            world_size=1 if rank is None and world_size is None else world_size,
+            workers=num_workers,
+        )
+
+    def __iter__(self) -> Iterator[_MotionBatch]:
+        return iter(self.dataloader)
+
+    def __len__(self) -> int:
+        return len(self.dataloader)
+
+
+get_preprocessed_posterior_loader = PreprocessedPosteriorDataLoader
+
+
+def collate_preprocessed_posterior(batch: Sequence[Mapping[str, Any]]) -> _MotionBatch:
+    """Pad items on the right to the longest. Lengths are clamped to each item's own steps."""
+    if not batch:
+        raise UsageError("A batch needs at least one item.")
+    clips = [torch.as_tensor(item["inp"]).detach() for item in batch]
+    for number, (item, clip) in enumerate(zip(batch, clips, strict=True)):
+        if clip.ndim != 3 or clip.shape[:2] != (len(clips[0]), 1):
+            raise SampleError(
+                f"Item {number} has an 'inp' of shape {tuple(clip.shape)}. Make each "
+                "(channels, 1, steps), with one channel count."
+            )
+        if not clip.isfinite().all():
+            raise SampleError(f"Item {number} has NaN or infinity in 'inp'. Remove its sample.")
+        if not isinstance(item["text"], str):
+            raise SampleError(f"Item {number} has {item['text']!r:.40} as 'text'. Give a string.")
+    steps = [clip.shape[2] for clip in clips]
+    motion = torch.zeros(len(clips), len(clips[0]), 1, max(steps), dtype=torch.float32)
+    for row, clip in enumerate(clips):
+        motion[row, ..., : steps[row]] = clip
+    lengths = torch.tensor([min(int(x["lengths"]), n) for x, n in zip(batch, steps, strict=True)])
+    texts, tokens = [item["text"] for item in batch], [item.get("tokens") for item in batch]
+    return motion, _conditions(torch.arange(max(steps)) < lengths[:, None], lengths, texts, tokens)
+
+
+class _MotionLoader(Loader):
+    def __iter__(self) -> Iterator[Any]:
+        return map(_motion_batch, super().__iter__())
+
+
+def _motion_batch(batch: Batch) -> _MotionBatch:
+    motion = batch["latent"].transpose(1, 2).unsqueeze(2).contiguous()
+    tensors = (motion, batch["mask"], batch["lengths"])
+    motion, mask, lengths = (x.pin_memory() if torch.cuda.is_available() else x for x in tensors)
+    return motion, _conditions(mask, lengths, batch["text"], batch["tokens"])
+
+
+def _conditions(
+    mask: torch.Tensor, lengths: torch.Tensor, texts: list[str], tokens: list[Any]
+) -> dict[str, dict[str, Any]]:
+    y = {"mask": mask[:, None, None], "lengths": lengths, "text": texts}
+    return {"y": y | {"tokens": tokens} if any(each is not None for each in tokens) else y}
+
+
+def _along_channels(values: Any, shape: Sequence[int]) -> Any:
+    values = values.reshape(-1)
+    if len(values) == 1:
+        return values[0]
+    if len(shape) in (3, 4) and tuple(shape[-3:-1]) == (len(values), 1):
+        return values[:, None, None]
+    if tuple(shape[-1:]) != (len(values),):
+        raise UsageError(
+            f"mean and std have {len(values)} channels, and the data's shape is {tuple(shape)}. "
+            "Give it as (B, channels, 1, T), or with the channels last."
+        )
+    return values

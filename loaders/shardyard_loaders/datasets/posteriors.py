@@ -1,0 +1,125 @@
+"""Latents: each sample's stored draw, or a new one from its mean and log-variance."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardyard_loaders.arguments import check_choice, whole_number
+from shardyard_loaders.buffers import Buffers
+from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
+from shardyard_loaders.datasets.posteriors_noise import resample_into
+from shardyard_loaders.datasets.posteriors_storage import open_posteriors
+from shardyard_loaders.datasets.records_storage import Row
+from shardyard_loaders.order import draw_many
+from shardyard_loaders.storage.opening import Location
+from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.formats.dump import other_channels
+
+_CAPTION, _NOISE = range(2)
+
+
+class Posteriors(Dataset):
+    """What the `posteriors` recipe has built, or a legacy dump folder.
+
+    A batch has `key`, a float32 `latent` and, where the data has them, `text` or `label`. Images
+    are (B,C,H,W). Sequences are (B,T,C), padded with zeros to the batch's longest; they come with
+    `lengths` in latent steps, `mask` (B,T), which is true for those steps, and `frames`.
+
+    Args:
+        data: A REF. Or, as a `Path` or with a slash, a folder with a `.pt` file for each sample.
+        limit: Use only the first so many samples.
+        resample: Draw mean + exp(logvar / 2) * noise at every read, in place of the stored draw.
+    """
+
+    backend = "threads"
+
+    def __init__(
+        self,
+        data: Location,
+        split: str | None = None,
+        *,
+        store: Location | None = None,
+        limit: int | None = None,
+        resample: bool = False,
+    ) -> None:
+        check_choice("resample", resample, True, False)
+        if limit is not None:
+            limit = whole_number("limit", limit, least=1)
+        storage = open_posteriors(data, split, store, limit)
+        records, latents = storage.records, storage.tables["latents"]
+        if resample and latents["without_moments"]:
+            raise UsageError(
+                f"{latents['without_moments']:,} samples of {records.title} have a draw but no "
+                "'mean' and 'logvar', so they cannot be resampled. Pass resample=False."
+            )
+        self._records = records
+        self._in_place = storage.in_place
+        self._channels: int = latents["channels"]
+        self.resample = bool(resample)
+        self.config = storage.tables.get("config", {})
+        """What a dump's `meta_info.pt` has under that name."""
+        self.classes: list[str] = storage.tables.get("classes", [])
+        self.latent_mean = _per_channel(latents.get("mean"))
+        """Of each channel, over the training split's stored draws. None for a dump in place."""
+        self.latent_std = _per_channel(latents.get("std"))
+        identity = Identity("Posteriors", records.arguments)
+        super().__init__(identity, records.version, len(records), limit=limit)
+
+    def read(self, request: Request, buffers: Buffers) -> Batch:
+        return self._read_rows(self._rows(request), request, buffers)
+
+    def origin(self, index: int) -> Origin:
+        return self._records.origin(index)
+
+    def _rows(self, request: Request) -> list[Row]:
+        if self._in_place:
+            return request.each(self._usable_row, lambda _, row, seed: row)
+        return list(map(self._records.row, request.indices.tolist()))
+
+    def _usable_row(self, index: int) -> Row:
+        row = self._records.row(index)
+        if (channels := row.get("latent").shape[1]) != self._channels:
+            problem = row.get("problem") or other_channels(channels, self._channels)
+            raise SampleError(f"{self.origin(index).source}: {problem}")
+        return row
+
+    def _read_rows(self, rows: Sequence[Row], request: Request, buffers: Buffers) -> Batch:
+        def column(name: str) -> list[Any]:
+            return [file.get(name, number) for file, number in rows]
+
+        fields = self._records.fields
+        values = column("mean" if self.resample else "latent")
+        steps = max(map(len, values))
+        latent = buffers.empty((len(rows), steps, *values[0].shape[1:]), torch.float32)
+        out = latent.numpy()
+        if self.resample:
+            resample_into(out, values, column("logvar"), draw_many(request.seeds, _NOISE))
+        else:
+            for row, value in enumerate(values):
+                out[row, : len(value)] = value
+                out[row, len(value) :] = 0
+        batch = {"key": column("key"), "latent": latent}
+        if "length" in fields:
+            lengths = np.array(column("length"))
+            batch["mask"] = torch.from_numpy(np.arange(steps) < lengths[:, None])
+            batch["lengths"] = torch.from_numpy(lengths)
+            batch["frames"] = torch.from_numpy(np.array(column("frames")))
+        if "captions" in fields:
+            batch["text"] = chosen(column("captions"), request)
+        if "label" in fields:
+            batch["label"] = torch.from_numpy(np.array(column("label")))
+        return batch
+
+
+def chosen(captions: Sequence[Sequence[str]], request: Request) -> list[str]:
+    """For each sample, one drawn at random when shuffling, else the first."""
+    if not request.shuffled:
+        return [each[0] for each in captions]
+    draws = draw_many(request.seeds, _CAPTION).tolist()
+    return [each[draw % len(each)] for each, draw in zip(captions, draws, strict=True)]
+
+
+def _per_channel(values: Sequence[float] | None) -> torch.Tensor | None:
+    return None if values is None else torch.tensor(values, dtype=torch.float32, device="cpu")

@@ -27,7 +27,7 @@ lint: setup
 # The outside judge of `export` and `convert`. It pins its own torch, so it lives apart.
 clip-benchmark: .venv-clip-benchmark/installed
 
-.venv-clip-benchmark/installed: tests/clip-benchmark-requirements.txt
+.venv-clip-benchmark/installed: tests/clip-benchmark-requirements.txt pyproject.toml
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $< --editable .
 	touch $@

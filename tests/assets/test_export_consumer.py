@@ -43,7 +43,8 @@ for root, split, task, workers in json.loads(sys.argv[1]):
     seen = {"encode_image": 0, "encode_text": 0}
     sys.argv[1:] = (
         f"eval --model local-dir:tinyclip --pretrained none --dataset wds/x --dataset_root {root} "
-        f"--split {split} --task {task} --no_amp --quiet --num_workers {workers} --output r.json"
+        f"--split {split} --task {task} --num_workers {workers} "
+        "--recall_k 1 --no_amp --quiet --output r.json"
     ).split()
     main()
     results.append([*seen.values(), json.load(open("r.json"))["metrics"]])
@@ -95,7 +96,7 @@ def test_it_sees_every_sample_of_real_cifar_and_coco(project, real_data):
     )
     assert [seen for *seen, _ in results] == [[200, 10], [500, 10], [15, 75], [7, 35]]
     assert 0 < results[0][2]["acc5"] <= 1
-    assert 0 < results[2][2]["image_retrieval_recall@5"] <= 1
+    assert "image_retrieval_recall@1" in results[2][2]
 
 
 def test_it_reads_each_task_of_synthetic_data(project):

@@ -114,6 +114,11 @@ class RecordFile:
                 f"{self.path} is damaged ({error}). Delete it, and run `shardyard build`."
             ) from error
 
+    def locate(self, row: int) -> tuple[Mapping[str, Column], int]:
+        """For reading many fields quickly: `columns[name](place)` is `get(name, row)`."""
+        batch = bisect_right(self._starts, row) - 1
+        return self._columns[batch], row - self._starts[batch]
+
     def keys(self) -> list[str]:
         return [key for batch in self._batches for key in batch["key"].to_pylist()]
 

@@ -2,12 +2,13 @@
 
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_assets.remote.files import RemoteFile, without_secrets
+from shardyard_assets.settings import SplitSettings
 from shardyard_store.locate import resolve_location
 from shardyard_store.shards import Shard
 
@@ -22,6 +23,8 @@ class SplitSource:
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     parent: str | None = None
     """The REF that `from:` gives in place of a source."""
+    settings: SplitSettings = field(default_factory=SplitSettings, repr=False)
+    """The split's own keys, as the recipe's `Split`."""
 
     @property
     def location(self) -> str:
@@ -83,6 +86,8 @@ class Input(NamedTuple):
     """In place of `file`, until the build has downloaded it."""
     parent: ParentShard | None = None
     """In place of `file`, in a dataset that is made `from:` another."""
+    place: Any = None
+    """In place of `file`, where a scanning recipe finds it. It is no part of the fingerprint."""
 
     @property
     def size(self) -> int:
@@ -100,3 +105,4 @@ class Listing:
     """Files that are no samples. They are counted, so that none goes missing unseen."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """What the source says of itself, such as its class names. The recipe's `merge` gets them."""
+    warnings: Sequence[str] = ()

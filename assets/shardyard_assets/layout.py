@@ -27,12 +27,14 @@ class Layout:
     parts: list[Part]
     passed_over: list[str]
     facts: dict[str, Mapping[str, Any]]
+    warnings: list[str]
 
 
 def lay_out(dataset: Dataset, access: SourceAccess) -> Layout:
     """List every split. One that cannot be listed, or is empty, is an error."""
     parts: list[Part] = []
     passed_over: list[str] = []
+    warnings: list[str] = []
     facts = {}
     for source in dataset.splits:
         listing = dataset.recipe.list_inputs(source, access)
@@ -49,5 +51,6 @@ def lay_out(dataset: Dataset, access: SourceAccess) -> Layout:
         for group in dataset.recipe.group(inputs):
             parts.append(Part(shard_id(source.split, group[0].key), source.split, group))
         passed_over += listing.passed_over
+        warnings += listing.warnings
         facts[source.split] = listing.facts
-    return Layout(parts, passed_over, facts)
+    return Layout(parts, passed_over, facts, warnings)

@@ -12,6 +12,7 @@ from shardyard_store.errors import SourceError, UsageError
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _MOST = 1_000_000
+_ZARR_METADATA = (".zgroup", ".zarray", ".zattrs")
 
 
 def expand_braces(pattern: str) -> list[str]:
@@ -99,6 +100,6 @@ def select_names(pattern: str, paths: Collection[str], shown: str) -> Selection:
     visible = {
         name: path
         for name, path in names.items()
-        if all(part and not is_hidden(part) for part in name.split("/"))
+        if all(part and (part in _ZARR_METADATA or not is_hidden(part)) for part in name.split("/"))
     }
     return Selection(visible, is_folder)

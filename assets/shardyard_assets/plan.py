@@ -11,6 +11,7 @@ from shardyard_assets.inputs import Input, SourceFile
 from shardyard_assets.layout import Part, lay_out
 from shardyard_assets.recipes import code_of
 from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.summarising import summarise
 from shardyard_store.documents import DamagedError
 from shardyard_store.shards import ShardRecord
 from shardyard_store.store import StoredDataset
@@ -41,6 +42,7 @@ class Plan:
     """The shards of that release that the source no longer has."""
     parent: str | None
     """The REF that pins the release which this one is made from."""
+    warnings: list[str]
 
     @property
     def stale(self) -> list[PlannedShard]:
@@ -58,11 +60,7 @@ def make_plan(
     released = _released_fingerprints(stored, latest)
     recipe = dataset.recipe
     code = code_of(dataset.recipe_name, recipe)
-    layout = lay_out(dataset, access)
-    summaries: dict[str, list[Any]] = {source.split: [] for source in dataset.splits}
-    for part in layout.parts:
-        summaries[part.split].append(recipe.summarise(part.inputs))
-    summary = recipe.merge(summaries, layout.facts)
+    layout, summary = summarise(dataset, stored, lay_out(dataset, access), access)
 
     # A shard that was never built is stale whatever its files hold. Its worker hashes them as it
     # builds, so a first build reads each file once.
@@ -89,7 +87,9 @@ def make_plan(
         shards.append(PlannedShard(part, method, record, reason))
     dropped = sorted(released.keys() - {part.id for part in layout.parts})
     parent = access.parent.ref if access.parent else None
-    return Plan(dataset, shards, summary, layout.passed_over, latest, dropped, parent)
+    return Plan(
+        dataset, shards, summary, layout.passed_over, latest, dropped, parent, layout.warnings
+    )
 
 
 def whole_files(inputs: Sequence[Input]) -> Iterator[SourceFile]:

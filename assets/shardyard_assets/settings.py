@@ -49,3 +49,10 @@ Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
 ByteCount = Annotated[int, Field(gt=0), BeforeValidator(_bytes)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)]
 Seconds = Annotated[int, Field(gt=0), BeforeValidator(_seconds)]
+Location = Annotated[str, Field(min_length=1)]
+
+
+class SplitSettings(Settings):
+    """The keys of one split. A recipe that has more names a subclass as its `Split`."""
+
+    source: Location | None = None

@@ -11,6 +11,7 @@ from shardyard_assets.layout import Part
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes import ShardJob, code_of, find_recipe
 from shardyard_assets.shard_checks import check_reads_back, check_schema
+from shardyard_store.arrays import ArrayFiles
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.arrow import table_to_bytes
 from shardyard_store.hashing import hash_file
@@ -41,8 +42,9 @@ class ShardTask:
         inputs = self.part.inputs
         recipe_class = find_recipe(self.method.recipe, self.base)
         recipe = recipe_class(recipe_class.Params.model_validate(self.params), self.base)
+        summary = ArrayFiles.of_releases(self.stored).load(self.summary)
         with self.stored.folder.scratch() as scratch:
-            job = ShardJob(inputs, self.summary, scratch, advance)
+            job = ShardJob(inputs, summary, scratch, advance)
             table = recipe.build(job)
             if code_of(self.method.recipe, recipe) != self.method.code:
                 raise SourceError("Your code was edited during the build. Run the build again.")

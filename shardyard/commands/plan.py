@@ -60,5 +60,7 @@ def _tell(planned: Plan) -> None:
         say(
             f"  The built shards reject {counted(rejected, 'sample')}; `shardyard status` says why."
         )
+    for warning in planned.warnings:
+        say(f"  {warning}")
     if note := passed_over_note(planned):
         say(f"  {note}")

@@ -12,13 +12,13 @@ from shardyard_assets.catalog.schema import (
     CatalogSettings,
     CheckSettings,
     DatasetSettings,
-    SplitSettings,
     checked_name,
 )
 from shardyard_assets.catalog.tree import Branch
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.inputs import SplitSource
 from shardyard_assets.recipes import Recipe, find_recipe
+from shardyard_assets.settings import SplitSettings
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.locate import catalog_path, read_catalog_tree, resolve_location
 
@@ -133,7 +133,7 @@ def _load_dataset(
         recipe_name=settings.recipe,
         recipe=recipe_class(entry.child("params").validate(recipe_class.Params), base),
         revision=settings.revision,
-        splits=tuple(_splits(settings, entry, parent)),
+        splits=tuple(_splits(settings, entry, parent, recipe_class.Split)),
         parent=parent.name if parent else None,
         checks=settings.checks,
         engine=engine.model_copy(update={"folder": resolve_location(engine.folder, base)}),
@@ -141,12 +141,13 @@ def _load_dataset(
 
 
 def _splits(
-    settings: DatasetSettings, entry: Branch, parent: Dataset | None
+    settings: DatasetSettings, entry: Branch, parent: Dataset | None, model: type[SplitSettings]
 ) -> Iterator[SplitSource]:
-    splits = settings.splits
+    splits = list(settings.splits)
     if parent and "splits" not in settings.model_fields_set:
-        splits = {each.split: SplitSettings() for each in parent.splits}
-    for split, own in splits.items():
+        splits = [each.split for each in parent.splits]
+    for split in splits:
+        own = entry.child("splits").child(split).validate(model)
         source = own.source or settings.source or ""
         if source and parent:
             raise entry.error("it has both `from` and a `source`. Keep one of them.")
@@ -154,5 +155,5 @@ def _splits(
             raise entry.error(f"the split '{split}' has no `source`.")
         source = source.replace("{split}", split)
         yield SplitSource(
-            split, source, entry.file.parent, settings.storage_options, settings.parent
+            split, source, entry.file.parent, settings.storage_options, settings.parent, own
         )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, field_validator
 
 from shardyard_assets.engines import EngineSettings
-from shardyard_assets.settings import Fraction, Settings
+from shardyard_assets.settings import Fraction, Location, Settings
 from shardyard_store.locate import DEFAULT_STORE
 from shardyard_store.store import NAME_PATTERN
 
@@ -17,7 +17,6 @@ def checked_name(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(checked_name)]
-Location = Annotated[str, Field(min_length=1)]
 
 
 class CheckSettings(Settings):
@@ -25,14 +24,10 @@ class CheckSettings(Settings):
     leakage: Literal["warn", "error", "off"] = "warn"
 
 
-class SplitSettings(Settings):
-    source: Location | None = None
-
-
 class DatasetSettings(Settings):
     recipe: str
     source: Location | None = None
-    splits: Annotated[dict[Name, SplitSettings], Field(min_length=1)] = {"train": SplitSettings()}
+    splits: Annotated[dict[Name, dict[str, Any]], Field(min_length=1)] = {"train": {}}
     parent: Annotated[Location | None, Field(alias="from")] = None
     storage_options: dict[str, Any] = {}
     params: dict[str, Any] = {}

@@ -30,6 +30,11 @@ class ShardJob:
         self._advance = advance
         self._verified: dict[str, str] = {}
 
+    @property
+    def all_inputs(self) -> Sequence[Input]:
+        """For a look ahead. Unlike `inputs`, it counts as no progress."""
+        return self._inputs
+
     def inputs(self) -> Iterator[Input]:
         """The inputs in order of their keys, less those that listing already rejected."""
         for each in self._inputs:

@@ -1,0 +1,61 @@
+"""A `grid` release as one Zarr store for each split."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from shardyard_assets.clip_layout import drafting
+from shardyard_store.arrays import ArrayFiles
+from shardyard_store.errors import UsageError
+from shardyard_store.grids import packed
+from shardyard_store.grids.grid import Grid
+from shardyard_store.grids.released import ReleasedStates
+from shardyard_store.grids.statistics import Climatology
+
+if TYPE_CHECKING:
+    from shardyard_assets.export import Export
+
+_RELEASE = "shardyard_release"
+
+
+def export_zarr(export: "Export") -> list[str]:
+    release = export.release
+    targets = {split: export.folder / f"{split}.zarr" for split in release.manifest.splits}
+    for target in targets.values():
+        if os.path.lexists(target) and not _is_an_export(target):
+            raise UsageError(f"{target} exists, and is no export. Export to another folder.")
+    tables = ArrayFiles.of_releases(release.dataset).load(release.manifest.tables)
+    grid = Grid.from_tables(tables)
+    more: dict[str, packed.Described] = {"mask": (packed.DIMENSIONS[1:], grid.mask)}
+    for each in Climatology.from_tables(tables):
+        more["dayofyear"] = (["dayofyear"], np.array(each.days, np.int64))
+        more[f"{each.name}_climatology"] = (["dayofyear", "lat", "lon"], each.means)
+    with drafting(export.folder, targets) as layout:
+        for split in targets:
+            draft, count = layout.drafts / f"{split}.zarr", 0
+            for shard in release.split(split).shards:
+                for at in range(shard.samples):
+                    export.copy(shard, packed.chunk_name(at), packed.chunk_to_write(draft, count))
+                    count += 1
+                export.advance(1)
+            times = ReleasedStates(release, split).times
+            packed.write_description(draft, grid, times, more, {_RELEASE: release.ref})
+        for split, target in targets.items():
+            if os.path.lexists(target):
+                shutil.move(target, layout.drafts / f"{split}.replaced")
+            (layout.drafts / target.name).rename(target)
+    return [
+        f"Open a split with xarray.open_zarr('{next(iter(targets.values()))}'). In the source's "
+        f"units it is (ds['{packed.VARIABLE}'] * ds['std'] + ds['mean']).where(ds['mask'])."
+    ]
+
+
+def _is_an_export(path: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return _RELEASE in json.loads((path / "zarr.json").read_bytes())["attributes"]
+    return False

@@ -1,0 +1,145 @@
+"""Listing a split's times. No field is read, and nothing at all of a source that is unchanged."""
+
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardyard_assets.files import portable, source_file, visible
+from shardyard_assets.inputs import Input, Listing, SourceFile, SplitSource
+from shardyard_assets.patterns import is_pattern
+from shardyard_assets.recipes.grid.params import GridParams, GridSplit
+from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.source_cache import wait_until_settled
+from shardyard_store.arrays import hash_array
+from shardyard_store.errors import needs_extra
+from shardyard_store.grids.channels import Channels
+from shardyard_store.grids.recognising import is_netcdf, is_zarr
+from shardyard_store.grids.times import Times
+from shardyard_store.hashing import hash_json
+
+_FOR_LISTING = ("seconds", "stamps", "files", "extents")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How every time of a split is read."""
+
+    channels: Channels
+    mask: str | None
+    state_bytes: int
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one time lies."""
+
+    reading: Reading
+    seconds: int
+    paths: list[str]
+    stamp: str
+    """It changes whenever the time's values or the mask may have."""
+
+
+def list_times(
+    source: SplitSource, params: GridParams, access: SourceAccess, revision: int
+) -> Listing:
+    root, named = access.paths(source)
+    paths = [each for path in named for each in grid_files(path)]
+    extras = {
+        name: access.paths(replace(source, source=given))[1][0]
+        for name, given in (("means", params.means), ("stds", params.stds), ("mask", params.mask))
+        if given and (name != "mask" or _is_a_file(given, source.base))
+    }
+    mask = str(extras["mask"]) if "mask" in extras else params.mask
+    files = [file for path in (*paths, *extras.values()) for file in _files_of(path)]
+
+    def look() -> dict[str, Any]:
+        wait_until_settled(files)
+        return _outline(paths, params, extras, mask, source.base)
+
+    asked = [params.prognostic, params.boundary, mask, {k: str(v) for k, v in extras.items()}]
+    outline = access.summaries.remembered(["grid", revision, asked, files], look)
+    assert isinstance(source.settings, GridSplit)
+    warnings: list[str] = []
+    times = Times(outline["calendar"], outline["seconds"])
+    where = f"{source.location}, split '{source.split}'"
+    part = times.between(source.settings.start, source.settings.end, where, warnings.append)
+
+    channels = Channels(tuple(outline["prognostic"]), tuple(outline["boundary"]))
+    cells = len(outline["latitudes"]) * len(outline["longitudes"])
+    reading = Reading(channels, mask, 4 * len(channels.names) * cells)
+    seconds = times.seconds.tolist()
+    holders = _holders(outline["extents"], seconds)
+    # One store is named by the source itself, so that renaming it changes nothing.
+    is_one = paths == named and not paths[1:] and not is_pattern(source.source)
+    root = named[0] if paths != named and not named[1:] else root
+    inputs = [
+        Input(
+            key,
+            "." if is_one else portable(os.path.relpath(outline["files"][at], root)),
+            place=Place(reading, seconds[at], holders[at], outline["stamps"][at]),
+        )
+        for at, key in enumerate(times[part].keys(), part.start)
+    ]
+    facts = {name: value for name, value in outline.items() if name not in _FOR_LISTING}
+    return Listing(inputs, facts=facts | {"where": where}, warnings=warnings)
+
+
+def grid_files(path: Path) -> list[Path]:
+    """The NetCDF files in a plain folder. Any other path stands for itself."""
+    inside = [] if is_zarr(path) else [each for each in visible(path) if is_netcdf(each)]
+    return inside or [path]
+
+
+def _outline(
+    paths: Sequence[Path], params: GridParams, extras: dict[str, Path], mask: str | None, base: Path
+) -> dict[str, Any]:
+    with needs_extra("build", "The grid recipe"):
+        from shardyard_store.grids.source import GridSource
+
+    source = GridSource(paths, params.prognostic, params.boundary)
+    water = source.mask(mask, base)
+    water_hash = None if water is None else hash_array(water)
+    every = range(len(source.times))
+    return {
+        "prognostic": list(source.channels.prognostic),
+        "boundary": list(source.channels.boundary),
+        "derived": source.derived,
+        "latitudes": source.latitudes,
+        "longitudes": source.longitudes,
+        "calendar": source.times.calendar,
+        "mask": water,
+        **{k: source.statistic(extras[k], k) if k in extras else None for k in ("means", "stds")},
+        "seconds": np.asarray(source.times.seconds),
+        "stamps": [hash_json([source.state_at(time), water_hash])[:32] for time in every],
+        "files": [source.file_at(time) for time in every],
+        "extents": source.extents(),
+    }
+
+
+def _holders(extents: dict[str, list[int] | None], seconds: list[int]) -> list[list[str]]:
+    """The files to open for each time, so that a worker need not open all of a long glob."""
+    holders: list[list[str]] = [[] for _ in seconds]
+    for path, extent in extents.items():
+        first, last = extent or (seconds[0], seconds[-1])
+        for each in holders[bisect_left(seconds, first) : bisect_right(seconds, last)]:
+            each.append(path)
+    return holders
+
+
+def _is_a_file(given: str, base: Path) -> bool:
+    return "/" in given or (base / given).exists()
+
+
+def _files_of(path: Path) -> Iterator[SourceFile]:
+    """Hidden ones too, as Zarr v2 keeps its metadata in them."""
+    if not path.is_dir():
+        yield source_file(path)
+    for folder, folders, names in os.walk(path, followlinks=True):
+        folders.sort()
+        yield from (source_file(Path(folder, name)) for name in sorted(names))

@@ -1,0 +1,50 @@
+"""What a catalog may say of a grid, and of each of its splits."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, model_validator
+
+from shardyard_assets.recipes.interface import Params
+from shardyard_assets.settings import Count, SplitSettings
+from shardyard_store.grids.times import parse_date
+
+
+def _checked_date(text: str) -> str:
+    parse_date(text)  # whether the day exists depends on the source's calendar
+    return text
+
+
+Date = Annotated[str, AfterValidator(_checked_date)]
+
+
+class GridSplit(SplitSettings):
+    start: Date | None = None
+    end: Date | None = None
+    """Excluded."""
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        if self.start and self.end and parse_date(self.start) >= parse_date(self.end):
+            raise ValueError("`start` must come before `end`")
+        return self
+
+
+class GridParams(Params):
+    # What the files hold enters the summary, so their places need not.
+    not_in_version = frozenset({"means", "stds", "mask"})
+    not_in_fingerprint = frozenset({"max_count"})
+
+    prognostic: list[str] | str | None = None
+    boundary: list[str] | str | None = None
+    means: str | None = None
+    stds: str | None = None
+    mask: str | None = None
+    """A variable of the source, or a file."""
+    max_count: Count | None = None
+    """The times in a span."""
+
+    @model_validator(mode="after")
+    def _both_or_neither(self) -> Self:
+        if (self.means is None) != (self.stds is None):
+            raise ValueError("`means` and `stds` go together, so give both or neither")
+        return self

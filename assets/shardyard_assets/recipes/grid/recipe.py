@@ -1,0 +1,80 @@
+"""The `grid` recipe. A sample is one time, and a shard is one Zarr store of a span of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.progress import Advance
+from shardyard_assets.recipes.grid.listing import list_times
+from shardyard_assets.recipes.grid.params import GridParams, GridSplit
+from shardyard_assets.recipes.grid.summary import TRAIN, merge_scans
+from shardyard_assets.recipes.interface import ScanningRecipe
+from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.source_access import SourceAccess
+from shardyard_store.grids.grid import Grid
+
+if TYPE_CHECKING:
+    from pandera.pyarrow import DataFrameSchema
+
+_SPAN_BYTES = 2 << 30
+_SPAN_TIMES = 128
+
+
+class GridRecipe(ScanningRecipe[GridParams]):
+    Params = GridParams
+    Split = GridSplit
+    unit = "times"
+
+    def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
+        return list_times(source, self.params, access, self.revision)
+
+    def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
+        """Counted from the split's start, so that later times disturb only the last span."""
+        inputs = sorted(inputs, key=lambda each: each.place.seconds)  # a year may have five digits
+        fitting = _SPAN_BYTES // inputs[0].place.reading.state_bytes
+        count = self.params.max_count or max(1, min(_SPAN_TIMES, fitting))
+        return [inputs[start : start + count] for start in range(0, len(inputs), count)]
+
+    def scan_key(self, inputs: Sequence[Input]) -> object:
+        return [inputs[0].place.reading.channels.names, [each.place.stamp for each in inputs]]
+
+    def scan(
+        self, split: str, inputs: Sequence[Input], advance: Advance
+    ) -> tuple[Sequence[str], Mapping[str, Any]]:
+        from shardyard_assets.recipes.grid.span import Span
+
+        return Span(inputs).scan(self.base, advance, gather=split == TRAIN)
+
+    def merge(
+        self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
+    ) -> dict[str, Any]:
+        return merge_scans(summaries, facts)
+
+    def build(self, job: ShardJob) -> pa.Table:
+        from shardyard_assets.recipes.grid.span import Span
+
+        return Span(job.all_inputs).pack(job)
+
+    def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
+        from pandera.pyarrow import Check, Column, DataFrameSchema
+
+        return DataFrameSchema(
+            {"seconds": Column(pa.int64(), unique=True), "missing": Column(pa.int64(), Check.ge(0))}
+        )
+
+    def read_back(self, job: ShardJob) -> Sequence[str]:
+        from shardyard_assets.recipes.grid.checks import check_packed
+
+        return check_packed(job.folder, Grid.from_tables(job.summary))
+
+    def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
+        gaps = {name: each.filter(pc.field("missing") > 0) for name, each in tables.items()}
+        return [
+            f"In '{split}', {pc.sum(rows['missing']).as_py():,} values on water are NaN, at "
+            f"{len(rows):,} times from {rows['key'][0]} on. They are read as their channel's mean."
+            for split, rows in gaps.items()
+            if len(rows)
+        ]

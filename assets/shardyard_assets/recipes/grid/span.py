@@ -1,0 +1,107 @@
+"""The work on one span of time: scanning it for the summary, and packing it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardyard_assets.inputs import Input
+from shardyard_assets.progress import Advance
+from shardyard_assets.recipes.grid.checks import check_states
+from shardyard_assets.recipes.grid.listing import Place
+from shardyard_assets.recipes.job import ShardJob
+from shardyard_store.arrays import hash_array
+from shardyard_store.errors import ChecksumError
+from shardyard_store.grids import packed
+from shardyard_store.grids.grid import Floats, Grid, Mask
+from shardyard_store.grids.normalizing import Normalizer
+from shardyard_store.grids.source import GridSource
+from shardyard_store.grids.statistics import Climatology, DailyMeans, Moments
+from shardyard_store.grids.times import Times
+
+# Several times are read at once, as a compressed chunk may hold many.
+_BLOCK_BYTES = 256 << 20
+
+
+class Span:
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self._inputs = inputs
+        places: list[Place] = [each.place for each in inputs]
+        self._reading = places[0].reading
+        channels = self._reading.channels
+        paths = dict.fromkeys(path for place in places for path in place.paths)
+        self._source = GridSource(list(map(Path, paths)), channels.prognostic, channels.boundary)
+        record = self._source.times
+        self._times = Times(record.calendar, np.array([place.seconds for place in places]))
+        if not np.isin(self._times.seconds, record.seconds).all():
+            raise self._changed()
+        self._numbers: list[int] = np.searchsorted(record.seconds, self._times.seconds).tolist()
+
+    def scan(
+        self, base: Path, advance: Advance, *, gather: bool
+    ) -> tuple[list[str], dict[str, Any]]:
+        """Each time's hash and, with `gather`, the span's share of statistics and mask."""
+        source = self._source
+        mask = source.mask(self._reading.mask, base)
+        moments = [Moments()] * source.shape[0]
+        daily = {channel: DailyMeans() for channel in source.derived}
+        seen = np.zeros(source.shape, bool)
+        digests = []
+        for day, (_, state) in zip(self._times.days_of_year(), self._states(mask), strict=True):
+            digests.append(hash_array(state))
+            for channel, field in enumerate(state if gather else ()):
+                known = np.isfinite(field)
+                seen[channel] |= known
+                if channel in daily:
+                    daily[channel].add(day, field)
+                else:
+                    wet = known if mask is None else known & mask[channel]
+                    moments[channel] += Moments.of(field[wet])
+            advance(1)
+        if not gather:
+            return digests, {}
+        values: dict[str, Any] = {"moments": [[m.count, m.mean, m.squares] for m in moments]}
+        if mask is None:
+            values["seen"] = np.packbits(seen)
+        for channel, means in daily.items():
+            values |= means.to_part(source.channels.names[channel])
+        return digests, values
+
+    def pack(self, job: ShardJob) -> pa.Table:
+        grid = Grid.from_tables(job.summary)
+        normalize = Normalizer(self._source, grid, Climatology.from_tables(job.summary))
+        water = np.count_nonzero(grid.mask)
+        missing = []
+        states = zip(self._states(grid.mask), job.inputs(), strict=True)
+        for at, ((time, state), item) in enumerate(states):
+            if hash_array(state) != item.digest:
+                raise self._changed()
+            check_states(state, grid, f"{self._source.file_at(time)}, at {item.key}")
+            missing.append(water - sum(normalize(f, time, c) for c, f in enumerate(state)))
+            packed.write_state(job.folder, at, state)
+        packed.write_description(job.folder, grid, self._times)
+        return pa.table(
+            {
+                "key": [each.key for each in self._inputs],
+                "source": [each.source for each in self._inputs],
+                "content_hash": [each.digest for each in self._inputs],
+                "seconds": self._times.seconds,
+                "missing": pa.array(missing, pa.int64()),
+            }
+        )
+
+    def _states(self, mask: Mask | None) -> Iterator[tuple[int, Floats]]:
+        """Each time's number in the source, and its stored values, which the next may overwrite."""
+        count = max(1, min(len(self._numbers), _BLOCK_BYTES // self._reading.state_bytes))
+        block = np.empty((count, *self._source.shape), np.float32)
+        for start in range(0, len(self._numbers), count):
+            targets = dict(zip(self._numbers[start : start + count], block, strict=False))
+            self._source.read(range(block.shape[1]), targets, mask)
+            yield from targets.items()
+
+    def _changed(self) -> ChecksumError:
+        return ChecksumError(
+            f"{self._source.title} changed while it was being read. Run the build again."
+        )

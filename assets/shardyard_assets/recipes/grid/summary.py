@@ -1,0 +1,72 @@
+"""A grid's statistics, climatology and mask, from the scans of its training split alone."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardyard_store.arrays import with_references
+from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.grids.channels import Channels
+from shardyard_store.grids.grid import Grid
+from shardyard_store.grids.statistics import Climatology, DailyMeans, Moments
+
+TRAIN = "train"
+Values = Mapping[str, Any]
+
+
+def merge_scans(
+    scans: Mapping[str, Sequence[Values]], facts: Mapping[str, Values]
+) -> dict[str, Any]:
+    source = facts.get(TRAIN) or next(iter(facts.values()))
+    where = source["where"]
+    _require_alike(source, facts)
+    if TRAIN not in scans and (
+        source["means"] is None or source["mask"] is None or source["derived"]
+    ):
+        raise UsageError(
+            f"{where}: statistics, climatology and any inferred mask come from the split "
+            f"'{TRAIN}', and there is none. Add it, or give `means`, `stds` and `mask`."
+        )
+    parts = scans.get(TRAIN, ())
+    channels = Channels(tuple(source["prognostic"]), tuple(source["boundary"]))
+    shape = (len(channels.names), len(source["latitudes"]), len(source["longitudes"]))
+    mask = source["mask"]
+    if mask is None:
+        seen = np.zeros_like(parts[0]["seen"])
+        for part in parts:
+            seen |= part["seen"]
+        mask = np.unpackbits(seen, count=int(np.prod(shape))).reshape(shape).astype(bool)
+    mean, std = np.empty((2, shape[0]), np.float32)
+    climatologies = []
+    for at, name in enumerate(channels.names):
+        if at in source["derived"]:
+            daily = DailyMeans()
+            for part in parts:
+                daily.add_part(part, name)
+            climatologies.append(daily.climatology(name, where))
+            mean[at], std[at] = daily.anomalies.mean, daily.anomalies.std
+        elif source["means"] is not None:
+            mean[at], std[at] = source["means"][at], source["stds"][at]
+        else:
+            moments = sum((Moments(*part["moments"][at]) for part in parts), Moments())
+            mean[at], std[at] = moments.mean, moments.std
+    grid = Grid(channels, source["latitudes"], source["longitudes"], mask, mean, std)
+    grid.check(where)
+    return (
+        grid.to_tables() | Climatology.to_tables(climatologies) | {"calendar": source["calendar"]}
+    )
+
+
+def _require_alike(source: Values, facts: Mapping[str, Values]) -> None:
+    """Splits with sources of their own must still make one grid."""
+    ours = with_references(source)
+    for other in facts.values():
+        theirs = with_references(other)
+        for name in ("boundary", "derived", "latitudes", "longitudes", "calendar", "mask"):
+            if theirs[name] != ours[name]:
+                what = f"{name} channels" if name in ("boundary", "derived") else name
+                raise SourceError(
+                    f"{other['where']} differs in its {what} from {source['where']}. "
+                    "Make them alike, or make them two datasets."
+                )

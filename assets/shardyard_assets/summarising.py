@@ -1,0 +1,114 @@
+"""A dataset's summary, merged from those of its parts. Parts that must be read go to an engine."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.catalog import Dataset
+from shardyard_assets.engines import EngineSettings, Failure, run_tasks
+from shardyard_assets.layout import Layout, Part
+from shardyard_assets.progress import Advance
+from shardyard_assets.recipes import code_of, find_recipe
+from shardyard_assets.recipes.interface import ScanningRecipe
+from shardyard_assets.release_checks import listed
+from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.summary_cache import Values
+from shardyard_store.arrays import ArrayFiles, with_references
+from shardyard_store.errors import SourceError
+from shardyard_store.hashing import hash_json
+from shardyard_store.store import StoredDataset
+
+_DIGESTS = "$digests"
+
+
+@dataclass(frozen=True)
+class ScanTask:
+    recipe: str
+    base: Path
+    params: Mapping[str, Any]
+    part: Part
+
+    def run(self, advance: Advance) -> Values:
+        recipe_class = find_recipe(self.recipe, self.base)
+        recipe = recipe_class(recipe_class.Params.model_validate(self.params), self.base)
+        assert isinstance(recipe, ScanningRecipe)
+        digests, values = recipe.scan(self.part.split, self.part.inputs, advance)
+        return {**values, _DIGESTS: list(digests)}
+
+
+def summarise(
+    dataset: Dataset, stored: StoredDataset, layout: Layout, access: SourceAccess
+) -> tuple[Layout, dict[str, Any]]:
+    """The layout with the hashes that scans have found, and the summary as JSON values."""
+    recipe = dataset.recipe
+    if not isinstance(recipe, ScanningRecipe):
+        summary = _merge(dataset, layout, [recipe.summarise(p.inputs) for p in layout.parts])
+    elif not access.summaries.in_use:
+        return layout, {}  # every shard is new, whatever a scan would find
+    else:
+        summary = dict(_merge_scans(dataset, recipe, layout, access))
+        parts = map(_with_digests, layout.parts, summary.pop(_DIGESTS))
+        layout = replace(layout, parts=list(parts))
+    if access.may_fetch:
+        return layout, ArrayFiles.of_releases(stored).save(summary)
+    return layout, with_references(summary)
+
+
+def _merge(dataset: Dataset, layout: Layout, of_parts: Sequence[Any]) -> dict[str, Any]:
+    summaries: dict[str, list[Any]] = {source.split: [] for source in dataset.splits}
+    for part, summary in zip(layout.parts, of_parts, strict=True):
+        summaries[part.split].append(summary)
+    return dataset.recipe.merge(summaries, layout.facts)
+
+
+def _merge_scans(
+    dataset: Dataset, recipe: ScanningRecipe[Any], layout: Layout, access: SourceAccess
+) -> Values:
+    method = [dataset.recipe_name, recipe.revision, dataset.revision]
+    method += [hash_json([recipe.params.for_fingerprint(), code_of(dataset.recipe_name, recipe)])]
+    identities = [
+        hash_json([method, p.split, [each.key for each in p.inputs], recipe.scan_key(p.inputs)])
+        for p in layout.parts
+    ]
+    facts = {split: with_references(each) for split, each in layout.facts.items()}
+
+    def merge() -> Values:
+        scans = _scan(dataset, layout.parts, identities, access)
+        return _merge(dataset, layout, scans) | {_DIGESTS: [scan[_DIGESTS] for scan in scans]}
+
+    return access.summaries.remembered([identities, recipe.params.for_version(), facts], merge)
+
+
+def _scan(
+    dataset: Dataset, parts: Sequence[Part], identities: Sequence[str], access: SourceAccess
+) -> list[Values]:
+    cache, recipe = access.summaries, dataset.recipe
+    scans = {at: scan for at, each in enumerate(identities) if (scan := cache.get(each))}
+    if stale := [at for at in range(len(parts)) if at not in scans]:
+        engine = dataset.engine
+        if not access.may_fetch and engine.kind not in ("local", "inline"):
+            engine = EngineSettings()  # a plan submits no jobs
+        params = recipe.params.model_dump(exclude_unset=True, by_alias=True)
+        tasks = [ScanTask(dataset.recipe_name, recipe.base, params, parts[at]) for at in stale]
+        total = sum(len(task.part.inputs) for task in tasks)
+        failures = []
+        with (
+            access.progress.stage(f"scanning {dataset.name}", total, recipe.unit) as advance,
+            closing(run_tasks(engine, tasks, advance)) as outcomes,
+        ):
+            for index, outcome in outcomes:
+                if isinstance(outcome, Failure):
+                    failures.append(f"{outcome.message}\n{outcome.traceback}".strip())
+                else:
+                    scans[stale[index]] = cache.put(identities[stale[index]], outcome)
+        if failures:
+            causes = listed(sorted(set(failures)))
+            raise SourceError(f"{len(failures):,} of {len(parts):,} shards cannot be read.{causes}")
+    return [scans[at] for at in range(len(parts))]
+
+
+def _with_digests(part: Part, digests: Sequence[str]) -> Part:
+    inputs = zip(part.inputs, digests, strict=True)
+    return replace(part, inputs=[each._replace(digest=digest) for each, digest in inputs])

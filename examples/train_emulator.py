@@ -1,0 +1,80 @@
+"""Train a small emulator on windows of a grid, then roll it out over the validation split.
+
+shardyard demo
+python examples/train_emulator.py synthetic_ocean --store shardyard-demo/demo/store
+"""
+
+import argparse
+
+import torch
+from torch import nn
+
+from shardyard_loaders import Loader, Rollout, Windows
+
+
+class Emulator(nn.Module):
+    """From a state and its forcing to the next state. Longitude wraps around."""
+
+    def __init__(self, prognostic: int, boundary: int, water: torch.Tensor) -> None:
+        super().__init__()
+        self.register_buffer("water", water)
+        self.layers = nn.Sequential(
+            nn.CircularPad2d((2, 2, 0, 0)),
+            nn.Conv2d(prognostic + boundary, 16, 3, padding=(1, 0)),
+            nn.GELU(),
+            nn.Conv2d(16, prognostic, 3, padding=(1, 0)),
+        )
+
+    def forward(self, state: torch.Tensor, forcing: torch.Tensor) -> torch.Tensor:
+        return (state + self.layers(torch.cat([state, forcing], dim=-3))) * self.water
+
+
+def train(windows: Windows, epochs: int) -> Emulator:
+    model = Emulator(len(windows.prognostic), len(windows.boundary), windows.context.label_mask)
+    optimiser = torch.optim.Adam(model.parameters(), lr=1e-2)
+    with Loader(windows, batch_size=8, seed=0) as loader:
+        for epoch in range(epochs):
+            loader.set_epoch(epoch)
+            for batch in loader:
+                # Each step starts from the model's own output, as it will in a rollout.
+                state, loss = batch["prognostic"][:, 0], 0
+                for forcing, label in zip(
+                    batch["boundary"].unbind(1), batch["label"].unbind(1), strict=True
+                ):
+                    state = model(state, forcing)
+                    loss = loss + nn.functional.mse_loss(state, label)
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+    return model
+
+
+@torch.no_grad()
+def roll_out(model: Emulator, rollout: Rollout) -> tuple[float, float]:
+    """The error of the model, and that of keeping the first state, in the source's units."""
+    first = state = rollout[0]["prognostic"]
+    squares = []
+    for window in rollout:
+        state = model(state, window["boundary"])
+        truth = rollout.denormalize(window["label"])
+        guesses = rollout.denormalize(torch.stack([state, first]))
+        squares.append((guesses - truth).square().nanmean(dim=(1, 2, 3)))
+    ours, persistence = torch.stack(squares).mean(0).sqrt().tolist()
+    return ours, persistence
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ref")
+    parser.add_argument("--store")
+    parser.add_argument("--epochs", type=int, default=20)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    model = train(Windows(args.ref, "train", hist=0, steps=3, store=args.store), args.epochs)
+    rollout = Rollout(args.ref, "val", hist=0, store=args.store)
+    ours, persistence = roll_out(model, rollout)
+    print(f"RMSE over {len(rollout)} steps: emulator {ours:.3f}, persistence {persistence:.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -85,6 +85,8 @@ def test_files_are_read_in_place(built, tmp_path):
     assert [item["number"] for item in records] == list(range(10))
     assert isinstance(batches(records, 2)[-1]["ragged"], list)
     assert len(Records(f"{tmp_path}/test/[1].arrow")) == 4
+    with pytest.raises(UsageError, match="no subfolder 'val'"):
+        Records(tmp_path / "test", "val")
 
     shutil.copy(files[0], tmp_path / "test/2.arrow")
     with pytest.raises(ShardyardError, match=r"'0' is in .*0\.arrow and in .*2\.arrow"):

@@ -131,10 +131,12 @@ def released_records(release: Release, split: str | None) -> RecordStorage:
 
 def records_in_place(data: Location, split: str | None) -> RecordStorage:
     """An Arrow file of records, a glob of them, or a folder that holds them or their splits."""
-    place = os.path.abspath(os.path.expanduser(data)).replace("{split}", split or "train")
-    if os.path.isdir(subfolder := os.path.join(place, split or "train")):
+    place = os.path.abspath(os.path.expanduser(data))
+    if "{split}" in place:
+        place = place.replace("{split}", split or "train")
+    elif os.path.isdir(subfolder := os.path.join(place, split or "train")):
         place = subfolder
-    elif split not in (None, "train") and f"/{split}" not in place:
+    elif split not in (None, "train", os.path.basename(place)):
         raise UsageError(f"{place} has no subfolder '{split}'. To read its files, leave split out.")
     paths = paths_at(place)
     paths = [path for path in paths if path.suffix == ".arrow" and path.name != SAMPLE_TABLE]
@@ -148,11 +150,11 @@ def records_in_place(data: Location, split: str | None) -> RecordStorage:
 
 
 def paths_at(place: str) -> list[Path]:
-    """A file, a folder's content, or what a glob matches."""
+    """A file, a folder's content, or what a glob matches. 2.arrow comes before 10.arrow."""
     if os.path.isfile(place):
         return [Path(place)]
     pattern = os.path.join(glob.escape(place), "*") if os.path.isdir(place) else place
-    return sorted(map(Path, glob.glob(pattern)))
+    return [Path(path) for path in sorted(glob.glob(pattern), key=lambda path: (len(path), path))]
 
 
 def summarise_file(file: RecordFile) -> Summary:

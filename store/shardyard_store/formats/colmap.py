@@ -3,9 +3,9 @@
 pycolmap reads only from a folder, and takes several times as long.
 """
 
+import codecs
 import io
 import struct
-import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -21,8 +21,7 @@ Floats = npt.NDArray[np.float64]
 Integers = npt.NDArray[np.int64]
 T = TypeVar("T")
 
-_PARTS = ("cameras", "images", "points3D")
-_LARGEST_FILE = 2 << 30
+MODEL_FILES = ("cameras", "images", "points3D")
 
 
 class _Model(NamedTuple):
@@ -79,20 +78,6 @@ class Reconstruction:
     """In order of their ids, whatever the file's. A track names each of its images once."""
 
 
-def read_colmap_zip(data: bytes) -> Reconstruction:
-    """The model in a zip's root, or in its only folder that holds one. Raises SampleError."""
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            files = {}
-            for path in _model_paths(archive.namelist()):
-                if archive.getinfo(path).file_size > _LARGEST_FILE:
-                    raise ValueError(f"{path} claims more than 2 GiB")
-                files[path.rpartition("/")[2]] = archive.read(path)
-    except Exception as error:  # each of zipfile's codecs has errors of its own
-        raise SampleError(f"colmap.zip cannot be read: {error}") from error
-    return read_colmap(files)
-
-
 def read_colmap(files: Mapping[str, bytes]) -> Reconstruction:
     """From the three files' contents, by name. Raises SampleError."""
     binary = "cameras.bin" in files
@@ -107,20 +92,6 @@ def read_colmap(files: Mapping[str, bytes]) -> Reconstruction:
     cameras = parse("cameras", _binary_cameras, _text_cameras)
     images = parse("images", _binary_images, _text_images, cameras)
     return Reconstruction(images, parse("points3D", _binary_points, _text_points, images))
-
-
-def _model_paths(names: Sequence[str]) -> list[str]:
-    present = set(names)
-    folders = {name[: name.rfind("/") + 1] for name in names}
-    models = {
-        folder: paths
-        for folder in folders
-        for suffix in ("txt", "bin")  # the later wins, as in COLMAP
-        if present.issuperset(paths := [f"{folder}{part}.{suffix}" for part in _PARTS])
-    }
-    if "" not in models and len(models) != 1:
-        raise ValueError("its root lacks cameras, images or points3D, as .txt or as .bin")
-    return models.get("") or models.popitem()[1]
 
 
 def _model(name_or_number: str | int) -> _Model:
@@ -170,7 +141,7 @@ def _points(table: Any, lengths: Integers, seen: Integers, images: Mapping[int, 
 
 
 def _lines(data: bytes) -> Iterator[bytes]:
-    lines = (line.strip() for line in io.BytesIO(data.removeprefix(b"\xef\xbb\xbf")))
+    lines = (line.strip() for line in io.BytesIO(data.removeprefix(codecs.BOM_UTF8)))
     return (line for line in lines if not line.startswith(b"#"))
 
 
@@ -199,7 +170,10 @@ def _text_images(data: bytes, cameras: Mapping[int, Intrinsics]) -> dict[int, Po
 
 
 def _text_points(data: bytes, images: Mapping[int, PosedImage]) -> Points:
-    lines = pc.ascii_split_whitespace(pa.array([*filter(None, _lines(data))], pa.large_string()))
+    whole = pa.array([data.removeprefix(codecs.BOM_UTF8)], pa.large_string())
+    lines = pc.ascii_trim_whitespace(pc.split_pattern(whole, "\n").values)
+    is_point = pc.and_not(pc.not_equal(lines, ""), pc.starts_with(lines, "#"))
+    lines = pc.ascii_split_whitespace(lines.filter(is_point))
     words, bounds = lines.values, lines.offsets.to_numpy().astype(np.int64)
     starts = bounds[:-1]
     lengths, odd = np.divmod(np.diff(bounds) - 8, 2)

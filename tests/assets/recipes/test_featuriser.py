@@ -16,6 +16,7 @@ from scipy.spatial import ConvexHull, QhullError
 
 from shardyard.demo.houses import make_scene
 from shardyard_assets.recipes.scenes import palettes
+from shardyard_assets.recipes.scenes.archive import read_colmap_zip
 from shardyard_assets.recipes.scenes.candidates import GESTALT_PRIORITY, Candidates, tally
 from shardyard_assets.recipes.scenes.depth import fit_depths
 from shardyard_assets.recipes.scenes.featuriser import featurise
@@ -25,7 +26,6 @@ from shardyard_assets.recipes.scenes.selection import Box, choose_points, one_pe
 from shardyard_assets.recipes.scenes.views import read_views
 from shardyard_assets.recipes.scenes.wireframe import without_chimneys
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.colmap import read_colmap_zip
 from shardyard_store.formats.hoho.samples import decode_wds_sample
 from tests.scenes import assert_same_record, in_world, raw, small_scene
 

@@ -1,10 +1,12 @@
 import json
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 
 from shardyard_loaders import Scenes
+from tests.assets.remote.server import Server
 from tests.scenes import (
     Touches,
     assert_same_record,
@@ -115,6 +117,20 @@ def test_every_layout_of_the_same_tars_gives_one_version(project):
 
     set_houses(project, splits=["test"])
     assert "no folder for the split 'test'" in complaint(project)
+
+
+def test_tars_at_urls_give_the_version_of_local_ones(project):
+    write_house_tars(project.data, [1, 1])
+    set_houses(project)
+    local = project.build()["version"]
+    shutil.rmtree(project.store)
+    with closing(Server()) as server:
+        server.files = {f"/{path.name}": path.read_bytes() for path in project.data.iterdir()}
+        urls = [server.url + name for name in sorted(server.files)]
+        (project.root / "tars.txt").write_text("\n".join(urls))
+        for source in ("tars.txt", urls[0].replace("0000.tar", "{0000..0001}.tar")):
+            set_houses(project, source=source)
+            assert project.build()["version"] == local
 
 
 def test_legacy_shards_are_imported_as_they_are(project):

@@ -1,5 +1,6 @@
 import io
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import pycolmap
@@ -7,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardyard_assets.recipes.scenes.archive import read_colmap_zip
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.colmap import read_colmap, read_colmap_zip
+from shardyard_store.formats.colmap import read_colmap
 from tests.scenes import small_scene
 
 TINY = {
@@ -22,8 +24,8 @@ def files_in(folder, suffix):
     return {path.name: path.read_bytes() for path in folder.glob(f"*.{suffix}")}
 
 
-def zipped(files):
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+def zipped(files, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", method) as archive:
         for name, data in files.items():
             archive.writestr(name, data)
     return file.getvalue()
@@ -159,3 +161,11 @@ def test_where_a_zip_may_hold_its_model():
     assert len(read_colmap_zip(zipped(nested | {"notes.txt": b""})).images) == 2
     with pytest.raises(SampleError, match="its root lacks"):
         read_colmap_zip(zipped(nested | {f"sparse/1/{n}": data for n, data in TINY.items()}))
+
+
+@given(st.sampled_from([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA]), st.data())
+def test_a_damaged_zip_is_refused_or_read_right(method, data):
+    packed = bytearray(zipped(TINY, method))
+    packed[data.draw(st.integers(0, len(packed) - 1))] ^= 1 << data.draw(st.integers(0, 2))
+    with suppress(SampleError):
+        assert repr(read_colmap_zip(bytes(packed))) == repr(read_colmap(TINY))

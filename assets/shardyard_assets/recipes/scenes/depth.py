@@ -1,7 +1,7 @@
 """From monocular depth, whose scale is unknown, to points in metres."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +16,7 @@ _FARTHEST_M = 50
 _FEWEST_FOR_FIT = 10
 _UNFITTED_CONFIDENCE = 0.25
 _POINTS_PER_VIEW = 4096
-_DRAWS = 8 * _POINTS_PER_VIEW
+_FIRST_DRAWS = 8 * _POINTS_PER_VIEW
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,27 @@ def sample_house(view: View, fit: DepthFit, rng: np.random.Generator) -> tuple[S
     """Random pixels of the house that have depth, and their points in the world."""
     spots = Spots(np.zeros(0), np.zeros(0))
     if view.depth is not None and view.gestalt is not None and view.ade is not None:
-        # The first hits in a shuffle are a uniform sample, so most pixels need never be looked up.
-        order = rng.permutation(view.depth.size)
-        hits = np.zeros(0, np.intp)
-        for start in range(0, len(order), _DRAWS):
-            hits = np.concatenate([hits, _on_house(view, fit, order[start : start + _DRAWS])])
+        # Hits among random pixels are as random as all hits, so most need never be looked up.
+        for pixels in _growing_subsets(view.depth.size, rng):
+            hits = _on_house(view, fit, pixels, view.depth.shape)
             if len(hits) >= _POINTS_PER_VIEW:
                 break
-        spots = Spots.centres(hits[:_POINTS_PER_VIEW], view.depth.shape)
+        spots = Spots.centres(np.sort(rng.permutation(hits)[:_POINTS_PER_VIEW]), view.depth.shape)
     return spots, view.unproject(spots, fit.metres(view, spots))
 
 
-def _on_house(view: View, fit: DepthFit, pixels: Pixels) -> Pixels:
-    assert view.depth is not None
-    spots = Spots.centres(pixels, view.depth.shape)
+def _growing_subsets(size: int, rng: np.random.Generator) -> Iterator[Pixels]:
+    """Ever more pixels, drawn at random, and at last all of them."""
+    drawn, count = np.zeros(size, bool), _FIRST_DRAWS
+    while count < size // 2:
+        drawn[rng.integers(size, size=count)] = True
+        yield np.flatnonzero(drawn)
+        count *= 2
+    yield np.arange(size)
+
+
+def _on_house(view: View, fit: DepthFit, pixels: Pixels, shape: tuple[int, ...]) -> Pixels:
+    spots = Spots.centres(pixels, shape)
     [house] = np.nonzero(IS_HOUSE[spots.read(view.ade)])
     spots = spots[house]
     usable = (TIERS[spots.read(view.gestalt)] < BACKGROUND) & _in_range(fit.metres(view, spots))

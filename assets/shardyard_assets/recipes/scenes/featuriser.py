@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardyard_assets.recipes.records.tars import generator_for
+from shardyard_assets.recipes.scenes.archive import read_colmap_zip
 from shardyard_assets.recipes.scenes.candidates import (
     ADE_PRIORITY,
     GESTALT_PRIORITY,
@@ -19,11 +20,11 @@ from shardyard_assets.recipes.scenes.selection import Box, choose_points
 from shardyard_assets.recipes.scenes.views import View, read_views
 from shardyard_assets.recipes.scenes.wireframe import check_wireframe, without_chimneys
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.colmap import Points, read_colmap, read_colmap_zip
+from shardyard_store.formats.colmap import MODEL_FILES, Points, read_colmap
 from shardyard_store.formats.hoho.names import CHIMNEYS_REMOVED
 from shardyard_store.formats.hoho.scenes import CAMERA_POINT, stored_scene
 
-_NO_MODEL = dict.fromkeys(["cameras.txt", "images.txt", "points3D.txt"], b"")
+_NO_MODEL = {f"{stem}.txt": b"" for stem in MODEL_FILES}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardyard_assets.files import file_input
 from shardyard_assets.inputs import Listing, SplitSource
+from shardyard_assets.patterns import match_local
 from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SourceError, UsageError
@@ -23,7 +24,7 @@ def list_scenes(source: SplitSource, access: SourceAccess, params: ScenesParams)
         return access.files(_as_on_the_hub(source), TAR_SUFFIXES)
     folder = Path(source.location)
     if not folder.is_dir():
-        _, paths = access.paths(source)
+        _, paths = match_local(source.source, source.base)
         if params.legacy or all(path.suffix in (".pkl", ".count") for path in paths):
             return _legacy_shards(source, paths, params, whole=False)
         return access.files(source, TAR_SUFFIXES)

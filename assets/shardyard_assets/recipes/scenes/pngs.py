@@ -59,9 +59,8 @@ def read_depth(data: bytes, name: str) -> npt.NDArray[np.uint16]:
 
 
 def _decode(data: bytes, name: str) -> npt.NDArray[Any]:
-    # Its libpng is built with a faster inflate than Pillow's, and it fills an array directly.
     with needs_extra("build", "Featurising scenes"):
-        from imagecodecs import png_decode
+        from imagecodecs import png_decode  # nearly twice as fast as Pillow into an array
 
     try:
         if not data.startswith(_SIGNATURE):

@@ -44,7 +44,8 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
         if len(splits) > 1:
             raise SourceError(
                 f"The split '{splits[True]}' has legacy shards, and '{splits[False]}' has tars. "
-                "Their records come from different featurisers, so make two datasets of them."
+                "Their records come from different featurisers. Make two datasets of them, or set "
+                "`legacy: true` if every split has legacy shards."
             )
         unused = self.params.for_version().keys() - {"cache_version", *_SIZES}
         if True in splits and unused:

@@ -1,0 +1,61 @@
+"""A scene's `colmap.zip`, read in memory."""
+
+import io
+import struct
+import zipfile
+import zlib
+from collections.abc import Sequence
+
+from shardyard_store.errors import SampleError, needs_extra
+from shardyard_store.formats.colmap import MODEL_FILES, Reconstruction, read_colmap
+
+_LARGEST_FILE = 2 << 30
+_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
+
+
+def read_colmap_zip(data: bytes) -> Reconstruction:
+    """The model in a zip's root, or in its only folder that holds one. Raises SampleError."""
+    # zipfile's own inflating would take an eighth of a scene's time.
+    with needs_extra("build", "Featurising scenes"):
+        from imagecodecs import deflate_decode
+
+    files = {}
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        for member in map(archive.getinfo, _model_paths(archive.namelist())):
+            if member.file_size > _LARGEST_FILE:
+                raise ValueError(f"{member.filename} claims more than 2 GiB")
+            if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size:
+                content = bytes(
+                    deflate_decode(_packed(data, member), raw=True, out=member.file_size)
+                )
+                if zlib.crc32(content) != member.CRC:
+                    raise ValueError(f"{member.filename} fails its checksum")
+            else:
+                content = archive.read(member)
+            files[member.filename.rpartition("/")[2]] = content
+    except MemoryError:
+        raise
+    except Exception as error:  # each codec has errors of its own
+        raise SampleError(f"colmap.zip cannot be read: {error}") from error
+    return read_colmap(files)
+
+
+def _packed(data: bytes, member: zipfile.ZipInfo) -> memoryview:
+    lengths = _LOCAL_HEADER.unpack_from(data, member.header_offset)
+    start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
+    return memoryview(data)[start : start + member.compress_size]
+
+
+def _model_paths(names: Sequence[str]) -> list[str]:
+    present = set(names)
+    folders = {name[: name.rfind("/") + 1] for name in names}
+    models = {
+        folder: paths
+        for folder in folders
+        for suffix in ("txt", "bin")  # the later wins, as in COLMAP
+        if present.issuperset(paths := [f"{folder}{stem}.{suffix}" for stem in MODEL_FILES])
+    }
+    if "" not in models and len(models) != 1:
+        raise ValueError("its root lacks cameras, images or points3D, as .txt or as .bin")
+    return models.get("") or models.popitem()[1]

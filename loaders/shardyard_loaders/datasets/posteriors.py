@@ -1,6 +1,6 @@
 """Latents: each sample's stored draw, or a new one from its mean and log-variance."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,17 @@ import torch
 from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
-from shardyard_loaders.datasets.posteriors_noise import resample_into
+from shardyard_loaders.datasets.posteriors_noise import resampled
 from shardyard_loaders.datasets.posteriors_storage import open_posteriors
 from shardyard_loaders.datasets.records_storage import Row
 from shardyard_loaders.order import draw_many
 from shardyard_loaders.storage.opening import Location
 from shardyard_store.errors import SampleError, UsageError
 from shardyard_store.formats.dump import other_channels
+from shardyard_store.formats.posteriors import Floats
 
 _CAPTION, _NOISE = range(2)
+_CLEARED_WHOLE = 1 << 18
 
 
 class Posteriors(Dataset):
@@ -86,20 +88,23 @@ class Posteriors(Dataset):
         return row
 
     def _read_rows(self, rows: Sequence[Row], request: Request, buffers: Buffers) -> Batch:
+        located = [file.locate(number) for file, number in rows]
+
         def column(name: str) -> list[Any]:
-            return [file.get(name, number) for file, number in rows]
+            try:
+                return [columns[name](place) for columns, place in located]
+            except (ValueError, TypeError):
+                return [row.get(name) for row in rows]  # this names the damaged file
 
         fields = self._records.fields
         values = column("mean" if self.resample else "latent")
         steps = max(map(len, values))
         latent = buffers.empty((len(rows), steps, *values[0].shape[1:]), torch.float32)
-        out = latent.numpy()
         if self.resample:
-            resample_into(out, values, column("logvar"), draw_many(request.seeds, _NOISE))
+            draws = resampled(values, column("logvar"), draw_many(request.seeds, _NOISE))
+            _pad_into(latent.numpy().reshape(len(rows), -1), draws)
         else:
-            for row, value in enumerate(values):
-                out[row, : len(value)] = value
-                out[row, len(value) :] = 0
+            _pad_into(latent.numpy(), values)
         batch = {"key": column("key"), "latent": latent}
         if "length" in fields:
             lengths = np.array(column("length"))
@@ -115,10 +120,20 @@ class Posteriors(Dataset):
 
 def chosen(captions: Sequence[Sequence[str]], request: Request) -> list[str]:
     """For each sample, one drawn at random when shuffling, else the first."""
-    if not request.shuffled:
+    if not request.shuffled or all(len(each) == 1 for each in captions):
         return [each[0] for each in captions]
     draws = draw_many(request.seeds, _CAPTION).tolist()
     return [each[draw % len(each)] for each, draw in zip(captions, draws, strict=True)]
+
+
+def _pad_into(out: Floats, values: Iterable[Floats]) -> None:
+    # One call clears a small batch faster than a call for each row clears only its padding.
+    if cleared := out.nbytes <= _CLEARED_WHOLE:
+        out.fill(0)
+    for row, value in enumerate(values):
+        out[row, : len(value)] = value
+        if not cleared:
+            out[row, len(value) :] = 0
 
 
 def _per_channel(values: Sequence[float] | None) -> torch.Tensor | None:

@@ -1,26 +1,58 @@
-"""Drawing from posteriors, with noise that follows from each sample's own seed."""
+"""Drawing from posteriors, with noise that follows from each sample's own seed.
 
-from collections.abc import Sequence
+Seeding a generator for each sample costs more than a short sample's noise does. Here a value is a
+function of its seed and its place, so many samples' noise is computed at once.
+"""
+
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shardyard_loaders.order import Seeds, draw_many
+from shardyard_loaders.order import Indices, Seeds, draw_many
 from shardyard_store.formats.posteriors import Floats
 
+_AT_ONCE = 1 << 15
+"""About so many values, with their temporaries, stay in the CPU's cache."""
+_FILLER = np.zeros(1, np.float32)
 
-def resample_into(
-    out: Floats, means: Sequence[Floats], logvars: Sequence[Floats], seeds: Seeds
-) -> None:
-    """Fill each row of `out` with a draw in float32, and then with zeros."""
-    bits = np.random.SFC64(0)
-    generator, state = np.random.Generator(bits), bits.state
-    words = draw_many(seeds[:, None], np.arange(4))
-    for row, (mean, logvar) in enumerate(zip(means, logvars, strict=True)):
-        state["state"]["state"] = words[row]
-        bits.state = state
-        draw = out[row, : len(mean)]
-        generator.standard_normal(dtype=np.float32, out=draw)
-        scale = np.multiply(logvar, 0.5, dtype=np.float32)
-        draw *= np.exp(scale, out=scale)
-        draw += mean
-        out[row, len(mean) :] = 0
+
+def resampled(means: Sequence[Floats], logvars: Sequence[Floats], seeds: Seeds) -> Iterator[Floats]:
+    """Each sample's mean + exp(logvar / 2) * noise, flat and in float32."""
+    step = max(1, _AT_ONCE * len(means) // sum(mean.size for mean in means))
+    for first in range(0, len(means), step):
+        some = slice(first, first + step)
+        sizes = [mean.size for mean in means[some]]
+        pairs = (np.array(sizes) + 1) // 2
+        starts = np.cumsum(pairs) - pairs
+        draws = _joined(logvars[some])
+        draws *= 0.5
+        np.exp(draws, out=draws)
+        draws *= _normal_pairs(seeds[some], pairs, starts)
+        draws += _joined(means[some])
+        for start, size in zip((2 * starts).tolist(), sizes, strict=True):
+            yield draws[start : start + size]
+
+
+def _joined(arrays: Sequence[Floats]) -> Floats:
+    """Flat, with each filled up to a whole number of pairs."""
+    if any(array.size % 2 for array in arrays):
+        arrays = [part for array in arrays for part in (array, _FILLER[: array.size % 2])]
+    return np.concatenate(arrays, axis=None, dtype=np.float32)
+
+
+def _normal_pairs(seeds: Seeds, pairs: Indices, starts: Indices) -> Floats:
+    """The Box-Muller transform on 24 bits a value, which is how torch draws float32."""
+    places = np.arange(pairs.sum()) - np.repeat(starts, pairs)
+    halves = draw_many(np.repeat(seeds, pairs), places).view(np.uint32)
+    halves >>= np.uint32(8)
+    radius, angle = (halves.view(np.int32)[first::2].astype(np.float32) for first in (0, 1))
+    radius += 1
+    radius *= 2.0**-24
+    np.log(radius, out=radius)
+    radius *= -2
+    np.sqrt(radius, out=radius)
+    angle *= 2 * np.pi * 2.0**-24
+    noise = np.empty(len(halves), np.float32)
+    np.multiply(radius, np.cos(angle), out=noise[0::2])
+    np.multiply(radius, np.sin(angle), out=noise[1::2])
+    return noise

@@ -153,7 +153,7 @@ def _pack(stamps: Sequence[Stamp]) -> bytes:
         except SampleError as error:
             posterior, problem = _PLACEHOLDER, str(error)
         about = {"file": name, "sha256": hash_bytes(data), "problem": problem}
-        writer.add(key, posterior.to_record() | about)
+        writer.add(key, posterior.to_record() | about | {"clamped": posterior.clamped})
     writer.finish()
     return file.getvalue()
 
@@ -167,7 +167,7 @@ def _summarise(run: _Run, names: Sequence[str]) -> Summary:
             "problem": file.get("problem", row),
             "channels": file.get("latent", row).shape[1],
             "has_moments": len(file.get("mean", row)) > 0,
-            "clamped": bool(file.get("frames", row) > file.get("length", row)),
+            "clamped": bool(file.get("clamped", row)),
         }
         for row, name in enumerate(names)
     ]

@@ -99,9 +99,8 @@ def decode_sample(data: bytes, key: str) -> Posterior:
     latent, moments = _latents(saved, key)
     length, ours = _length(saved["m_len"]), saved.get(_OURS, {})
     captions = _captions(ours.get("texts", saved["text"]))
-    return Posterior(
-        latent, moments, min(length, len(latent)), ours.get("frames", length), captions
-    )
+    steps, frames = min(length, len(latent)), ours.get("frames", length)
+    return Posterior(latent, moments, steps, frames, captions, clamped=length > steps)
 
 
 def other_channels(found: int, usual: int | None) -> str:

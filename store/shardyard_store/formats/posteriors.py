@@ -48,6 +48,8 @@ class Posterior:
     captions: tuple[Caption, ...] | None = None
     label: Any = None
     """A class's number, or a 0/1 vector."""
+    clamped: bool = False
+    """Whether its file claimed more steps than it has. No record keeps this."""
 
     def to_record(self) -> dict[str, Any]:
         mean, logvar = self.moments or (self.latent[:0], self.latent[:0])

@@ -21,7 +21,9 @@ COLUMNS = {
     "channels": pa.int32(),
     "steps": pa.int32(),  # of a sequence, as stored; of an image, its height times its width
     "length": pa.int32(),  # how many of them are valid
+    "frames": pa.int64(),
     "finite": pa.bool_(),
+    "clamped": pa.bool_(),
     "logvar_min": pa.float32(),
     "logvar_max": pa.float32(),
     "captions": pa.list_(pa.string()),
@@ -46,6 +48,8 @@ def describe(posterior: Posterior) -> dict[str, Any]:
         "channels": latent.shape[1],
         "steps": len(latent),
         "length": length,
+        "frames": posterior.frames,
+        "clamped": posterior.clamped,
         "finite": all(np.isfinite(each).all() for each in (latent, *(moments or ()))),
         "logvar_min": float(moments.logvar.min()) if moments else None,
         "logvar_max": float(moments.logvar.max()) if moments else None,
@@ -123,6 +127,11 @@ def check_release(tables: Mapping[str, pa.Table], params: PosteriorsParams) -> l
                 f"{low:g}..{high:g}: {_LOGVAR_CURE}."
             )
     warnings = []
+    if clamped := pc.sum(whole["clamped"]).as_py():
+        warnings.append(
+            f"In {clamped:,} of {len(whole):,} files, m_len is above the stored steps. "
+            "`lengths` is clamped to them, and `frames` keeps m_len."
+        )
     if 0 < (without := whole["logvar_min"].null_count) < len(whole):
         odd = _first(whole, pc.is_null(whole["logvar_min"]))
         warnings.append(

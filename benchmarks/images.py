@@ -1,13 +1,17 @@
 """`Images` beside stock webdataset and bare decoding and, with --peers, LitData and SPDL."""
 
 import argparse
+import json
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +25,11 @@ from shardyard_loaders import Images, Loader
 
 STOCK, BARE, LITDATA, SPDL = "webdataset, Pillow, ToTensor", "bare decoding", "LitData", "SPDL"
 PROCESSES, THREADS = "Images, processes", "Images, threads"
-FLOAT, RAW = "Images, float32", "Images, raw"
+FLOAT, RAW, IN_PLACE = "Images, float32", "Images, raw", "Images, tars in place"
 _PER_TAR = 256
+
+Release = Callable[..., Images]
+"""Opens a release, with further options."""
 
 
 @dataclass(frozen=True)
@@ -34,53 +41,61 @@ class Bench:
     peers: bool
     loaders: ExitStack
 
-    def ours(
-        self, folder: Path, *, epochs: int = 1, dtype: torch.dtype = torch.uint8, **options: Any
-    ) -> Contender:
-        loader = self.loader(folder, dtype, **options)
+    def release(self, name: str, tars: Path, image_format: str = "keep") -> Release:
+        params = {"image_format": image_format, "max_count": _PER_TAR}
+        params |= {"size": SIZE} if image_format == "raw" else {}
+        entry = {"recipe": "images", "source": str(tars), "params": params}
+        (self.root / "shardyard.yaml").write_text(json.dumps({"datasets": {name: entry}}))
+        build = [sys.executable, "-m", "shardyard", "build", "--no-dagster"]
+        subprocess.run(build, cwd=self.root, check=True, capture_output=True)
+        return partial(Images, name, store=self.root / "store", size=SIZE)
+
+    def ours(self, dataset: Images, *, epochs: int = 1, **options: Any) -> Contender:
+        loader = self.loader(dataset, **options)
         return lambda: sum(len(batch["image"]) for _ in range(epochs) for batch in loader)
 
-    def loader(self, folder: Path, dtype: torch.dtype = torch.uint8, **options: Any) -> Loader:
-        dataset = Images(folder, size=SIZE, dtype=dtype)
+    def loader(self, dataset: Images, **options: Any) -> Loader:
         options = {"workers": self.workers} | options
         return self.loaders.enter_context(Loader(dataset, BATCH, **options))
 
-    def contenders(self, name: str, jpegs: Sequence[bytes]) -> dict[str, Contender]:
-        folder = photos.write_tars(self.root / name, _labelled("jpg", jpegs), _PER_TAR)
+    def tars(self, jpegs: Sequence[bytes]) -> Path:
+        samples = ({"jpg": data, "cls": b"%d" % (n % 100)} for n, data in enumerate(jpegs))
+        return photos.write_tars(self.root / "tars", samples, _PER_TAR)
+
+    def contenders(self, jpegs: Sequence[bytes], tars: Path, ours: Release) -> dict[str, Contender]:
+        # Those whose ratios are closest run next to each other.
         contenders = {
-            STOCK: others.stock_webdataset(folder, self.workers),
-            PROCESSES: self.ours(folder, backend="processes"),
+            STOCK: others.stock_webdataset(tars, self.workers),
+            IN_PLACE: self.ours(Images(tars, size=SIZE)),
+            PROCESSES: self.ours(ours(), backend="processes"),
             BARE: others.bare(jpegs),
-            THREADS: self.ours(folder, backend="threads"),
+            THREADS: self.ours(ours(), backend="threads"),
         }
         if self.peers:
-            contenders[SPDL] = others.tuned_spdl(folder, self.workers)
-            contenders[LITDATA] = others.tuned_litdata(jpegs, folder / "litdata", self.workers)
+            contenders[SPDL] = others.tuned_spdl(tars, self.workers)
+            contenders[LITDATA] = others.tuned_litdata(jpegs, self.root / "litdata", self.workers)
         return contenders
 
-    def compare(self, title: str, contenders: Mapping[str, Contender]) -> dict[str, list[Run]]:
-        runs = harness.alternate(contenders, self.rounds)
-        cold = {}
-        for name in contenders.keys() - {BARE, RAW}:
-            harness.evict(self.root)
-            cold[name] = harness.measure(contenders[name])
-        if RAW in contenders:  # its usual run is several epochs, of which only the first is cold
-            once = self.ours(self.root / "raw")
-            once()
-            harness.evict(self.root)
-            cold[RAW] = harness.measure(once)
+    def compare(
+        self, title: str, contenders: Mapping[str, Contender], one_epoch: Mapping[str, Contender]
+    ) -> dict[str, list[Run]]:
+        """`one_epoch` stands in for contenders whose run is several, of which one alone is cold."""
+        runs, cold = harness.alternate(contenders, self.rounds), {}
+        for name, contender in {**contenders, **one_epoch}.items():
+            if name != BARE:
+                harness.evict(self.root)
+                cold[name] = harness.measure(contender)
         harness.print_rates(title, runs, cold)
         return runs
 
 
 def small(bench: Bench) -> Iterator[Target]:
-    images = list(photos.crops(bench.samples, SIZE, SIZE))
-    jpegs = list(map(photos.as_jpeg, images))
-    raw = _labelled("image.npy", list(map(photos.as_npy, images)))
-    contenders = bench.contenders("small", jpegs)
-    contenders[FLOAT] = bench.ours(bench.root / "small", dtype=torch.float32)
-    contenders[RAW] = bench.ours(photos.write_tars(bench.root / "raw", raw, _PER_TAR), epochs=8)
-    runs = bench.compare(f"256x256, {_kilobytes(jpegs)}", contenders)
+    jpegs = list(map(photos.as_jpeg, photos.crops(bench.samples, SIZE, SIZE)))
+    tars = bench.tars(jpegs)
+    release, raw = bench.release("kept", tars), bench.release("raw", tars, "raw")
+    contenders = {RAW: bench.ours(raw(), epochs=8), FLOAT: bench.ours(release(dtype=torch.float32))}
+    contenders |= bench.contenders(jpegs, tars, release)
+    runs = bench.compare(f"256x256, {_kilobytes(jpegs)}", contenders, {RAW: bench.ours(raw())})
     yield Target("256x256, processes", STOCK, ratio(runs[PROCESSES], runs[STOCK]), 4.5)
     yield Target("256x256, float32", STOCK, ratio(runs[FLOAT], runs[STOCK]), 2.8)
     yield Target("256x256, raw", STOCK, ratio(runs[RAW], runs[STOCK]), 35)
@@ -90,15 +105,17 @@ def small(bench: Bench) -> Iterator[Target]:
 
 def resized(bench: Bench) -> Iterator[Target]:
     jpegs = list(map(photos.as_jpeg, photos.crops(bench.samples // 2, 500, 375)))
-    runs = bench.compare(f"500x375 to 256, {_kilobytes(jpegs)}", bench.contenders("resized", jpegs))
+    tars = bench.tars(jpegs)
+    contenders = bench.contenders(jpegs, tars, bench.release("kept", tars))
+    runs = bench.compare(f"500x375 to 256, {_kilobytes(jpegs)}", contenders, {})
     yield from _against_tuned("500x375", runs, litdata=1.1, spdl=1.0)
 
 
 def busy(bench: Bench) -> Iterator[Target]:
     """After each batch the main thread runs Python for as long as one worker needs for a batch."""
     jpegs = list(map(photos.as_jpeg, photos.crops(bench.samples, SIZE, SIZE)))
-    folder = photos.write_tars(bench.root / "busy", _labelled("jpg", jpegs), _PER_TAR)
-    idle = bench.ours(folder, workers=1)
+    dataset = Images(bench.tars(jpegs), size=SIZE)
+    idle = bench.ours(dataset, workers=1)
     seconds = BATCH / max(harness.measure(idle).per_second for _ in range(3))
 
     def spinning(loader: Loader) -> Contender:
@@ -115,7 +132,7 @@ def busy(bench: Bench) -> Iterator[Target]:
 
     contenders = {"processes, idle": idle}
     for backend in ("processes", "threads"):
-        contenders[f"{backend}, busy"] = spinning(bench.loader(folder, workers=1, backend=backend))
+        contenders[f"{backend}, busy"] = spinning(bench.loader(dataset, workers=1, backend=backend))
     runs = harness.alternate(contenders, bench.rounds)
     harness.print_rates("256x256, one worker", runs)
     measured = ratio(runs["processes, busy"], runs["processes, idle"], wall=True)
@@ -131,10 +148,6 @@ def _against_tuned(
         yield Target(f"{work}, processes", LITDATA, ratio(runs[PROCESSES], runs[LITDATA]), litdata)
         best = max(ratio(runs[ours], runs[SPDL]) for ours in (PROCESSES, THREADS))
         yield Target(f"{work}, best backend", SPDL, best, spdl)
-
-
-def _labelled(suffix: str, images: Sequence[bytes]) -> Iterator[dict[str, bytes]]:
-    return ({suffix: data, "cls": b"%d" % (n % 1000)} for n, data in enumerate(images))
 
 
 def _kilobytes(jpegs: Sequence[bytes]) -> str:

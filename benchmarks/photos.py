@@ -35,12 +35,6 @@ def as_jpeg(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def as_npy(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    np.save(file, np.asarray(image))
-    return file.getvalue()
-
-
 def write_tars(folder: Path, samples: Iterable[Mapping[str, bytes]], per_tar: int) -> Path:
     folder.mkdir(parents=True)
     numbered = enumerate(samples)

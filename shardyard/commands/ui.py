@@ -29,4 +29,4 @@ def ui(
 
 def _announce(url: str) -> None:
     say(f"The UI is at {url} (Ctrl-C stops it).")
-    say("To build there: Lineage, Materialize all, All (if it asks), Launch backfill.")
+    say("To build there: Lineage, Materialize all, All (if it asks), Launch.")

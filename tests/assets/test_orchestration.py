@@ -146,6 +146,15 @@ def test_raw_alone_and_checks_alone_build_and_publish_nothing(project, instance)
     assert len(project.samples()) == 12
 
 
+@pytest.mark.parametrize("pending", [False, True])
+def test_one_run_of_all_three_assets_publishes(project, instance, pending):
+    [key] = project.with_pets(params={}, engine={"kind": "inline"}).stale()
+    result = materialise(project, instance, [RAW, SHARDS, RELEASE], ["pending" if pending else key])
+    assert (result.success, failed_checks(result)) == (True, set())
+    assert len(materialised(instance, result.run_id, RELEASE)) == 1
+    assert len(project.samples()) == 20
+
+
 def test_a_failed_build_gives_one_message_and_a_failed_run(project, instance):
     project.set_pets()
     result = build(project)

@@ -18,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.helpers import free_port, wait_for, write_classes
 
-PATIENCE = 240_000  # the daemon looks at backfills every 30 s
+PATIENCE = 90_000
 
 
 @pytest.fixture
@@ -98,12 +98,14 @@ def test_clicking_materialize_builds_and_a_broken_image_blocks(project, page, tm
             page.goto(f"{groups}/{name}")
             page.get_by_role("button", name="Materialize all").click()
             page.get_by_role("button", name="All", exact=True).click()
-            page.get_by_role("button", name="Launch backfill").click()
+            # With one partition the UI launches a plain run.
+            launch = "Launch 1 run" if name == "packed" else "Launch backfill"
+            page.get_by_role("button", name=launch).click()
             expect(page.get_by_role("dialog")).to_have_count(0)
         page.goto(f"{url}/runs")
         expect(page.get_by_text("build_typed").first).to_be_visible()
         page.goto("about:blank")  # an open page keeps the server busy
-        for name in ("good", "packed"):
+        for name in ("good", "packed"):  # the daemon looks at backfills every 30 s
             wait_for((project.store / f"datasets/{name}/pointers/recent.json").exists, 300)
 
         for name in ("good", "typed"):
@@ -121,9 +123,13 @@ def test_clicking_materialize_builds_and_a_broken_image_blocks(project, page, tm
         expect(node(page, "shards")).to_contain_text("(1 failed)")
         expect(node(page, "release")).to_contain_text("Never materialized")
         page.screenshot(path=pictures / "bad.png")
-        page.goto(f"{url}/assets/bad/shards?view=checks&checkDetail=samples_accepted")
-        expect(page.get_by_text("dog/004.jpg")).to_be_visible()
-        page.screenshot(path=pictures / "bad-check.png")
+        failed = ask(
+            url, "{runsOrError(filter: {statuses: [FAILURE]}) {... on Runs {results {id}}}}"
+        )
+        [run] = failed["runsOrError"]["results"]
+        page.goto(f"{url}/runs/{run['id']}?logs=type%3ASTEP_FAILURE")
+        expect(page.get_by_text("dog/004.jpg").first).to_be_visible()
+        page.screenshot(path=pictures / "bad-run.png")
         assert project.run("status", "bad", "--json").json["bad"]["version"] is None
         assert len(processes_of(project)) >= 3
     finally:

@@ -10,7 +10,6 @@ from typing import Any
 import dagster as dg
 
 from shardyard_assets.build import BuildReport, ShardResult
-from shardyard_assets.catalog import Dataset
 from shardyard_assets.layout import Part
 from shardyard_assets.orchestration import internals
 from shardyard_assets.orchestration.names import (
@@ -19,6 +18,7 @@ from shardyard_assets.orchestration.names import (
     Names,
     code_version,
 )
+from shardyard_assets.plan import Plan
 from shardyard_assets.publish import Candidate
 from shardyard_assets.release_checks import describe_reject
 from shardyard_assets.shard_checks import ReadBackError, SchemaError
@@ -36,11 +36,12 @@ class Reporter:
     """Makes events. Each must reach Dagster before the next is taken, which refers to it."""
 
     def __init__(
-        self, instance: dg.DagsterInstance, dataset: Dataset, assets: Collection[dg.AssetKey] | None
+        self, instance: dg.DagsterInstance, plan: Plan, assets: Collection[dg.AssetKey] | None
     ) -> None:
         """Only `assets` are reported as materialised; None means all three."""
         self._instance = instance
-        self._dataset = dataset
+        self._dataset = dataset = plan.dataset
+        self._parent = plan.parent
         self._names = names = Names(dataset.name)
         self._assets = {names.raw, names.shards, names.release} if assets is None else assets
         self._stored = Store(dataset.store).dataset(dataset.name)
@@ -53,7 +54,7 @@ class Reporter:
         return {
             name
             for name, record in records.items()
-            if raw.get(name) == record.made_from["content"][:12]
+            if raw.get(name) == self._raw_version(record.made_from["content"])
             and shards.get(name) == record.shard.fingerprint[:12]
         }
 
@@ -71,7 +72,8 @@ class Reporter:
                 "first": part.inputs[0].source,
                 "last": part.inputs[-1].source,
             }
-            yield self._materialised(asset, part.id, content[:12], None, metadata)
+            parent = Names(self._dataset.parent).release if self._dataset.parent else None
+            yield self._materialised(asset, part.id, self._raw_version(content), parent, metadata)
         complete = _passed("complete")
         if absent := [each.source for each in part.inputs if each.problem and not each.file]:
             message = f"{len(absent):,} missing, such as {absent[0]}. They are rejected."
@@ -131,6 +133,10 @@ class Reporter:
             yield self._materialised(asset, None, manifest.version, self._names.shards, metadata)
         yield from self._checks(asset, None, candidate.checks)
 
+    def _raw_version(self, content: str) -> str:
+        """With the parent's version, or Dagster would call an unchanged shard unsynced for ever."""
+        return (hash_json([content, self._parent]) if self._parent else content)[:12]
+
     def _materialised(
         self,
         asset: dg.AssetKey,
@@ -140,7 +146,9 @@ class Reporter:
         metadata: Mapping[str, Any],
     ) -> dg.AssetMaterialization:
         code = self._code_version if parent else None
-        made_from = self._latest(parent, partition) if parent else None
+        # The parent of `raw` is a release, which has no partitions.
+        at = None if asset == self._names.raw else partition
+        made_from = self._latest(parent, at) if parent else None
         tags = internals.version_tags(version, code, made_from)
         return dg.AssetMaterialization(asset, partition=partition, metadata=metadata, tags=tags)
 

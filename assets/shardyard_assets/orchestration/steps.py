@@ -30,7 +30,7 @@ def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Iterato
         add_partitions(context.instance, names, [shard.part.id for shard in build.plan.shards])
         if gone := keys - {shard.part.id for shard in build.selected} - {PENDING}:
             context.log.warning(f"The source no longer makes these shards: {sorted(gone)}")
-        reporter = Reporter(context.instance, dataset, assets)
+        reporter = Reporter(context.instance, build.plan, assets)
         if names.shards in assets:
             failures = yield from _report_shards(build, reporter, context.log, ())
         else:
@@ -46,6 +46,10 @@ def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Iterato
         if PENDING in keys:
             # A backfill goes on to the release only once the partitions it asked for are there.
             yield from (dg.AssetMaterialization(asset, partition=PENDING) for asset in assets)
+        # The UI puts all three assets in one run if one partition is chosen. Dagster then skips
+        # the release's step, since this one has no output.
+        if {names.shards, names.release} <= context.job_def.asset_layer.selected_asset_keys:
+            yield from _release(build, context, may_publish=True)
 
 
 def materialise_release(context: dg.AssetExecutionContext, load: Load) -> Iterator[Event]:
@@ -56,13 +60,9 @@ def materialise_release(context: dg.AssetExecutionContext, load: Load) -> Iterat
         add_partitions(context.instance, Names(dataset.name), ids)
         if dataset.parent and "dagster/backfill" in context.run.tags:
             # The backfill chose its partitions before the parent's new release made others.
-            reporter = Reporter(context.instance, dataset, None)
+            reporter = Reporter(context.instance, build.plan, None)
             yield from _report_shards(build, reporter, context.log, set(build.records))
-        candidate = build.check()
-        report = build.release(candidate) if context.selected_asset_keys else None
-        yield from Reporter(context.instance, dataset, None).release(candidate, report)
-        if report:
-            _conclude(report, context.log)
+        yield from _release(build, context, may_publish=bool(context.selected_asset_keys))
 
 
 def build_and_release(
@@ -82,7 +82,7 @@ def build_and_release(
             add_partitions(instance, names, ids)
             for key in set(instance.get_dynamic_partitions(names.partitions)) - set(ids):
                 instance.delete_dynamic_partition(names.partitions, key)
-            reporter = Reporter(instance, dataset, None)
+            reporter = Reporter(instance, build.plan, None)
             shown = reporter.already_shown(build.records)
             yield from _report_shards(build, reporter, context.log, shown)
             candidate = build.check()
@@ -100,6 +100,16 @@ def add_partitions(instance: dg.DagsterInstance, names: Names, ids: Sequence[str
     known = set(instance.get_dynamic_partitions(names.partitions))
     if new := [each for each in ids if each not in known]:
         instance.add_dynamic_partitions(names.partitions, new)
+
+
+def _release(
+    build: Build, context: dg.AssetExecutionContext, *, may_publish: bool
+) -> Iterator[Event]:
+    candidate = build.check()
+    report = build.release(candidate) if may_publish else None
+    yield from Reporter(context.instance, build.plan, None).release(candidate, report)
+    if report:
+        _conclude(report, context.log)
 
 
 def _report_shards(

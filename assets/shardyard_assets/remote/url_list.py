@@ -23,10 +23,12 @@ _HEADER = re.compile(
 
 def is_url_list(path: Path) -> bool:
     try:
-        first = next(iter(_lines(path)), None)
+        lines = _lines(path)[:5]  # a title may come first
     except SourceError:
         return False
-    return bool(first and re.match(rf"({_CHECKSUM}{_GAP}\*?)?\"?\w+://", first[1], re.IGNORECASE))
+    return any(
+        re.match(rf"({_CHECKSUM}{_GAP}\*?)?\"?\w+://", line, re.IGNORECASE) for _, line in lines
+    )
 
 
 def read_url_list(path: Path) -> dict[str, str]:
@@ -34,10 +36,9 @@ def read_url_list(path: Path) -> dict[str, str]:
     urls: dict[str, str] = {}
     for number, line in _lines(path):
         match = _LINE.fullmatch(line)
-        # What follows a comma and looks like a checksum of the wrong length is no part of a URL.
-        if not match or (match[1] and match[3]) or re.search(r"[,;][0-9a-fA-F]{20,}$", match[2]):
+        if not match or (match[1] and match[3]) or _holds_a_separator(match):
             raise SourceError(
-                f"{path}, line {number}: this should be a URL with no spaces, "
+                f"{path}, line {number}: this should be a URL, in quotes if it has a comma, "
                 "and perhaps its MD5, SHA-1, SHA-256 or SHA-512 in hexadecimal."
             )
         digits = (match[1] or match[3] or "").lower()
@@ -46,6 +47,12 @@ def read_url_list(path: Path) -> dict[str, str]:
             if urls.setdefault(url, checksum) != checksum:
                 raise SourceError(f"{path}, line {number}: this URL has another checksum above.")
     return urls
+
+
+def _holds_a_separator(match: re.Match[str]) -> bool:
+    """Then a mistyped checksum could pass for a part of the URL."""
+    is_quoted = match.string[: match.start(2)].endswith('"')
+    return not is_quoted and bool(re.search("[,;]", re.sub(r"\{.*?\}", "", match[2])))
 
 
 def _lines(path: Path) -> list[tuple[int, str]]:

@@ -35,7 +35,14 @@ def test_lists_read_back(tmp_path, wanted, form, head, encoding):
 
 
 @pytest.mark.parametrize(
-    "line", ["b.tar", "http://h/b.tar abc", "http://h/b.tar," + "a" * 63, "http://h/a " + "a" * 32]
+    "line",
+    [
+        "b.tar",
+        "http://h/b.tar,<b>",
+        "http://h/b.tar abc",
+        "http://h/b.tar," + "a" * 63,
+        "http://h/a " + "a" * 32,
+    ],
 )
 def test_a_wrong_line_is_named(tmp_path, line):
     (tmp_path / "urls.txt").write_text(f"http://h/a\n\n{line}\n")

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cftime
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
+from xarray.backends import NetCDF4DataStore
 
 from shardyard_store.errors import ShardyardError, SourceError
 from shardyard_store.grids.naming import Axes
@@ -35,6 +37,7 @@ class GridFile:
     data: xr.Dataset
     axes: Axes
     is_zarr: bool = False
+    netcdf: NetCDF4DataStore | None = None
 
     @classmethod
     def open(cls, place: Place) -> "GridFile":
@@ -48,18 +51,15 @@ class GridFile:
                 f"{place} is neither a Zarr store nor a NetCDF file. For the files in a folder, "
                 "write a pattern, such as FOLDER/*.nc."
             )
-        # Consolidated metadata saves little on a disk, and may be older than the arrays.
-        with _explained(place), _netcdf_lock:
-            data = xr.open_dataset(
-                place,
-                engine="zarr" if zarr else "netcdf4",
-                backend_kwargs={"consolidated": False} if zarr else {},
-                decode_times=False,
-                decode_timedelta=False,
-                cache=False,
-            )
-            data.close()
-        return cls(place, data, Axes.of(data), zarr)
+        options: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
+        with _explained(place):
+            if zarr:
+                # Consolidated metadata saves little on a disk, and may be older than the arrays.
+                data = xr.open_dataset(place, engine="zarr", consolidated=False, **options)
+                return cls(place, data, Axes.of(data), is_zarr=True)
+            with _netcdf_lock, NetCDF4DataStore.open(str(place)) as netcdf:
+                data = xr.open_dataset(netcdf, **options)
+            return cls(place, data, Axes.of(data), netcdf=netcdf)
 
     def __str__(self) -> str:
         return str(self.path or "The xarray dataset")
@@ -68,10 +68,10 @@ class GridFile:
     def reading(self) -> Iterator[None]:
         """Around each read of values. A NetCDF file is closed again, so that it can be written."""
         with _explained(self):
-            if self.is_zarr or self.path is None:
+            if self.netcdf is None:
                 yield
                 return
-            with _netcdf_lock, self.data:
+            with _netcdf_lock, self.netcdf:
                 yield
 
     def times(self) -> Times:

@@ -15,6 +15,7 @@ from shardyard_store.hashing import hash_json
 from shardyard_store.manifest import VERSION_LENGTH
 
 Range = tuple[Date | None, Date | None]
+_TIMES_FOR_A_MASK = 8
 
 
 class SourceStates:
@@ -34,10 +35,8 @@ class SourceStates:
         source.require_every_channel(part)
         self.times, self._first = source.times[part], part.start
         mask = source.mask() if mask is None else mask
-        # Not the first of our own times, or two splits of one store could differ in their masks.
-        first = self._stored(range(source.shape[0]), 0, None)
-        if mask is None:
-            mask = ~np.isnan(first)
+        mask = self._infer_mask() if mask is None else mask
+        first = self._stored(range(source.shape[0]), part.start, None)
         mean, std = source.statistic(means, "means"), source.statistic(stds, "stds")
         if climatology and source.derived:
             part = source.times.between(*climatology, f"{self.title} (`climatology`)")
@@ -65,6 +64,15 @@ class SourceStates:
         state = np.empty((len(channels), *self._source.shape[1:]), np.float32)
         self._source.read(channels, {time: state}, mask)
         return state
+
+    def _infer_mask(self) -> Mask:
+        """From the whole record, so that its splits agree; and from several of its times, so that
+        a chunk that is missing at one is not taken for land."""
+        times, shape = self._source.complete_times(), self._source.shape
+        mask = np.zeros(shape, bool)
+        for at in set(np.linspace(0, len(times) - 1, _TIMES_FOR_A_MASK, dtype=int).tolist()):
+            mask |= ~np.isnan(self._stored(range(shape[0]), int(times[at]), None))
+        return mask
 
     def _daily_means(self, channel: int, part: slice, mask: Mask) -> DailyMeans:
         daily = DailyMeans()

@@ -63,21 +63,27 @@ class GridSource:
         channels: Sequence[int],
         targets: Targets,
         mask: Mask | None,
-        then: Callable[[Floats, int, int], object] | None = None,
+        then: Callable[[Floats, int, int], object] = lambda field, time, channel: None,
     ) -> None:
         """Fill the targets, and call `then(field, time, channel)` as each field arrives."""
-        work: dict[Variable, list[tuple[Wanted, int, int]]] = {}
+        work: dict[GridFile, dict[Variable, list[tuple[Wanted, int, int]]]] = {}
         for row, channel in enumerate(channels):
             water = None if mask is None else mask[channel]
             for time, target in targets.items():
                 variable, position, level = self._locate(channel, time)
                 wanted = Wanted(position, level, target[row], water)
-                work.setdefault(variable, []).append((wanted, time, channel))
-        for variable, fields in work.items():
-            arrivals = variable.read([wanted for wanted, _, _ in fields])
-            for (wanted, time, channel), _ in zip(fields, arrivals, strict=True):
-                if then:
-                    then(wanted.out, time, channel)
+                in_file = work.setdefault(variable.file, {})
+                in_file.setdefault(variable, []).append((wanted, time, channel))
+        for file, variables in work.items():
+            with file.reading():
+                for variable, fields in variables.items():
+                    arrivals = variable.read([wanted for wanted, _, _ in fields])
+                    for (wanted, time, channel), _ in zip(fields, arrivals, strict=True):
+                        then(wanted.out, time, channel)
+
+    def complete_times(self) -> NDArray[np.intp]:
+        """The numbers of the times that every channel has."""
+        return np.flatnonzero(np.all([track.piece >= 0 for track in self._tracks], axis=0))
 
     def require_every_channel(self, times: slice) -> None:
         for channel, track in enumerate(self._tracks):

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from shardyard_store.grids.grid import Floats, Mask
 _NEVER_WRITTEN = np.float32(9.969209968386869e36)
 """What NetCDF returns for it, in a variable that declares no fill value."""
 _DECODING = ("scale_factor", "add_offset", "_FillValue", "missing_value")
+Cells = tuple[slice, slice]
 
 
 class Wanted(NamedTuple):
@@ -40,13 +41,15 @@ class Variable:
         self._level = level_dimension
 
     def read(self, wanted: Sequence[Wanted]) -> Iterator[None]:
-        """Fill each `out`, and yield after each, while the field is still in the CPU's cache."""
+        """Fill each `out`, and yield after each, while the field is still in the CPU's cache.
+
+        Call it inside `file.reading()`.
+        """
         times = sorted({each.time for each in wanted})
         levels = sorted({each.level for each in wanted})
         time, lat, lon = self.file.axes
         picks = {time: _indexer(times)} | ({self._level: _indexer(levels)} if self._level else {})
-        with self.file.reading():
-            block = self._values.isel(picks).load().transpose(*picks, lat, lon).values
+        block = self._values.isel(picks).load().transpose(*picks, lat, lon).values
         block = block.reshape(len(times), len(levels), *block.shape[-2:])
         for each in wanted:
             with np.errstate(over="ignore"):
@@ -72,7 +75,10 @@ class ZarrVariable(Variable):
         self._chunk = dict(zip(self._dimensions, array.shards or array.chunks, strict=True))
         _, lat, lon = file.axes
         sizes = self._values.sizes
-        self._tiles = list(product(*(range(0, sizes[d], self._chunk[d]) for d in (lat, lon))))
+        self._tiles = _cells(sizes, self._chunk, lat, lon)
+        inner = dict(zip(self._dimensions, array.chunks, strict=True))
+        self._in_shards = _cells(sizes, inner, lat, lon) if array.shards else {}
+        self._fill = array.fill_value
         self._format = repr(self._metadata.to_dict() | {"shape": None})
         self._is_plain = (
             _is_uncompressed(self._metadata.to_dict())
@@ -89,9 +95,13 @@ class ZarrVariable(Variable):
                 yield
             return
         for each, _ in zip(wanted, super().read(wanted), strict=True):
-            for tile in self._tiles:
+            for tile, cells in self._tiles.items():
                 if not os.path.isfile(path := self._path(each.time, each.level, tile)):
-                    self._absent(each, tile, path)
+                    self._absent(each, cells, path)
+            # A chunk inside a shard has no file, so only its values can tell.
+            for tile, cells in self._in_shards.items():
+                if (np.isnan(each.out[cells]) | (each.out[cells] == self._fill)).all():
+                    self._absent(each, cells, f"in {self._path(each.time, each.level, tile)}")
             yield
 
     def state(self, time: int, level: int) -> list[Any]:
@@ -113,16 +123,14 @@ class ZarrVariable(Variable):
             finally:
                 os.close(descriptor)
         except FileNotFoundError:
-            return self._absent(wanted, (0, 0), path)
+            return self._absent(wanted, np.s_[:, :], path)
         except OSError as error:
             raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
         if (found, count) != (fields * size, size):
             raise SourceError(f"{path} has {found:,} bytes, not {fields * size:,}. Restore it.")
         return None
 
-    def _absent(self, wanted: Wanted, tile: tuple[int, ...], path: str) -> None:
-        _, lat, lon = self.file.axes
-        cells = np.s_[tile[0] : tile[0] + self._chunk[lat], tile[1] : tile[1] + self._chunk[lon]]
+    def _absent(self, wanted: Wanted, cells: Cells, path: str) -> None:
         if wanted.water is not None and wanted.water[cells].any():
             raise SourceError(
                 f"The chunk {path} of '{self.name}' is missing, and it covers water. Restore it. "
@@ -142,6 +150,14 @@ class ZarrVariable(Variable):
 
 def open_variable(file: GridFile, name: str, level_dimension: str) -> Variable:
     return (ZarrVariable if file.is_zarr else Variable)(file, name, level_dimension)
+
+
+def _cells(
+    sizes: Mapping[Any, int], chunk: Mapping[Any, int], lat: str, lon: str
+) -> dict[tuple[int, int], Cells]:
+    """The cells of each chunk of one field, by the first of them."""
+    corners = product(range(0, sizes[lat], chunk[lat]), range(0, sizes[lon], chunk[lon]))
+    return {(y, x): np.s_[y : y + chunk[lat], x : x + chunk[lon]] for y, x in corners}
 
 
 def _is_uncompressed(metadata: dict[str, Any]) -> bool:

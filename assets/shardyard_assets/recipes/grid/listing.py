@@ -18,7 +18,7 @@ from shardyard_assets.source_cache import wait_until_settled
 from shardyard_store.arrays import hash_array
 from shardyard_store.errors import needs_extra
 from shardyard_store.grids.channels import Channels
-from shardyard_store.grids.recognising import is_netcdf, is_zarr
+from shardyard_store.grids.recognising import NETCDF_SUFFIXES, is_zarr
 from shardyard_store.grids.times import Times
 from shardyard_store.hashing import hash_json
 
@@ -92,8 +92,8 @@ def list_times(
 
 def grid_files(path: Path) -> list[Path]:
     """The NetCDF files in a plain folder. Any other path stands for itself."""
-    inside = [] if is_zarr(path) else [each for each in visible(path) if is_netcdf(each)]
-    return inside or [path]
+    inside = [] if is_zarr(path) else visible(path)
+    return [each for each in inside if each.suffix.lower() in NETCDF_SUFFIXES] or [path]
 
 
 def _outline(

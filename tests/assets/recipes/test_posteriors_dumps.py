@@ -35,13 +35,13 @@ def test_a_dump_is_packed_as_it_is(project):
     torch.save(Trap(project.root / "ran"), project.data / "preprocess_config.pt")
     assert project.run("init", project.data).status == 0
     project.build()
-    found = records(project, "data")
+    found = records(project, "project")
     assert list(found) == ["0", "1", "10", *"23456789"]
     for key, record in found.items():
         for ours, theirs in (("latent", "sample"), ("mean", "mean"), ("logvar", "logvar")):
             assert torch.equal(record[ours], saved[key][theirs])
         assert record["captions"] == saved[key]["text"]
-    assert Posteriors("data", store=project.store).config == {"lr": 0.5, "dims": [0, 1]}
+    assert Posteriors("project", store=project.store).config == {"lr": 0.5, "dims": [0, 1]}
 
 
 def test_init_finds_splits_and_takes_no_checkpoint_for_a_dump(project):
@@ -51,7 +51,7 @@ def test_init_finds_splits_and_takes_no_checkpoint_for_a_dump(project):
     torch.save({}, project.root / "pets/model.pt")
     assert "splits: [train, val]" in project.run("init", project.data).out
     assert "recipe: images" in project.run("init", project.root / "pets").out
-    assert project.build("data")["samples"] == 2
+    assert project.build("project")["samples"] == 2
 
 
 def test_bad_files_are_listed_and_code_is_never_run(project):

@@ -325,6 +325,6 @@ def test_init_knows_a_motion_folder(project, model):
         (project.data / f"{name}.txt").write_text("000001\n")
     assert "fill in the commented lines" in project.run("init", project.data).out
     text = project.catalog.read_text()
-    assert "splits: [train, val, test]" in text
     project.catalog.write_text(text.replace("# params", "params"))
     assert project.build()["samples"] == 7
+    assert list(project.release("project").manifest.splits) == ["train", "val", "test"]

@@ -88,6 +88,6 @@ def _from_table(table: pa.Table) -> NDArray[Any] | None:
     with suppress(KeyError, TypeError, ValueError, pa.ArrowException):
         table.validate(full=True)
         metadata = table.schema.metadata
-        flat: NDArray[Any] = table["values"].to_numpy()
-        return flat.view(metadata[b"dtype"].decode()).reshape(json.loads(metadata[b"shape"]))
+        flat: NDArray[Any] = table["values"].to_numpy().view(metadata[b"dtype"].decode())
+        return flat.reshape(json.loads(metadata[b"shape"]))
     return None

@@ -44,7 +44,9 @@ def cases(real_data, tmp_path_factory):
 
 
 def source_object(folder, names):
-    data, means, stds = (xr.open_zarr(folder / f"OM4{x}.zarr") for x in ("", "_means", "_stds"))
+    chunks = {} if folder.name == "noleap" else None  # Dask is slow, so one store stands for it
+    paths = (folder / f"OM4{kind}.zarr" for kind in ("", "_means", "_stds"))
+    data, means, stds = (xr.open_zarr(path, chunks=chunks) for path in paths)
     levels = [int(name[-1]) if name[-1].isdigit() else 0 for name in names]
     water = [data.wetmask[k] if "wetmask" in data else data[f"mask_{k}"] for k in (0, *levels)]
     water = torch.from_numpy(np.stack(water).astype(bool))

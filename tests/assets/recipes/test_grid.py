@@ -346,6 +346,6 @@ def test_the_example_emulator_beats_persistence_on_the_demo_ocean(project, capsy
     assert project.build("synthetic_ocean")["built"] == 0
     arguments = ["", "synthetic_ocean", "--store", str(project.root / "demo/store")]
     with mock.patch("sys.argv", arguments):
-        runpy.run_path(REPOSITORY / "examples/train_emulator.py", run_name="__main__")
+        runpy.run_path(str(REPOSITORY / "examples/train_emulator.py"), run_name="__main__")
     emulator, persistence = map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out))
     assert emulator < persistence / 2

@@ -44,6 +44,8 @@ class ParentShard:
     folder: Path
     source: str
     """Where its split's source lay. A `tars` release's bytes are still there."""
+    place: int
+    """Its number in its split. Sorting by it keeps the parent's order of samples."""
 
 
 # A dataset may have millions of the next two, and tuples are the quickest to make and to pickle.

@@ -106,9 +106,9 @@ class SourceAccess:
                 key=shard.id,
                 source=shard.id,
                 digest=shard.checksum,
-                parent=ParentShard(shard, stored.shard_path(shard), split.source),
+                parent=ParentShard(shard, stored.shard_path(shard), split.source, place),
             )
-            for shard in split.shards
+            for place, shard in enumerate(split.shards)
         ]
         return Listing(inputs, facts={"recipe": manifest.recipe, "tables": manifest.tables})
 

@@ -107,6 +107,8 @@ def test_a_model_by_name_is_fetched_by_a_build_and_never_by_a_plan(project, tmp_
     server.intercept = answer
     monkeypatch.setenv("HF_TOKEN", "hf_dummy")
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     try:

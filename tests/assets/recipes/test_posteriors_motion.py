@@ -69,10 +69,10 @@ def test_real_clips(project, real_data):
 
     for name in ("000612", "012314"):
         (project.data / f"texts/{name}.txt").write_text(WHOLE)
-    lists = {"source": "data/full_split_lists/{split}.txt", "splits": ["train", "test"]}
-    assert set_motion(project, keys=LENIENT | lists).build()["rejected"] == 23_384 + 4_384 - 3
+    lists = {"splits": {"train": {}, "test": {"source": "data/full_split_lists/test.txt"}}}
+    assert set_motion(project, keys=LENIENT | lists).build()["rejected"] == 4_384 - 2
     found = {split: records(project, split=split) for split in ("train", "test")}
-    assert [list(each) for each in found.values()] == [["012314"], ["000000", "000612"]]
+    assert (len(found["train"]), list(found["test"])) == (3, ["000000", "000612"])
     for name, record in (found["train"] | found["test"]).items():
         assert_moments(record, encoded_alone(model, real, name))
 

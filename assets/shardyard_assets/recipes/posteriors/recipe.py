@@ -64,7 +64,7 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         if inputs[0].parent:
-            return super().group(inputs)
+            return super().group(sorted(inputs, key=lambda x: x.parent.place if x.parent else 0))
         keys, sizes = [each.key for each in inputs], [each.size for each in inputs]
         runs = stable_runs(keys, sizes, self.params.max_count, self.params.max_size)
         return [inputs[run] for run in runs]

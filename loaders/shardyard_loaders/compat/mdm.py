@@ -75,11 +75,7 @@ class PreprocessedPosteriorDataset(Posteriors):
         """`data * std + mean` along the channels of (B,C,1,T), (C,1,T) or (...,C)."""
         if self.mean is None or self.std is None:
             return data
-        if isinstance(data, torch.Tensor):
-            mean, std = (torch.as_tensor(x, device=data.device) for x in (self.mean, self.std))
-            return data * _along_channels(std, data.shape) + _along_channels(mean, data.shape)
-        mean, std, shape = np.asarray(self.mean), np.asarray(self.std), np.shape(data)
-        return data * _along_channels(std, shape) + _along_channels(mean, shape)
+        return data * _along_channels(self.std, data) + _along_channels(self.mean, data)
 
 
 class PreprocessedPosteriorDataLoader:
@@ -172,15 +168,19 @@ def _conditions(
     return {"y": y | {"tokens": tokens} if any(each is not None for each in tokens) else y}
 
 
-def _along_channels(values: Any, shape: Sequence[int]) -> Any:
-    values = values.reshape(-1)
+def _along_channels(values: Any, data: Any) -> Any:
+    """`values` in the kind and the shape in which they broadcast over the channels of `data`."""
+    if isinstance(data, torch.Tensor):
+        values, shape = torch.as_tensor(values, device=data.device).reshape(-1), tuple(data.shape)
+    else:
+        values, shape = np.asarray(values).reshape(-1), np.shape(data)
     if len(values) == 1:
         return values[0]
-    if len(shape) in (3, 4) and tuple(shape[-3:-1]) == (len(values), 1):
+    if len(shape) in (3, 4) and shape[-3:-1] == (len(values), 1):
         return values[:, None, None]
-    if tuple(shape[-1:]) != (len(values),):
+    if shape[-1:] != (len(values),):
         raise UsageError(
-            f"mean and std have {len(values)} channels, and the data's shape is {tuple(shape)}. "
+            f"mean and std have {len(values)} channels, and the data's shape is {shape}. "
             "Give it as (B, channels, 1, T), or with the channels last."
         )
     return values

@@ -36,7 +36,7 @@ def _simulate() -> xr.Dataset:
 
     def patches() -> np.ndarray:
         waves = zip(range(1, 5), *rng.uniform(0, 2 * np.pi, (2, 4)), strict=True)
-        return np.sum([np.sin(k * lon + a) * np.cos(k * lat + b) for k, a, b in waves], axis=0)
+        return np.asarray(sum(np.sin(k * lon + a) * np.cos(k * lat + b) for k, a, b in waves))
 
     anomaly = np.stack([patches(), patches()])
     states, fluxes = [], []

@@ -5,7 +5,6 @@ import operator
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from numbers import Real
 from typing import Any, Literal, SupportsIndex
 
@@ -41,20 +40,24 @@ class OpenStates:
     """States that pickle as the way to open them, and must then still be the same."""
 
     def __init__(self, opening: Opening) -> None:
-        self.opening, self.states = opening.open()
-        self._version = self.states.version
+        pinned, states = opening.open()
+        self.opening: Opening = pinned
+        self._version: str = states.version
+        self._states: States | None = states
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"opening": self.opening, "_version": self._version}
+        return vars(self) | {"_states": None}
 
-    @cached_property
+    @property
     def states(self) -> States:
-        _, states = self.opening.open()
-        if states.version != self._version:
-            raise SourceError(
-                f"{states.title} has changed since the dataset was opened. Open the dataset again."
-            )
-        return states
+        if self._states is None:
+            _, states = self.opening.open()
+            if states.version != self._version:
+                raise SourceError(
+                    f"{states.title} has changed since the dataset was opened. Open it again."
+                )
+            self._states = states
+        return self._states
 
 
 class GridDataset(Dataset):
@@ -75,7 +78,8 @@ class GridDataset(Dataset):
         limit: int | None,
     ) -> None:
         check_choice("normalize_before_mask", normalize_before_mask, True, False)
-        if isinstance(masked_fill_value, bool) or not isinstance(masked_fill_value, Real):
+        fill: object = masked_fill_value
+        if isinstance(fill, bool) or not isinstance(fill, Real):
             raise UsageError(f"masked_fill_value must be a number, not {masked_fill_value!r}.")
         self._inputs, self._labels = inputs, labels
         self.opening = inputs.opening

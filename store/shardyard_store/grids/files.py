@@ -57,7 +57,7 @@ class GridFile:
                 # Consolidated metadata saves little on a disk, and may be older than the arrays.
                 data = xr.open_dataset(place, engine="zarr", consolidated=False, **options)
                 return cls(place, data, Axes.of(data), is_zarr=True)
-            with _netcdf_lock, NetCDF4DataStore.open(str(place)) as netcdf:
+            with _netcdf_lock, NetCDF4DataStore.open(str(place)) as netcdf:  # type: ignore[no-untyped-call]
                 data = xr.open_dataset(netcdf, **options)
             return cls(place, data, Axes.of(data), netcdf=netcdf)
 

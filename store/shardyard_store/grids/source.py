@@ -142,7 +142,7 @@ class GridSource:
                 chosen = {n: slots[n].select(file.data) for n in stored.values() if n in slots}
                 found = {n: each.values.item() for n, each in chosen.items() if each.size == 1}
         else:
-            found, where = given, "the mapping"  # type: ignore[assignment]
+            found, where = given, "the mapping"
         values = np.full(self.shape[0], np.nan, np.float32)
         for at, name in stored.items():
             if name not in found:

@@ -68,6 +68,8 @@ class Loader:
 
     # Not a DataLoader: trainers would shard one of those again.
 
+    batch_sampler = None  # Lightning reads this of any evaluation loader that has a `sampler`
+
     def __init__(
         self,
         dataset: Dataset | Mix,

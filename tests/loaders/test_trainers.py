@@ -1,0 +1,74 @@
+import re
+
+import pytest
+import torch
+
+from shardyard_loaders import Images, Loader
+from tests.helpers import REPOSITORY
+from tests.loaders.data import keys, write_tars
+from tests.loaders.launching import torchrun
+
+
+@pytest.mark.parametrize("trainer", ["ddp", "lightning", "accelerate"])
+def test_an_example_stops_in_mid_epoch_and_resumes_on_two_ranks(trainer, tmp_path):
+    folder = write_tars(tmp_path / "data", [21])
+    (folder / "classnames.txt").write_text("".join(f"class {n}\n" for n in range(21)))
+    script = [REPOSITORY / f"examples/train_{trainer}.py", folder, tmp_path / "checkpoints"]
+    runs = []
+    for stop in (["--stop-after=7"], []):
+        result = torchrun(2, *script, "--epochs=3", "--global-batch=4", *stop)
+        assert result.returncode == 0, result.stderr
+        runs.append(re.findall(r"rank (\d) epoch (\d) loss \S+ from (\d+)", result.stdout))
+    assert len(runs[0]) == 2 * 7
+
+    alone = Loader(Images(folder), 4, workers=0)
+    batches = [(str(epoch), batch) for epoch in range(3) for batch in keys(alone)]
+    for rank in range(2):
+        seen = [(epoch, key) for who, epoch, key in runs[0] + runs[1] if who == str(rank)]
+        assert seen == [(epoch, batch[2 * rank]) for epoch, batch in batches]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_resumes_from_a_checkpoint_of_every_step_and_epoch(images, tmp_path):
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    class Recorder(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+            self.seen, self.validated = [], []
+
+        def training_step(self, batch):
+            self.seen.append(batch["key"])
+            return self.weight * 2
+
+        def validation_step(self, batch):
+            self.validated += batch["key"]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1)
+
+    def fit(callbacks=(), checkpoint=None):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=3,
+            callbacks=list(callbacks),
+            enable_checkpointing=bool(callbacks),
+            **quiet,
+        )
+        loaders = (Loader(images, 6, shuffle=each, workers=0) for each in (True, False))
+        trainer.fit(model := Recorder(), *loaders, ckpt_path=checkpoint)
+        return model
+
+    steps = ModelCheckpoint(tmp_path, "step-{step}", every_n_train_steps=1, save_top_k=-1)
+    epochs = ModelCheckpoint(tmp_path, "epoch-{step}", save_top_k=-1)
+    unbroken, alone = fit([steps, epochs]), Loader(images, 6, workers=0)
+    assert unbroken.seen == [batch for _ in range(3) for batch in keys(alone)]
+    assert len(unbroken.validated) == 2 * 6 + 3 * 21  # the sanity check, then each epoch
+    checkpoints = sorted(tmp_path.glob("*.ckpt"))
+    assert len(checkpoints) == 9 + 3
+    for checkpoint in checkpoints:
+        done = int(checkpoint.stem.rpartition("=")[2])
+        assert fit(checkpoint=checkpoint).seen == unbroken.seen[done:], checkpoint.name

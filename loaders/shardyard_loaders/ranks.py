@@ -81,37 +81,46 @@ class Agreement:
         self._checked = False
 
     def announce(self, ranks: Ranks) -> bool:
-        """Tell the other ranks, once. False if `ranks` are not those of a process group."""
+        """Tell the other ranks. False if `ranks` are not those of a process group."""
         if ranks.world_size == 1 or ranks != _group():
             return False
         if self._prefix is None:
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             self._prefix = f"shardyard/{attempt}/{next(_announcements)}"
+        with suppress(RuntimeError):  # see `check`
             _store().set(f"{self._prefix}/{ranks.rank}", self._description)
         return True
 
     def check(self, ranks: Ranks) -> None:
         if self._checked or not self.announce(ranks):
             return
+        try:
+            others = self._gather(ranks.world_size)
+        except RuntimeError:  # the rank that held the store has finished already
+            others = {}
+        for rank, theirs in others.items():
+            if theirs != self._description:
+                raise UsageError(
+                    f"The ranks' loaders differ. Rank {ranks.rank} has {self._description}; rank "
+                    f"{rank} has {theirs}. Pin one version with NAME@VERSION, and make the same "
+                    "loaders, in the same order, on every rank."
+                )
+        self._checked = True
+
+    def _gather(self, world_size: int) -> dict[int, str]:
         store, deadline = _store(), time.monotonic() + _PATIENCE
-        keys = [f"{self._prefix}/{rank}" for rank in range(ranks.world_size)]
-        while not store.check(keys):
+        keys = {f"{self._prefix}/{rank}": rank for rank in range(world_size)}
+        while not store.check(list(keys)):
             if time.monotonic() > deadline:  # those who come later still compare with this rank
-                keys = [key for key in keys if store.check([key])]
+                keys = {key: rank for key, rank in keys.items() if store.check([key])}
                 warnings.warn(
-                    f"Only {len(keys)} of {ranks.world_size} ranks have made this loader. For one "
-                    "rank to read all the data, pass rank=0 and world_size=1.",
+                    f"Only {len(keys)} of {world_size} ranks have made this loader. For one rank "
+                    "to read all the data, pass rank=0 and world_size=1.",
                     stacklevel=2,
                 )
             time.sleep(0.01)
-        for key, value in zip(keys, store.multi_get(keys), strict=True):
-            if (theirs := bytes(value).decode()) != self._description:
-                raise UsageError(
-                    f"The ranks' loaders differ. Rank {ranks.rank} has {self._description}; rank "
-                    f"{key.rpartition('/')[2]} has {theirs}. Pin one version with NAME@VERSION, "
-                    "and make the same loaders, in the same order, on every rank."
-                )
-        self._checked = True
+        values = zip(keys.values(), store.multi_get(list(keys)), strict=True)
+        return {rank: bytes(value).decode() for rank, value in values}
 
 
 def _group() -> Ranks | None:

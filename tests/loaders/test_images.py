@@ -254,7 +254,7 @@ def test_bytes_that_cannot_be_read_are_never_skipped(tmp_path):
             everything(dataset, on_error="skip")
     dataset = Images("pets", store=project.store)
     shutil.rmtree(tar.parent)
-    with pytest.raises(ShardyardError, match="is gone"):
+    with pytest.raises(ShardyardError, match=r"part of pets@.*collected"):
         everything(dataset, on_error="skip")
 
 

@@ -105,6 +105,6 @@ class DataFile:
         if self._release is None:
             return SourceError(f"{problem} Check that it is still there, and may be read.")
         return StoreError(
-            f"{problem} It is part of {self._release}, which may have been removed. "
+            f"{problem} It is part of {self._release}, which may have been collected or deleted. "
             "Run `shardyard build`, or pin a version that is still there."
         )

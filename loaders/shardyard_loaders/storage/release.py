@@ -82,7 +82,11 @@ class ReleasedTars(TarStorage):
         path, size = self._tars[shard]
         file = DataFile(path or self._path(shard, TAR_FILE), size, release=self._ref)
         index_path = self._path(shard, INDEX_FILE)
-        index = TarIndex(map_table(index_path))
+        try:
+            index = TarIndex(map_table(index_path))
+        except StoreError:
+            file.check()  # if the whole shard is gone, this tells why
+            raise
         if len(index) != self._starts[shard + 1] - self._starts[shard]:
             raise StoreError(f"{index_path} is damaged. Delete it, and run `shardyard build`.")
         return Tar(shard, file, index)

@@ -32,7 +32,8 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _STRAY_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
-_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_APP1, _START_OF_SCAN = b"\xff\xe1", b"\xff\xda"
+_METADATA = re.compile(rb"\xff[\xd8\xe1-\xef\xfe]")
 
 
 def image_format(data: bytes) -> str | None:
@@ -141,11 +142,9 @@ def _decode_reduced(
 
 def _may_be_turned(jpeg: bytes) -> bool:
     """Only an APP1 segment can hold an orientation, so most files need no closer look."""
-    at, end = 2, len(jpeg) - 4
-    while at < end and jpeg[at] == 0xFF and (marker := jpeg[at + 1]) not in (_APP1, 0xFF):
-        if marker == _START_OF_SCAN:
-            return False
-        at += 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
+    # With no metadata before it, the first start of a scan is not that of some thumbnail.
+    if not _METADATA.search(jpeg, 2, jpeg.find(_START_OF_SCAN)) or _APP1 not in jpeg:
+        return False
     try:
         return _turn(Image.open(io.BytesIO(jpeg), formats=["JPEG"])) is not None
     except Exception:  # decoding with Pillow will name the cause

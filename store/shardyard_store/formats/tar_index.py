@@ -84,8 +84,10 @@ class TarIndex:
 
     def members(self, row: int) -> dict[str, int]:
         """The number of each of the sample's members, by suffix."""
-        suffixes, codes = self.suffixes, self._codes
-        return {suffixes[codes[n]]: n for n in range(self._bounds[row], self._bounds[row + 1])}
+        members = {}
+        for number in range(self._bounds[row], self._bounds[row + 1]):
+            members[self.suffixes[self._codes[number]]] = number
+        return members
 
     def span(self, member: int) -> tuple[int, int]:
         """The offset and size of a member's content."""

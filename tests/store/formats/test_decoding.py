@@ -53,6 +53,7 @@ def test_unusual_real_images_match_pillow(real_data):
         *(saved(format) for format in ("WEBP", "GIF", "TIFF", "BMP")),
         *(saved(format, **turned(n)) for format in ("JPEG", "PNG", "TIFF") for n in range(1, 9)),
         saved("JPEG", xmp=b'<x tiff:Orientation="6"/>'),
+        b"\xff\xd8\xff\xfe\0\4\xff\xda" + saved("JPEG", **turned(6))[2:],  # a false scan first
         saved("JPEG") + b"a trailer",
         saved("JPEG")[:-2] + bytes(100) + b"\xff\xd9",
         saved("JPEG").replace(b"\xff\xdb", b"\0\0\xff\xdb", 1),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from shardyard_assets.convert import convert_dataset
-from tests.assets.sources.building import build, labels, pixels, read_tar
+from tests.assets.sources.building import build, labels, pixels, read_tar, snapshot
 from tests.assets.sources.test_caption_files import write_coco
 from tests.assets.test_convert import Named, pairs
 from tests.helpers import REPOSITORY, free_port, write_classes, write_image
@@ -129,6 +129,9 @@ def write_mnist(root, digits):
 def test_torchvision_and_clip_benchmark_as_sources(project):
     images = write_mnist(project.data, [7, 0, 9])
     photo = write_image(project.data / "country211/valid/AD/a.jpg")
+    # With these two files in place, the builder has nothing to download.
+    write_image(project.data / "1.jpg")
+    (project.data / "flickr30k_test_karpathy.txt").write_text("image,caption\n1.jpg,a\n1.jpg,b\n")
     entries = {}
     for name, source, split in (
         ("pets", "torchvision:mnist", "test"),
@@ -139,6 +142,8 @@ def test_torchvision_and_clip_benchmark_as_sources(project):
     project.write_catalog(**entries)
     commands = ["build --no-dagster --engine inline", "convert -d mnist -o a"]
     commands += ["convert -d torchvision:mnist -o b --image-format png", "convert -d dummy -o c"]
+    commands += ["convert -d flickr30k -o d", "convert -d wds/x -r d -o e"]
+    commands += ["convert -d wds/x -r a -o f"]
     run_there(project.root, COMMANDS, commands)
     assert list(labels(project, "test").values()) == ["7 - seven", "0 - zero", "9 - nine"]
     for sample, image in zip(project.samples(split="test").values(), images, strict=True):
@@ -153,3 +158,6 @@ def test_torchvision_and_clip_benchmark_as_sources(project):
         assert found["s0000002.cls"] == b"9"
         assert np.array_equal(pixels(found[f"s0000002.{suffix}"])[..., 0], images[2])
     assert (project.root / "c/classnames.txt").read_text() == "blank image\nnoisy image\n"
+    assert read_tar(project.root / "d/test/0.tar")["s0000000.txt"] == b"a\nb"
+    assert snapshot(project.root / "e") == snapshot(project.root / "d")
+    assert snapshot(project.root / "f") == snapshot(project.root / "a")

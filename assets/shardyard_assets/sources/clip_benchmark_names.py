@@ -14,10 +14,13 @@ def list_samples(request: Request) -> Listing:
 
 def _make(request: Request) -> Any:
     with needs_extra("clip-benchmark", "A CLIP_benchmark dataset"):
-        from clip_benchmark.datasets.builder import build_dataset
+        from clip_benchmark.datasets.builder import build_dataset, get_dataset_default_task
 
     name = request.source.source.removeprefix("clip_benchmark:")
     root = request.located(request.options.dataset_root)
+    # For classification the builder insists on class names, which captions come without. A
+    # `wds/` folder may hold either, and brings its own names whatever the task.
+    task = "zeroshot_retrieval" if name.startswith("wds/") else get_dataset_default_task(name)
     return build_dataset(
-        name, root=str(root), split=request.split, download=not request.access.offline
+        name, root=str(root), split=request.split, task=task, download=not request.access.offline
     )

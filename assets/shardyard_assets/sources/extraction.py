@@ -65,6 +65,10 @@ def is_archive(name: str) -> bool:
     return bool(_ARCHIVE.search(name))
 
 
+def stem_of(name: str) -> str:
+    return _ARCHIVE.sub("", name)
+
+
 def is_zip(name: str) -> bool:
     return name.lower().endswith(".zip")
 

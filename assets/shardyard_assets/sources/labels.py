@@ -13,6 +13,8 @@ from shardyard_store.errors import SampleError
 Label = str | int
 
 _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+GAP = re.compile(r"nan|n/?a|<na>|null|none|-?inf|#.+|[-?]", re.IGNORECASE)
+"""What programs write where a column of numbers has none."""
 
 
 def labels_of(fields: Mapping[str, Any]) -> Sequence[Label]:
@@ -47,7 +49,11 @@ def with_vectors_resolved(listing: Listing) -> Listing:
     if not lengths:
         return listing
     [(count, votes)] = lengths.most_common(1)
-    if votes < len(lists) if count == 2 else 2 * votes <= len(lists):
+    if 2 * votes <= len(lists):
+        return listing
+    is_mixed = votes < len(lists) or any("label" in each.fields for each in listing.inputs)
+    # Only a list of two can be the numbers of distinct classes. It is, beside any other length.
+    if count == 2 and [0, 0] not in lists and [1, 1] not in lists and is_mixed:
         return listing
     inputs = []
     for each in listing.inputs:

@@ -12,6 +12,7 @@ from shardyard_assets.sources.arrow_files import read_parquet
 from shardyard_assets.sources.columns import Columns, role_of, simplified
 from shardyard_assets.sources.delimited import NoListing, read_delimited
 from shardyard_assets.sources.json_files import read_values
+from shardyard_assets.sources.labels import GAP
 from shardyard_assets.sources.named_files import Mention, named_inputs
 from shardyard_assets.sources.request import Request, SourceOptions
 from shardyard_assets.sources.splits import choose_split, split_in_name, usual_split
@@ -56,7 +57,7 @@ def rows_by_split(path: Path, request: Request) -> dict[str, list[Any]]:
         path,
         lambda: _parse(path, options, is_metadata),
         "listing",
-        1,
+        2,
         options.for_columns(),
         is_metadata,
     )
@@ -135,7 +136,7 @@ def _parse(path: Path, options: SourceOptions, is_metadata: bool) -> dict[str, l
 
 def _restore_whole_numbers(rows: Rows, column: str) -> None:
     """pandas writes whole numbers as 1.0 once a cell is blank, and NumPy as 1.0e+00."""
-    filled = [row for _, row in rows if row.get(column)]
+    filled = [row for _, row in rows if row.get(column) and not GAP.fullmatch(str(row[column]))]
     cells = [row[column] for row in filled]
     if all(isinstance(x, str) and _FLOAT.fullmatch(x) and float(x).is_integer() for x in cells):
         for row in filled:

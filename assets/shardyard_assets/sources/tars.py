@@ -56,7 +56,7 @@ def list_samples(request: Request) -> Listing:
         ):
             span = span and (span[0], span[1])
             sample = Input(key, f"{name}/{member}", span and file, fields, span, digest, problem)
-            found.append((name.partition(".t")[0], sample))
+            found.append((extraction.stem_of(name), sample))
     named = options.label_column or options.caption_column
     if named and options.task != "none" and not any(each.fields for _, each in found):
         raise SourceError(

@@ -122,6 +122,14 @@ def test_tars_out_of_order_with_repeated_keys_and_a_lost_member(project):
     assert list(project.rejects()) == ["y.tar/0.jpg", "y.tar/1"]
 
 
+def test_repeated_keys_are_told_apart_by_the_whole_name_of_their_tar(project):
+    for number in range(2):
+        members = {"0.png": encoded(number), "0.cls": b"%d" % number}
+        write_tar(project.data / f"pets.train.{number}.tar", members)
+    build(project, "data/*.tar")
+    assert labels(project) == {"pets%2Etrain%2E0/0": "0", "pets%2Etrain%2E1/0": "1"}
+
+
 def test_labels_in_json_and_npy_members(project):
     vector = io.BytesIO()
     np.save(vector, np.array([0, 1, 1, 0], np.float32))

@@ -145,8 +145,9 @@ def test_numbers_stay_the_numbers_they_are(project, values):
 
 
 @pytest.mark.parametrize("gap", ["NaN", "n/a", "#DIV/0!"])
-def test_a_gap_among_numbers_is_a_reject_and_no_class(project, gap):
-    build(project, listed(project, with_labels("10", gap, "2")), rejects=1)
+@pytest.mark.parametrize("point", ["", ".0"])
+def test_a_gap_among_numbers_is_a_reject_and_no_class(project, gap, point):
+    build(project, listed(project, with_labels(f"10{point}", gap, f"2{point}")), rejects=1)
     assert [each["cls"] for each in project.samples().values()] == [b"10", b"2"]
     assert list(project.rejects()) == ["cat/b é.png"]
 
@@ -186,6 +187,18 @@ def test_several_labels(project, text, params):
     build(project, listed(project, text), **params)
     assert tables(project)["task"] == "multilabel"
     assert list(labels(project).values()) == [["x", "y"], ["y"], []]
+
+
+def test_classes_0_and_1_beside_single_labels_are_no_vector(project):
+    build(project, listed(project, with_labels("0;1", "2", "0", header="labels")))
+    assert list(labels(project).values()) == [["0", "1"], ["2"], ["0"]]
+
+
+def test_vectors_of_two_stay_vectors_beside_a_blank(project):
+    source = listed(project, with_labels("1;0", "0;0", "", header="labels"))
+    build(project, source, rejects=1, classes=["x", "y"])
+    assert list(labels(project).values()) == [["x"], []]
+    assert list(project.rejects()) == ["dog/c.1.jpg"]
 
 
 def test_an_image_listed_twice_gathers_captions_but_not_labels(project):

@@ -1,17 +1,15 @@
 """Settling a dataset's task, classes and templates from what all its splits offer."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardyard_assets.inputs import Input
-from shardyard_assets.sources.labels import Label, labels_of
+from shardyard_assets.sources.labels import GAP, Label, labels_of
 from shardyard_store.errors import SourceError
 
 DEFAULT_TEMPLATES = ("a photo of a {c}.",)
 _MOST_UNNAMED_CLASSES = 1_000_000
-_GAP = re.compile(r"nan|n/?a|<na>|null|none|-?inf|#.+|[-?]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def _found(labels: set[Label], at_least: int) -> list[str]:
     numbers = [label for label in labels if isinstance(label, int)]
     names = [label for label in labels if isinstance(label, str)]
     # A gap in a column of numbers must not turn them all into names, and so renumber them.
-    if names and not (numbers and all(map(_GAP.fullmatch, names))):
+    if names and not (numbers and all(map(GAP.fullmatch, names))):
         return sorted(set(map(str, labels)))
     count = max(at_least, max(numbers, default=-1) + 1)
     if count > _MOST_UNNAMED_CLASSES:

@@ -76,6 +76,9 @@ class Layout:
         """The class names that the splits which stay are labelled by."""
         return self._lines(CLASSES_FILE) if self._others else []
 
+    def shared_templates(self) -> list[str]:
+        return self._lines(TEMPLATES_FILE) if self._others else []
+
     def require_fit(self, description: Description) -> None:
         """Refuse what would make the splits that stay unreadable, or mislabel them."""
         new, classes = description.files(), self.shared_classes()
@@ -162,6 +165,15 @@ def drafting(root: Path, splits: Collection[str]) -> Iterator[Layout]:
         if is_new:
             with suppress(OSError):
                 root.rmdir()
+
+
+def require_outside(root: Path, source: str) -> None:
+    """Among class folders, the output would also be taken for one more class."""
+    if os.path.isdir(source) and root.resolve().is_relative_to(Path(source).resolve()):
+        raise UsageError(
+            f"{root} lies within the source {source}, which is never written to. "
+            "Name a folder outside it."
+        )
 
 
 def _touches(path: Path, root: Path) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.clip_layout import Description, drafting
+from shardyard_assets.clip_layout import Description, drafting, require_outside
 from shardyard_assets.dump_layout import write_dumps
 from shardyard_assets.export_zarr import export_zarr
 from shardyard_assets.progress import Advance, Progress
@@ -81,6 +81,7 @@ def _require_apart(release: Release, folder: Path) -> None:
         source = Path(split.source).resolve()
         if source == place or any(source.is_relative_to(place / name) for name in splits):
             raise UsageError(f"{folder} holds the source {split.source}. Export to another folder.")
+        require_outside(folder, split.source)
 
 
 def _clip_benchmark(export: Export) -> list[str]:

@@ -276,6 +276,13 @@ def test_the_command_on_splits_that_lack_a_class(out, tmp_path):
     )
 
 
+def test_the_command_keeps_the_templates_of_other_splits(out, tmp_path):
+    convert_dataset(Named(pairs(2), templates=["a drawing of a {c}"]), "train", out)
+    before = snapshot(out)
+    command(write_pets(tmp_path / "pets"), out)
+    assert snapshot(out).items() > before.items()
+
+
 def test_the_command_and_main_give_the_same_bytes_in_source_order(out, tmp_path, monkeypatch):
     source = write_coco(tmp_path / "coco")
     command(source, out, "--retrieval")
@@ -303,3 +310,5 @@ def test_wrong_calls(out, tmp_path):
     assert "Did you mean 'cifar10'" in command("cifar-10", out, status=2)
     assert "folder's name" in command(source, out, "-s", "../x", status=2)
     assert "holds the source" in command(source, source.parent, status=2)
+    assert "within the source" in command(source, source / "out", status=2)
+    assert not (source / "out").exists()

@@ -75,6 +75,7 @@ def test_a_damaged_shard_leaves_the_earlier_export(project, out, flags):
 def test_it_writes_to_no_source_store_or_file(project):
     project.with_pets().build()
     assert "holds the source" in export(project, project.data, status=2)
+    assert "within the source" in export(project, project.data / "train/out", status=2)
     assert "inside the store" in export(project, project.store / "x", status=2)
     assert "Cannot write to" in export(project, project.catalog, status=1)
 

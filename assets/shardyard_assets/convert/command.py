@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.clip_layout import Description, Layout, drafting
+from shardyard_assets.clip_layout import Description, Layout, drafting, require_outside
 from shardyard_assets.convert.shards import Limits, Members, in_order, report, write_shards
 from shardyard_assets.convert.transforms import checked_format
 from shardyard_assets.inputs import Input, Listing, SplitSource
@@ -79,6 +79,7 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
     source = SplitSource(
         split, _source(os.fspath(args.dataset).replace("{split}", split)), Path.cwd()
     )
+    require_outside(Path(args.output), source.location)
     with drafting(Path(args.output), [split]) as layout:
         listing = _list(source, options, layout, progress)
         summary = _summary(listing, task, layout)
@@ -107,7 +108,8 @@ def _source(dataset: str) -> str:
     """A bare name is CLIP_benchmark's if that is installed, for its class names and templates."""
     if os.path.exists(os.path.expanduser(dataset)) or re.search(r"[:.*?\[{]|^[/~]", dataset):
         return dataset
-    if find_spec("clip_benchmark"):
+    # Its builder makes ImageNet-W only from a model's own transform.
+    if find_spec("clip_benchmark") and dataset != "imagenet-w":
         return f"clip_benchmark:{dataset}"
     if dataset.lower() in torchvision_names.NAMES:
         return f"torchvision:{dataset}"
@@ -144,6 +146,8 @@ def _summary(listing: Listing, task: Task | None, layout: Layout) -> dict[str, A
     names = {label for label in offer.labels if isinstance(label, str)}
     if shared and not facts.get("classes") and names <= set(shared):
         facts["given_classes"] = shared
+    # The default template must not replace those that the other splits are judged by.
+    facts["templates"] = facts.get("templates") or layout.shared_templates() or None
     if not task and "captions" in offer.fields and len(offer.fields) > 1:
         task = "multilabel" if "labels" in offer.fields else "classification"  # no --retrieval
     return settle(task if listing.inputs else "none", [offer], {"": facts})

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from contextlib import closing
@@ -133,6 +134,62 @@ def test_tars_at_urls_give_the_version_of_local_ones(project):
             assert project.build()["version"] == local
 
 
+@pytest.fixture
+def hub(project, monkeypatch):
+    """A copy of the dataset in data/, and the same files on a stand-in for the Hub."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    write_house_tars(project.data / "train", [1, 1])
+    write_house_tars(project.data / "validation", [1], first_seed=2)
+    files = {str(p.relative_to(project.root)): p.read_bytes() for p in project.data.rglob("*.tar")}
+    commit, tree = "a" * 40, []
+    for path, data in (files | {"README.md": b"Hello"}).items():
+        oid = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+        tree.append({"type": "file", "path": path, "size": len(data), "oid": oid})
+    with closing(Server()) as server:
+        server.files = {f"/datasets/a/b/resolve/{commit}/{p}": data for p, data in files.items()}
+        server.files["/api/datasets/a/b"] = json.dumps({"id": "a/b", "sha": commit}).encode()
+        server.files[f"/api/datasets/a/b/tree/{commit}"] = json.dumps(tree).encode()
+        yield {"storage_options": {"endpoint": server.url, "token": "hf_dummy"}}
+
+
+@pytest.mark.parametrize("path", ["", "/data", "/data/{split}", "/data/{split}/*.tar"])
+def test_each_split_gets_only_its_own_tars_from_the_hub(project, hub, path):
+    set_houses(project, splits=["train", "val"])
+    local = project.build()["version"]
+    shutil.rmtree(project.store)
+    set_houses(project, source=f"hf://datasets/a/b{path}", splits=["train", "val"], **hub)
+    assert project.run("fetch").status == 0
+    assert project.build("--offline")["version"] == local
+    assert order_ids(project, "train") == [small_scene(seed).order_id for seed in (0, 1)]
+    assert order_ids(project, "val") == [small_scene(2).order_id]
+
+
+def test_a_split_that_the_hub_lacks(project, hub):
+    set_houses(project, source="hf://datasets/a/b", splits=["test"], **hub)
+    assert "no folder for the split 'test'" in complaint(project)
+
+
+@pytest.mark.parametrize("source", ["data/{split}", "data/{split}/*.tar"])
+def test_val_finds_validation_unless_it_has_a_folder_itself(project, source):
+    set_houses(project, source=source, splits=["val"])
+    for seed, name in enumerate(["validation", "val"]):
+        write_house_tars(project.data / name, [1], first_seed=seed)
+        project.build()
+        assert order_ids(project) == [small_scene(seed).order_id]
+
+
+def test_a_copy_that_lies_deeper_is_found_if_it_is_the_only_one(project):
+    write_house_tars(project.data / "snapshots/a/data/train", [1])
+    write_house_tars(project.data / "snapshots/a/data/dev", [1], first_seed=1)
+    set_houses(project)
+    project.build()
+    assert order_ids(project) == [small_scene(0).order_id]
+    write_house_tars(project.data, [1], first_seed=2)
+    assert "but also dataset-0000.tar" in complaint(project)
+    write_house_tars(project.data / "snapshots/b/data/train", [1])
+    assert "both snapshots/a/data/train/ and snapshots/b/data/train/" in complaint(project)
+
+
 def test_legacy_shards_are_imported_as_they_are(project):
     write_legacy(project.data, [2, 0, 1])
     write_legacy(project.data, [1], "train.sem_v11")
@@ -172,6 +229,7 @@ def test_a_gap_must_be_asked_for(project):
     ("params", "words"),
     [
         ({"n_pts": 32}, "has the length 16, and `n_pts` is 32"),
+        ({"n_pts": 8192}, "has the length 16, and `n_pts` is 8192"),
         ({"use_depth": False}, "`use_depth` would have no effect"),
         ({"cache_version": 7}, "only those of train.sem_v10"),
     ],

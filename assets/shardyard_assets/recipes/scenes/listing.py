@@ -1,12 +1,13 @@
 """Which files a split of scenes is made from: tars, or legacy shards."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from shardyard_assets.files import file_input
 from shardyard_assets.inputs import Listing, SplitSource
-from shardyard_assets.patterns import match_local
+from shardyard_assets.patterns import is_pattern, match_local
 from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SourceError, UsageError
@@ -15,13 +16,18 @@ from shardyard_store.formats.hoho.legacy import stated_count
 from shardyard_store.formats.hoho.names import parse_shard_name, split_spellings
 from shardyard_store.formats.tar_samples import TAR_SUFFIXES
 
+_SPLITS = ("train", "test", *split_spellings("validation"))
+
 
 def list_scenes(source: SplitSource, access: SourceAccess, params: ScenesParams) -> Listing:
     """Its facts say whether the inputs are legacy shards."""
     if "://" in source.source:
         if params.legacy:
             raise UsageError(f"`legacy` needs a local folder for the split '{source.split}'.")
-        return access.files(_as_on_the_hub(source), TAR_SUFFIXES)
+        listing = _remote_tars(source, access)
+        return listing if is_pattern(source.source) else _of_split(listing, source)
+    if (other := _respelled(source)) and not _is_there(source) and _is_there(other):
+        source = other
     folder = Path(source.location)
     if not folder.is_dir():
         _, paths = match_local(source.source, source.base)
@@ -36,11 +42,28 @@ def list_scenes(source: SplitSource, access: SourceAccess, params: ScenesParams)
     return _legacy_shards(source, paths, params, whole=True)
 
 
-def _as_on_the_hub(source: SplitSource) -> SplitSource:
-    if not source.source.startswith("hf://"):
-        return source
+def _respelled(source: SplitSource) -> SplitSource | None:
+    """With the dataset's own name for the split's folder, if the catalog uses another."""
     name = split_spellings(source.split)[0]
-    return replace(source, source=source.source.replace(f"/data/{source.split}/", f"/data/{name}/"))
+    text = re.sub(rf"(?<![^/]){re.escape(source.split)}(?![^/])", name, source.source)
+    return None if text == source.source else replace(source, source=text)
+
+
+def _is_there(source: SplitSource) -> bool:
+    with suppress(SourceError):
+        return bool(match_local(source.source, source.base))
+    return False
+
+
+def _remote_tars(source: SplitSource, access: SourceAccess) -> Listing:
+    try:
+        return access.files(source, TAR_SUFFIXES)
+    except SourceError as error:
+        # Its subclasses tell of a failing server or a missing token, which no other name cures.
+        if type(error) is SourceError and (other := _respelled(source)):
+            with suppress(SourceError):
+                return access.files(other, TAR_SUFFIXES)
+        raise
 
 
 def _tars_in(folder: Path, source: SplitSource, access: SourceAccess) -> Listing:
@@ -49,14 +72,32 @@ def _tars_in(folder: Path, source: SplitSource, access: SourceAccess) -> Listing
         return Listing([each._replace(source=each.key) for each in found])
     if own := discovery.split_folder(folder, source.split):
         source = replace(source, source=str(own))
-    listing = access.files(source, TAR_SUFFIXES)
-    for each in listing.inputs:
-        if other := re.search(r"(?:^|/)(train|validation|val|test)/", each.source):
-            raise SourceError(
-                f"{folder} has no folder for the split '{source.split}', and {each.source} "
-                f"belongs to '{other[1]}'. Correct `source` or `splits` in the catalog."
-            )
-    return listing
+    return _of_split(access.files(source, TAR_SUFFIXES), source)
+
+
+def _of_split(listing: Listing, source: SplitSource) -> Listing:
+    """Of a folder that has folders for splits, only this split's tars, named from its folder."""
+    own, known = split_spellings(source.split), "|".join(map(re.escape, (*_SPLITS, source.split)))
+    places = {each.key: re.match(rf"(?:.*?/)??({known})/", each.key) for each in listing.inputs}
+    if not (matches := [match for match in places.values() if match]):
+        return listing
+    folders = sorted({match[0] for match in matches if match[1] in own})
+    if not folders:
+        cause = (
+            f"no folder for the split '{source.split}', and {matches[0].string} "
+            f"belongs to '{matches[0][1]}'"
+        )
+    elif len(folders) > 1:
+        cause = f"both {folders[0]} and {folders[1]} for the split '{source.split}'"
+    elif loose := [key for key, match in places.items() if not match]:
+        cause = f"{folders[0]} for the split '{source.split}', but also {loose[0]}"
+    else:
+        start = len(folders[0])
+        inside = (each for each in listing.inputs if each.key.startswith(folders[0]))
+        return Listing([e._replace(key=e.key[start:], source=e.source[start:]) for e in inside])
+    raise SourceError(
+        f"{source.location} has {cause}. Correct `source` or `splits` in the catalog."
+    )
 
 
 def _legacy_shards(

@@ -72,7 +72,7 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
         for name, field in _SIZES.items() if len(scenes) else ():
             stated = getattr(self.params, name)
             size, wanted = scenes[name][0].as_py(), f"that of '{scenes['key'][0]}'"
-            if name in self.params.for_version():
+            if name in self.params.model_fields_set:
                 size, wanted = stated, f"`{name}`"
             for odd in scenes.filter(pc.field(name) != size).slice(0, 1).to_pylist():
                 raise SourceError(

@@ -139,6 +139,17 @@ def test_legacy_shards_are_unpickled_once(tmp_path, monkeypatch):
     assert_same_record(scenes[4], legacy_record(4))
 
 
+def test_a_path_may_hold_the_split(store, tmp_path):
+    write_legacy(tmp_path / "old/test", [2], "test.sem_v10")
+    assert_same_record(Scenes(tmp_path / "old/{split}", "test")[1], legacy_record(1))
+    (tmp_path / "new/test").mkdir(parents=True)
+    for number, path in enumerate(store.rglob("records.arrow")):
+        shutil.copy(path, tmp_path / f"new/test/{number}.arrow")
+    assert (
+        len(Scenes(tmp_path / "new/{split}", "test")) == len(Scenes(tmp_path / "new", "test")) == 9
+    )
+
+
 def test_changed_legacy_shards_are_packed_again(tmp_path):
     first = Scenes(write_legacy(tmp_path, [2]))
     write_legacy(tmp_path, [2], make=lambda n: legacy_record(n) | {"bbox_scale": torch.tensor(9.0)})

@@ -67,12 +67,13 @@ def _released(release: Release, split: str | None, version: str | None) -> Recor
 
 
 def _in_place(place: str, split: str | None, version: str | None) -> RecordStorage:
+    given, split, version = place, split or "train", version or CACHE_VERSION
+    place = given.replace("{split}", split)
     paths = paths_at(place)
     if not any(path.suffix == ".pkl" for path in paths):
-        own_split = paths_at(os.path.join(place, split or "train"))
-        if "{split}" in place or any(path.suffix == ".arrow" for path in paths + own_split):
-            return records_in_place(place, split)
-    split, version = split or "train", version or CACHE_VERSION
+        own_split = paths_at(os.path.join(place, split))
+        if any(path.suffix == ".arrow" for path in paths + own_split):
+            return records_in_place(given, split)
     shards = select_shards(paths, split, version, whole=os.path.isdir(place))
     if not shards:
         raise no_shards_error(place, paths, split, version)

@@ -75,7 +75,12 @@ class Build:
             network="none" if dataset.offline else "use",
         )
         self._cache = self._access.cache
-        self.plan = make_plan(dataset, self._stored, self._access, only)
+        try:
+            self.plan = make_plan(dataset, self._stored, self._access, only)
+        except SourceError as error:
+            unlisted = Check(name="all_shards_present", outcome="failed", message=str(error))
+            publish(Candidate([unlisted], {}, {}, None), self._stored, None)  # for `status`
+            raise
         self._cache.save()
         self.selected = [
             s for at, s in enumerate(self.plan.shards) if not only or only(at, s.part.id)
@@ -96,11 +101,16 @@ class Build:
 
     def shards(self) -> Generator[ShardResult, None, None]:
         """Build the stale shards, yielding each selected one as soon as its fate is known."""
-        failed, ready = self._download([shard for shard in self.selected if shard.record is None])
+        wanted = self.plan.dataset.recipe.reads_source_in_place
+        failed, ready = self._download([s for s in self.selected if wanted or s.record is None])
         yield from failed
         if stale := [shard for shard in ready if shard.record is None]:
             yield from self._build(stale)
-        yield from (ShardResult(s.part, s.record) for s in (*ready, *self.selected) if s.record)
+        yield from (
+            ShardResult(s.part, s.record)
+            for s in (ready if wanted else (*ready, *self.selected))
+            if s.record
+        )
 
     def rejects_block_release(self) -> bool:
         """Whether the rejects so far are too many, even if the unbuilt shards bring none."""
@@ -176,6 +186,7 @@ class Build:
                 part = replace(shard.part, inputs=self._access.downloaded(shard.part.inputs))
             except SourceError as error:
                 failure = self._failures[shard.part.id] = Failure(str(error), type(error))
+                self.records.pop(shard.part.id, None)
                 failed.append(ShardResult(shard.part, failure=failure, reason=shard.reason))
                 continue
             # A server may give a new ETag to the same bytes.

@@ -12,6 +12,7 @@ from shardyard_assets.inputs import Input, SourceFile
 from shardyard_assets.source_cache import unreadable_error
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar_writer import safe_key
+from shardyard_store.store import MARKER
 from shardyard_store.text import decode_text
 
 # Some of these need a plug-in to decode. They count as images so that they are rejected aloud.
@@ -46,7 +47,11 @@ def is_image(name: str) -> bool:
 def visible(folder: Path) -> list[Path]:
     """What lies directly in `folder`, sorted. Nothing, if it is no folder."""
     try:
-        return [folder / name for name in sorted(os.listdir(folder)) if not is_hidden(name)]
+        return [
+            folder / name
+            for name in sorted(os.listdir(folder))
+            if not is_hidden(name) and not _is_store(folder / name)
+        ]
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
@@ -69,6 +74,8 @@ def walk(root: Path) -> Tree:
                     if is_hidden(entry.name):
                         continue
                     if entry.is_dir():
+                        if _is_store(entry.path):
+                            continue
                         tree.folders.append(prefix + entry.name)
                         here = (*above, (found.st_dev, found.st_ino))
                         waiting.append((f"{prefix}{entry.name}/", here))
@@ -81,6 +88,11 @@ def walk(root: Path) -> Tree:
     tree.files.sort()
     tree.folders.sort()
     return tree
+
+
+def _is_store(path: str | Path) -> bool:
+    """A catalog that lies in its source's folder has its store there too."""
+    return os.path.exists(f"{path}/{MARKER}")
 
 
 def portable(name: str) -> str:

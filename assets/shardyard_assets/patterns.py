@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.files import is_hidden
+from shardyard_assets.files import is_hidden, visible
 from shardyard_store.errors import SourceError, UsageError
 
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
@@ -55,6 +55,8 @@ def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
     for each in expand_braces(pattern):
         path = Path(os.path.abspath(base / each))
         found = [path] if path.exists() else glob.glob(each, root_dir=base, recursive=True)
+        if glob.has_magic(each) and not path.exists():
+            _require_readable(each, base)
         if not found:
             raise SourceError(
                 f"{'Nothing matches' if glob.has_magic(each) else 'The source does not exist:'} "
@@ -63,6 +65,16 @@ def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
         paths += sorted(Path(os.path.abspath(base / name)) for name in found)
     root = fixed_folder(pattern) or ("/" if pattern.startswith("/") else "")
     return Path(os.path.abspath(base / root)), list(dict.fromkeys(paths))
+
+
+def _require_readable(pattern: str, base: Path) -> None:
+    """`glob` takes a folder that it cannot read for an empty one, which would lose samples."""
+    while (pattern := pattern if pattern.endswith("**") else os.path.dirname(pattern)).strip("/"):
+        for name in glob.glob(f"{pattern}/", root_dir=base, recursive=True):
+            visible(base / name)
+        if not glob.has_magic(pattern):
+            return
+        pattern = pattern.removesuffix("*")
 
 
 def is_pattern(text: str) -> bool:
@@ -97,9 +109,9 @@ def select_names(pattern: str, paths: Collection[str], shown: str) -> Selection:
                 )
             found += matches
     names = {path.removeprefix(prefix): path for path in sorted(found)}
-    visible = {
+    shown_names = {
         name: path
         for name, path in names.items()
         if all(part and (part in _ZARR_METADATA or not is_hidden(part)) for part in name.split("/"))
     }
-    return Selection(visible, is_folder)
+    return Selection(shown_names, is_folder)

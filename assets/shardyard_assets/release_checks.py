@@ -59,6 +59,9 @@ def rejects_within_budget(
     raised = (each for found in rejects.values() for each in found if each.traceback)
     if first := next(raised, None):
         message += f"\nFor '{first.key}':\n{indent(first.traceback, '  ')}"
+        message += (
+            "\nRejects are kept with their shards. If the cause lay elsewhere, raise `revision`."
+        )
     return Check(name="rejects_within_budget", outcome="failed", message=message)
 
 

@@ -46,8 +46,7 @@ class ShardTask:
         with self.stored.folder.scratch() as scratch:
             job = ShardJob(inputs, summary, scratch, advance)
             table = recipe.build(job)
-            if code_of(self.method.recipe, recipe) != self.method.code:
-                raise SourceError("Your code was edited during the build. Run the build again.")
+            _require_planned_code(code_of(self.method.recipe, recipe), self.method.code)
             digests = [job.digest(each) for each in inputs]
             check_schema(table, recipe.schema(self.summary))
             check_reads_back(table, recipe, job)
@@ -77,3 +76,13 @@ class ShardTask:
             )
             self.stored.add_shard(record, drafts)
         return BuiltShard(record, digests)
+
+
+def _require_planned_code(found: Mapping[str, str], planned: Mapping[str, str]) -> None:
+    if any(found.get(name) != digest for name, digest in planned.items()):
+        raise SourceError("Your code was edited during the build. Run the build again.")
+    if unseen := sorted(found.keys() - planned.keys()):
+        raise SourceError(
+            f"Your code imports '{unseen[0]}' through a change to sys.path, so its edits could not "
+            "be followed. Import it by its path from the catalog's folder, or set PYTHONPATH."
+        )

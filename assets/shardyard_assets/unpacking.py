@@ -50,7 +50,9 @@ class Unpacked:
             if not name or made != content:
                 os.sync()  # one call, where a sync of each small file would take minutes
                 self._folder.write(f"{self._prefix}/{fresh}.done", b"")
-                self._folder.write(note, json.dumps([fresh, made]).encode())
+                self._folder.write(
+                    note, json.dumps([fresh, made, _inventory(self._path(fresh))]).encode()
+                )
                 name = fresh
         finally:
             if name != fresh:
@@ -62,10 +64,10 @@ class Unpacked:
 
     def _read(self, note: str) -> tuple[str, str]:
         try:
-            name, content = json.loads(self._folder.read(note) or b"")
+            name, content, inventory = json.loads(self._folder.read(note) or b"")
         except (ValueError, TypeError):
             return "", ""
-        return (name, content) if self._path(name).is_dir() else ("", "")
+        return (name, content) if _inventory(self._path(name)) == inventory else ("", "")
 
     def _sweep(self) -> None:
         """Remove what killed builds left half filled."""
@@ -73,3 +75,13 @@ class Unpacked:
             done = f"{self._prefix}/{name}.done"
             if has_ended(name.rpartition(".")[0]) and self._folder.size(done) is None:
                 shutil.rmtree(self._path(name), ignore_errors=True)
+
+
+def _inventory(folder: Path) -> str:
+    """Names and sizes, so that a file which was purged is unpacked again, and not left out."""
+    sizes = {
+        f"{root.removeprefix(str(folder))}/{name}": os.lstat(f"{root}/{name}").st_size
+        for root, _, names in os.walk(folder)
+        for name in names
+    }
+    return hash_json([folder.is_dir(), sizes])

@@ -14,7 +14,7 @@ from shardyard.terminal import complain, counted, say, say_json, terminal_progre
 from shardyard_assets.build import BuildReport, build_dataset
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.plan import Only
-from shardyard_store.errors import UsageError, needs_extra
+from shardyard_store.errors import ShardyardError, UsageError, needs_extra
 
 _JSON_FIELDS = ("version", "published", "samples", "built", "reused", "failed", "rejected")
 
@@ -71,7 +71,7 @@ def build(
             settings = dataset.engine.model_copy(update=overrides)
             reports.append(run(replace(dataset, engine=settings, offline=offline)))
             _tell(reports[-1], task, quietly=as_json)
-    except UsageError:
+    except ShardyardError:
         if as_json:
             _say_json(reports)
         raise

@@ -16,7 +16,7 @@ from shardyard_store.shards import Shard, ShardRecord
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 """Names of datasets and splits. They become file names, and parts of Dagster's names."""
 
-_MARKER = "shardyard-store.json"
+MARKER = "shardyard-store.json"
 D = TypeVar("D", bound=Document)
 
 
@@ -28,10 +28,10 @@ class Store:
             scheme = os.fspath(location).partition("://")[0]
             raise UsageError(f"A store must be a folder, not a {scheme}:// URL.")
         self.folder = Folder(Path(os.path.abspath(Path(location).expanduser())))
-        marker = self.folder.read(_MARKER)
+        marker = self.folder.read(MARKER)
         self.exists = marker is not None
         if marker is not None:
-            Document.from_bytes(marker, self.folder.path(_MARKER))
+            Document.from_bytes(marker, self.folder.path(MARKER))
 
     def __str__(self) -> str:
         return str(self.folder.root)
@@ -39,7 +39,7 @@ class Store:
     def prepare_to_write(self) -> None:
         """Create the store if need be, and clear what killed writers left."""
         if not self.exists:
-            self.folder.create(_MARKER, Document().to_bytes())
+            self.folder.create(MARKER, Document().to_bytes())
             self.exists = True
         self.folder.sweep_scratch()
 

@@ -203,3 +203,32 @@ def test_a_write_that_fails_in_every_shard_is_told_once(project):
     assert build.returncode == 1
     assert err.count("File too large") == 1
     assert not list(project.store.glob("datasets/pets/records/*/*"))
+
+
+def test_a_full_disk_under_dagsters_history(project):
+    project.with_pets(each=2)
+    build = f"DAGSTER_HOME=$PWD/store/home {SHARDYARD} build --engine inline >&2; echo $?"
+    done = build_on_a_mount(project, "mount -t tmpfs -o size=200k none store", build)
+    assert (done.stdout.split(), done.stderr.count("\n")) == (["1"], 1), done.stderr
+    assert "Cannot keep Dagster's history" in done.stderr
+
+
+def test_a_file_purged_from_an_unpacked_source_is_unpacked_again(project):
+    shutil.make_archive(project.with_pets().root / "pets", "zip", project.data / "train")
+    project.set_pets(source="pets.zip")
+    version = project.build()["version"]
+    max(project.store.glob("datasets/pets/unpacked/*/**/*.jpg")).unlink()
+    assert project.build()["version"] == version
+
+
+def test_a_store_inside_the_source_is_no_class(project):
+    write_classes(project.root)
+    project.set_pets(source=".")
+    assert project.build()["samples"] == project.build()["samples"] == 20
+
+
+def test_status_tells_of_a_source_that_could_not_be_listed(project):
+    project.with_pets().build()
+    shutil.rmtree(project.data)
+    project.try_build()
+    assert "does not exist" in project.run("status").out

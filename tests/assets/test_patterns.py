@@ -1,3 +1,5 @@
+import errno
+import os
 import subprocess
 
 import pytest
@@ -43,3 +45,26 @@ def test_globs_ranges_and_paths_that_look_like_them(tmp_path):
         match_local("a/{00..03}.tar", base)
     with pytest.raises(ShardyardError, match="Nothing matches"):
         match_local("a/*.zip", base)
+
+
+@pytest.mark.parametrize("pattern", ["*/*.tar", "**/*.tar", "**", "{a,b}/*", "*/*/*.tar"])
+def test_a_folder_that_cannot_be_read_is_an_error_and_not_an_empty_one(
+    tmp_path, monkeypatch, pattern
+):
+    for name in ("a/0.tar", "a/c/0.tar", "b/1.tar"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+
+    def refusing(real):  # as root, no mode keeps us out
+        def call(path):
+            if os.path.normpath(path) == str(tmp_path / "b"):
+                raise PermissionError(errno.EACCES, "Permission denied")
+            return real(path)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("scandir", "listdir"):
+            patch.setattr(os, name, refusing(getattr(os, name)))
+        with pytest.raises(ShardyardError, match="/b: Permission denied"):
+            match_local(pattern, tmp_path)

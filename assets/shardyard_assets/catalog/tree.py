@@ -90,6 +90,8 @@ class Branch:
 
     def _value(self, at: Keys, as_text: set[Keys], leaving: Collection[str] = ()) -> Any:
         if isinstance(self.node, yaml.ScalarNode):
+            if "engine" in self.keys and "setup" in self.keys:  # the job's shell expands these
+                return self.node.value
             text = expand_variables(self.node.value, self.where)
             return text if self.node.style or at in as_text else _typed(text)
         values: dict[str | int, Any] = {

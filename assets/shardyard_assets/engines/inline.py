@@ -1,6 +1,8 @@
 """Runs tasks one after another in this process, where a debugger can follow them."""
 
+import sys
 from collections.abc import Generator, Sequence
+from contextlib import redirect_stdout
 from typing import TypeVar
 
 from shardyard_assets.engines.tasks import EngineSettings, Failure, Task, attempt
@@ -13,4 +15,6 @@ def run(
     settings: EngineSettings, tasks: Sequence[Task[R]], advance: Advance
 ) -> Generator[tuple[int, R | Failure], None, None]:
     for index, task in enumerate(tasks):
-        yield index, attempt(task, advance)
+        with redirect_stdout(sys.stderr):  # what a task prints must not spoil `--json`
+            outcome = attempt(task, advance)
+        yield index, outcome

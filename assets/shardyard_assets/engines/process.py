@@ -49,6 +49,8 @@ class WorkerProcess:
                         return value
                     started = started or time.monotonic()
                     advance(value)
+                elif process.poll() is not None:  # children that it forked hold the pipe open
+                    raise EOFError
         except (EOFError, ConnectionError):
             status = process.wait()
             self.close()
@@ -59,7 +61,8 @@ class WorkerProcess:
     def close(self) -> None:
         if self._running:
             (process, connection), self._running = self._running, None
-            process.kill()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             connection.close()
 

@@ -1,12 +1,12 @@
 """What one task of a Slurm array runs, and the files through which it talks to the parent."""
 
-import faulthandler
 import pickle
 import signal
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.engines.tasks import Pickled, attempt
+from shardyard_assets.engines.process import WorkerProcess, usable_cpus
 from shardyard_assets.progress import batched
 
 
@@ -25,7 +25,6 @@ class Exchange:
 
 
 def run_job(exchange: Exchange, share: range) -> None:
-    faulthandler.enable()
     # submitit ignores SIGTERM, to make a checkpoint. Our finished shards are the checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
@@ -36,11 +35,14 @@ def run_job(exchange: Exchange, share: range) -> None:
         done += more
         _replace(exchange.progress(share[0]), b"%d" % done)
 
-    for index in share:
-        if not exchange.outcome(index).exists():  # it does if the job was requeued
-            with batched(count, every=5) as advance:
-                outcome = attempt(Pickled(exchange.task(index).read_bytes()), advance)
-            _replace(exchange.outcome(index), pickle.dumps(outcome))
+    # In a process of its own, so that a task which crashes takes no other with it.
+    with closing(WorkerProcess(threads=usable_cpus())) as worker:
+        for index in share:
+            if not exchange.outcome(index).exists():  # it does if the job was requeued
+                task = exchange.task(index).read_bytes()
+                with batched(count, every=5) as advance:
+                    outcome = worker.run(task, advance, None, lambda: False)
+                _replace(exchange.outcome(index), pickle.dumps(outcome))
 
 
 def _replace(path: Path, data: bytes) -> None:

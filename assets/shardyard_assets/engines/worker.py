@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import signal
 import sys
 import threading
 import time
@@ -25,7 +26,11 @@ def serve(connection: Connection) -> None:
 def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
-    os._exit(1)
+    _end()
+
+
+def _end() -> None:
+    os.killpg(os.getpid(), signal.SIGKILL)  # with whatever a task has started
 
 
 if __name__ == "__main__":
@@ -33,3 +38,4 @@ if __name__ == "__main__":
     threading.Thread(target=_exit_with, args=[int(sys.argv[2])], daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
+    _end()

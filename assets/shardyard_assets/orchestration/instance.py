@@ -2,13 +2,14 @@
 
 import fcntl
 import os
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import dagster as dg
 
-from shardyard_store.errors import UsageError
+from shardyard_store.errors import StoreError
 from shardyard_store.processes import has_ended, this_process
 
 _PROCESS_TAG = "shardyard/process"
@@ -38,7 +39,7 @@ def dagster_home(catalog: Path) -> Path:
 @contextmanager
 def open_instance(catalog: Path) -> Iterator[dg.DagsterInstance]:
     home = dagster_home(catalog)
-    try:
+    with _explained(home, OSError):
         home.mkdir(parents=True, exist_ok=True)
         with open(home / "shardyard.lock", "w") as lock:
             # Two first builds would both create Dagster's tables. The store never relies on this.
@@ -48,13 +49,25 @@ def open_instance(catalog: Path) -> Iterator[dg.DagsterInstance]:
                 (home / "dagster.yaml").write_text(_SETTINGS)
             instance = dg.DagsterInstance.local_temp(str(home), {"compute_logs": _NO_CAPTURE})
             fail_killed_runs(instance)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot keep Dagster's history in {home}: {error.strerror}. "
-            "Set DAGSTER_HOME to another folder, or build with --no-dagster."
-        ) from error
-    with instance:
+    with _explained(home), instance:
         yield instance
+
+
+@contextmanager
+def _explained(home: Path, *kinds: type[Exception]) -> Iterator[None]:
+    """Dagster and SQLAlchemy wrap the database's errors in their own."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not isinstance(cause, (sqlite3.Error, *kinds)):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        raise StoreError(
+            f"Cannot keep Dagster's history in {home}: {getattr(cause, 'strerror', cause)}. "
+            "Free some space, set DAGSTER_HOME to another folder, or build with --no-dagster."
+        ) from error
 
 
 def claim_run(instance: dg.DagsterInstance, run_id: str) -> None:

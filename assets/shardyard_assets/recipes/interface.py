@@ -49,6 +49,8 @@ class Recipe(ABC, Generic[P]):
     """Raise it when the same inputs and parameters would give other shards."""
     derives: ClassVar[bool] = False
     """Whether `from:` may stand in place of a source; see `SourceAccess.parent_shards`."""
+    reads_source_in_place: ClassVar[bool] = False
+    """Whether readers go to the source's files, so that its downloads must be kept."""
     unit: ClassVar[str] = "files"
     """What one input is, for progress."""
 

@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 
 from shardyard_assets.inputs import SourceFile
 from shardyard_assets.progress import Advance, Progress
@@ -24,6 +24,8 @@ class _Note(Document):
 
     stamp: str
     sha256: str
+    doubted: bool = False
+    """Whether the last fetch found it changed or could not ask. Offline it is then not used."""
 
 
 class Downloads:
@@ -55,13 +57,12 @@ class Downloads:
         """The SHA-256 of what the URL holds, or nothing if only a download would tell."""
         if file.checksum.startswith("sha256:"):
             return file.checksum.partition(":")[2]
-        with suppress(DamagedError):
-            if data := self._folder.read(_note_name(file)):
-                note = _Note.from_bytes(data, self._folder.path(_note_name(file)))
-                stamp, _ = self._probed.get(file.identity, (note.stamp, None))
-                if stamp == note.stamp and file.identity not in self.failures:
-                    return note.sha256
-        return ""
+        note = self._note(file)
+        if note is None or file.identity in self.failures:
+            return ""
+        if file.identity in self._probed:
+            return note.sha256 if self._probed[file.identity][0] == note.stamp else ""
+        return "" if note.doubted else note.sha256
 
     def local(self, digest: str) -> SourceFile | None:
         with suppress(OSError):
@@ -72,6 +73,12 @@ class Downloads:
         """Download those that are not here whole. One failure stops no other download."""
         self.probe(files)
         digests = {file.identity: self.digest(file) for file in files}
+        # Before any download: one that fails must not leave an old file among new ones.
+        for file in files:
+            if file.transport and (note := self._note(file)):
+                doubted = not digests[file.identity]
+                if doubted != note.doubted:
+                    self._write_note(file, note.model_copy(update={"doubted": doubted}))
         here = {name: self.local(digest) for name, digest in digests.items()}
         self._cache.hash_all(filter(None, here.values()))
         wanted = [
@@ -103,7 +110,8 @@ class Downloads:
             )
         with self._folder.explained("write to"):
             partial = self._folder.path("downloads/partial")
-            draft, sha256 = Transfer(file, file.transport, partial, self._stop).run(advance)
+            transfer = Transfer(file, file.transport, partial, self._stop)
+            draft, sha256 = transfer.run(advance)
             known = self.local(sha256)
             if known and self._cache.known(known) == sha256:
                 draft.unlink()  # a worker may be reading the one that is there
@@ -113,7 +121,22 @@ class Downloads:
         self._cache.learn(local, sha256)
         self.new_sizes.append(local.size)
         stamp, _ = self._probed.get(file.identity, ("", None))
-        self._folder.write(_note_name(file), _Note(stamp=stamp, sha256=sha256).to_bytes())
+        asked, came = (each.rpartition(" ")[0] for each in (stamp, transfer.seen))
+        if (
+            asked and came and asked != came
+        ):  # a cache on the way lags, so the next build asks again
+            stamp = transfer.seen
+            self._probed[file.identity] = stamp, local.size
+        self._write_note(file, _Note(stamp=stamp, sha256=sha256))
+
+    def _note(self, file: RemoteFile) -> _Note | None:
+        with suppress(DamagedError):
+            if data := self._folder.read(_note_name(file)):
+                return _Note.from_bytes(data, self._folder.path(_note_name(file)))
+        return None
+
+    def _write_note(self, file: RemoteFile, note: _Note) -> None:
+        self._folder.write(_note_name(file), note.to_bytes())
 
     def _each(
         self,
@@ -144,15 +167,13 @@ class Downloads:
                 if isinstance(error, DeniedError | PassingError):
                     in_a_row.append(str(error))
 
-        pool = ThreadPoolExecutor(_THREADS)
+        # Its threads are daemons, so Ctrl-C need not wait for a server that has stalled.
         try:
-            with self._progress.stage(title, total, unit) as advance:
-                list(pool.map(lambda file: guarded(file, advance), waiting.values()))
+            with ThreadPool(_THREADS) as pool, self._progress.stage(title, total, unit) as advance:
+                list(pool.imap_unordered(lambda file: guarded(file, advance), waiting.values()))
         except BaseException:
             self._stop.set()
             raise
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _file_name(digest: str) -> str:

@@ -18,6 +18,8 @@ class Reply:
     stamp: str
     """Equal stamps mean equal bytes. It is empty if the server makes no such promise."""
     chunks: Iterator[bytes]
+    seen: str = ""
+    """What `probe` would give for these bytes."""
 
 
 class Transport(Protocol):
@@ -71,4 +73,6 @@ class DeniedError(SourceError):
 
 def without_secrets(text: str) -> str:
     """`text` with no user, password or query in any URL or path."""
-    return re.sub(r"(?<=\S)\?[^\s'\"]+", "", re.sub(r"://[^/\s]*@", "://", text))
+    return re.sub(
+        r"(?<=\S)\?[^\s'\"]+", "", re.sub(r"://([^/\s]*|[^/\s:@]+:(?!\d+/)[^\s@]*)@", "://", text)
+    )

@@ -48,7 +48,7 @@ class FsspecTransport:
         with _explained(self.shown):
             before = self._info()
         stamp = f"{_mark(before)} {before['size']}" if _mark(before) else ""
-        yield Reply(offset, before["size"], stamp, self._chunks(offset, before))
+        yield Reply(offset, before["size"], stamp, self._chunks(offset, before), stamp)
 
     def _chunks(self, offset: int, before: Mapping[str, Any]) -> Iterator[bytes]:
         with _explained(self.shown), self.filesystem.open(self.path, "rb") as file:
@@ -89,9 +89,13 @@ def list_filesystem(url: str, options: Mapping[str, Any]) -> RemoteListing:
     def find() -> dict[str, Any]:
         with _explained(shown):
             filesystem.invalidate_cache()
-            if not is_pattern(pattern):
-                return dict(filesystem.find(pattern, detail=True))
-            return dict(filesystem.find(fixed_folder(pattern), detail=True))
+            root = fixed_folder(pattern) if is_pattern(pattern) else pattern
+            found = dict(filesystem.find(root, withdirs=True, detail=True))
+            folders = {path for path, info in found.items() if info["type"] == "directory"}
+            # `find` takes a folder that it cannot read for an empty one; `ls` raises.
+            for empty in folders - {path.rpartition("/")[0] for path in found}:
+                filesystem.ls(empty)
+            return {path: info for path, info in found.items() if path not in folders}
 
     entries = with_retries(find)
     selection = select_names(pattern, entries, shown)

@@ -63,7 +63,7 @@ class HttpTransport:
                 start = int(match[1]) if match else -1
             chunks = iter(lambda: response.raw.read1(1 << 20, decode_content=True), b"")
             stamp = _stamp(response) if _is_strong(response) else ""
-            yield Reply(start, _size(response), stamp, chunks)
+            yield Reply(start, _size(response), stamp, chunks, _stamp(response))
 
     @contextmanager
     def _request(self, method: str, more: Mapping[str, str]) -> Iterator[requests.Response]:
@@ -71,10 +71,12 @@ class HttpTransport:
         _threads.session = session
         headers = {**self.headers, "Accept-Encoding": "identity", **more}
         shown = without_secrets(self.url)
+        # Without an `auth` of ours, a default entry in .netrc would replace the token.
+        auth = (lambda request: request) if "authorization" in map(str.lower, headers) else None
         # The library's messages and tracebacks quote URLs and headers, so none is passed on.
         try:
             with session.request(
-                method, self.url, headers=headers, stream=True, timeout=TIMEOUT
+                method, self.url, headers=headers, auth=auth, stream=True, timeout=TIMEOUT
             ) as response:
                 yield response
         except requests.exceptions.SSLError:
@@ -118,7 +120,7 @@ def _size(response: requests.Response) -> int | None:
 
 def _stamp(response: requests.Response) -> str:
     mark = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
-    return f"{mark} {_size(response)}"
+    return f"{mark.removeprefix('W/')} {_size(response)}"
 
 
 def _is_strong(response: requests.Response) -> bool:

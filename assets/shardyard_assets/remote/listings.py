@@ -30,7 +30,9 @@ class Listings:
 
             return list_url(source.source, source.storage_options)
 
-        return self._listing(source, source.location, ask)
+        return self._listing(
+            source, hash_json([source.source, source.storage_options.get("endpoint")]), ask
+        )
 
     def of_url_list(self, source: SplitSource) -> RemoteListing:
         def ask() -> RemoteListing:

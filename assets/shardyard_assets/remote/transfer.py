@@ -32,6 +32,8 @@ class Transfer:
         self._owner = f"{this_process()}.{uuid.uuid4().hex[:8]}"
         self._stamp = _NO_STAMP
         self._counted = 0
+        self.seen = ""
+        """What a probe would give for the bytes that came."""
 
     def run(self, advance: Advance) -> tuple[Path, str]:
         """The whole file, for the caller to move away, and its SHA-256."""
@@ -58,6 +60,7 @@ class Transfer:
     def _attempt(self, advance: Advance) -> None:
         offset = self._size() if self._stamp != _NO_STAMP else 0
         with self._transport.open(offset) as reply:
+            self.seen = reply.seen
             # With a checksum a splice cannot go unseen, so no promise of the server's is needed.
             promise = reply.stamp or (reply.size is not None and self._file.checksum)
             stamp = hash_json(promise)[:16] if promise else _NO_STAMP

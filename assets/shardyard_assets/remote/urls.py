@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from shardyard_assets.patterns import expand_braces, fixed_folder
 from shardyard_assets.remote.files import RemoteFile, RemoteListing, without_secrets
@@ -23,7 +23,7 @@ def list_url(url: str, options: Mapping[str, Any]) -> RemoteListing:
         return list_hub(url, options)
     if not _is_http(url):
         return list_filesystem(url, options)
-    path = urlsplit(url).path
+    path = _split(url).path
     if "*" in path or path.endswith("/"):
         raise UsageError(
             f"HTTP cannot list files, as {without_secrets(url)} asks. "
@@ -38,7 +38,7 @@ def list_url(url: str, options: Mapping[str, Any]) -> RemoteListing:
 
 def list_urls(urls: Mapping[str, str], options: Mapping[str, Any]) -> RemoteListing:
     """Files are named by their last part, or by their whole path where that would not do."""
-    hosts = {urlsplit(url).netloc.rpartition("@")[2] for url in urls if _is_http(url)}
+    hosts = {_split(url).netloc.rpartition("@")[2] for url in urls if _is_http(url)}
     if len(hosts) > 1 and any(name in options for name in _HTTP_OPTIONS):
         raise UsageError(
             f"The token or headers would go to several hosts: {', '.join(sorted(hosts))}. "
@@ -66,10 +66,7 @@ def _file(url: str, checksum: str, options: Mapping[str, Any]) -> RemoteFile:
     for name in options.keys() - set(_HTTP_OPTIONS):
         hint = nearest_hint(name, _HTTP_OPTIONS)
         raise UsageError(f"HTTP has no use for '{name}' in `storage_options`. {hint}")
-    headers = {str(name): str(value).strip() for name, value in options.get("headers", {}).items()}
-    if token := options.get("token"):
-        headers["Authorization"] = f"Bearer {str(token).strip()}"
-    return RemoteFile("", shown, identity, checksum, None, HttpTransport(url, headers))
+    return RemoteFile("", shown, identity, checksum, None, HttpTransport(url, _headers(options)))
 
 
 def _named(files: list[RemoteFile], names: list[str]) -> list[RemoteFile]:
@@ -80,6 +77,30 @@ def _named(files: list[RemoteFile], names: list[str]) -> list[RemoteFile]:
         replace(file, name=name if counts[name] == 1 else f"{file.identity[:12]}/{name}")
         for file, name in zip(files, names, strict=True)
     ]
+
+
+def _split(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        if "{" not in parts.netloc:
+            _ = parts.port
+    except ValueError:
+        raise UsageError(
+            f"{without_secrets(url)} is no valid URL. If it has a password, percent-encode that."
+        ) from None
+    return parts
+
+
+def _headers(options: Mapping[str, Any]) -> dict[str, str]:
+    given = options.get("headers", {})
+    if not isinstance(given, Mapping):
+        raise UsageError("`headers` in `storage_options` should be a block of `name: value` lines.")
+    headers = {str(name): str(value).strip() for name, value in given.items()}
+    if token := options.get("token"):
+        headers["Authorization"] = f"Bearer {str(token).strip()}"
+    if not all(text.isascii() and text.isprintable() for pair in headers.items() for text in pair):
+        raise UsageError("A token or header holds a hidden or non-ASCII character. Copy it again.")
+    return headers
 
 
 def _path(url: str) -> str:

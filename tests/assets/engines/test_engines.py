@@ -15,7 +15,8 @@ from shardyard_assets.engines.slurm import sbatch_options
 from tests.assets.counting import on_sample, set_words, write_tars
 from tests.helpers import Project, free_port, is_running, wait_for
 
-DIE = "print('last words', flush=True); os.kill(os.getpid(), signal.SIGKILL)"
+# Its child keeps the worker's pipe open, as a pool of the user's would.
+DIE = "print('last words', flush=True); os.fork() or time.sleep(300); os.kill(os.getpid(), 9)"
 STALL = "time.sleep(300)"
 
 
@@ -82,12 +83,10 @@ def build(project, *options):
 
 def test_a_killed_task_is_named_and_only_its_shard_is_redone(project, engine, version):
     ids = list(words(project, engine).stale())
-    order = on_sample(project, "3a", DIE)
+    order = on_sample(project, "1a", DIE)
     status, report, err = build(project)
     assert (status, report["built"], report["failed"], report["published"]) == (1, 3, 1, False), err
-    assert re.search(
-        rf"{ids[3]}: Its (worker was killed|Slurm task \d+_1 failed or was killed)", err
-    )
+    assert re.search(rf"{ids[1]}: Its worker was killed", err)
     assert "last words" in err
     assert "Traceback" not in err
     order.unlink()
@@ -118,7 +117,7 @@ def test_a_stalled_worker_is_ended_and_the_others_finish(project):
 
 
 def test_slurm_gets_the_catalogs_options_and_a_traceback_comes_back(project, slurm):
-    setup = [f"scontrol show job $SLURM_JOB_ID > {project.root}/job-$SLURM_ARRAY_TASK_ID"]
+    setup = [f"scontrol show job $SLURM_JOB_ID > {project.root}/job-${{SLURM_ARRAY_TASK_ID}}"]
     options = {
         "cpus": 2,
         "memory": "1G",
@@ -136,6 +135,21 @@ def test_slurm_gets_the_catalogs_options_and_a_traceback_comes_back(project, slu
         assert wanted in job
     assert "ArrayTaskThrottle=1" in job
     assert "Comment=a b" in job
+
+
+def test_a_killed_slurm_task_is_named_with_its_log(project, slurm):
+    on_sample(words(project, slurm), "3a", "os.kill(os.getppid(), 9); time.sleep(300)")
+    status, report, err = build(project)
+    assert (status, report["built"], report["failed"]) == (1, 3, 1)
+    log = re.search(r"Its Slurm task \d+_1 failed or was killed. Its log is (.*)", err)[1]
+    assert os.path.exists(log)
+    assert project.run("plan").out.startswith("words: 1 of 4 shards")
+
+
+def test_what_a_task_prints_stays_out_of_the_json(project):
+    on_sample(words(project, {}), "0a", "print('hello')")
+    result = project.try_build()
+    assert (result.json["words"]["built"], result.err) == (4, "hello\n")
 
 
 def test_slurm_refusals_and_a_failed_setup_are_explained(project, slurm):

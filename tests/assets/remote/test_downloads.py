@@ -168,3 +168,62 @@ def test_fsspec_class_folders_and_wrong_urls(project, tmp_path):
         result = set_words(project, source).try_build()
         assert result.status == status
         assert message in result.err
+
+
+def test_old_bytes_from_a_lagging_cache_are_not_kept_for_the_new_etag(words, server):
+    server.files["/data/003.tar"] = tar_bytes(3, words=7)
+    server.intercept = lambda h: (
+        h.command == "GET" and "003" in h.path and h.serve(data=tar_bytes(3))
+    )
+    words.build()
+    server.intercept = lambda handler: False
+    assert (words.build()["built"], word_counts(words)["3a"]) == (1, 7)
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+def test_a_half_failed_fetch_gives_no_mixture_offline(words, server, method):
+    version = words.build()["version"]
+    server.files |= {f"/data/{number:03d}.tar": tar_bytes(number, words=7) for number in range(5)}
+    server.intercept = lambda h: h.command == method and "003" in h.path and h.reply(503)
+    assert (words.run("fetch").status, words.try_build("--offline").status) == (1, 1)
+    assert words.release("words").manifest.version == version
+    server.intercept = lambda handler: False
+    words.run("fetch")
+    words.build("--offline")
+    assert set(word_counts(words).values()) == {7}
+
+
+def test_offline_tells_urls_apart_by_their_queries(words, server):
+    set_words(words, f"{server.url}/data/000.tar?id=1").build()
+    result = set_words(words, f"{server.url}/data/000.tar?id=2").try_build("--offline")
+    assert "has not been fetched" in result.err
+
+
+def test_a_tars_release_gets_its_deleted_downloads_back(words, server):
+    words.write_catalog(web={"recipe": "tars", "source": server.url + "/data/{000..001}.tar"})
+    first = words.build()
+    shutil.rmtree(words.store / "downloads/files")
+    assert words.build() == first | {"built": 0, "reused": 2}
+    assert len(list(words.store.glob("downloads/files/*/*"))) == 2
+
+
+def test_netrc_does_not_replace_the_token(words, server, monkeypatch):
+    (words.root / "netrc").write_text("default login me password other")
+    monkeypatch.setenv("NETRC", str(words.root / "netrc"))
+    set_words(words, f"{server.url}/data/000.tar", storage_options={"token": "mine"}).run("fetch")
+    assert {each.headers["Authorization"] for each in server.requests} == {"Bearer mine"}
+
+
+@pytest.mark.parametrize(
+    ("user", "options"),
+    [
+        ("me:SEC/RET@", {}),
+        ("me:[SECRET@", {}),
+        ("", {"headers": "SECRET"}),
+        ("", {"token": "SEC\u200bRET"}),
+    ],
+)
+def test_malformed_credentials_are_refused_unquoted(words, server, user, options):
+    url = server.url.replace("//", f"//{user}") + "/data/000.tar"
+    result = set_words(words, url, storage_options=options).try_build()
+    assert (result.status, server.requests, "SEC" in result.err) == (2, [], False)

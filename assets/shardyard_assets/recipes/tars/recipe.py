@@ -52,6 +52,7 @@ class TarsParams(Params):
 class TarsRecipe(Recipe[TarsParams]):
     Params = TarsParams
     unit = "tars"
+    reads_source_in_place = True
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
         return all_present(access.files(source, TAR_SUFFIXES))

@@ -25,7 +25,7 @@ from shardyard_loaders import Loader, Windows
 SHAPE = (180, 360)
 TIMES, HIST, STEPS = 24, 1, 4
 WIDTH = HIST + 1
-SAMPLES = TIMES - (STEPS * WIDTH + HIST)
+SAMPLES = 8  # of 200 MB each
 PROGNOSTIC = [f"{name}_{k}" for name in ("uo", "vo", "thetao", "so") for k in range(19)] + ["zos"]
 BOUNDARY = ["tauuo", "tauvo", "hfds", "hfds_anomalies"]
 CHANNELS = {"prognostic": PROGNOSTIC, "boundary": BOUNDARY}
@@ -111,7 +111,7 @@ def main() -> None:
     prepare(folder)
     if args.prepare:
         return
-    options = {"hist": HIST, "steps": STEPS}
+    options = {"hist": HIST, "steps": STEPS, "limit": SAMPLES}
     datasets: dict[str, Callable[[], Windows]] = {
         "release": lambda: Windows("ocean", store=folder / "store", **options),
         "in place": lambda: Windows(folder / "OM4.zarr", **CHANNELS, **options),

@@ -1,4 +1,4 @@
-"""The `{000..009}` ranges, `{a,b}` choices and globs that a source may hold."""
+"""The files that a source's globs, ranges and choices name, on disk or on a server."""
 
 import glob
 import os
@@ -8,38 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardyard_assets.files import is_hidden, visible
-from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.braces import BRACES, expand_braces
+from shardyard_store.errors import SourceError
 
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_MOST = 1_000_000
 _ZARR_METADATA = (".zgroup", ".zarray", ".zattrs")
-
-
-def expand_braces(pattern: str) -> list[str]:
-    """As a shell would: a range keeps the width of a bound that starts with a zero."""
-    names = [""]
-    position = 0
-    for match in _BRACES.finditer(pattern):
-        first, last, choices = match.groups()
-        if choices is not None:
-            options = choices.split(",")
-        elif not 0 <= int(last) - int(first) < _MOST:
-            raise UsageError(f"The range {match[0]} in a source runs backwards, or is too long.")
-        else:
-            padded = any(len(bound) > 1 and bound[0] == "0" for bound in (first, last))
-            width = max(len(first), len(last)) if padded else 0
-            options = [f"{number:0{width}d}" for number in range(int(first), int(last) + 1)]
-        if len(names) * len(options) > _MOST:
-            raise UsageError(f"A source's ranges name more than {_MOST:,} files.")
-        between = pattern[position : match.start()]
-        names = [name + between + option for name in names for option in options]
-        position = match.end()
-    return list(dict.fromkeys(name + pattern[position:] for name in names))
 
 
 def fixed_folder(pattern: str) -> str:
     """What comes before the first part that varies, or before the last part if none does."""
-    varying = re.search(rf"[*?\[]|{_BRACES.pattern}", pattern)
+    varying = re.search(rf"[*?\[]|{BRACES.pattern}", pattern)
     return pattern[: varying.start() if varying else None].rpartition("/")[0]
 
 
@@ -78,7 +55,7 @@ def _require_readable(pattern: str, base: Path) -> None:
 
 
 def is_pattern(text: str) -> bool:
-    return bool(glob.has_magic(text) or _BRACES.search(text))
+    return bool(glob.has_magic(text) or BRACES.search(text))
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardyard_assets.patterns import expand_braces, match_local
+from shardyard_assets.patterns import match_local
 from shardyard_store import ShardyardError
+from shardyard_store.braces import expand_braces
 
 word = st.text("abc/.-", max_size=3)
 ranges = st.builds(

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from shardyard_loaders.storage.arrow_in_place import ArrowInPlace
 from shardyard_loaders.storage.base import Storage
 from shardyard_loaders.storage.release import ReleasedTars
 from shardyard_loaders.storage.tars_in_place import TarsInPlace
+from shardyard_store.braces import BRACES, expand_braces
 from shardyard_store.errors import SourceError, UsageError, nearest_hint
 from shardyard_store.formats.saved_dataset import is_saved_dataset, saved_splits
 from shardyard_store.release import open_release
@@ -19,7 +20,6 @@ Location = str | os.PathLike[str]
 Data = Location | Sequence[Location]
 
 _TAR = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|xz|zst))$", re.IGNORECASE)
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _MOST_PATHS_SAVED = 16
 
 
@@ -60,7 +60,7 @@ def _split_of(given: str, split: str | None) -> str:
     if not os.path.isdir(place):
         if split and os.path.lexists(place):
             raise UsageError(f"{place} is one file, so it has no split '{split}'. Leave split out.")
-        if split and (glob.has_magic(place) or _BRACES.search(place)):
+        if split and (glob.has_magic(place) or BRACES.search(place)):
             raise UsageError(f"{place} has no split '{split}'. Put {{split}} in it, or drop split.")
         return place
     if split and os.path.isdir(subfolder := os.path.join(place, split)):
@@ -93,9 +93,8 @@ def _tars(place: str) -> list[str]:
         return [place]
     if os.path.isdir(place):
         found = [os.path.join(place, name) for name in _names(place) if _TAR.search(name)]
-    elif match := _BRACES.search(place):
-        before, after = place[: match.start()], place[match.end() :]
-        found = [tar for each in _choices(match) for tar in _tars(before + each + after)]
+    elif BRACES.search(place):
+        found = [tar for each in expand_braces(place) for tar in _tars(each)]
     elif glob.has_magic(place):
         found = [path for path in glob.glob(place, recursive=True) if _TAR.search(path)]
     else:
@@ -106,14 +105,6 @@ def _tars(place: str) -> list[str]:
     present = set(found)
     kept = [tar for tar in found if tar == (plain := _TAR.sub(".tar", tar)) or plain not in present]
     return sorted(kept, key=_by_number)
-
-
-def _choices(braces: re.Match[str]) -> Iterable[str]:
-    first, last, listed = braces.groups()
-    if listed is not None:
-        return list(listed.split(","))
-    width = len(first) if first.startswith("0") else 0
-    return (f"{number:0{width}}" for number in range(int(first), int(last) + 1))
 
 
 def _names(folder: str) -> list[str]:

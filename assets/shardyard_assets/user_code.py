@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.hashing import hash_bytes
 
 _LIBRARY_FOLDERS = {"site-packages", "shardyard_assets", "shardyard_loaders", "shardyard_store"}
+_MOST_JOINS = 4
 _loaded: dict[str, tuple[Path, str]] = {}
 """The file and its hash, for each of the user's modules as it was when we imported it."""
 
@@ -40,24 +42,24 @@ def load_object(reference: str, base: Path) -> Any:
     """Import what `reference` names, as its files are now, even if this process has seen others."""
     module_name, _, name = reference.partition(":")
     modules = _modules(reference, base)
-    own = {name: found for name, found in modules.items() if _is_own(found[0], base)}
     if str(base) in sys.path:
         sys.path.remove(str(base))
     sys.path.insert(0, str(base))
     # A module that the user's program imported itself is left as that program has it.
-    if any(_loaded.get(name, found) != found for name, found in own.items()):
+    if any(_loaded.get(name, found) != found for name, found in modules.items()):
         for each in _loaded:
             sys.modules.pop(each, None)
         _loaded.clear()
-    for each, (path, _) in own.items():
+    for each, (path, _) in modules.items():
         if each not in sys.modules:
-            _loaded[each] = own[each]
+            _loaded[each] = modules[each]
             # Python trusts bytecode whose source has the same size and the same second.
-            with suppress(OSError):
-                Path(cache_from_source(str(path))).unlink()
+            if _LIBRARY_FOLDERS.isdisjoint(path.parts):
+                with suppress(OSError):
+                    Path(cache_from_source(str(path))).unlink()
     try:
         module = importlib.import_module(module_name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a script may parse its arguments when imported
         cause = describe_error(error, base)
         raise UsageError(f"Importing '{module_name}' failed: {cause}.") from error
     if Path(module.__file__ or "").resolve() != modules[module_name][0].resolve():
@@ -69,7 +71,8 @@ def load_object(reference: str, base: Path) -> Any:
         raise UsageError(f"{module.__file__} has no '{name}'. {hint}") from None
 
 
-def _modules(reference: str, base: Path) -> dict[str, tuple[Path, str]]:
+def _modules(reference: str, base: Path, added: Sequence[str] = ()) -> dict[str, tuple[Path, str]]:
+    """`added` is the folders that the modules themselves may put on `sys.path`."""
     named = reference.partition(":")[0]
     importlib.invalidate_caches()
     found: dict[str, tuple[Path, str]] = {}
@@ -80,7 +83,7 @@ def _modules(reference: str, base: Path) -> dict[str, tuple[Path, str]]:
         seen.add(name)
         if "." in name:
             waiting.append(name.rpartition(".")[0])
-        spec = _find(name, [str(base), *sys.path])
+        spec = _find(name, [str(base), *added, *sys.path])
         if not spec or not spec.origin:
             continue
         path = Path(spec.origin)
@@ -92,7 +95,10 @@ def _modules(reference: str, base: Path) -> dict[str, tuple[Path, str]]:
             # A checkout with Windows line ends holds the same code.
             found[name] = (path, hash_bytes(code.replace(b"\r\n", b"\n")))
             if path.suffix == ".py":
-                waiting += _imports(code, path, spec.parent or "")
+                tree = _parsed(code, path)
+                waiting += _imports(tree, spec.parent or "")
+                if b"sys.path" in code and (more := _named_folders(tree, path, base) - {*added}):
+                    return _modules(reference, base, [*added, *sorted(more)])
     if named not in found:
         raise UsageError(f"There is no module '{named}' in {base}, and none is installed.")
     return dict(sorted(found.items()))
@@ -102,7 +108,8 @@ def _find(name: str, path: Sequence[str]) -> ModuleSpec | None:
     """Find a module without importing the packages above it."""
     spec = None
     for part in name.split("."):
-        if not (spec := PathFinder.find_spec(part, path)):
+        spec = PathFinder.find_spec(part, path) or (None if spec else _find_by_hook(part))
+        if not spec:
             return None
         # A namespace package's own list would look for `part` on the global path.
         places = spec.submodule_search_locations
@@ -110,6 +117,27 @@ def _find(name: str, path: Sequence[str]) -> ModuleSpec | None:
     if spec:
         spec.name = name
     return spec
+
+
+def _find_by_hook(name: str) -> ModuleSpec | None:
+    """`pip install -e` may add a finder of its own, and nothing to `sys.path`."""
+    specs = (each.find_spec(name, None) for each in sys.meta_path if hasattr(each, "find_spec"))
+    return next((spec for spec in specs if spec and spec.has_location), None)
+
+
+def _named_folders(tree: ast.AST, path: Path, base: Path) -> set[str]:
+    """The user's folders that a module can reach from its own by joining its strings.
+
+    This stands in for running the module. A folder too many at worst rebuilds shards needlessly.
+    """
+    values = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    steps = [".", *(each.strip("/") for each in values if isinstance(each, str))]
+    steps += [each for each in values if isinstance(each, str) and os.path.isabs(each)]
+    folders = {str(each) for each in path.parents}
+    for _ in range(_MOST_JOINS):
+        joined = {os.path.normpath(os.path.join(each, step)) for each in folders for step in steps}
+        folders = {e for e in joined if os.path.isdir(e) and _is_own(Path(e, path.name), base)}
+    return folders
 
 
 def _is_own(path: Path, base: Path) -> bool:
@@ -121,12 +149,15 @@ def _is_own(path: Path, base: Path) -> bool:
     return not any(map(path.is_relative_to, prefixes)) and _LIBRARY_FOLDERS.isdisjoint(folders)
 
 
-def _imports(code: bytes, path: Path, package: str) -> Iterator[str]:
-    """Every module that `code` may import, inside functions too."""
+def _parsed(code: bytes, path: Path) -> ast.AST:
     try:
-        tree = ast.parse(code, str(path))
+        return ast.parse(code, str(path))
     except SyntaxError as error:
         raise UsageError(f"{path}, line {error.lineno}: {error.msg}.") from error
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    """Every module that a module may import, inside functions too."""
     for node in ast.walk(tree):
         with suppress(ImportError):  # a relative import that leaves its package
             if isinstance(node, ast.Import):

@@ -135,6 +135,17 @@ def test_a_missing_library_is_not_stored_as_rejects(project):
     assert len(project.stale()) == 2
 
 
+@pytest.mark.parametrize(
+    "error", ["OSError(errno.ENOSPC, 'no room')", "torch.OutOfMemoryError('no room')"]
+)
+def test_nor_is_a_full_disk_or_gpu(project, error):
+    set_words(project, checks={"max_rejected": 1})
+    body = f'\nif sample["key"] == "s11":\n    raise {error}\nreturn {{"n": 1}}'
+    write_function(project, body, head="import errno, torch")
+    assert "no room" in failure(project)
+    assert len(project.stale()) == 1
+
+
 @pytest.mark.parametrize("odd_keys", [("s11",), ("s10", "s11", "s12")], ids=["within", "between"])
 @pytest.mark.parametrize(
     ("odd", "words"),

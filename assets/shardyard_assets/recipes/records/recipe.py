@@ -1,5 +1,6 @@
 """The user's function over each sample of some tars, into Arrow records."""
 
+import errno
 import inspect
 import os
 import traceback
@@ -16,12 +17,15 @@ from shardyard_assets.recipes import Params, ShardJob
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
 from shardyard_assets.recipes.records.tars import TarSample, all_present, generator_for, samples_of
 from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.user_code import Reference, describe_error, load_object
-from shardyard_store.errors import UsageError
+from shardyard_assets.user_code import Reference, code_hashes, describe_error, load_object
+from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.tar_samples import TAR_SUFFIXES
 
 _MOST_TRACEBACKS = 100
 """For each line that raises, in each shard. A function may fail on millions of samples."""
+_MACHINE_ERRNOS = {
+    getattr(errno, name) for name in ("ENOSPC", "EDQUOT", "ENOMEM", "EMFILE", "EIO", "ESTALE")
+}
 
 
 class RecordsParams(Params):
@@ -49,9 +53,15 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
                     fields = function(
                         _as_dict(sample), generator_for(sample.key), **deepcopy(self.params.args)
                     )
-                except (ImportError, MemoryError):
-                    raise  # the machine's fault: a stored reject would outlive its cure
                 except (Exception, SystemExit) as error:
+                    # The machine's faults fail the shard: a stored reject would outlive the cure.
+                    if isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
+                        raise SourceError(  # as an OSError, it would be blamed on the store
+                            f"'{sample.key}' raised {describe_error(error, self.base)}. "
+                            "Mend the machine's fault, then run the same command again."
+                        ) from error
+                    if _lacks_library_or_memory(error):
+                        raise
                     self._reject(job, sample, error, raised)
                     continue
                 if fields is None:
@@ -67,7 +77,13 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
 
     def _load_function(self) -> Callable[..., object]:
         name = self.params.function
+        foreseen = code_hashes(name, self.base)
         function: Callable[..., object] = load_object(name, self.base)
+        if unforeseen := code_hashes(name, self.base).keys() - foreseen:
+            raise UsageError(
+                f"{name} imports '{min(unforeseen)}' from a folder that it puts on sys.path as it "
+                "runs, so edits there would go unnoticed. Put that folder on PYTHONPATH."
+            )
         try:
             with suppress(ValueError):  # a compiled function may not tell its signature
                 inspect.signature(function).bind("sample", "rng", **self.params.args)
@@ -91,6 +107,11 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
         # Relative paths keep the store the same wherever the project lies.
         reason, kept = (text.replace(f"{self.base}{os.sep}", "") for text in (reason, kept))
         job.reject(sample.key, sample.source, reason, traceback=kept)
+
+
+def _lacks_library_or_memory(error: BaseException) -> bool:
+    # By name, since a GPU's is a RuntimeError of a library that may not be imported.
+    return isinstance(error, ImportError | MemoryError) or "OutOfMemory" in type(error).__name__
 
 
 def _as_dict(sample: TarSample) -> dict[str, Any]:

@@ -41,10 +41,10 @@ def read_colmap_zip(data: bytes) -> Reconstruction:
     return read_colmap(files)
 
 
-def _packed(data: bytes, member: zipfile.ZipInfo) -> memoryview:
+def _packed(data: bytes, member: zipfile.ZipInfo) -> bytes:
     lengths = _LOCAL_HEADER.unpack_from(data, member.header_offset)
     start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
-    return memoryview(data)[start : start + member.compress_size]
+    return data[start : start + member.compress_size]
 
 
 def _model_paths(names: Sequence[str]) -> list[str]:

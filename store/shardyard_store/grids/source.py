@@ -100,11 +100,16 @@ class GridSource:
         return [[each.name, at, level, each.state(at, level)] for each, at, level in found]
 
     def extents(self) -> dict[str, list[int] | None]:
-        """Each file's first and last second. None for one that is needed at every time."""
-        masks = {file for file, _ in self._masks(self._files, _MASK).values()}
+        """Each file's first and last second. None for one that is needed at every time.
+
+        The first file to have a variable decides how levels are numbered, which channels are
+        derived and what the mask is. Without it, the other files could be read differently.
+        """
+        firsts = {name: file for file in reversed(self._files) for name in file.data.variables}
+        always = {*firsts.values(), *(f for f, _ in self._masks(self._files, _MASK).values())}
         return {
             str(file): self._file_times[file].seconds[[0, -1]].tolist()
-            if file in self._file_times and file not in masks
+            if file in self._file_times and file not in always
             else None
             for file in self._files
         }

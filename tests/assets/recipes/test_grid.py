@@ -134,6 +134,20 @@ def test_appending_rebuilds_only_the_last_span_and_the_new_ones(project, name):
     assert (report["built"], report["reused"], report["samples"]) == (2, 3, 26)
 
 
+def test_every_span_of_a_glob_is_read_by_the_names_of_the_whole(project):
+    data = OCEAN.drop_vars("wetmask").assign(hfds_anomalies=OCEAN.hfds - 50)
+    later = data.isel(time=slice(12, None), lev=[2, 1, 0])
+    grids.write(data.isel(time=slice(12)), project.data / "a.nc")
+    grids.write(later, project.data / "b.nc")
+    entry = grids.grid_entry("data/*.nc", SPLITS, boundary=["hfds_anomalies"])
+    project.write_catalog(ocean=entry | {"engine": {"kind": "inline"}})
+    project.build()
+    val = Rollout("ocean", "val", hist=0, store=project.store)
+    np.testing.assert_allclose(val.denormalize(val[0]["label"])[1], OCEAN.thetao[13, 2], atol=1e-5)
+    grids.write(later.drop_vars("hfds_anomalies"), project.data / "b.nc")
+    assert "1975-03-04T12:00:00 is missing for 'hfds_anomalies'" in failure(project)
+
+
 def test_only_content_decides_what_is_rebuilt(project):
     path = set_up(project)
     with mock.patch.object(GridSource, "read", side_effect=AssertionError):
@@ -226,6 +240,12 @@ def test_bad_data_is_not_published(project, data, message, monkeypatch):
     set_up(project, data)
     assert re.search(message, failure(project))
     assert project.run("export", "ocean", project.root / "out").status != 0
+
+
+@pytest.mark.parametrize("fill", [netCDF4.default_fillvals["f4"], np.finfo("f4").min])
+def test_nor_is_a_fill_value_that_a_conversion_to_zarr_left_behind(project, fill):
+    set_up(project, spoiled(fill), "ocean.zarr", max_count=20)
+    assert f"'zos' is {fill:g} on water" in failure(project)
 
 
 @pytest.mark.parametrize("dropped", [[], ["wetmask"]])

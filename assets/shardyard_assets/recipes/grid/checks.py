@@ -14,7 +14,9 @@ from shardyard_store.grids import packed
 from shardyard_store.grids.grid import Floats, Grid
 from shardyard_store.grids.times import Times
 
-_USUAL_FILL_VALUES = np.array([1e20, 1e30, 1e34, 1e35, 1e36, 1e37, 1e38, np.inf], np.float32)
+_ROUND = (1e20, 1e30, 1e34, 1e35, 1e36, 1e37, 1e38, np.inf)
+_OF_TOOLS = (9.999e20, 9.99e33, 9.969209968386869e36, 3.4028234e38)  # GRIB, GrADS, NetCDF, GDAL
+_USUAL_FILL_VALUES = np.array(sorted(_ROUND + _OF_TOOLS), np.float32)
 
 
 def check_states(state: Floats, grid: Grid, where: str) -> None:

@@ -199,6 +199,12 @@ def test_labels_come_from_a_second_grid(source, built):
         Windows(**source, labels=Rollout(path, **CHANNELS, start="1975-01-08"))
 
 
+def test_a_store_that_labels_itself_keeps_the_statistics_that_were_given(built):
+    path = built.data / "ocean.zarr"  # other statistics lie beside it
+    item = Windows(path, labels=str(path), hist=0, steps=1, **UNIT)[0]
+    np.testing.assert_array_equal(item["label"][0, 0], OCEAN.zos[1].fillna(0))
+
+
 def test_a_mix_keeps_resolutions_apart(built):
     pairs = {
         f"{a} to {b}": Windows(a, labels=b, steps=1 + (a == b), store=built.store)
@@ -318,6 +324,17 @@ def test_nor_is_one_that_is_missing_from_a_shard_or_where_there_is_no_mask(tmp_p
     np.testing.assert_array_equal(rollout[1]["label"][0], data.zos[2])
     with refused(r"chunk in .*zos/c/0/0/0 .* is missing, and it covers water"):
         rollout[0]
+
+
+def test_the_lost_end_of_a_classic_netcdf_file_is_not_zeros(tmp_path):
+    data, path = grids.ocean(4, (20, 30)), tmp_path / "a.nc"
+    xr.Dataset(coords=data.coords).assign(zos=data.zos).to_netcdf(path, format="NETCDF3_64BIT")
+    np.testing.assert_array_equal(
+        Rollout(path, hist=0, **UNIT)[2]["label"][0], data.zos[3].fillna(0)
+    )
+    path.write_bytes(path.read_bytes()[:-2000])
+    with refused(r"a\.nc is cut short"):
+        Rollout(path, hist=0, **UNIT)
 
 
 def test_a_time_with_no_values_is_an_error_and_a_cell_with_none_is_zero():

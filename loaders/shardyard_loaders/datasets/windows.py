@@ -90,6 +90,8 @@ class Windows(GridDataset):
 
 
 def _open_labels(labels: Any, given: Opening, inputs: OpenStates) -> OpenStates:
+    if _same(labels, given.data):
+        return inputs  # with the statistics that were given for it
     if isinstance(labels, GridDataset):
         opening = labels.opening
     elif isinstance(labels, Opening):
@@ -116,8 +118,9 @@ def _open_labels(labels: Any, given: Opening, inputs: OpenStates) -> OpenStates:
 
 
 def _same_states(ours: Opening, theirs: Opening) -> bool:
-    def same(name: str) -> bool:
-        one, other = getattr(ours, name), getattr(theirs, name)
-        return one is other or (isinstance(one, str | os.PathLike) and str(one) == str(other))
+    names = ("data", "split", "means", "stds", "mask")
+    return all(_same(getattr(ours, name), getattr(theirs, name)) for name in names)
 
-    return all(map(same, ("data", "split", "means", "stds", "mask")))
+
+def _same(one: object, other: object) -> bool:
+    return one is other or (isinstance(one, str | os.PathLike) and str(one) == str(other))

@@ -58,6 +58,7 @@ class GridFile:
                 data = xr.open_dataset(place, engine="zarr", consolidated=False, **options)
                 return cls(place, data, Axes.of(data), is_zarr=True)
             with _netcdf_lock, NetCDF4DataStore.open(str(place)) as netcdf:  # type: ignore[no-untyped-call]
+                _require_whole(place, netcdf.ds)
                 data = xr.open_dataset(netcdf, **options)
             return cls(place, data, Axes.of(data), netcdf=netcdf)
 
@@ -114,6 +115,17 @@ class GridFile:
                     f"{self} has another `{name}` than {other}. Nothing is regridded, so they "
                     "must share one grid."
                 )
+
+
+def _require_whole(path: Path, netcdf: Any) -> None:
+    """Beyond the end of a file in the classic format, the NetCDF library reads zeros."""
+    if netcdf.data_model.startswith("NETCDF3"):
+        needed = sum(int(each.size) * each.dtype.itemsize for each in netcdf.variables.values())
+        if (found := path.stat().st_size) < needed:
+            raise SourceError(
+                f"{path} is cut short: it has {found:,} bytes, and its values alone take "
+                f"{needed:,}. Restore it."
+            )
 
 
 @contextmanager

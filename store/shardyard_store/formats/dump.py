@@ -98,7 +98,10 @@ def decode_sample(data: bytes, key: str) -> Posterior:
         raise SampleError(f"it has no '{missing[0]}'")
     latent, moments = _latents(saved, key)
     length, ours = _length(saved["m_len"]), saved.get(_OURS, {})
-    captions = _captions(ours.get("texts", saved["text"]))
+    captions = _captions(saved["text"])
+    # If `text` was edited after an export, the captions that were kept beside it are out of date.
+    if "texts" in ours and (exported := _captions(ours["texts"]))[:1] == captions:
+        captions = exported
     steps, frames = min(length, len(latent)), ours.get("frames", length)
     return Posterior(latent, moments, steps, frames, captions, clamped=length > steps)
 

@@ -141,6 +141,14 @@ def test_an_export_is_a_legacy_dump_and_loses_nothing(built, tmp_path):
             assert np.array_equal(value, original[key][name]), name
 
 
+def test_a_caption_that_was_edited_after_the_export_wins(built, tmp_path):
+    built.run("export", "latents", out := tmp_path / "out")
+    torch.save(torch.load(out / "2.pt") | {"text": "edited"}, out / "2.pt")
+    assert Posteriors(out)[1]["text"] == "edited"
+    set_dump(built, source=str(out)).build()
+    assert records(built)["2"]["captions"] == ["edited"]
+
+
 def test_exporting_again_replaces_only_an_export(built, tmp_path, monkeypatch):
     out = tmp_path / "out"
     built.run("export", "latents", out)

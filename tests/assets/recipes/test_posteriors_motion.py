@@ -236,6 +236,15 @@ def test_one_gpu_a_worker(project, model):
         assert_moments(record, encoded_alone(model, project.data, name))
 
 
+@pytest.mark.parametrize("returned", ["model.forward", "torch.fx.symbolic_trace(model)"])
+def test_a_method_or_a_traced_model_encodes_without_dropout(project, model, returned):
+    code = project.root / "my_vae.py"
+    kept = code.read_text().partition("    model.register_forward_pre_hook")[0]
+    code.write_text(f"{kept}    return {returned}\n")
+    project.build()
+    assert_moments(records(project)["000002"], encoded_alone(model, project.data, "000002"))
+
+
 def test_an_exported_program(project, model):
     any_size = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     program = torch.export.export(model, (torch.zeros(2, 80, 263),), dynamic_shapes=(any_size,))
@@ -243,6 +252,11 @@ def test_an_exported_program(project, model):
     set_motion(project, encoder="vae.pt2", weights=None).build()
     for name, record in records(project).items():
         assert_moments(record, encoded_alone(model, project.data, name))
+    code = "import torch\ndef load(path):\n    return torch.export.load(path).module()\n"
+    (project.root / "other.py").write_text(code)
+    set_motion(project, encoder="other:load", weights="vae.pt2").build()
+    assert_moments(records(project)["000002"], encoded_alone(model, project.data, "000002"))
+    set_motion(project, encoder="vae.pt2", weights=None).build()
     (project.root / "vae.pt2").rename(project.root / "moved.pt2")
     assert set_motion(project, encoder="moved.pt2", weights=None).build()["built"] == 0
     (project.root / "moved.pt2").write_bytes(b"damaged")

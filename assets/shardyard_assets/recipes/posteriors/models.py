@@ -96,11 +96,15 @@ def _load(params: PosteriorsParams, base: Path, path: Path | None, device: torch
         raise EncoderError(
             f"{params.encoder} returned a {type(model).__name__}. Have it return the model."
         )
-    if isinstance(model, torch.nn.Module):
-        model.to(device)
-        if not isinstance(model, torch.fx.GraphModule):
-            model.eval()
-    return Model(model, device, _dtype(model))
+    owner = getattr(model, "__self__", model)  # of a method, such as `vae.encode`
+    if isinstance(owner, torch.nn.Module):
+        owner.to(device)
+        try:
+            owner.eval()
+        except NotImplementedError:
+            if not isinstance(owner, torch.fx.GraphModule):  # an exported one keeps its mode
+                raise
+    return Model(model, device, _dtype(owner))
 
 
 def _call(load: Callable[..., object], weights: Path | None) -> object:

@@ -18,6 +18,8 @@ class Emulator(nn.Module):
     def __init__(self, prognostic: int, boundary: int, water: torch.Tensor) -> None:
         super().__init__()
         self.register_buffer("water", water)
+        # A convolution cannot tell where it is, and the mean state differs from place to place.
+        self.offset = nn.Parameter(torch.zeros(water.shape))
         self.layers = nn.Sequential(
             nn.CircularPad2d((2, 2, 0, 0)),
             nn.Conv2d(prognostic + boundary, 16, 3, padding=(1, 0)),
@@ -26,18 +28,20 @@ class Emulator(nn.Module):
         )
 
     def forward(self, state: torch.Tensor, forcing: torch.Tensor) -> torch.Tensor:
-        return (state + self.layers(torch.cat([state, forcing], dim=-3))) * self.water
+        change = self.layers(torch.cat([state, forcing], dim=-3)) + self.offset
+        return torch.where(self.get_buffer("water"), state + change, 0)
 
 
 def train(windows: Windows, epochs: int) -> Emulator:
     model = Emulator(len(windows.prognostic), len(windows.boundary), windows.context.label_mask)
-    optimiser = torch.optim.Adam(model.parameters(), lr=1e-2)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs)
     with Loader(windows, batch_size=8, seed=0) as loader:
         for epoch in range(epochs):
             loader.set_epoch(epoch)
             for batch in loader:
                 # Each step starts from the model's own output, as it will in a rollout.
-                state, loss = batch["prognostic"][:, 0], 0
+                state, loss = batch["prognostic"][:, 0], torch.zeros(())
                 for forcing, label in zip(
                     batch["boundary"].unbind(1), batch["label"].unbind(1), strict=True
                 ):
@@ -46,6 +50,7 @@ def train(windows: Windows, epochs: int) -> Emulator:
                 optimiser.zero_grad()
                 loss.backward()
                 optimiser.step()
+            schedule.step()
     return model
 
 
@@ -67,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ref")
     parser.add_argument("--store")
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=40)
     args = parser.parse_args()
     torch.manual_seed(0)
     model = train(Windows(args.ref, "train", hist=0, steps=3, store=args.store), args.epochs)

@@ -13,7 +13,7 @@ import torch
 
 from shardyard_loaders.arguments import check_choice
 from shardyard_loaders.buffers import Buffers
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin
+from shardyard_loaders.datasets.base import Backend, Batch, Dataset, Identity, Origin
 from shardyard_loaders.datasets.windows_storage import Opening
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.grids.grid import Floats, States
@@ -63,7 +63,7 @@ class OpenStates:
 class GridDataset(Dataset):
     """Samples that are runs of a grid's times, with `hist` + 1 of them folded into the channels."""
 
-    backend = "threads"
+    backend: Backend = "threads"
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ function of its seed and its place, so many samples' noise is computed at once.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,36 +15,47 @@ from shardyard_store.formats.posteriors import Floats
 _AT_ONCE = 1 << 15
 """About so many values, with their temporaries, stay in the CPU's cache."""
 _FILLER = np.zeros(1, np.float32)
+_STRIDE = np.uint64(0x9E3779B97F4A7C15)
+"""SplitMix64's, between the keys of a sample's pairs."""
 
 
 def resampled(means: Sequence[Floats], logvars: Sequence[Floats], seeds: Seeds) -> Iterator[Floats]:
     """Each sample's mean + exp(logvar / 2) * noise, flat and in float32."""
-    step = max(1, _AT_ONCE * len(means) // sum(mean.size for mean in means))
+    all_sizes = [mean.size for mean in means]
+    step = max(1, _AT_ONCE * len(means) // sum(all_sizes))
     for first in range(0, len(means), step):
         some = slice(first, first + step)
-        sizes = [mean.size for mean in means[some]]
+        sizes = all_sizes[some]
+        odd = any(size % 2 for size in sizes)
         pairs = (np.array(sizes) + 1) // 2
-        starts = np.cumsum(pairs) - pairs
-        draws = _joined(logvars[some])
+        starts = pairs.cumsum() - pairs
+        draws = _joined(logvars[some], odd)
         draws *= 0.5
         np.exp(draws, out=draws)
         draws *= _normal_pairs(seeds[some], pairs, starts)
-        draws += _joined(means[some])
+        draws += _joined(means[some], odd)
         for start, size in zip((2 * starts).tolist(), sizes, strict=True):
             yield draws[start : start + size]
 
 
-def _joined(arrays: Sequence[Floats]) -> Floats:
+def _joined(arrays: Sequence[Floats], any_odd: bool) -> Floats:
     """Flat, with each filled up to a whole number of pairs."""
-    if any(array.size % 2 for array in arrays):
-        arrays = [part for array in arrays for part in (array, _FILLER[: array.size % 2])]
-    return np.concatenate(arrays, axis=None, dtype=np.float32)
+    if any_odd:
+        arrays = [part for each in arrays for part in (each.ravel(), _FILLER[: each.size % 2])]
+    return np.concatenate(arrays, dtype=np.float32).ravel()
+
+
+@lru_cache(maxsize=8)
+def _strides(bits: int) -> Seeds:
+    return np.arange(1 << bits, dtype=np.uint64) * _STRIDE
 
 
 def _normal_pairs(seeds: Seeds, pairs: Indices, starts: Indices) -> Floats:
     """The Box-Muller transform on 24 bits a value, which is how torch draws float32."""
-    places = np.arange(pairs.sum()) - np.repeat(starts, pairs)
-    halves = draw_many(np.repeat(seeds, pairs), places).view(np.uint32)
+    # A pair's key is its sample's seed plus its place in that sample times the stride.
+    keys = (seeds - starts.astype(np.uint64) * _STRIDE).repeat(pairs)
+    keys += _strides(len(keys).bit_length())[: len(keys)]
+    halves = draw_many(keys, 0).view(np.uint32)
     halves >>= np.uint32(8)
     radius, angle = (halves.view(np.int32)[first::2].astype(np.float32) for first in (0, 1))
     radius += 1

@@ -264,3 +264,18 @@ def test_damage_to_a_saved_dataset_is_named(tmp_path):
         Images(folder)
     with pytest.raises(ShardyardError, match="no column 'image', only text"):
         Images(data.write_arrow(tmp_path / "texts", {"text": ["a"]}))
+
+
+def test_held_out_tars_never_pass_for_the_training_split(tmp_path):
+    write_tar(tmp_path / "flat/pets-train-0.tar", {"a.png": PNG})
+    write_tar(tmp_path / "flat/pets-latest-train-1.tar", {"b.png": PNG})
+    assert sorted(all_keys(Images(tmp_path / "flat", "train"))) == ["a", "b"]
+    write_tar(tmp_path / "flat/pets-val-0.tar", {"c.png": PNG})
+    with pytest.raises(ShardyardError, match=r"'pets-val-0\.tar' looks like another split"):
+        Images(tmp_path / "flat", "train")
+    assert sorted(all_keys(Images(f"{tmp_path}/flat/*{{split}}*.tar", "train"))) == ["a", "b"]
+    assert len(Images(tmp_path / "flat")) == 3
+    write_tar(tmp_path / "val/0.tar", {"d.png": PNG})
+    with pytest.raises(ShardyardError, match="no subfolder 'train'"):
+        Images(tmp_path / "val", "train")
+    assert all_keys(Images(tmp_path / "val", "val")) == ["d"]

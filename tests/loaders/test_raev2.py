@@ -251,3 +251,10 @@ def test_a_mix_can_be_made_of_loaders():
 def test_a_wrong_config_is_a_value_error(config, message):
     with pytest.raises(ValueError, match=message):
         prepare(config)
+
+
+def test_several_labels_make_no_prompt(tmp_path):
+    columns = {"image": PNGS[:2], "label": [[0], [0, 1]]}
+    write_arrow(tmp_path / "imagenet-latents-images", columns, ["ant", "bee"])
+    with pytest.raises(ShardyardError, match="not one class number"):
+        texts(prepare({"data_dir": tmp_path}))

@@ -90,3 +90,9 @@ def test_bad_input_is_named(recon, tars, tmp_path):
     lost = [row | {"yaw": math.nan} for row in rows]
     with pytest.raises(ShardyardError, match="a pose of the sample 'run0/3'"):
         Trajectories(write_trajectories(tmp_path / "lost", lost))[0]
+
+
+def test_frame_numbers_written_as_text_are_refused(tmp_path):
+    rows = [row | {"frame_idx": str(row["frame_idx"])} for row in data.frames([12])]
+    with pytest.raises(ShardyardError, match=r"'frame_idx' of .* not numbers"):
+        Trajectories(data.write_trajectories(tmp_path, rows), "train")

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
@@ -141,6 +142,11 @@ class _Frames:
         table = storage.table(["traj_id", "frame_idx", *_POSE])
         if table["traj_id"].null_count or table["frame_idx"].null_count:
             raise SourceError(f"{title} has a row with no traj_id or frame_idx. Remove that row.")
+        for name in ("frame_idx", *_POSE):  # as text, frame 10 would come before frame 2
+            if not (pa.types.is_integer(kind := table[name].type) or pa.types.is_floating(kind)):
+                raise SourceError(
+                    f"The column '{name}' of {title} holds {kind}, not numbers. Cast it to numbers."
+                )
         rows = pc.sort_indices(table, [("traj_id", "ascending"), ("frame_idx", "ascending")])
         table = table.take(rows)
         runs = pc.run_end_encode(table["traj_id"].combine_chunks())

@@ -20,6 +20,7 @@ Location = str | os.PathLike[str]
 Data = Location | Sequence[Location]
 
 _TAR = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|xz|zst))$", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])", re.IGNORECASE)
 _MOST_PATHS_SAVED = 16
 
 
@@ -66,6 +67,8 @@ def _split_of(given: str, split: str | None) -> str:
     if split and os.path.isdir(subfolder := os.path.join(place, split)):
         return subfolder
     if _holds_data(place):
+        if split == "train":
+            _refuse_held_out(place)
         if split in (None, "train", os.path.basename(place)):
             return place
         raise UsageError(f"{place} has no subfolder '{split}'. To read its files, leave split out.")
@@ -82,6 +85,21 @@ def _split_of(given: str, split: str | None) -> str:
         f"{place} holds no tars, and was not written by save_to_disk. For a folder of images, "
         "run `shardyard init FOLDER` and `shardyard build`, then open the dataset by its name."
     )
+
+
+def _refuse_held_out(folder: str) -> None:
+    """A folder without subfolders passes for `train`, unless its names say that it is not."""
+    if os.path.basename(folder) == "train":
+        return
+    if _HELD_OUT.fullmatch(os.path.basename(folder)):
+        raise UsageError(f"{folder} has no subfolder 'train'. To read its files, leave split out.")
+    for name in _names(folder):
+        if _TAR.search(name) and _HELD_OUT.search(name) and "train" not in name.lower():
+            raise UsageError(
+                f"{folder} has no subfolder 'train', and '{name}' looks like another split. "
+                f"Give a pattern, such as '{folder}/*{{split}}*.tar'; or, to read all its tars, "
+                "leave split out."
+            )
 
 
 def _holds_data(folder: str) -> bool:

@@ -68,6 +68,11 @@ class PhotoOf:
     def __call__(self, batch: Batch) -> Batch:
         prompts = []
         for key, label in zip(batch["key"], batch["label"].tolist(), strict=True):
+            if not isinstance(label, int):
+                raise UsageError(
+                    f"The label of the sample '{key}' is not one class number, so it makes no "
+                    "prompt. Pass condition_type='label'."
+                )
             if not 0 <= label < len(self.names):
                 raise UsageError(
                     f"The sample '{key}' has the label {label}, but there are {len(self.names)} "

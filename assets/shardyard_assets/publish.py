@@ -111,7 +111,10 @@ def _manifest(
         revision=dataset.revision,
         params=dataset.recipe.params.for_version(),
         tables=dataset.recipe.finish(plan.summary, tables),
-        splits={s.split: Split(source=plan.parent or s.location, shards=shards[s.split]) for s in dataset.splits},
+        splits={
+            s.split: Split(source=plan.parent or s.location, shards=shards[s.split])
+            for s in dataset.splits
+        },
         checks=checks,
         created=now(),
         libraries={name: metadata.version(name) for name in _LIBRARIES},

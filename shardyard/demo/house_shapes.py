@@ -85,7 +85,7 @@ class House:
 
     def height(self, points: Floats) -> Floats:
         """Above the ground."""
-        return points[..., 1] - self.position[1]
+        return np.asarray(points[..., 1] - self.position[1])
 
     def distance(self, points: Floats) -> Floats:
         """From the house's surface, for points that are near it."""

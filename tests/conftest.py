@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,10 @@ os.environ.update(
 )
 for name in ("SHARDYARD_STORE", "SHARDYARD_CATALOG", "DAGSTER_HOME"):
     os.environ.pop(name, None)
+
+
+# A shell starts background jobs with Ctrl-C ignored, and our subprocesses would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,15 +1,28 @@
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from shardyard_loaders import Images, Mix, Records, Samples, Scenes, Trajectories
+from shardyard_loaders import (
+    Images,
+    Mix,
+    Posteriors,
+    Records,
+    Rollout,
+    Samples,
+    Scenes,
+    Trajectories,
+    Windows,
+)
 from shardyard_loaders.datasets import KINDS
+from tests import grids
 from tests.helpers import Project
 from tests.loaders import data
 from tests.loaders.conformance import check_conformance
 from tests.loaders.records import build_records
+from tests.posteriors import set_dump, write_dump
 from tests.scenes import build_houses, write_legacy
 
 
@@ -68,6 +81,25 @@ def scenes(folder):
     return Scenes("houses", store=build_houses(folder).store, n_pts=700, augment=True)
 
 
+def posteriors(folder, *, built, resample):
+    project = Project(folder)
+    write_dump(project.data)
+    if not built:
+        return Posteriors(project.data, resample=resample)
+    set_dump(project, params={"max_count": 4, "logvar_range": [-30, 30]}).build()
+    return Posteriors("latents", store=project.store, resample=resample)
+
+
+def ocean(kind, folder, *, built):
+    project = Project(folder)
+    grids.write_with_statistics(grids.ocean(), project.data / "ocean.zarr")
+    if built:
+        project.write_catalog(ocean=grids.grid_entry(max_count=7))
+        project.build()
+    data = "ocean" if built else project.data / "ocean.zarr"
+    return kind(data, store=project.store, **grids.CHANNELS, hist=1, limit=9)
+
+
 DATASETS = {
     "Images: release": release,
     "Images: raw": large_and_raw,
@@ -81,6 +113,14 @@ DATASETS = {
     "Samples: bytes": samples,
     "Samples: transform": lambda folder: samples(folder, transform=measured),
     "Trajectories: arrow": trajectories,
+    "Posteriors: release": partial(posteriors, built=True, resample=False),
+    "Posteriors: release, resampled": partial(posteriors, built=True, resample=True),
+    "Posteriors: dump": partial(posteriors, built=False, resample=False),
+    "Posteriors: dump, resampled": partial(posteriors, built=False, resample=True),
+    "Windows: release": partial(ocean, Windows, built=True),
+    "Windows: in place": partial(ocean, Windows, built=False),
+    "Rollout: release": partial(ocean, Rollout, built=True),
+    "Rollout: in place": partial(ocean, Rollout, built=False),
 }
 
 

@@ -13,7 +13,6 @@ from shardyard_loaders import Loader, Posteriors
 from shardyard_loaders.datasets.posteriors_noise import resampled
 from shardyard_loaders.trace import next_step
 from shardyard_store.errors import SampleError, SourceError, UsageError
-from tests.loaders.conformance import check_conformance
 from tests.posteriors import Trap, save_sample, set_dump, write_dump
 
 
@@ -42,12 +41,6 @@ def test_a_batch_is_padded_and_masked(project, opened):
         assert torch.equal(batch["latent"][row, : len(expected)], expected)
         assert not batch["latent"][row, len(expected) :].any()
         assert batch["mask"][row].tolist() == [True] * length + [False] * (7 - length)
-
-
-@pytest.mark.parametrize("resample", [False, True])
-def test_conformance(project, opened, resample):
-    write_dump(project.data)
-    check_conformance(opened(resample=resample))
 
 
 @given(st.lists(st.integers(1, 9) | st.integers(9_000, 40_000), min_size=1, max_size=6))

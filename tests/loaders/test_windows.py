@@ -21,7 +21,6 @@ from shardyard_store.grids.variables import ZarrVariable
 from tests import grids
 from tests.grids import BOUNDARY, CHANNELS, PROGNOSTIC
 from tests.helpers import Project
-from tests.loaders.conformance import check_conformance
 
 OCEAN = grids.ocean()
 STATE, FORCING = grids.normalised(OCEAN, PROGNOSTIC), grids.normalised(OCEAN, BOUNDARY)
@@ -153,11 +152,6 @@ def test_each_distinct_time_is_read_once(built, monkeypatch):
     next(iter(Loader(windows, 2, shuffle=False, workers=0)))
     assert set(reads.values()) == {1}
     assert len(reads) == 11 * len(PROGNOSTIC) + 9 * len(BOUNDARY)
-
-
-@pytest.mark.parametrize("kind", [Windows, Rollout])
-def test_conformance(source, kind):
-    check_conformance(kind(**source, hist=1, limit=9))
 
 
 @pytest.mark.parametrize("name", ["a.nc", "a.zarr"])

@@ -1,7 +1,6 @@
 """A catalog as Dagster definitions. Loading them imports no torch and touches no source."""
 
 import os
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +10,6 @@ from shardyard_assets.catalog import Dataset, load_catalog
 from shardyard_assets.orchestration.assets import broken_asset, dataset_assets
 from shardyard_assets.orchestration.jobs import build_job
 from shardyard_schedules.discovery import discovery_sensor
-from shardyard_store.locate import CATALOG_NAME
 from shardyard_store.store import NAME_PATTERN
 
 __all__ = ["defs", "load_definitions"]
@@ -34,12 +32,9 @@ def load_definitions(catalog: str | os.PathLike[str] | None = None) -> dg.Defini
 
 @dg.definitions
 def defs() -> dg.Definitions:
-    """What `workspace.yaml` names."""
-    # Dagster puts a workspace's `working_directory` first on the path, but does not change to it.
-    beside_workspace = Path(sys.path[0], CATALOG_NAME)
-    found = not os.environ.get("SHARDYARD_CATALOG") and beside_workspace.is_file()
+    """What `workspace.yaml` names: the catalog in `SHARDYARD_CATALOG`, or in the working folder."""
     executor = dg.Definitions(executor=dg.in_process_executor)
-    return dg.Definitions.merge(load_definitions(beside_workspace if found else None), executor)
+    return dg.Definitions.merge(load_definitions(), executor)
 
 
 def _reload(catalog: Path, name: str) -> Dataset:

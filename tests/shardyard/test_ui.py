@@ -138,16 +138,17 @@ def test_clicking_materialize_builds_and_a_broken_image_blocks(project, page, tm
     assert (ui.returncode, err, processes_of(project)) == (0, "", [])
 
 
-def test_dagster_dev_serves_the_workspace_from_any_folder(project, tmp_path):
+def test_dagster_dev_serves_the_workspace(project, tmp_path):
     project.with_pets().run("init")
     home = project.root / "home"
     home.mkdir()
+    (home / "dagster.yaml").write_text("telemetry: {enabled: false}")
     port = free_port()
     command = [
         "dagster",
         "dev",
         "-w",
-        project.root / "workspace.yaml",
+        "workspace.yaml",
         "-h",
         "127.0.0.1",
         "-p",
@@ -156,7 +157,7 @@ def test_dagster_dev_serves_the_workspace_from_any_folder(project, tmp_path):
     with open(tmp_path / "log", "w") as log:
         server = subprocess.Popen(
             [sys.executable, "-m", *map(str, command)],
-            cwd=tmp_path,
+            cwd=project.root,
             env=os.environ | {"DAGSTER_HOME": str(home)},
             stdout=log,
             stderr=log,

@@ -135,7 +135,7 @@ def test_two_first_builds_at_once_both_end_well(project):
 def test_a_stopped_build_leaves_no_worker_and_the_next_does_the_rest(
     project, tmp_path, number, options
 ):
-    project.with_pets(each=80, params={"max_count": 3})
+    project.with_pets(each=150, params={"max_count": 3})
     build = project.spawn("build", "--workers", "2", *options)
     wait_for(lambda: len(list(project.store.glob("datasets/pets/records/*/*.json"))) > 2)
     workers = psutil.Process(build.pid).children(recursive=True)

@@ -7,6 +7,7 @@ import dagster as dg
 
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.orchestration import steps
+from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
 from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS, Names, code_version
 from shardyard_assets.orchestration.reporting import as_markdown
 from shardyard_assets.release_checks import RELEASE_CHECKS
@@ -50,10 +51,11 @@ def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefiniti
         ],
         check_specs=partition_checks,
         can_subset=True,
+        required_resource_keys=set(RESOURCES),
         backfill_policy=dg.BackfillPolicy.multi_run(_PARTITIONS_PER_RUN),
     )
     def shards(context: dg.AssetExecutionContext) -> Iterator[object]:
-        yield from steps.materialise_shards(context, load)
+        yield from closed_with_run(context, steps.materialise_shards(context, load))
 
     @dg.multi_asset(
         name=f"{names.group}_release",
@@ -72,12 +74,13 @@ def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefiniti
             for name, text in RELEASE_CHECKS.items()
         ],
         can_subset=True,
+        required_resource_keys=set(RESOURCES),
         backfill_policy=dg.BackfillPolicy.single_run(),
     )
     def release(context: dg.AssetExecutionContext) -> Iterator[object]:
-        yield from steps.materialise_release(context, load)
+        yield from closed_with_run(context, steps.materialise_release(context, load))
 
-    return [shards, release]
+    return list(dg.with_resources([shards, release], RESOURCES))
 
 
 def broken_asset(name: str, problem: str) -> dg.AssetsDefinition:

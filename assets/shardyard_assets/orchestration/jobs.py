@@ -8,6 +8,7 @@ import dagster as dg
 from shardyard_assets.build import BuildReport
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.orchestration import steps
+from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
 from shardyard_assets.orchestration.instance import open_instance
 from shardyard_assets.orchestration.names import Names
 from shardyard_assets.progress import Progress
@@ -23,13 +24,15 @@ def build_job(
     """A plain op, since an asset job can cover only one range of partitions, and no release."""
     group = Names(name).group
 
-    @dg.op(name=f"{group}_build", out={})
+    @dg.op(name=f"{group}_build", out={}, required_resource_keys=set(RESOURCES))
     def build(context: dg.OpExecutionContext) -> Iterator[object]:
-        yield from steps.build_and_release(context, load, progress, on_report)
+        events = steps.build_and_release(context, load, progress, on_report)
+        yield from closed_with_run(context, events)
 
     @dg.job(
         name=f"build_{group}",
         description=f"Builds the stale shards of `{name}`, and publishes a release.",
+        resource_defs=RESOURCES,
         executor_def=dg.in_process_executor,
     )
     def job() -> None:

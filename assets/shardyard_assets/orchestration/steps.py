@@ -14,11 +14,12 @@ from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.release_checks import describe_reject
 from shardyard_store.errors import ShardyardError, UsageError
 
+Events = Generator[Event, None, None]
 Load = Callable[[], Dataset]
 """Reads the dataset from the catalog as it is now."""
 
 
-def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Iterator[Event]:
+def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Events:
     """`raw`, `shards` or only their checks, for the run's range of partitions."""
     with _step(context.instance, context.run.run_id):
         dataset = load()
@@ -52,7 +53,7 @@ def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Iterato
             yield from _release(build, context, may_publish=True)
 
 
-def materialise_release(context: dg.AssetExecutionContext, load: Load) -> Iterator[Event]:
+def materialise_release(context: dg.AssetExecutionContext, load: Load) -> Events:
     with _step(context.instance, context.run.run_id):
         dataset = load()
         build = Build(dataset, LineProgress(context.log.info), may_fetch=False)
@@ -70,7 +71,7 @@ def build_and_release(
     load: Load,
     progress: Progress | None,
     on_report: Callable[[BuildReport], object],
-) -> Iterator[Event]:
+) -> Events:
     """Build what is stale and publish, in one step. Partitions that are green are left alone."""
     instance = context.instance
     with _step(instance, context.run_id):

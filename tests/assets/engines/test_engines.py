@@ -109,6 +109,23 @@ def test_cancelling_a_build_ends_its_work(project, engine):
     assert {connection.laddr.ip for connection in listening} <= {"127.0.0.1"}
 
 
+def test_an_interrupt_while_dagster_stores_an_event_still_ends_the_work(project):
+    on_sample(words(project, {"workers": 2}), "1a", STALL)
+    script = (
+        "import os, signal, dagster\n"
+        "store = dagster.DagsterInstance.handle_new_event\n"
+        "def interrupted(instance, event, **options):\n"
+        "    if event.dagster_event_type == dagster.DagsterEventType.ASSET_MATERIALIZATION:\n"
+        "        os.kill(os.getpid(), signal.SIGINT)\n"
+        "    store(instance, event, **options)\n"
+        "dagster.DagsterInstance.handle_new_event = interrupted\n"
+        "from shardyard.cli import main; main()"
+    )
+    command = [sys.executable, "-c", script, "build"]
+    done = subprocess.run(command, cwd=project.root, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (130, "")
+
+
 def test_a_stalled_worker_is_ended_and_the_others_finish(project):
     on_sample(words(project, {"workers": 2, "time": "15s"}), "1a", STALL)
     status, report, err = build(project)

@@ -43,7 +43,21 @@ def test_a_batch_is_padded_and_masked(project, opened):
         assert batch["mask"][row].tolist() == [True] * length + [False] * (7 - length)
 
 
-@given(st.lists(st.integers(1, 9) | st.integers(9_000, 40_000), min_size=1, max_size=6))
+def test_a_long_samples_noise_has_the_right_mean_and_variance():
+    mean, logvar = (np.full((400, 250), value, np.float16) for value in (3, 24))
+    first, second = resampled([mean] * 2, [logvar] * 2, np.array([2**64 - 1, 5], np.uint64))
+    noise = (first - 3) / np.exp(12)
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.015)
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.015
+
+
+@given(
+    st.lists(
+        st.integers(1, 9) | st.integers(1_000, 3_000) | st.integers(9_000, 40_000),
+        min_size=1,
+        max_size=6,
+    )
+)
 def test_a_draw_does_not_depend_on_its_neighbours(sizes):
     values = [np.linspace(-3, 3, size, dtype=np.float32)[:, None] for size in sizes]
     seeds = np.arange(len(sizes), dtype=np.uint64)

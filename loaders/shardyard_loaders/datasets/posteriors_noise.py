@@ -1,6 +1,6 @@
 """Drawing from posteriors, with noise that follows from each sample's own seed.
 
-Seeding a generator for each sample costs more than a short sample's noise does. Here a value is a
+Seeding a generator for each sample costs more than a short sample's noise does. There a value is a
 function of its seed and its place, so many samples' noise is computed at once.
 """
 
@@ -8,12 +8,15 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
+import torch
 
 from shardyard_loaders.order import Indices, Seeds, draw_many
 from shardyard_store.formats.posteriors import Floats
 
 _AT_ONCE = 1 << 15
 """About so many values, with their temporaries, stay in the CPU's cache."""
+_LONG = 1 << 11
+"""From so many values on, a generator of the sample's own is the quicker way."""
 _FILLER = np.zeros(1, np.float32)
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
 """SplitMix64's, between the keys of a sample's pairs."""
@@ -21,6 +24,26 @@ _STRIDE = np.uint64(0x9E3779B97F4A7C15)
 
 def resampled(means: Sequence[Floats], logvars: Sequence[Floats], seeds: Seeds) -> Iterator[Floats]:
     """Each sample's mean + exp(logvar / 2) * noise, flat and in float32."""
+    short = [at for at, mean in enumerate(means) if mean.size < _LONG]
+    if len(short) == len(means):
+        return _together(means, logvars, seeds)
+    draws = _together([means[at] for at in short], [logvars[at] for at in short], seeds[short])
+    return (
+        next(draws) if mean.size < _LONG else _alone(mean, logvar, seed)
+        for mean, logvar, seed in zip(means, logvars, seeds.tolist(), strict=True)
+    )
+
+
+def _alone(mean: Floats, logvar: Floats, seed: int) -> Floats:
+    generator = torch.Generator().manual_seed(seed)
+    draw = np.multiply(logvar, 0.5, dtype=np.float32).ravel()
+    np.exp(draw, out=draw)
+    draw *= torch.randn(draw.size, generator=generator, dtype=torch.float32, device="cpu").numpy()
+    draw += mean.ravel()
+    return draw
+
+
+def _together(means: Sequence[Floats], logvars: Sequence[Floats], seeds: Seeds) -> Iterator[Floats]:
     all_sizes = [mean.size for mean in means]
     step = max(1, _AT_ONCE * len(means) // sum(all_sizes))
     for first in range(0, len(means), step):

@@ -7,11 +7,14 @@ import signal
 import subprocess
 import sys
 
+import dagster as dg
 import psutil
 import pytest
 
+from shardyard.definitions import load_definitions
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.engines.slurm import sbatch_options
+from shardyard_assets.orchestration.instance import open_instance
 from tests.assets.counting import on_sample, set_words, write_tars
 from tests.helpers import Project, free_port, is_running, wait_for
 
@@ -207,3 +210,14 @@ def test_tasks_share_the_shards_and_a_plain_build_publishes(project, version):
     assert (status, report["built"], report["version"]) == (0, 0, version)
     for wrong in ("3/3", "1", "0/0"):
         assert project.try_build("--task", wrong).status == 2
+
+
+def test_materialising_in_dagster_uses_the_catalogs_engine(project, slurm, version):
+    setup = f"touch {project.root}/job-$SLURM_ARRAY_TASK_ID"
+    words(project, slurm | {"setup": setup})
+    with open_instance(project.catalog) as instance:
+        instance.add_dynamic_partitions("words_shards", ["pending"])
+        assets = load_definitions(project.catalog).assets
+        assert dg.materialize(assets, instance=instance, partition_key="pending").success
+    assert sorted(path.name for path in project.root.glob("job-*")) == ["job-0", "job-1"]
+    assert project.release("words").manifest.version == version

@@ -15,8 +15,8 @@ from shardyard_loaders.datasets.collate import as_tensor, describe
 from shardyard_loaders.datasets.transforms import call_seeded
 from shardyard_loaders.order import draw
 from shardyard_loaders.storage.base import Picture, Sample
-from shardyard_store.errors import SampleError, UsageError
-from shardyard_store.formats.images import Pixels, pixel_limit
+from shardyard_store.errors import UsageError
+from shardyard_store.formats.images import Pixels, covering_size
 
 Size = int | Sequence[int] | None
 Crop = Literal["center", "random"]
@@ -83,13 +83,7 @@ def cover(pixels: Pixels, height: int, width: int, seed: int | None = None) -> P
 
     The crop is drawn from `seed`. Without one it is central.
     """
-    rows, columns = pixels.shape[:2]
-    if rows * width >= columns * height:
-        rows, columns = width * rows // columns, width
-    else:
-        rows, columns = height, height * columns // rows
-    if (limit := pixel_limit()) and rows * columns > limit:
-        raise SampleError(f"resized to {columns}x{rows}, it has more than {limit:,} pixels")
+    rows, columns = covering_size(pixels, height, width)
     if seed is None:
         top, left = round((rows - height) / 2), round((columns - width) / 2)
     else:

@@ -193,3 +193,15 @@ def _known_formats() -> list[str]:
     """Raster formats only: for some others, Pillow would run an outside program."""
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
+
+
+def covering_size(pixels: Pixels, height: int, width: int) -> tuple[int, int]:
+    """The rows and columns at which an image just covers a frame, with torchvision's rounding."""
+    rows, columns = pixels.shape[:2]
+    if rows * width >= columns * height:
+        rows, columns = width * rows // columns, width
+    else:
+        rows, columns = height, height * columns // rows
+    if (limit := pixel_limit()) and rows * columns > limit:
+        raise SampleError(f"resized to {columns}x{rows}, it has more than {limit:,} pixels")
+    return rows, columns

@@ -10,7 +10,7 @@ from PIL import Image
 
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.image_writer import encode_pixels, suffix_if_kept
-from shardyard_store.formats.images import EncodedImage, Pixels, pixel_limit
+from shardyard_store.formats.images import EncodedImage, Pixels, covering_size
 from shardyard_store.formats.npy import decode_npy
 
 ImageFormat = Literal["keep", "webp", "png", "jpg", "raw"]
@@ -67,13 +67,7 @@ def _raw_pixels(data: bytes) -> Pixels:
 
 def _cover(pixels: Pixels, height: int, width: int) -> Pixels:
     """Resize until the frame is just covered, then take the centre, rounding as the loader does."""
-    rows, columns = pixels.shape[:2]
-    if rows * width >= columns * height:
-        rows, columns = width * rows // columns, width
-    else:
-        rows, columns = height, height * columns // rows
-    if (limit := pixel_limit()) and rows * columns > limit:
-        raise SampleError(f"resized to {columns}x{rows}, it has more than {limit:,} pixels")
+    rows, columns = covering_size(pixels, height, width)
     top, left = round((rows - height) / 2), round((columns - width) / 2)
     resized = Image.fromarray(pixels).resize((columns, rows), Image.Resampling.BICUBIC)
     return np.asarray(resized.crop((left, top, left + width, top + height)))

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 
+from shardyard_assets.candidate import Candidate, check_release
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.engines import Failure, run_tasks
 from shardyard_assets.layout import Part
@@ -16,7 +17,7 @@ from shardyard_assets.plan import (
     whole_files,
 )
 from shardyard_assets.progress import Progress
-from shardyard_assets.publish import Candidate, check_release, publish
+from shardyard_assets.publish import publish
 from shardyard_assets.release_checks import all_shards_present, over_budget
 from shardyard_assets.shard_task import ShardTask
 from shardyard_assets.source_access import SourceAccess

@@ -75,7 +75,7 @@ def export_release(release: Release, folder: Path, progress: Progress, *, link: 
 def _require_apart(release: Release, folder: Path) -> None:
     """Neither a store nor a source is ever written to."""
     place, splits = folder.resolve(), release.manifest.splits
-    if place.is_relative_to(release.dataset.folder.root.resolve()):
+    if (store := release.dataset.folder.local("")) and place.is_relative_to(store.resolve()):
         raise UsageError(f"{folder} lies inside the store. Export to a folder outside it.")
     for split in splits.values():
         source = Path(split.source).resolve()

@@ -1,69 +1,13 @@
-"""From built shards to a release: check, write the manifest, move `latest`."""
+"""Writing a release that has passed its checks, and moving `latest` to it."""
 
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from importlib import metadata
 
-import pyarrow as pa
-
-from shardyard_assets import release_checks
-from shardyard_assets.plan import Plan
+from shardyard_assets.candidate import Candidate
 from shardyard_store.documents import DamagedError
 from shardyard_store.errors import StoreError
-from shardyard_store.formats.arrow import map_table
-from shardyard_store.manifest import Check, LastBuild, Manifest, Rejects, Split
+from shardyard_store.manifest import LastBuild, Manifest, Rejects
 from shardyard_store.pointers import now
-from shardyard_store.shards import SAMPLE_TABLE, Reject, Shard, ShardRecord
 from shardyard_store.store import StoredDataset
-
-_LIBRARIES = ("shardyard", "numpy", "pillow", "pyarrow", "simplejpeg")
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """A release that is checked, but not yet written."""
-
-    checks: list[Check]
-    rejects: dict[str, list[Reject]]
-    fingerprints: dict[str, str]
-    manifest: Manifest | None
-    """None if a check failed."""
-
-
-def check_release(
-    plan: Plan, stored: StoredDataset, records: Mapping[str, ShardRecord], absent: Mapping[str, str]
-) -> Candidate:
-    """Run the release's checks. `absent` gives the cause for each shard without a record."""
-    dataset = plan.dataset
-    shards: dict[str, list[Shard]] = {source.split: [] for source in dataset.splits}
-    rejects: dict[str, list[Reject]] = {split: [] for split in shards}
-    absent = dict(absent)
-    for planned in plan.shards:
-        part = planned.part
-        if record := records.get(part.id):
-            if missing := stored.missing_files(record.shard):
-                absent[part.id] = f"Its file {missing[0]} has gone from the store. Build again."
-            shards[part.split].append(record.shard)
-            origins = {each.key: each.origin for each in part.inputs} if record.rejects else {}
-            rejects[part.split] += [_placed(each, origins) for each in record.rejects]
-
-    samples = sum(record.shard.samples for record in records.values())
-    checks = [release_checks.all_shards_present(len(plan.shards), absent)]
-    manifest = None
-    if not absent:
-        tables = {split: _sample_table(stored, found) for split, found in shards.items()}
-        checks += [
-            release_checks.rejects_within_budget(rejects, samples, dataset.checks.max_rejected),
-            release_checks.not_empty(tables),
-            release_checks.keys_unique(tables),
-            release_checks.leakage(tables, dataset.checks.leakage),
-            release_checks.recipe_checks(dataset.recipe.check, tables),
-        ]
-        if all(check.outcome != "failed" for check in checks):
-            manifest = _manifest(plan, shards, tables, checks)
-    fingerprints = {name: record.shard.fingerprint for name, record in records.items()}
-    return Candidate(checks, rejects, fingerprints, manifest)
 
 
 def publish(candidate: Candidate, stored: StoredDataset, planned_on: str | None) -> bool:
@@ -83,45 +27,6 @@ def publish(candidate: Candidate, stored: StoredDataset, planned_on: str | None)
     _add_release(stored, manifest, Rejects(splits=candidate.rejects))
     stored.set_last_build(build)
     return stored.pointers.move_latest(manifest.version, expected=planned_on)
-
-
-def _placed(reject: Reject, origins: Mapping[str, str]) -> Reject:
-    """Add the row that names the sample today. It may have moved since the shard was built."""
-    origin = origins.get(reject.key)
-    return reject.model_copy(update={"reason": f"{reject.reason} ({origin})"}) if origin else reject
-
-
-def _sample_table(stored: StoredDataset, shards: Sequence[Shard]) -> pa.Table:
-    tables = [map_table(stored.shard_path(shard, SAMPLE_TABLE)) for shard in shards]
-    return pa.concat_tables(tables, promote_options="default")
-
-
-def _manifest(
-    plan: Plan,
-    shards: Mapping[str, list[Shard]],
-    tables: Mapping[str, pa.Table],
-    checks: list[Check],
-) -> Manifest:
-    dataset = plan.dataset
-    manifest = Manifest(
-        dataset=dataset.name,
-        version="",
-        recipe=dataset.recipe_name,
-        recipe_revision=dataset.recipe.revision,
-        revision=dataset.revision,
-        params=dataset.recipe.params.for_version(),
-        tables=dataset.recipe.finish(plan.summary, tables),
-        splits={
-            s.split: Split(source=plan.parent or s.location, shards=shards[s.split])
-            for s in dataset.splits
-        },
-        checks=checks,
-        created=now(),
-        libraries={name: metadata.version(name) for name in _LIBRARIES},
-    )
-    # Through JSON first, so that the hash is of what a reader will find.
-    manifest = Manifest.from_bytes(manifest.to_bytes(), "the new manifest")
-    return manifest.model_copy(update={"version": manifest.content_version()})
 
 
 def _add_release(stored: StoredDataset, manifest: Manifest, rejects: Rejects) -> None:

@@ -37,7 +37,7 @@ class SourceAccess:
         self.cache = SourceCache(stored, progress)
         self.summaries = SummaryCache(stored, may_create=may_fetch)
         self.unpacked = Unpacked(stored, may_unpack=may_fetch)
-        self.downloads = Downloads(stored.folder, self.cache, progress, may_probe=network == "use")
+        self.downloads = Downloads(stored.work, self.cache, progress, may_probe=network == "use")
         self._listings = Listings(stored, offline=network == "none", remember=may_fetch)
         self.offline = network == "none"
         self.may_fetch = may_fetch
@@ -98,7 +98,7 @@ class SourceAccess:
                 raise PendingError(
                     f"It is made from '{name}', which has no release. Build that first."
                 )
-            self.parent = open_release(str(source.parent), self._stored.folder.root)
+            self.parent = open_release(str(source.parent), self._stored.folder.location)
         stored, manifest = self.parent.dataset, self.parent.manifest
         split = self.parent.split(source.split)
         inputs = [

@@ -34,7 +34,7 @@ _THREADS = 8
 
 class SourceCache:
     def __init__(self, stored: StoredDataset, progress: Progress) -> None:
-        self._folder = stored.folder
+        self._folder = stored.work
         self._prefix = f"{stored.prefix}/sources"
         self._progress = progress
         self._digests = self._load()

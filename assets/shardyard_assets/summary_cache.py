@@ -23,7 +23,7 @@ class SummaryCache:
         self._stored = stored
         self._may_create = may_create
         self._prefix = f"{stored.prefix}/summaries"
-        self._arrays = ArrayFiles(stored.folder, f"{self._prefix}/arrays")
+        self._arrays = ArrayFiles(stored.work, f"{self._prefix}/arrays")
         self._unsaved: dict[str, Values] = {}
 
     @property
@@ -35,7 +35,7 @@ class SummaryCache:
         """`identity` is a JSON value. Arrays come back mapped, so they take no memory."""
         name = self._name(identity)
         with suppress(StoreError, ValueError, TypeError):
-            checksum, document = json.loads(self._stored.folder.read(name) or b"")
+            checksum, document = json.loads(self._stored.work.read(name) or b"")
             if checksum == hash_json(document):
                 return self._arrays.load(document)
         return self._unsaved.get(name)
@@ -47,7 +47,7 @@ class SummaryCache:
             with suppress(StoreError):  # a plan needs no right to write
                 document = json.loads(json.dumps(self._arrays.save(values)))
                 note = json.dumps([hash_json(document), document])
-                self._stored.folder.write(name, note.encode())
+                self._stored.work.write(name, note.encode())
                 return self._arrays.load(document)
         self._unsaved[name] = values
         return values

@@ -21,7 +21,7 @@ class Unpacked:
     """Folders that count as there once a small note names them, which is written last."""
 
     def __init__(self, stored: StoredDataset, *, may_unpack: bool) -> None:
-        self._folder = stored.folder
+        self._folder = stored.work
         self._prefix = f"{stored.prefix}/unpacked"
         self._may_unpack = may_unpack
 

@@ -15,8 +15,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardyard_store.errors import StoreError
-from shardyard_store.folder import Folder
-from shardyard_store.formats.arrow import map_table, table_to_bytes
+from shardyard_store.folders import Folder
+from shardyard_store.formats.arrow import table_to_bytes
 from shardyard_store.store import StoredDataset
 
 _MARK = "$array"
@@ -68,10 +68,10 @@ class ArrayFiles:
         """`document` with a mapped, read-only array for each reference, checked by its hash."""
         values = dict(document)
         for name, file in self.files(document).items():
-            path = self.folder.path(file)
-            array = _from_table(map_table(path))
+            array = _from_table(self.folder.table(file))
             if array is None or hash_array(array) != document[name][_MARK]:
-                raise StoreError(f"{path} is damaged. `shardyard build` makes it again.")
+                where = self.folder.where(file)
+                raise StoreError(f"{where} is damaged. `shardyard build` makes it again.")
             values[name] = array
         return values
 

@@ -8,7 +8,7 @@ start from a copy of a recent entry and step forward, so they never list a folde
 from datetime import UTC, datetime
 
 from shardyard_store.documents import DamagedError, Document
-from shardyard_store.folder import Folder
+from shardyard_store.folders import Folder
 
 
 class Pointers(Document):
@@ -32,7 +32,7 @@ class PointerLog:
         current = self._read(self._recent) or Pointers()
         while following := self._read(name := self._entry(current.sequence + 1)):
             if following.sequence != current.sequence + 1:
-                raise DamagedError(self._folder.path(name), "its number is not that of its name")
+                raise DamagedError(self._folder.where(name), "its number is not that of its name")
             current = following
         return current
 
@@ -53,4 +53,4 @@ class PointerLog:
 
     def _read(self, name: str) -> Pointers | None:
         data = self._folder.read(name)
-        return None if data is None else Pointers.from_bytes(data, self._folder.path(name))
+        return None if data is None else Pointers.from_bytes(data, self._folder.where(name))

@@ -8,7 +8,9 @@ from typing import TypeVar
 
 from shardyard_store.documents import DamagedError, Document
 from shardyard_store.errors import UsageError
-from shardyard_store.folder import Folder
+from shardyard_store.folders import Folder, LocalFolder, open_folder
+from shardyard_store.hashing import hash_json
+from shardyard_store.locate import cache_folder
 from shardyard_store.manifest import LastBuild, Manifest, Rejects
 from shardyard_store.pointers import PointerLog
 from shardyard_store.shards import Shard, ShardRecord
@@ -24,17 +26,15 @@ class Store:
     """Opening a store writes nothing, and refuses one of a newer format."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        if "://" in os.fspath(location):
-            scheme = os.fspath(location).partition("://")[0]
-            raise UsageError(f"A store must be a folder, not a {scheme}:// URL.")
-        self.folder = Folder(Path(os.path.abspath(Path(location).expanduser())))
+        self.folder = open_folder(location)
+        self.work = _work_folder(self.folder)
         marker = self.folder.read(MARKER)
         self.exists = marker is not None
         if marker is not None:
-            Document.from_bytes(marker, self.folder.path(MARKER))
+            Document.from_bytes(marker, self.folder.where(MARKER))
 
     def __str__(self) -> str:
-        return str(self.folder.root)
+        return self.folder.location
 
     def prepare_to_write(self) -> None:
         """Create the store if need be, and clear what killed writers left."""
@@ -57,12 +57,20 @@ class StoredDataset:
 
     def __init__(self, folder: Folder, name: str) -> None:
         self.folder = folder
+        self.work = _work_folder(folder)
         self.name = name
         self.prefix = f"datasets/{name}"
         self.pointers = PointerLog(folder, f"{self.prefix}/pointers")
 
+    def shard_file(self, shard: Shard, file: str) -> str:
+        """The name, in `folder`, of one of a shard's files."""
+        return f"{self.prefix}/{shard.folder}/{file}"
+
     def shard_path(self, shard: Shard, file: str = "") -> Path:
-        return self.folder.path(f"{self.prefix}/{shard.folder}/{file}")
+        path = self.folder.local(self.shard_file(shard, file))
+        if path is None:
+            raise UsageError(f"This needs a store on a disk, and {self.folder} is not one.")
+        return path
 
     def built_ids(self) -> list[str]:
         """The ids of the shards that were ever built, from whatever inputs."""
@@ -80,13 +88,13 @@ class StoredDataset:
         return [
             name
             for name, file in shard.files.items()
-            if self.folder.size(f"{self.prefix}/{shard.folder}/{name}") != file.size
+            if self.folder.size(self.shard_file(shard, name)) != file.size
         ]
 
     def add_shard(self, record: ShardRecord, drafts: Mapping[str, Path]) -> None:
         """Move validated drafts into place, then write the record that makes them a shard."""
         for name, draft in drafts.items():
-            self.folder.adopt(draft, f"{self.prefix}/{record.shard.folder}/{name}")
+            self.folder.adopt(draft, self.shard_file(record.shard, name))
         self._write(record, f"records/{record.shard.id}/{record.shard.fingerprint}.json")
 
     def versions(self) -> list[str]:
@@ -97,7 +105,7 @@ class StoredDataset:
         name = f"releases/{version}.json"
         manifest = self._read(Manifest, name)
         if manifest and not version == manifest.version == manifest.content_version():
-            where = self.folder.path(f"{self.prefix}/{name}")
+            where = self.folder.where(f"{self.prefix}/{name}")
             raise DamagedError(where, "its content does not hash to its version")
         return manifest
 
@@ -117,7 +125,14 @@ class StoredDataset:
     def _read(self, kind: type[D], name: str) -> D | None:
         name = f"{self.prefix}/{name}"
         data = self.folder.read(name)
-        return None if data is None else kind.from_bytes(data, self.folder.path(name))
+        return None if data is None else kind.from_bytes(data, self.folder.where(name))
 
     def _write(self, document: Document, name: str) -> None:
         self.folder.write(f"{self.prefix}/{name}", document.to_bytes())
+
+
+def _work_folder(folder: Folder) -> LocalFolder:
+    """Where downloads, unpacked sources and their hashes lie: the store itself, if it is local."""
+    if isinstance(folder, LocalFolder):
+        return folder
+    return LocalFolder(cache_folder() / "builds" / hash_json(folder.location)[:16])

@@ -7,10 +7,10 @@ import dagster as dg
 import pytest
 
 from shardyard.definitions import load_definitions
+from shardyard_assets.markdown import as_markdown
 from shardyard_assets.orchestration import internals
 from shardyard_assets.orchestration.instance import open_instance
 from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS
-from shardyard_assets.orchestration.reporting import as_markdown
 from tests.helpers import write_image
 
 RAW, SHARDS, RELEASE = (dg.AssetKey(["pets", name]) for name in ("raw", "shards", "release"))

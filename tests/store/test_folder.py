@@ -7,21 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardyard_store.errors import StoreError
-from shardyard_store.folder import Folder
+from shardyard_store.folders import LocalFolder
 from tests.helpers import wait_for
 
 WRITER = """
 import sys, itertools
 from pathlib import Path
-from shardyard_store.folder import Folder
-folder = Folder(Path(sys.argv[1]))
+from shardyard_store.folders import LocalFolder
+folder = LocalFolder(Path(sys.argv[1]))
 for letter in itertools.islice(itertools.cycle([b"a", b"b"]), 5000):
     folder.write("file", letter * 2_000_000)
 """
 
 
 def test_a_killed_writer_leaves_a_whole_file_and_its_drafts_are_swept(tmp_path):
-    folder = Folder(tmp_path)
+    folder = LocalFolder(tmp_path)
     for _ in range(4):
         before = set(folder.names("scratch"))
         writer = subprocess.Popen([sys.executable, "-c", WRITER, tmp_path])
@@ -36,7 +36,7 @@ def test_a_killed_writer_leaves_a_whole_file_and_its_drafts_are_swept(tmp_path):
 
 
 def test_one_of_many_creators_wins(tmp_path):
-    folder = Folder(tmp_path)
+    folder = LocalFolder(tmp_path)
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(lambda n: folder.create("a/b", b"%d" % n), range(32)))
     assert won.count(True) == 1
@@ -48,7 +48,7 @@ def test_create_works_without_hard_links(tmp_path, monkeypatch):
         raise OSError(errno.EPERM, "no links here")
 
     monkeypatch.setattr(os, "link", refuse)
-    folder = Folder(tmp_path)
+    folder = LocalFolder(tmp_path)
     assert (folder.create("a", b"1"), folder.create("a", b"2")) == (True, False)
     assert folder.read("a") == b"1"
 
@@ -56,7 +56,7 @@ def test_create_works_without_hard_links(tmp_path, monkeypatch):
 def test_the_umask_decides_who_may_write(tmp_path):
     old = os.umask(0o002)
     try:
-        Folder(tmp_path).write("team/file", b"")
+        LocalFolder(tmp_path).write("team/file", b"")
     finally:
         os.umask(old)
     assert (tmp_path / "team").stat().st_mode & 0o777 == 0o775
@@ -64,7 +64,7 @@ def test_the_umask_decides_who_may_write(tmp_path):
 
 
 def test_only_its_own_failures_are_blamed_on_the_folder(tmp_path):
-    folder = Folder(tmp_path / "store")
+    folder = LocalFolder(tmp_path / "store")
     with pytest.raises(FileNotFoundError), folder.scratch():
         (tmp_path / "elsewhere").read_bytes()
     (tmp_path / "store/taken").write_text("")

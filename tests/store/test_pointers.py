@@ -3,13 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardyard_store.errors import StoreError
-from shardyard_store.folder import Folder
+from shardyard_store.folders import LocalFolder
 from shardyard_store.pointers import PointerLog
 
 
 @pytest.fixture
 def log(tmp_path):
-    return PointerLog(Folder(tmp_path), "p")
+    return PointerLog(LocalFolder(tmp_path), "p")
 
 
 def test_latest_moves_only_from_where_it_was_seen(log):

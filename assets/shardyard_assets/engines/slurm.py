@@ -26,7 +26,7 @@ from shardyard_assets.engines.slurm_job import Exchange, run_job
 from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
 from shardyard_assets.progress import Advance
 from shardyard_store.errors import ShardyardError, UsageError
-from shardyard_store.folder import Folder
+from shardyard_store.folders import LocalFolder
 
 R = TypeVar("R")
 
@@ -62,7 +62,7 @@ def run(
     jobs: list[submitit.Job[None]] = []
     keep_logs = False
     try:
-        with Folder(exchange.folder).explained("write to"):
+        with LocalFolder(exchange.folder).explained("write to"):
             exchange.folder.mkdir(parents=True)
             for index, task in enumerate(tasks):
                 exchange.task(index).write_bytes(pickle.dumps(task))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import dagster as dg
 
 from shardyard_assets.catalog import Dataset
+from shardyard_assets.markdown import as_markdown
 from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
 from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS, Names, code_version
-from shardyard_assets.orchestration.reporting import as_markdown
 from shardyard_assets.release_checks import RELEASE_CHECKS
 
 # A run costs seconds, and a partition within one costs hundredths; the engine works in parallel.

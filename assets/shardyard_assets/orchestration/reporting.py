@@ -3,14 +3,15 @@
 Outputs cannot do this: a range of partitions would get one outcome and one data version.
 """
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import dagster as dg
 
 from shardyard_assets.build import BuildReport, ShardResult
+from shardyard_assets.candidate import Candidate
 from shardyard_assets.layout import Part
+from shardyard_assets.markdown import as_markdown
 from shardyard_assets.orchestration import internals
 from shardyard_assets.orchestration.names import (
     RAW_CHECKS,
@@ -18,13 +19,14 @@ from shardyard_assets.orchestration.names import (
     Names,
     code_version,
 )
+from shardyard_assets.orchestration.release_metadata import release_metadata
 from shardyard_assets.plan import Plan
-from shardyard_assets.publish import Candidate
 from shardyard_assets.release_checks import describe_reject
 from shardyard_assets.shard_checks import ReadBackError, SchemaError
 from shardyard_store.errors import ChecksumError, SourceError
 from shardyard_store.hashing import hash_json
 from shardyard_store.manifest import Check
+from shardyard_store.release import Release
 from shardyard_store.shards import ShardRecord
 from shardyard_store.store import Store
 
@@ -42,6 +44,7 @@ class Reporter:
         self._instance = instance
         self._dataset = dataset = plan.dataset
         self._parent = plan.parent
+        self._planned_on = plan.latest
         self._names = names = Names(dataset.name)
         self._assets = {names.raw, names.shards, names.release} if assets is None else assets
         self._stored = Store(dataset.store).dataset(dataset.name)
@@ -106,7 +109,9 @@ class Reporter:
                 "why built": result.reason or "it was not: the stored shard is current",
                 "build seconds": record.seconds,
                 "checksum": shard.checksum,
-                "path": dg.MetadataValue.path(self._stored.shard_path(shard)),
+                "path": dg.MetadataValue.path(
+                    self._stored.folder.where(self._stored.shard_file(shard, ""))
+                ),
             }
             yield self._materialised(
                 asset, part.id, shard.fingerprint[:12], self._names.raw, metadata
@@ -118,18 +123,7 @@ class Reporter:
     def release(self, candidate: Candidate, report: BuildReport | None) -> Iterator[Event]:
         asset, manifest = self._names.release, candidate.manifest
         if manifest and report and report.published:
-            rows = [
-                f"| {name} | {s.samples:,} | {s.rejected:,} | {len(s.shards):,} | {s.size:,} |"
-                for name, s in manifest.splits.items()
-            ]
-            header = ["| split | samples | rejected | shards | bytes |", "|---|--:|--:|--:|--:|"]
-            metadata = {
-                "ref": f"{self._dataset.name}@{manifest.version}",
-                "dagster/row_count": report.samples,
-                "rejected": report.rejected,
-                "splits": dg.MetadataValue.md("\n".join(header + rows)),
-                "store": dg.MetadataValue.path(self._dataset.store),
-            }
+            metadata = release_metadata(Release(self._stored, manifest), self._planned_on)
             yield self._materialised(asset, None, manifest.version, self._names.shards, metadata)
         yield from self._checks(asset, None, candidate.checks)
 
@@ -171,12 +165,6 @@ class Reporter:
     def _latest(self, asset: dg.AssetKey, partition: str | None) -> dg.EventLogRecord | None:
         wanted = dg.AssetRecordsFilter(asset, asset_partitions=[partition] if partition else None)
         return next(iter(self._instance.fetch_materializations(wanted, limit=1).records), None)
-
-
-def as_markdown(text: str) -> str:
-    """Markdown that shows `text` as it is, whatever the file names in it hold."""
-    escaped = re.sub(r"[\\`*_\[\]<>&|~#!$]", r"\\\g<0>", text)
-    return "  \n".join(line.strip() for line in escaped.splitlines())
 
 
 def _content(part: Part) -> str:

@@ -14,7 +14,8 @@ from shardyard_assets.remote.transfer import Transfer
 from shardyard_assets.source_cache import SourceCache
 from shardyard_store.documents import DamagedError, Document
 from shardyard_store.errors import SourceError
-from shardyard_store.folder import Folder
+from shardyard_store.folders import LocalFolder
+from shardyard_store.tar_places import download_name
 
 _THREADS = 8
 
@@ -30,7 +31,7 @@ class _Note(Document):
 
 class Downloads:
     def __init__(
-        self, folder: Folder, cache: SourceCache, progress: Progress, *, may_probe: bool
+        self, folder: LocalFolder, cache: SourceCache, progress: Progress, *, may_probe: bool
     ) -> None:
         self._may_probe = may_probe
         self._folder = folder
@@ -66,7 +67,7 @@ class Downloads:
 
     def local(self, digest: str) -> SourceFile | None:
         with suppress(OSError):
-            return SourceFile.at(self._folder.path(_file_name(digest))) if digest else None
+            return SourceFile.at(self._folder.path(download_name(digest))) if digest else None
         return None
 
     def fetch(self, files: Sequence[RemoteFile]) -> None:
@@ -116,8 +117,8 @@ class Downloads:
             if known and self._cache.known(known) == sha256:
                 draft.unlink()  # a worker may be reading the one that is there
             else:
-                self._folder.adopt(draft, _file_name(sha256))
-            local = SourceFile.at(self._folder.path(_file_name(sha256)))
+                self._folder.adopt(draft, download_name(sha256))
+            local = SourceFile.at(self._folder.path(download_name(sha256)))
         self._cache.learn(local, sha256)
         self.new_sizes.append(local.size)
         stamp, _ = self._probed.get(file.identity, ("", None))
@@ -174,10 +175,6 @@ class Downloads:
         except BaseException:
             self._stop.set()
             raise
-
-
-def _file_name(digest: str) -> str:
-    return f"downloads/files/{digest[:2]}/{digest}"
 
 
 def _note_name(file: RemoteFile) -> str:

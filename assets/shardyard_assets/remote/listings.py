@@ -45,7 +45,7 @@ class Listings:
     def _listing(
         self, source: SplitSource, identity: str, ask: Callable[[], RemoteListing]
     ) -> RemoteListing:
-        folder = self._stored.folder
+        folder = self._stored.work
         name = f"{self._stored.prefix}/sources/listings/{hash_json([source.split, identity])}.json"
         earlier = folder.read(name)
         if self._offline:

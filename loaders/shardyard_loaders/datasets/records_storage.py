@@ -118,7 +118,7 @@ def released_records(release: Release, split: str | None) -> RecordStorage:
             f"{release.ref} was made by the recipe '{manifest.recipe}', and holds no records. "
             "Read it with the dataset class of that recipe."
         )
-    ref, root = release.ref, str(release.dataset.folder.path(release.dataset.prefix))
+    ref, root = release.ref, release.dataset.folder.where(release.dataset.prefix)
     return RecordStorage(
         title=ref,
         version=manifest.version,

@@ -66,7 +66,7 @@ class Opening:
         states = ReleasedStates(
             release, split, self.prognostic, self.boundary, self.start, self.end
         )
-        pinned = replace(self, data=release.ref, split=split, store=release.dataset.folder.root)
+        pinned = replace(self, data=release.ref, split=split, store=release.dataset.folder.location)
         return pinned, states
 
     def _open_in_place(self) -> tuple["Opening", States]:

@@ -32,7 +32,7 @@ class ReleasedTars(TarStorage):
             )
         # Only plain values are kept, so that the dataset pickles cheaply.
         self._ref = release.ref
-        self._root = str(release.dataset.folder.path(release.dataset.prefix))
+        self._root = release.dataset.folder.where(release.dataset.prefix)
         self._folders = [shard.folder for shard in shards]
         self._tars = _find_tars(shards, release.split(split).source, release.ref)
         self._own_writing = "task" in manifest.tables

@@ -8,11 +8,16 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
 
 from shardyard_store.errors import StoreError
+from shardyard_store.folders.base import CHUNK, Entry, Folder, MissingError
+from shardyard_store.formats.arrow import map_table
 from shardyard_store.processes import has_ended, this_process
 
 _SCRATCH = "scratch"
@@ -28,41 +33,68 @@ _CURES = {
 }
 
 
-class Folder:
-    """Files under `root`, named by relative paths with forward slashes."""
-
+class LocalFolder(Folder):
     def __init__(self, root: Path) -> None:
         self.root = root
+        self.location = str(root)
 
     def path(self, name: str) -> Path:
         return self.root / name
 
+    def local(self, name: str) -> Path:
+        return self.root / name
+
     def read(self, name: str) -> bytes | None:
-        """A file's bytes, or None if there is no such file."""
         with self.explained("read"), suppress(FileNotFoundError):
             return self.path(name).read_bytes()
         return None
 
+    def read_range(self, name: str, offset: int, size: int) -> bytes:
+        with self._opened(name) as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        with self._opened(name) as file:
+            while chunk := file.read(CHUNK):
+                yield chunk
+
+    def table(self, name: str) -> pa.Table:
+        if self.size(name) is None:
+            raise MissingError(self.where(name))
+        return map_table(self.path(name))
+
     def size(self, name: str) -> int | None:
-        """A file's size, or None if there is no such file."""
         with self.explained("read"), suppress(FileNotFoundError):
             return os.stat(f"{self.root}/{name}").st_size
         return None
 
     def names(self, folder: str) -> list[str]:
-        """The sorted names directly inside `folder`, which need not exist."""
         with self.explained("read"), suppress(FileNotFoundError):
             return sorted(os.listdir(self.path(folder)))
         return []
 
+    def walk(self, folder: str) -> Iterator[Entry]:
+        found: list[os.DirEntry[str]] = []
+        with self.explained("read"), suppress(FileNotFoundError):
+            found = list(os.scandir(self.path(folder)))
+        for each in found:
+            name = f"{folder}/{each.name}".lstrip("/")
+            if each.is_dir(follow_symlinks=False):
+                yield from self.walk(name)
+                continue
+            try:
+                status = each.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            yield Entry(name, status.st_size, status.st_mtime)
+
     def write(self, name: str, data: bytes) -> None:
-        """Create or replace a file."""
         with self.scratch() as scratch:
             (scratch / "file").write_bytes(data)
             self.adopt(scratch / "file", name)
 
     def create(self, name: str, data: bytes) -> bool:
-        """Create a file unless it exists. Of several racing callers, exactly one gets True."""
         target = self.path(name)
         with self.scratch() as scratch:
             draft = scratch / "file"
@@ -85,7 +117,6 @@ class Folder:
         return True
 
     def adopt(self, draft: Path, name: str) -> None:
-        """Move a finished file from a `scratch` folder to its name, durably."""
         target = self.path(name)
         with self.explained("write to"):
             _sync(draft)
@@ -93,9 +124,16 @@ class Folder:
             os.replace(draft, target)
             _sync(target.parent)
 
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with self.explained("write to"):
+                self.path(name).unlink(missing_ok=True)
+            with suppress(OSError):  # the first folder that still holds something ends it
+                for parent in Path(name).parents[:-1]:
+                    self.path(str(parent)).rmdir()
+
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """An empty folder for drafts, on the same file system. It is removed afterwards."""
         path = self.path(f"{_SCRATCH}/{this_process()}.{uuid.uuid4().hex[:12]}")
         with self.explained("write to"):
             # Not tempfile, whose folders and files ignore the umask.
@@ -106,7 +144,6 @@ class Folder:
                 shutil.rmtree(path, ignore_errors=True)
 
     def sweep_scratch(self) -> None:
-        """Remove the drafts that killed processes of this machine left behind."""
         for name in self.names(_SCRATCH):
             if has_ended(name.rpartition(".")[0]):
                 shutil.rmtree(self.path(f"{_SCRATCH}/{name}"), ignore_errors=True)
@@ -122,6 +159,15 @@ class Folder:
             cure = _CURES.get(error.errno or 0, "")
             cause = os.strerror(error.errno) if error.errno else str(error)
             raise StoreError(f"Cannot {action} {self.root}: {cause}. {cure}".strip()) from error
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[BinaryIO]:
+        with self.explained("read"):
+            try:
+                with open(self.path(name), "rb") as file:
+                    yield file
+            except FileNotFoundError:
+                raise MissingError(self.where(name)) from None
 
     def _holds(self, name: str) -> bool:
         return Path(name).is_relative_to(self.root) or self.root.is_relative_to(name)

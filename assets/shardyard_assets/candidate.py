@@ -1,0 +1,102 @@
+"""From built shards to a checked manifest, which is not yet written."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+
+import pyarrow as pa
+
+from shardyard_assets import release_checks
+from shardyard_assets.plan import Plan
+from shardyard_store.manifest import Check, Manifest, Split
+from shardyard_store.pointers import now
+from shardyard_store.shards import SAMPLE_TABLE, Reject, Shard, ShardRecord
+from shardyard_store.store import StoredDataset
+
+_LIBRARIES = ("shardyard", "numpy", "pillow", "pyarrow", "simplejpeg")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A release that is checked, but not yet written."""
+
+    checks: list[Check]
+    rejects: dict[str, list[Reject]]
+    fingerprints: dict[str, str]
+    manifest: Manifest | None
+    """None if a check failed."""
+
+
+def check_release(
+    plan: Plan, stored: StoredDataset, records: Mapping[str, ShardRecord], absent: Mapping[str, str]
+) -> Candidate:
+    """Run the release's checks. `absent` gives the cause for each shard without a record."""
+    dataset = plan.dataset
+    shards: dict[str, list[Shard]] = {source.split: [] for source in dataset.splits}
+    rejects: dict[str, list[Reject]] = {split: [] for split in shards}
+    absent = dict(absent)
+    for planned in plan.shards:
+        part = planned.part
+        if record := records.get(part.id):
+            if missing := stored.missing_files(record.shard):
+                absent[part.id] = f"Its file {missing[0]} has gone from the store. Build again."
+            shards[part.split].append(record.shard)
+            origins = {each.key: each.origin for each in part.inputs} if record.rejects else {}
+            rejects[part.split] += [_placed(each, origins) for each in record.rejects]
+
+    samples = sum(record.shard.samples for record in records.values())
+    checks = [release_checks.all_shards_present(len(plan.shards), absent)]
+    manifest = None
+    if not absent:
+        tables = {split: _sample_table(stored, found) for split, found in shards.items()}
+        checks += [
+            release_checks.rejects_within_budget(rejects, samples, dataset.checks.max_rejected),
+            release_checks.not_empty(tables),
+            release_checks.keys_unique(tables),
+            release_checks.leakage(tables, dataset.checks.leakage),
+            release_checks.recipe_checks(dataset.recipe.check, tables),
+        ]
+        if all(check.outcome != "failed" for check in checks):
+            manifest = _manifest(plan, shards, tables, checks)
+    fingerprints = {name: record.shard.fingerprint for name, record in records.items()}
+    return Candidate(checks, rejects, fingerprints, manifest)
+
+
+def _placed(reject: Reject, origins: Mapping[str, str]) -> Reject:
+    """Add the row that names the sample today. It may have moved since the shard was built."""
+    origin = origins.get(reject.key)
+    return reject.model_copy(update={"reason": f"{reject.reason} ({origin})"}) if origin else reject
+
+
+def _sample_table(stored: StoredDataset, shards: Sequence[Shard]) -> pa.Table:
+    names = [stored.shard_file(shard, SAMPLE_TABLE) for shard in shards]
+    tables = stored.folder.map(stored.folder.table, names)
+    return pa.concat_tables(tables, promote_options="default")
+
+
+def _manifest(
+    plan: Plan,
+    shards: Mapping[str, list[Shard]],
+    tables: Mapping[str, pa.Table],
+    checks: list[Check],
+) -> Manifest:
+    dataset = plan.dataset
+    manifest = Manifest(
+        dataset=dataset.name,
+        version="",
+        recipe=dataset.recipe_name,
+        recipe_revision=dataset.recipe.revision,
+        revision=dataset.revision,
+        params=dataset.recipe.params.for_version(),
+        tables=dataset.recipe.finish(plan.summary, tables),
+        splits={
+            s.split: Split(source=plan.parent or s.location, shards=shards[s.split])
+            for s in dataset.splits
+        },
+        checks=checks,
+        created=now(),
+        libraries={name: metadata.version(name) for name in _LIBRARIES},
+    )
+    # Through JSON first, so that the hash is of what a reader will find.
+    manifest = Manifest.from_bytes(manifest.to_bytes(), "the new manifest")
+    return manifest.model_copy(update={"version": manifest.content_version()})

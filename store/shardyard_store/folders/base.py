@@ -1,0 +1,108 @@
+"""What a store asks of the place where its files lie, on a disk or behind a URL."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from shardyard_store.errors import StoreError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CHUNK = 1 << 20
+
+
+class Entry(NamedTuple):
+    name: str
+    """Relative to the store, not to the folder that was walked."""
+    size: int
+    modified: float
+    """Seconds since 1970, by the clock of whatever holds the file."""
+
+
+class MissingError(StoreError):
+    """A file that must be there is not."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is gone. `shardyard build` makes it again."
+
+
+class Folder(ABC):
+    """Files named by relative paths with forward slashes. Each appears whole or not at all.
+
+    A folder pickles cheaply, and may be used by several threads and across a fork.
+    """
+
+    location: str
+    """An absolute path, or a URL without credentials. `open_folder` opens it again."""
+
+    def __str__(self) -> str:
+        return self.location
+
+    def where(self, name: str) -> str:
+        """A file's path or URL, fit for a message."""
+        return f"{self.location}/{name}"
+
+    def local(self, name: str) -> Path | None:
+        """A file's path, whether or not it exists, unless the folder lies behind a URL."""
+        return None
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """A file's bytes, or None if there is no such file."""
+
+    @abstractmethod
+    def read_range(self, name: str, offset: int, size: int) -> bytes:
+        """Fewer than `size` bytes only where the file ends. Raises MissingError."""
+
+    @abstractmethod
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """A file of any size, piece by piece. Raises MissingError."""
+
+    @abstractmethod
+    def table(self, name: str) -> pa.Table:
+        """An Arrow file, mapped if it is local. Raises MissingError."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None:
+        """A file's size, or None if there is no such file."""
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """The sorted names directly inside `folder`, which need not exist."""
+
+    @abstractmethod
+    def walk(self, folder: str) -> Iterator[Entry]:
+        """The files at any depth under `folder`, which need not exist, in no set order."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Create or replace a file."""
+
+    @abstractmethod
+    def create(self, name: str, data: bytes) -> bool:
+        """Create a file unless it exists. Of several racing callers, exactly one gets True."""
+
+    @abstractmethod
+    def adopt(self, draft: Path, name: str) -> None:
+        """Move a finished file from a `scratch` folder to its name, durably."""
+
+    @abstractmethod
+    def remove(self, names: Iterable[str]) -> None:
+        """Remove files, in no set order. One that is already gone is no error."""
+
+    @abstractmethod
+    def scratch(self) -> AbstractContextManager[Path]:
+        """An empty local folder for drafts. It is removed afterwards."""
+
+    @abstractmethod
+    def sweep_scratch(self) -> None:
+        """Remove the drafts that killed processes of this machine left behind."""
+
+    def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """For work that waits on this folder. Behind a URL, many calls run at once."""
+        return [function(each) for each in items]

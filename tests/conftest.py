@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.loopback import sitecustomize
+from tests.servers.bucket import own_bucket
+from tests.servers.minio import find_minio, running_minio
 
 settings.register_profile(
     "seeded",
@@ -25,10 +27,11 @@ os.environ.update(
     PYTHONPATH=str(Path(sitecustomize.__file__).parent),
     HF_ENDPOINT="http://127.0.0.1:9",
     AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",
 )
-for name in ("SHARDYARD_STORE", "SHARDYARD_CATALOG", "DAGSTER_HOME"):
+for name in ("SHARDYARD_STORE", "SHARDYARD_CATALOG", "DAGSTER_HOME", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)
 
 
@@ -48,6 +51,20 @@ def real_data():
     if not folder:
         pytest.skip("SHARDYARD_TEST_DATA names no folder of real samples")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    if not find_minio():
+        pytest.skip("it needs an S3 server: put `minio` on the PATH")
+    with running_minio(tmp_path_factory.mktemp("minio")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def bucket(s3_endpoint):
+    with own_bucket(s3_endpoint) as bucket:
+        yield bucket
 
 
 @pytest.hookimpl(wrapper=True)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -19,6 +18,7 @@ from PIL import Image
 
 from shardyard.cli import main
 from shardyard_store.release import open_release
+from tests.servers.ports import free_port as free_port
 
 SHARDYARD = str(Path(sys.executable).with_name("shardyard"))
 REPOSITORY = Path(__file__).parent.parent
@@ -37,12 +37,6 @@ def write_classes(folder, classes=("cat", "dog"), each=10, suffix="jpg"):
     for name in classes:
         for number in range(each):
             write_image(folder / name / f"{number:03d}.{suffix}")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def is_running(process):
@@ -84,15 +78,17 @@ def run_cli(*arguments):
 
 
 class Project:
-    def __init__(self, root):
+    def __init__(self, root, store=None):
+        """`store` is a URL, for a store that does not lie beside the catalog."""
         root.mkdir(parents=True, exist_ok=True)
         self.root = root
         self.catalog = root / "shardyard.yaml"
-        self.store = root / "store"
+        self.store = store or root / "store"
         self.data = root / "data"
 
     def write_catalog(self, **datasets):
-        self.catalog.write_text(yaml.safe_dump({"datasets": datasets}, sort_keys=False))
+        top = {} if self.store == self.root / "store" else {"store": str(self.store)}
+        self.catalog.write_text(yaml.safe_dump(top | {"datasets": datasets}, sort_keys=False))
 
     def with_pets(self, each=10, splits=("train",), **keys):
         """Class folders of `cat` and `dog`, in small shards."""

@@ -98,7 +98,7 @@ class SourceAccess:
                 raise PendingError(
                     f"It is made from '{name}', which has no release. Build that first."
                 )
-            self.parent = open_release(str(source.parent), self._stored.folder.location)
+            self.parent = open_release(str(source.parent), self._stored.folder.address)
         stored, manifest = self.parent.dataset, self.parent.manifest
         split = self.parent.split(source.split)
         inputs = [

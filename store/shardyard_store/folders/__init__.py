@@ -2,8 +2,8 @@
 
 import os
 from pathlib import Path
+from urllib.parse import unquote
 
-from shardyard_store.errors import UsageError
 from shardyard_store.folders.base import Entry, Folder, MissingError
 from shardyard_store.folders.local import LocalFolder
 
@@ -11,8 +11,20 @@ __all__ = ["Entry", "Folder", "LocalFolder", "MissingError", "open_folder"]
 
 
 def open_folder(location: str | os.PathLike[str]) -> Folder:
-    """Nothing is read, written or connected to yet."""
-    if "://" in os.fspath(location):
-        scheme = os.fspath(location).partition("://")[0]
-        raise UsageError(f"A store must be a folder, not a {scheme}:// URL.")
-    return LocalFolder(Path(os.path.abspath(Path(location).expanduser())))
+    """Nothing is read, written or connected to yet. A client is imported only for its URLs."""
+    scheme, is_url, rest = os.fspath(location).partition("://")
+    scheme = scheme.lower()
+    if not is_url or scheme == "file":
+        path = Path(unquote(rest.removeprefix("localhost")) if is_url else location)
+        return LocalFolder(Path(os.path.abspath(path.expanduser())))
+    if scheme in ("http", "https"):
+        from shardyard_store.folders.web import WebFolder
+
+        return WebFolder(f"{scheme}://{rest}")
+    if scheme in ("s3", "s3a"):
+        from shardyard_store.folders.s3 import S3Folder
+
+        return S3Folder(f"s3://{rest}")
+    from shardyard_store.folders.objects import ObjectFolder
+
+    return ObjectFolder(f"{scheme}://{rest}")

@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import pyarrow as pa
 
 from shardyard_store.errors import StoreError
+
+if TYPE_CHECKING:
+    from shardyard_store.folders.local import LocalFolder
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,7 +41,19 @@ class Folder(ABC):
     """
 
     location: str
-    """An absolute path, or a URL without credentials. `open_folder` opens it again."""
+    """An absolute path, or a URL without credentials."""
+    listable = True
+    """Whether `names` and `walk` work. On a web server they raise, as all writing does."""
+
+    @property
+    def address(self) -> str:
+        """What `open_folder` opens it again by. It may hold a secret: never show or save it."""
+        return self.location
+
+    @property
+    @abstractmethod
+    def work(self) -> "LocalFolder":
+        """Where a build keeps downloads, unpacked sources and hashes: itself, if it is local."""
 
     def __str__(self) -> str:
         return self.location
@@ -64,8 +79,8 @@ class Folder(ABC):
         """A file of any size, piece by piece. Raises MissingError."""
 
     @abstractmethod
-    def table(self, name: str) -> pa.Table:
-        """An Arrow file, mapped if it is local. Raises MissingError."""
+    def table(self, name: str, sha256: str = "") -> pa.Table:
+        """An Arrow file: mapped, or else fetched until it has that hash. Raises MissingError."""
 
     @abstractmethod
     def size(self, name: str) -> int | None:
@@ -85,7 +100,7 @@ class Folder(ABC):
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> bool:
-        """Create a file unless it exists. Of several racing callers, exactly one gets True."""
+        """Create a file unless it exists. Of racing callers whose bytes differ, one gets True."""
 
     @abstractmethod
     def adopt(self, draft: Path, name: str) -> None:

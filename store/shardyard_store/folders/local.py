@@ -8,7 +8,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -38,6 +38,10 @@ class LocalFolder(Folder):
         self.root = root
         self.location = str(root)
 
+    @property
+    def work(self) -> "LocalFolder":
+        return self
+
     def path(self, name: str) -> Path:
         return self.root / name
 
@@ -59,7 +63,7 @@ class LocalFolder(Folder):
             while chunk := file.read(CHUNK):
                 yield chunk
 
-    def table(self, name: str) -> pa.Table:
+    def table(self, name: str, sha256: str = "") -> pa.Table:
         if self.size(name) is None:
             raise MissingError(self.where(name))
         return map_table(self.path(name))
@@ -100,9 +104,8 @@ class LocalFolder(Folder):
             draft = scratch / "file"
             draft.write_bytes(data)
             _sync(draft)
-            target.parent.mkdir(parents=True, exist_ok=True)
             try:
-                os.link(draft, target)
+                _place(os.link, draft, target)
             except FileExistsError:
                 # NFS may repeat a request whose reply was lost, and so report our own link.
                 return draft.stat().st_nlink == 2
@@ -112,7 +115,7 @@ class LocalFolder(Folder):
                 # Without hard links the file still appears whole, but a race can have two winners.
                 if target.exists():
                     return False
-                os.replace(draft, target)
+                _place(os.replace, draft, target)
             _sync(target.parent)
         return True
 
@@ -120,8 +123,7 @@ class LocalFolder(Folder):
         target = self.path(name)
         with self.explained("write to"):
             _sync(draft)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(draft, target)
+            _place(os.replace, draft, target)
             _sync(target.parent)
 
     def remove(self, names: Iterable[str]) -> None:
@@ -129,7 +131,7 @@ class LocalFolder(Folder):
             with self.explained("write to"):
                 self.path(name).unlink(missing_ok=True)
             with suppress(OSError):  # the first folder that still holds something ends it
-                for parent in Path(name).parents[:-1]:
+                for parent in Path(name).parents[:-2]:
                     self.path(str(parent)).rmdir()
 
     @contextmanager
@@ -173,8 +175,24 @@ class LocalFolder(Folder):
         return Path(name).is_relative_to(self.root) or self.root.is_relative_to(name)
 
 
+def _place(move: Callable[[Path, Path], None], draft: Path, target: Path) -> None:
+    """`remove` may take an empty folder away between its making and its use."""
+    for tries_left in range(4, -1, -1):
+        try:
+            with suppress(FileExistsError):
+                target.parent.mkdir(parents=True, exist_ok=True)
+            return move(draft, target)
+        except FileNotFoundError:
+            if not tries_left:
+                raise
+    return None
+
+
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return  # a folder that was removed meanwhile, or a draft whose move will tell
     try:
         os.fsync(descriptor)
     except OSError as error:

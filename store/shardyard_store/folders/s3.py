@@ -1,0 +1,97 @@
+"""S3 and its look-alikes. Reads go over signed URLs, at a fraction of the client's CPU time."""
+
+import os
+import time
+from typing import Any
+
+from shardyard_store.errors import needs_extra
+from shardyard_store.folders import http
+from shardyard_store.folders.base import MissingError
+from shardyard_store.folders.objects import ObjectFolder
+from shardyard_store.folders.patience import silence
+from shardyard_store.folders.remote import Piece, RemoteFolder, Stat
+
+_SIGNED_FOR = 3600
+_MOST_SIGNED = 100_000
+_SETTINGS = (
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_PROFILE",
+    "SHARDYARD_TIMEOUT",
+)
+
+
+class S3Folder(ObjectFolder):
+    cure = "Check the network, and AWS_ENDPOINT_URL if the server is not AWS."
+    denied_cure = (
+        "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and that they may get "
+        "and list objects there; a build must also put and delete them."
+    )
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self._signed: dict[str, tuple[str, float]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_signed": {}}
+
+    def stat(self, name: str) -> Stat | None:
+        return RemoteFolder.stat(self, name)
+
+    def signed_url(self, name: str) -> str:
+        """A secret. Signing asks the server nothing."""
+        url, signed = self._signed.get(name, ("", 0.0))
+        if not url or time.time() - signed > _SIGNED_FOR / 2:
+            url = self._call(lambda client: client.sign(self._path(name), _SIGNED_FOR))
+            if len(self._signed) >= _MOST_SIGNED:
+                self._signed.clear()
+            self._signed[name] = url, time.time()
+        return url
+
+    def _get(self, name: str, offset: int, size: int | None) -> Piece:
+        signed_earlier = name in self._signed
+        try:
+            return http.get(self.signed_url(name), offset, size)
+        except http.Refused as refusal:
+            self._signed.pop(name, None)
+            if refusal.code == "NoSuchBucket":
+                raise self._no_bucket() from None
+            if refusal.status == 404:
+                raise MissingError(self.where(name)) from None
+            if not signed_earlier:
+                raise self._refused(refusal.status, refusal.code) from None
+        # A signature ends with the temporary credentials that made it.
+        return self._get(name, offset, size)
+
+    def _path(self, name: str) -> str:
+        return f"{self.location.partition('://')[2]}/{name}".rstrip("/")
+
+    def _settings(self) -> tuple[object, ...]:
+        return tuple(map(os.environ.get, _SETTINGS))
+
+    def _connect(self) -> Any:
+        with needs_extra("s3", "A store in S3"):
+            import fsspec
+            import s3fs
+
+        config = {
+            # Signed URLs would otherwise use version 2, which newer regions refuse.
+            "signature_version": "s3v4",
+            "connect_timeout": silence(),
+            "read_timeout": silence(),
+            "retries": {"total_max_attempts": 1},
+            "max_pool_connections": 32,
+        }
+        client = s3fs.S3FileSystem(
+            config_kwargs=config | fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
+            # A signed URL is not redirected, so it must be made for the bucket's own region.
+            cache_regions=not any(map(os.environ.get, _SETTINGS[:2])),
+            max_concurrency=4,
+            use_listings_cache=False,
+            skip_instance_cache=True,
+        )
+        client.retries = 1  # one policy, that of `persist`, bounds the time
+        return client

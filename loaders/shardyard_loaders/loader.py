@@ -13,6 +13,7 @@ from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.datasets.base import Backend, Batch, Dataset
 from shardyard_loaders.device import parse_device
 from shardyard_loaders.mix import Mix
+from shardyard_loaders.order import Shuffle
 from shardyard_loaders.pipeline import Delivery, Pipeline, Reader
 from shardyard_loaders.progress import Progress
 from shardyard_loaders.ranks import (
@@ -24,7 +25,7 @@ from shardyard_loaders.ranks import (
 )
 from shardyard_loaders.schedule import Schedule
 from shardyard_loaders.shares import shares
-from shardyard_loaders.state import SavedState
+from shardyard_loaders.state import SavedState, describe
 from shardyard_loaders.workers.processes import can_have_processes
 from shardyard_store.errors import UsageError
 
@@ -57,6 +58,8 @@ class Loader:
 
     Args:
         batch_size: Samples in each rank's batch.
+        shuffle: "blocks" has each place in the global batch read runs of neighbouring samples.
+            It is for remote data that is far larger than the cache.
         drop_last: Whether to leave out a last, short global batch. It defaults to `shuffle`.
         steps_per_epoch: Cuts an endless stream of full batches into epochs of this length.
         rank: With `world_size`. They default to the process group's, else to torchrun's.
@@ -75,7 +78,7 @@ class Loader:
         dataset: Dataset | Mix,
         batch_size: int,
         *,
-        shuffle: bool = True,
+        shuffle: Shuffle = True,
         drop_last: bool | None = None,
         seed: int = 0,
         steps_per_epoch: int | None = None,
@@ -90,7 +93,7 @@ class Loader:
             raise UsageError(
                 f"Loader takes a Shardyard dataset, such as Images, or a Mix; not {dataset!r}."
             )
-        check_choice("shuffle", shuffle, True, False)
+        check_choice("shuffle", shuffle, True, False, "blocks")
         check_choice("drop_last", drop_last, True, False, None)
         check_choice("backend", backend, "processes", "threads", None)
         check_choice("on_error", on_error, "raise", "skip")
@@ -115,7 +118,7 @@ class Loader:
             weights=tuple(weights.values()) if weights else None,
             global_batch=self.batch_size * self._ranks.world_size,
             seed=whole_number("seed", seed),
-            shuffle=bool(shuffle),
+            shuffle=shuffle if shuffle == "blocks" else bool(shuffle),
             drop_last=bool(shuffle if drop_last is None else drop_last),
             steps_per_epoch=steps_per_epoch,
         )
@@ -124,12 +127,11 @@ class Loader:
         self._pipeline: Pipeline | None = None
         self._deliveries: Generator[Delivery, None, None] | None = None
         self._current_pass: object = None
+        self._loaded: SavedState | None = None
         if find_ranks(rank, world_size) is None:
             warn_if_one_of_several_tasks()
-        versions = ", ".join(f"{each.version} ({len(each)} samples)" for each in sources.values())
         self._agreement = Agreement(
-            f"version {versions}, batch_size={self.batch_size}, seed={self._last_schedule.seed}, "
-            f"shuffle={bool(shuffle)}, {len(self)} steps"
+            describe(self._last_schedule, self._reader.datasets, self.batch_size)
         )
         self._agreement.announce(self._ranks)
 
@@ -165,12 +167,15 @@ class Loader:
         return SavedState.of(schedule, self._reader.datasets, place).model_dump(mode="json")
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next pass go on from a saved place, on any world size and batch size."""
+        """Have the next pass go on from a saved place, on any world size."""
         saved = SavedState.parse(state)
         saved.check_fits(self._schedule, self._reader.datasets)
+        if find_ranks(*self._given_ranks) or saved.global_batch % self.batch_size:
+            saved.check_global_batch(self._schedule)  # else a process group may yet make it fit
         self._abandon_deliveries()
         self._current_pass = None
         self._progress.restore(saved.place)
+        self._loaded = saved
 
     def close(self) -> None:
         """End the workers. Batches stay valid, and a later pass starts new workers."""
@@ -202,6 +207,9 @@ class Loader:
 
     def _begin_pass(self) -> object:
         self._agreement.check(self._ranks)
+        if self._loaded:  # only now is the global batch certain: see `_ranks`
+            self._loaded.check_global_batch(self._schedule)
+            self._loaded = None
         self._abandon_deliveries()
         self._progress.begin_pass(self._schedule)
         self._current_pass = object()

@@ -6,18 +6,26 @@ Saved states rely on these exact values: a change here needs a new `state.FORMAT
 import hashlib
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import numpy.typing as npt
 
 Indices = npt.NDArray[np.int64]
 Seeds = npt.NDArray[np.uint64]
+Shuffle = bool | Literal["blocks"]
 
 _MASK = (1 << 64) - 1
 # The constants of SplitMix64, whose n-th value can be computed without those before it.
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _SORTED_UP_TO = 4096
 _ROUNDS = 4
+# A run of this many photos is a request of a few MB, past which object stores gain little, while
+# longer runs would keep successive batches alike for longer. Sizes in bytes play no part: a run is
+# read forwards, so one of large samples can be fetched piece by piece.
+_LONGEST_RUN = 32
+# Runs are shorter in a small dataset, so that those being read are at most a sixteenth of it.
+_FEWEST_RUNS = 16
 
 
 def derive(*parts: int | str) -> int:
@@ -68,6 +76,32 @@ def _feistel(values: Seeds, size: int, key: int) -> Seeds:
     return cells
 
 
+def run_length(size: int, places: int) -> int:
+    return max(1, min(_LONGEST_RUN, size // (places * _FEWEST_RUNS)))
+
+
+def permute_runs(positions: Indices, size: int, places: int, key: int) -> Indices:
+    """As `permute`, but positions that are `places` apart mostly give neighbouring values.
+
+    `range(size)` is cut into runs, starting anywhere, and these are shuffled and laid end to end.
+    Each place in the batch then reads its own stretch of that line.
+    """
+    length = run_length(size, places)
+    step, place = np.divmod(positions, places)
+    each, extra = divmod(size, places)
+    stretch = each + (place < extra)
+    start = place * each + np.minimum(place, extra)
+    # Each place starts a little way in, and reads what it left out last. So the places take turns
+    # to begin a run, which evens out both the requests and the change from batch to batch.
+    along = (step + (place - start) % length) % stretch
+    run, within = np.divmod(start + along, length)
+    whole_runs = size // length
+    whole = run < whole_runs  # a shorter one may be left, at the end of the line
+    run[whole] = permute(run[whole], whole_runs, draw(key, 0))
+    values: Indices = (run * length + within + draw(key, 1) % size) % size
+    return values
+
+
 @dataclass(frozen=True)
 class Stream:
     """One dataset's samples without end: pass after pass, each in an order of its own."""
@@ -75,7 +109,9 @@ class Stream:
     name: str
     size: int
     seed: int
-    shuffle: bool
+    shuffle: Shuffle
+    global_batch: int = 1
+    """Only the order of "blocks" depends on it."""
 
     def at(self, position: int, offsets: Indices) -> tuple[Indices, Seeds]:
         """The sample, and the seed of its randomness, at each of `position + offsets`."""
@@ -87,5 +123,10 @@ class Stream:
             key = derive(self.seed, self.name, first_pass + later)
             seeds[here] = draw_many(draw(key, 0), indices[here])
             if self.shuffle:
-                indices[here] = permute(indices[here], self.size, draw(key, 1))
+                indices[here] = self._permute(indices[here], draw(key, 1))
         return indices, seeds
+
+    def _permute(self, positions: Indices, key: int) -> Indices:
+        if self.shuffle == "blocks":
+            return permute_runs(positions, self.size, self.global_batch, key)
+        return permute(positions, self.size, key)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardyard_loaders.order import Stream, derive, draw, draw_many
+from shardyard_loaders.order import Shuffle, Stream, derive, draw, draw_many, run_length
 from shardyard_store.errors import UsageError
 
 _SKIPPED_AT_ONCE = 1 << 16
@@ -52,7 +52,7 @@ class Schedule:
     weights: tuple[float, ...] | None
     global_batch: int
     seed: int
-    shuffle: bool
+    shuffle: Shuffle
     drop_last: bool
     steps_per_epoch: int | None
 
@@ -82,7 +82,12 @@ class Schedule:
         return int(round(total / sum(self.weights), 4)) // self.global_batch
 
     def stream(self, source: int) -> Stream:
-        return Stream(self.names[source], self.sizes[source], self.seed, self.shuffle)
+        name, size = self.names[source], self.sizes[source]
+        return Stream(name, size, self.seed, self.shuffle, self.global_batch)
+
+    def run_steps(self, source: int) -> int:
+        """The most steps of a source over which a place in the batch reads neighbouring samples."""
+        return run_length(self.sizes[source], self.global_batch) if self.shuffle == "blocks" else 1
 
     def start_of(self, epoch: int, known: Place) -> Place:
         """Where `epoch` begins. Endless streams go on from `known`, whatever batches led to it."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from shardyard_loaders.datasets.base import Dataset
+from shardyard_loaders.order import Shuffle
 from shardyard_loaders.schedule import Place, Schedule
 from shardyard_store.documents import Frozen
 from shardyard_store.errors import UsageError
@@ -32,7 +33,7 @@ class SavedState(Frozen):
     over: bool
     earlier_steps: NonNegativeInt
     seed: int
-    shuffle: bool
+    shuffle: Shuffle
     drop_last: bool
     global_batch: PositiveInt
     steps_per_epoch: PositiveInt | None
@@ -128,8 +129,8 @@ class SavedState(Frozen):
         for name in ("seed", "shuffle"):
             if (saved := getattr(self, name)) != (own := getattr(schedule, name)):
                 raise UsageError(
-                    f"The state was saved with {name}={saved}, but this loader has {name}={own}, "
-                    f"which gives another order. Pass {name}={saved}."
+                    f"The state was saved with {name}={saved!r}, but this loader has "
+                    f"{name}={own!r}, which gives another order. Pass {name}={saved!r}."
                 )
         if self.endless != schedule.endless:
             weights = "with" if self.sources[0].weight else "without"
@@ -138,6 +139,27 @@ class SavedState(Frozen):
                 "The state was saved by a loader whose epochs are of another kind. "
                 f"Pass steps_per_epoch={self.steps_per_epoch}{mix}."
             )
+
+    def check_global_batch(self, schedule: Schedule) -> None:
+        if self.shuffle == "blocks" and self.global_batch != schedule.global_batch:
+            raise UsageError(
+                f"The state was saved with a global batch of {self.global_batch}, but this loader "
+                f"has one of {schedule.global_batch}, and the order of shuffle='blocks' depends on "
+                f"it. Make batch_size times world_size {self.global_batch}, or leave the state "
+                "out and start an epoch with set_epoch."
+            )
+
+
+def describe(schedule: Schedule, datasets: Sequence[Dataset], batch_size: int) -> str:
+    """All that decides the order, in words. Ranks compare it."""
+    sources = []
+    for number, dataset in enumerate(datasets):
+        name = f"'{schedule.names[number]}' at " if schedule.names[number] else ""
+        weight = f", weight {schedule.weights[number]}" if schedule.weights else ""
+        sources.append(f"{name}version {dataset.version} ({len(dataset)} samples{weight})")
+    options = ("seed", "shuffle", "drop_last", "steps_per_epoch")
+    settings = (f"{name}={getattr(schedule, name)!r}" for name in options)
+    return ", ".join([*sources, f"batch_size={batch_size}", *settings])
 
 
 def check_same_data(saved: SavedSource, dataset: Dataset) -> None:

@@ -1,0 +1,32 @@
+"""How often each class occurs, for a manifest's tables. A preview then reads no shard for it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+_MOST_CLASSES = 100_000
+
+
+def class_counts(tables: Mapping[str, pa.Table]) -> dict[str, Any]:
+    """`class_counts`: by split, the samples of each class number, from `label` or `labels`.
+
+    Nothing if there are no labels, or if they are ids and not the numbers of classes.
+    """
+    labels = {split: _labels(table) for split, table in tables.items()}
+    found = [each for each in labels.values() if len(each)]
+    if not found or any(each.min() < 0 or each.max() >= _MOST_CLASSES for each in found):
+        return {}
+    classes = 1 + max(each.max() for each in found)
+    return {
+        "class_counts": {s: np.bincount(v, minlength=classes).tolist() for s, v in labels.items()}
+    }
+
+
+def _labels(table: pa.Table) -> npt.NDArray[np.int64]:
+    if "labels" in table.schema.names:
+        return np.asarray(pc.list_flatten(table["labels"]), np.int64)
+    return np.asarray(table["label"].drop_null() if "label" in table.schema.names else [], np.int64)

@@ -3,14 +3,18 @@
 import os
 import stat
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardyard_assets.remote.files import RemoteFile, without_secrets
+from shardyard_assets.remote.files import RemoteFile
 from shardyard_assets.settings import SplitSettings
+from shardyard_store.checked_files import CheckedFile
 from shardyard_store.locate import resolve_location
+from shardyard_store.secrets import without_secrets
 from shardyard_store.shards import Shard
+from shardyard_store.store import StoredDataset
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,15 @@ class ParentShard:
     """A shard of the release that a dataset is made `from:`."""
 
     shard: Shard
-    folder: Path
+    stored: StoredDataset
     source: str
     """Where its split's source lay. A `tars` release's bytes are still there."""
     place: int
     """Its number in its split. Sorting by it keeps the parent's order of samples."""
+
+    def on_disk(self, name: str) -> AbstractContextManager[Path]:
+        """One of its files, checked against its hash. A remote one is fetched for the block."""
+        return CheckedFile.of_shard(self.stored, self.shard, name).on_disk()
 
 
 # A dataset may have millions of the next two, and tuples are the quickest to make and to pickle.

@@ -18,6 +18,7 @@ from shardyard_assets.summary_cache import SummaryCache
 from shardyard_assets.unpacking import PendingError, Unpacked
 from shardyard_store.release import Release, open_release
 from shardyard_store.store import StoredDataset
+from shardyard_store.tar_places import download_name
 
 Network = Literal["use", "list", "none"]
 """`list` asks a server which files there are, but not whether each of them has changed."""
@@ -106,7 +107,7 @@ class SourceAccess:
                 key=shard.id,
                 source=shard.id,
                 digest=shard.checksum,
-                parent=ParentShard(shard, stored.shard_path(shard), split.source, place),
+                parent=ParentShard(shard, stored, split.source, place),
             )
             for place, shard in enumerate(split.shards)
         ]
@@ -128,6 +129,25 @@ class SourceAccess:
                 each = each._replace(remote=None, digest=digest, file=file)
             local.append(each)
         return local
+
+    def keep_for_readers(self, source: SplitSource, inputs: Sequence[Input]) -> None:
+        """Put downloads that a release will read in place where its readers can reach them.
+
+        A store on a disk holds them already. Readers of a remote one go to a source that lies in
+        the same kind of object store, and for any other the store gets a copy.
+        """
+        folder = self._stored.folder
+        own = f"{folder.location.partition('://')[0]}://"
+        if folder.local("") or (source.source.startswith(own) and not source.storage_options):
+            return
+        for each in inputs:
+            name, file = download_name(each.digest), each.file
+            if (
+                file
+                and Path(file.path) == folder.work.path(name)
+                and folder.size(name) != file.size
+            ):
+                folder.put(Path(file.path), name)
 
     def _known_digest(self, item: Input) -> str:
         if item.digest or item.problem:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from shardyard_store.checked_files import CheckedFile
 from shardyard_store.folders import Folder, open_folder
 from shardyard_store.formats.tar_index import TAR_FILE
 from shardyard_store.shards import Shard, StoredFile
@@ -12,10 +13,7 @@ from shardyard_store.store import StoredDataset
 
 
 @dataclass(frozen=True)
-class TarPlace:
-    folder: Folder
-    name: str
-    expected: StoredFile
+class TarPlace(CheckedFile):
     in_store: bool
     """False for a file of the source, which is never written to or removed."""
 

@@ -20,7 +20,8 @@ class Keys(Recipe):
 
     def build(self, job):
         [parent] = job.inputs()
-        table = map_table(parent.parent.folder / "samples.arrow")
+        with parent.parent.on_disk("samples.arrow") as path:
+            table = map_table(path)
         (job.folder / "keys.txt").write_text(" ".join(table["key"].to_pylist()))
         return table.select(["key", "source", "content_hash"])
 

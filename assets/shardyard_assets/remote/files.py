@@ -1,6 +1,5 @@
 """A file at a URL, whatever the protocol."""
 
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -69,10 +68,3 @@ class DeniedError(SourceError):
             f"{shown} answers {status}: a token is needed, or a licence must be accepted first. "
             "Give the token in the dataset's `storage_options`, or in HF_TOKEN for Hugging Face."
         )
-
-
-def without_secrets(text: str) -> str:
-    """`text` with no user, password or query in any URL or path."""
-    return re.sub(
-        r"(?<=\S)\?[^\s'\"]+", "", re.sub(r"://([^/\s]*|[^/\s:@]+:(?!\d+/)[^\s@]*)@", "://", text)
-    )

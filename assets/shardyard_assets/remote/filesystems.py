@@ -12,11 +12,11 @@ from shardyard_assets.remote.files import (
     RemoteFile,
     RemoteListing,
     Reply,
-    without_secrets,
 )
 from shardyard_assets.remote.retries import with_retries
 from shardyard_store.errors import ShardyardError, SourceError, UsageError, needs_extra
 from shardyard_store.hashing import hash_json
+from shardyard_store.secrets import without_secrets
 
 _MARKS = (
     "ETag",

@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -11,11 +10,12 @@ from email.utils import parsedate_to_datetime
 import requests
 import urllib3
 
-from shardyard_assets.remote.files import DeniedError, PassingError, Reply, without_secrets
+from shardyard_assets.remote.files import DeniedError, PassingError, Reply
 from shardyard_store.errors import SourceError
+from shardyard_store.folders.patience import PASSING_STATUS, retry_after
+from shardyard_store.secrets import without_secrets
 
 TIMEOUT = (15, 60)  # seconds to connect, and between two reads
-_PASSING = (408, 425, 429, 500, 502, 503, 504)
 _threads = threading.local()
 
 
@@ -41,7 +41,7 @@ class HttpTransport:
 
     def probe(self) -> tuple[str, int | None]:
         with self._request("HEAD", {}) as response:
-            if response.ok or response.status_code in _PASSING:
+            if response.ok or response.status_code in PASSING_STATUS:
                 self._check(response)
                 return _stamp(response), _size(response)
         # Signed URLs are often good for GET alone.
@@ -95,17 +95,12 @@ class HttpTransport:
         if status in (401, 403):
             denied = DeniedError.of(shown, status)
             raise PassingError(str(denied)) if response.history else denied
-        if status in _PASSING:
+        if status in PASSING_STATUS:
             raise PassingError(f"{shown} answers {status}.", retry_after(response.headers))
         if status in (404, 410):
             raise SourceError(f"{shown} does not exist ({status}). Correct the dataset's `source`.")
         if status not in (200, 206):
             raise SourceError(f"{shown} answers {status}.")
-
-
-def retry_after(headers: Mapping[str, str]) -> float:
-    value = headers.get("Retry-After", "")
-    return float(value) if value.isdigit() else max(0.0, _time(value) - time.time())
 
 
 def _size(response: requests.Response) -> int | None:

@@ -7,9 +7,10 @@ from urllib.parse import unquote
 
 from shardyard_assets.patterns import select_names
 from shardyard_assets.remote.files import DeniedError, PassingError, RemoteFile, RemoteListing
-from shardyard_assets.remote.http import TIMEOUT, HttpTransport, retry_after
+from shardyard_assets.remote.http import TIMEOUT, HttpTransport
 from shardyard_assets.remote.retries import with_retries
 from shardyard_store.errors import SourceError, UsageError, needs_extra
+from shardyard_store.folders.patience import retry_after
 from shardyard_store.hashing import hash_json
 
 _URL = re.compile(

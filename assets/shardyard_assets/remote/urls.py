@@ -8,13 +8,14 @@ from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from shardyard_assets.patterns import fixed_folder
-from shardyard_assets.remote.files import RemoteFile, RemoteListing, without_secrets
+from shardyard_assets.remote.files import RemoteFile, RemoteListing
 from shardyard_assets.remote.filesystems import FsspecTransport, list_filesystem, open_filesystem
 from shardyard_assets.remote.http import HttpTransport
 from shardyard_assets.remote.hub import list_hub
 from shardyard_store.braces import expand_braces
 from shardyard_store.errors import SourceError, UsageError, nearest_hint
 from shardyard_store.hashing import hash_json
+from shardyard_store.secrets import without_secrets
 
 _HTTP_OPTIONS = ("headers", "token")
 

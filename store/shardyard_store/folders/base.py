@@ -1,5 +1,6 @@
 """What a store asks of the place where its files lie, on a disk or behind a URL."""
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -31,7 +32,10 @@ class MissingError(StoreError):
     """A file that must be there is not."""
 
     def __str__(self) -> str:
-        return f"{self.args[0]} is gone. `shardyard build` makes it again."
+        return (
+            f"{self.args[0]} is gone. If its release was collected by `shardyard gc`, use one that "
+            "`shardyard status` lists; else `shardyard build` makes it again."
+        )
 
 
 class Folder(ABC):
@@ -105,6 +109,11 @@ class Folder(ABC):
     @abstractmethod
     def adopt(self, draft: Path, name: str) -> None:
         """Move a finished file from a `scratch` folder to its name, durably."""
+
+    def put(self, file: Path, name: str) -> None:
+        """Copy a local file to its name, durably."""
+        with self.scratch() as scratch:
+            self.adopt(shutil.copyfile(file, scratch / "file"), name)
 
     @abstractmethod
     def remove(self, names: Iterable[str]) -> None:

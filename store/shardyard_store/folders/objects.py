@@ -71,8 +71,12 @@ class ObjectFolder(RemoteFolder):
         return self._create(name, data)
 
     def adopt(self, draft: Path, name: str) -> None:
-        self._call(lambda client: client.put_file(str(draft), self._path(name)))
+        self.put(draft, name)
         draft.unlink()
+
+    def put(self, file: Path, name: str) -> None:
+        file.stat()  # later on, a missing file would be taken for a missing bucket
+        self._call(lambda client: client.put_file(str(file), self._path(name)))
 
     def remove(self, names: Iterable[str]) -> None:
         # One by one, because s3fs passes over the failures within a bulk removal.

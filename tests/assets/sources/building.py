@@ -20,7 +20,9 @@ def write_pets(folder):
 
 def describe(project, source, splits=("train",), rejects=0, **params):
     entry = {"recipe": "images", "source": str(source), "splits": list(splits), "params": params}
-    project.write_catalog(pets=entry | {"checks": {"max_rejected": rejects, "leakage": "off"}})
+    project.write_catalog(
+        pets=entry | {"checks": {"max_rejected": rejects, "leakage": "off", "max_shrink": 1}}
+    )
 
 
 def build(project, source, *arguments, **params):

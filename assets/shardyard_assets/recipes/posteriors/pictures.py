@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
 from shardyard_assets.recipes.posteriors.samples import Origin, Unencoded
 from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.source_cache import unreadable_error
+from shardyard_store.checked_files import WrongBytesError
 from shardyard_store.errors import ChecksumError, SampleError, SourceError, UsageError
 from shardyard_store.formats.arrow import map_table
 from shardyard_store.formats.captions import decode_captions
@@ -22,13 +22,13 @@ from shardyard_store.formats.posteriors import Caption
 from shardyard_store.formats.tar_index import (
     IMAGE_SUFFIXES,
     INDEX_FILE,
-    TAR_FILE,
     TarIndex,
     explain_no_image,
 )
-from shardyard_store.hashing import hash_file
 from shardyard_store.shards import SAMPLE_TABLE
+from shardyard_store.tar_places import find_tar
 
+_ORIGIN = list(signature(Origin).parameters)
 _MEMBERS_OF_TASK = {"classification": ["cls"], "multilabel": ["npy"], "retrieval": ["txt"]}
 
 
@@ -67,40 +67,27 @@ def read_pictures(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded
 
 
 def _samples(parent: ParentShard) -> Iterator[tuple[Origin, dict[str, bytes]]]:
-    files = parent.shard.files
-    for name in (INDEX_FILE, SAMPLE_TABLE):
-        _verify(parent.folder / name, files[name].sha256)
-    index = TarIndex(map_table(parent.folder / INDEX_FILE))
-    table = map_table(parent.folder / SAMPLE_TABLE).select(["key", "source", "content_hash"])
-    with open(_verified_tar(parent), "rb") as tar:
-        for row, origin in enumerate(table.to_pylist()):
-            members = {}
-            for suffix, member in index.members(row).items():
-                offset, size = index.span(member)
-                tar.seek(offset)
-                members[suffix] = tar.read(size)
-            yield Origin(**origin), members
-
-
-def _verified_tar(parent: ParentShard) -> Path:
-    shard, source = parent.shard, Path(parent.source)
-    if TAR_FILE in shard.files:
-        return _verify(parent.folder / TAR_FILE, shard.files[TAR_FILE].sha256)
-    # The source is a folder, a tar or a pattern. Names start at the last folder in it.
-    root = next(each for each in (source, *source.parents) if each.is_dir())
-    return _verify(root / shard.details["tar"], shard.details["sha256"])
-
-
-def _verify(path: Path, digest: str) -> Path:
     try:
-        if hash_file(path) == digest:
-            return path
-    except OSError as error:
-        raise unreadable_error(path, error) from error
-    raise ChecksumError(
-        f"{path} is not what the release in `from` recorded. Put it back, or verify and build "
-        "that dataset again."
-    )
+        with (
+            parent.on_disk(INDEX_FILE) as index_file,
+            parent.on_disk(SAMPLE_TABLE) as table_file,
+            find_tar(parent.stored, parent.source, parent.shard).on_disk() as tar_file,
+            open(tar_file, "rb") as tar,
+        ):
+            index, table = TarIndex(map_table(index_file)), map_table(table_file)
+            table = table.select([name for name in _ORIGIN if name in table.schema.names])
+            for row, origin in enumerate(table.to_pylist()):
+                members = {}
+                for suffix, member in index.members(row).items():
+                    offset, size = index.span(member)
+                    tar.seek(offset)
+                    members[suffix] = tar.read(size)
+                yield Origin(**origin), members
+    except WrongBytesError as error:
+        raise ChecksumError(
+            f"{error.fault}, so it is not what the release in `from` recorded. Put it back, or "
+            "verify and build that dataset again."
+        ) from None
 
 
 def _unencoded(

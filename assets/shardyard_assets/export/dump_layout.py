@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from shardyard_store.formats.records import RECORDS_FILE, RecordFile
 from shardyard_store.manifest import Manifest
 from shardyard_store.shards import Shard
 
-Verified = Callable[[Shard, str], Path]
+Verified = Callable[[Shard, str], AbstractContextManager[Path]]
 """The path of one of a shard's files, which is still what the manifest says."""
 
 
@@ -59,9 +60,10 @@ def _posteriors(
     manifest: Manifest, split: str, verified: Verified
 ) -> Iterator[tuple[str, Posterior]]:
     for shard in manifest.splits[split].shards:
-        file = RecordFile(verified(shard, RECORDS_FILE))
-        for row, key in enumerate(file.keys()):
-            yield key, Posterior.from_record(manifest.tables["fields"], partial(file.get, row=row))
+        with verified(shard, RECORDS_FILE) as path:
+            file, fields = RecordFile(path), manifest.tables["fields"]
+            for row, key in enumerate(file.keys()):
+                yield key, Posterior.from_record(fields, partial(file.get, row=row))
 
 
 def _move_in(drafts: Path, folder: Path, earlier: set[str], config: object) -> None:

@@ -5,11 +5,11 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardyard_assets.clip_layout import drafting
+from shardyard_assets.export.job import Export
 from shardyard_store.arrays import ArrayFiles
 from shardyard_store.errors import UsageError
 from shardyard_store.grids import packed
@@ -17,13 +17,10 @@ from shardyard_store.grids.grid import Grid
 from shardyard_store.grids.released import ReleasedStates
 from shardyard_store.grids.statistics import Climatology
 
-if TYPE_CHECKING:
-    from shardyard_assets.export import Export
-
 _RELEASE = "shardyard_release"
 
 
-def export_zarr(export: "Export") -> list[str]:
+def export_zarr(export: Export) -> list[str]:
     release = export.release
     targets = {split: export.folder / f"{split}.zarr" for split in release.manifest.splits}
     for target in targets.values():

@@ -1,0 +1,151 @@
+"""Copying a release to another store. Files come first, then the manifest, then the pointers."""
+
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from shardyard_assets.progress import Progress
+from shardyard_assets.releases.contents import ReleaseFile, release_files
+from shardyard_store.arrays import ArrayFiles
+from shardyard_store.checked_files import CheckedFile
+from shardyard_store.documents import DamagedError
+from shardyard_store.errors import StoreError, UsageError
+from shardyard_store.folders import Folder
+from shardyard_store.leases import DOWNLOADS, Lease
+from shardyard_store.manifest import Rejects
+from shardyard_store.pointers import Pointers
+from shardyard_store.release import Release
+from shardyard_store.shards import Shard
+from shardyard_store.store import Store, StoredDataset
+from shardyard_store.tar_places import download_name
+
+_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class CopyReport:
+    version: str
+    sent: int
+    """Files."""
+    bytes: int
+    present: int
+    is_latest: bool
+
+
+def copy_release(release: Release, pin: str, store: Store, progress: Progress) -> CopyReport:
+    """`pin` is what followed the REF's '@'. The same REF then names the release in `store`."""
+    source, version = release.dataset, release.manifest.version
+    target = store.dataset(source.name)
+    tag = pin if source.pointers.read().tags.get(pin) == version else None
+    before = target.pointers.read()
+    if tag:
+        _tagged(before, tag, version, store)
+    rejects = source.rejects(version)
+    if rejects is None:
+        raise StoreError(f"{source.folder.where(source.rejects_file(version))} is gone.")
+    store.prepare_to_write()
+    with Lease(store.folder, source.name, DOWNLOADS) as lease:
+        sent, size, present = _send_files(release, target, progress)
+        if not lease.held_throughout():
+            _send_files(release, target, progress)
+        _add_documents(release, rejects, target)
+        if tag:
+            target.pointers.change("tag", lambda current: _tagged(current, tag, version, store))
+        if pin in ("", "latest") or before.latest is None:
+            target.pointers.move_latest(version, expected=before.latest)
+    return CopyReport(version, sent, size, present, target.pointers.read().latest == version)
+
+
+def _tagged(current: Pointers, tag: str, version: str, store: Store) -> dict[str, Any] | None:
+    if current.tags.get(tag, version) != version:
+        raise UsageError(
+            f"In {store} the tag '{tag}' names another version, {current.tags[tag]}. "
+            f"Copy the release by its version, {version}."
+        )
+    return None if tag in current.tags else {"tags": current.tags | {tag: version}}
+
+
+def _send_files(
+    release: Release, target: StoredDataset, progress: Progress
+) -> tuple[int, int, int]:
+    """The files and bytes that were sent, and the files that were there already."""
+    folder, damaged = target.folder, target.damaged()
+    files = {_name_in_target(file): file for file in release_files(release) if file.expected}
+    sizes = {each.name: each.size for each in folder.walk(f"{target.prefix}/shards")}
+    tars = [name for name, file in files.items() if file.kind != "shard"]
+    found = sizes | dict(zip(tars, folder.map(folder.size, tars), strict=True))
+    wanted = {
+        name: CheckedFile(file.folder, file.name, file.expected)
+        for name, file in files.items()
+        if file.expected and (found.get(name) != file.expected.size or file.mark in damaged)
+    }
+    total = sum(file.expected.size for file in wanted.values())
+    failed = threading.Event()
+
+    def send(name: str) -> int | Exception:
+        try:
+            if not failed.is_set():
+                _send(wanted[name], folder, name)
+        except Exception as error:
+            failed.set()
+            return error
+        return wanted[name].expected.size
+
+    # Its threads are daemons, so Ctrl-C need not wait for them.
+    with (
+        ThreadPool(_AT_ONCE) as pool,
+        progress.stage(f"copying {release.ref}", total, "bytes") as advance,
+    ):
+        errors = []
+        for outcome in pool.imap_unordered(send, wanted):
+            if isinstance(outcome, Exception):
+                errors.append(outcome)
+            elif not failed.is_set():
+                advance(outcome)
+    if errors:
+        raise errors[0]
+    arrays = ArrayFiles.of_releases(release.dataset).load(release.manifest.tables)
+    ArrayFiles.of_releases(target).save(arrays)
+    target.clear_damaged(damaged & {file.mark for file in release_files(release, find_tars=False)})
+    return len(wanted), total, len(files) - len(wanted)
+
+
+def _name_in_target(file: ReleaseFile) -> str:
+    """A tar that is only indexed goes along, or staging the release would gain nothing."""
+    return (
+        download_name(file.expected.sha256)
+        if file.kind == "source" and file.expected
+        else file.name
+    )
+
+
+def _send(file: CheckedFile, folder: Folder, name: str) -> None:
+    if (path := file.folder.local(file.name)) and not folder.local(name):
+        file.check()
+        folder.put(path, name)
+        return
+    with folder.scratch() as scratch:
+        file.copy_to(scratch / "file")
+        folder.adopt(scratch / "file", name)
+
+
+def _add_documents(release: Release, rejects: Rejects, target: StoredDataset) -> None:
+    """With the records, a build into the target reuses the shards."""
+    source, manifest = release.dataset, release.manifest
+
+    def add_record(shard: Shard) -> None:
+        with suppress(DamagedError):
+            if target.record(shard.id, shard.fingerprint):
+                return
+        with suppress(DamagedError):  # it would only have saved a build some time
+            if (record := source.record(shard.id, shard.fingerprint)) and record.shard == shard:
+                target.add_record(record)
+
+    waits = target.folder if source.folder.local("") else source.folder
+    waits.map(add_record, [shard for split in manifest.splits.values() for shard in split.shards])
+    with suppress(DamagedError):
+        if target.manifest(manifest.version) and target.rejects(manifest.version):
+            return
+    target.add_release(manifest, rejects)

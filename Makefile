@@ -1,15 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PINNED := --constraint constraints.txt
+# Imports take several times as long without bytecode, which some machines forbid Python to write.
+BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
 
 .PHONY: clip-benchmark setup demo test lint
 
 setup: .venv/installed
 
-# Bytecode is compiled here because imports take several times as long without it.
+# pip goes first, so that its own settings choose the build of torch. uv installs the rest several
+# times as fast, but reads no pip.conf, so pip takes over where uv reaches no index.
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --upgrade --constraint constraints.txt pip
-	$(BIN)/python -m pip install --quiet --compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile $(PINNED) torch uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(BYTECODE) $(PINNED) --editable '.[dev]' \
+		|| $(BIN)/python -m pip install --quiet $(PINNED) --editable '.[dev]'
 	touch $@
 
 demo: setup
@@ -27,7 +32,7 @@ lint: setup
 # The outside judge of `export` and `convert`. It pins its own torch, so it lives apart.
 clip-benchmark: .venv-clip-benchmark/installed
 
-.venv-clip-benchmark/installed: tests/clip-benchmark-requirements.txt pyproject.toml
-	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $< --editable .
+.venv-clip-benchmark/installed: tests/clip-benchmark-requirements.txt .venv/installed
+	test -x $(@D)/bin/python || $(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $< --editable .
 	touch $@

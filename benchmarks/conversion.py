@@ -79,8 +79,15 @@ def compare(
         sizes = {name: content_bytes(folders[0]) for name, folders in outputs.items()}
     harness.print_rates(title, runs)
     return [
-        Target(title, PLAIN, harness.ratio(runs[OURS], runs[PLAIN]), bound),
-        Target(f"{title}: size", PLAIN, sizes[OURS] / sizes[PLAIN], 1.05, at_most=True),
+        Target.of_rates(title, PLAIN, runs[OURS], runs[PLAIN], bound),
+        Target(
+            f"{title}: size",
+            PLAIN,
+            sizes[OURS] / sizes[PLAIN],
+            1.05,
+            True,
+            *(f"{sizes[name] / 1e6:.1f} MB" for name in (OURS, PLAIN)),
+        ),
     ]
 
 
@@ -107,9 +114,9 @@ def main() -> None:
         files = [f"{folder}/{number}.jpg" for number in range(given.files)]
         for file, jpeg in zip(files, cycle(jpegs), strict=False):
             Path(file).write_bytes(jpeg)
-        targets = compare("copying JPEG files", files, "jpg", 10, given)[:1]
-    targets += compare("lossless WebP", images, "webp", 6, given)
-    targets += compare("PNG", images * 3, "png", 3, given)
+        targets = compare("`convert`, copying JPEG files", files, "jpg", 10, given)[:1]
+    targets += compare("`convert` to lossless WebP", images, "webp", 6, given)
+    targets += compare("`convert` to PNG", images * 3, "png", 3, given)
     harness.print_targets(targets)
 
 

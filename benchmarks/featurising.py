@@ -100,8 +100,9 @@ def main() -> None:
         for name, each in runs.items()
     ]
     harness.print_table(["one scene", "CPU ms", "wall ms"], rows)
-    speed = harness.ratio(runs[OURS], runs[PLAIN])
-    harness.print_targets([harness.Target("featurising a scene", PLAIN, speed, 4)])
+    harness.print_targets(
+        [harness.Target.of_rates("featurising a scene", PLAIN, runs[OURS], runs[PLAIN], 4)]
+    )
 
 
 if __name__ == "__main__":

@@ -159,7 +159,9 @@ def main() -> None:
     heads = ["samples", "per CPU-second", "per second", "first epoch", "first epoch, cold cache"]
     harness.print_table(heads, rows)
     harness.print_targets(
-        harness.Target(name, "memory copy", harness.ratio(runs[name], runs["memory copy"]), bound)
+        harness.Target.of_rates(
+            f"`Windows`, {name}", "memory copy", runs[name], runs["memory copy"], bound
+        )
         for name, bound in (("release", 0.7), ("in place", 0.15))
     )
 

@@ -1,5 +1,6 @@
 """Measuring contenders side by side: by turns, per CPU-second of the whole process tree."""
 
+import json
 import os
 import platform
 import statistics
@@ -7,11 +8,13 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
 
 import psutil
+
+COLLECTED = "SHARDYARD_BENCH_TARGETS"
 
 Contender = Callable[[], int]
 """Does one run of the work, and returns the number of samples."""
@@ -94,10 +97,34 @@ class Target:
     measured: float
     bound: float
     at_most: bool = False
+    ours: str = ""
+    baseline: str = ""
+
+    @classmethod
+    def of_rates(
+        cls,
+        work: str,
+        against: str,
+        ours: Sequence[Run],
+        theirs: Sequence[Run],
+        bound: float,
+        *,
+        wall: bool = False,
+    ) -> "Target":
+        def rate(runs: Sequence[Run]) -> str:
+            each = (run.per_second if wall else run.per_cpu_second for run in runs)
+            return f"{figure(statistics.median(each))}{'/s' if wall else ''}"
+
+        measured = ratio(ours, theirs, wall=wall)
+        return cls(work, against, measured, bound, ours=rate(ours), baseline=rate(theirs))
 
     @property
     def met(self) -> bool:
         return self.measured <= self.bound if self.at_most else self.measured >= self.bound
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def print_machine(*libraries: str) -> None:
@@ -131,17 +158,24 @@ def print_rates(
 
 
 def print_targets(targets: Iterable[Target]) -> None:
+    """They are also added to the file that `python -m benchmarks` names, for its one table."""
+    targets = list(targets)
+    if collected := os.environ.get(COLLECTED):
+        with open(collected, "a") as file:
+            file.writelines(f"{json.dumps(asdict(each))}\n" for each in targets)
     rows = [
         [
             each.work,
             each.against,
-            f"{each.measured:.2f}",
+            each.ours,
+            each.baseline,
+            figure(each.measured),
             f"{'at most ' if each.at_most else ''}{each.bound:g}",
             "met" if each.met else "**missed**",
         ]
         for each in targets
     ]
-    print_table(["work", "against", "ratio", "target", "result"], rows)
+    print_table(["work", "against", "ours", "baseline", "ratio", "target", "result"], rows)
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, cycle, islice
 from pathlib import Path
+from statistics import median
 
 import simplejpeg
 
@@ -72,8 +73,8 @@ def first(bench: Bench) -> Iterator[Target]:
             runs[name].append(harness.measure(contenders[name]))
     title = "{:,} JPEGs of {}x{}".format(files, *bench.given.size)
     harness.print_rates(title, runs)
-    yield Target(f"build of {title}", BARE, ratio(runs[ONE], runs[BARE]), 0.6)
-    yield Target("two workers", "one, in wall time", ratio(runs[TWO], runs[ONE], wall=True), 1.8)
+    yield Target.of_rates(f"`build` of {title}", BARE, runs[ONE], runs[BARE], 0.6)
+    yield Target.of_rates("`build`, two workers", "one", runs[TWO], runs[ONE], 1.8, wall=True)
 
 
 def again(bench: Bench) -> Iterator[Target]:
@@ -85,8 +86,9 @@ def again(bench: Bench) -> Iterator[Target]:
     runs = harness.alternate(contenders, bench.given.rounds)
     harness.print_rates("build with nothing to do", runs)
     few, many = runs.values()
-    work = "nothing to do, at 10 times the files"
-    yield Target(work, "the time at 1 time", 10 * ratio(few, many, wall=True), 10, at_most=True)
+    work = "`build` with nothing to do, 10 times the files"
+    times = (f"{median(run.wall_seconds for run in each):.2f} s" for each in (many, few))
+    yield Target(work, "a tenth of them", 10 * ratio(few, many, wall=True), 10, True, *times)
 
 
 def main() -> None:

@@ -96,10 +96,10 @@ def small(bench: Bench) -> Iterator[Target]:
     contenders = {RAW: bench.ours(raw(), epochs=8), FLOAT: bench.ours(release(dtype=torch.float32))}
     contenders |= bench.contenders(jpegs, tars, release)
     runs = bench.compare(f"256x256, {_kilobytes(jpegs)}", contenders, {RAW: bench.ours(raw())})
-    yield Target("256x256, processes", STOCK, ratio(runs[PROCESSES], runs[STOCK]), 4.5)
-    yield Target("256x256, float32", STOCK, ratio(runs[FLOAT], runs[STOCK]), 2.8)
-    yield Target("256x256, raw", STOCK, ratio(runs[RAW], runs[STOCK]), 35)
-    yield from _against_tuned("256x256", runs, litdata=1.5, spdl=1.1)
+    yield Target.of_rates("`Images`, 256x256", STOCK, runs[PROCESSES], runs[STOCK], 4.5)
+    yield Target.of_rates("`Images`, 256x256, float32", STOCK, runs[FLOAT], runs[STOCK], 2.8)
+    yield Target.of_rates("`Images`, 256x256, raw", STOCK, runs[RAW], runs[STOCK], 35)
+    yield from _against_tuned("`Images`, 256x256", runs, litdata=1.5, spdl=1.1)
     print(f"\nBare decoding itself is {ratio(runs[BARE], runs[STOCK]):.2f} times stock webdataset.")
 
 
@@ -108,7 +108,7 @@ def resized(bench: Bench) -> Iterator[Target]:
     tars = bench.tars(jpegs)
     contenders = bench.contenders(jpegs, tars, bench.release("kept", tars))
     runs = bench.compare(f"500x375 to 256, {_kilobytes(jpegs)}", contenders, {})
-    yield from _against_tuned("500x375", runs, litdata=1.1, spdl=1.0)
+    yield from _against_tuned("`Images`, 500x375", runs, litdata=1.1, spdl=1.0)
 
 
 def busy(bench: Bench) -> Iterator[Target]:
@@ -135,19 +135,23 @@ def busy(bench: Bench) -> Iterator[Target]:
         contenders[f"{backend}, busy"] = spinning(bench.loader(dataset, workers=1, backend=backend))
     runs = harness.alternate(contenders, bench.rounds)
     harness.print_rates("256x256, one worker", runs)
-    measured = ratio(runs["processes, busy"], runs["processes, idle"], wall=True)
-    yield Target("main thread busy in Python", "an idle one, in wall time", measured, 0.8)
+    both = runs["processes, busy"], runs["processes, idle"]
+    yield Target.of_rates(
+        "`Images`, main thread busy in Python", "an idle one", *both, 0.8, wall=True
+    )
 
 
 def _against_tuned(
     work: str, runs: Mapping[str, list[Run]], *, litdata: float, spdl: float
 ) -> Iterator[Target]:
-    yield Target(f"{work}, processes", BARE, ratio(runs[PROCESSES], runs[BARE]), 0.85)
-    yield Target(f"{work}, threads", BARE, ratio(runs[THREADS], runs[BARE]), 0.92)
+    yield Target.of_rates(f"{work}, processes", BARE, runs[PROCESSES], runs[BARE], 0.85)
+    yield Target.of_rates(f"{work}, threads", BARE, runs[THREADS], runs[BARE], 0.92)
     if LITDATA in runs:
-        yield Target(f"{work}, processes", LITDATA, ratio(runs[PROCESSES], runs[LITDATA]), litdata)
-        best = max(ratio(runs[ours], runs[SPDL]) for ours in (PROCESSES, THREADS))
-        yield Target(f"{work}, best backend", SPDL, best, spdl)
+        yield Target.of_rates(
+            f"{work}, processes", LITDATA, runs[PROCESSES], runs[LITDATA], litdata
+        )
+        best = max(runs[PROCESSES], runs[THREADS], key=lambda ours: ratio(ours, runs[SPDL]))
+        yield Target.of_rates(f"{work}, best backend", SPDL, best, runs[SPDL], spdl)
 
 
 def _kilobytes(jpegs: Sequence[bytes]) -> str:

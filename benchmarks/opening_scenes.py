@@ -127,11 +127,15 @@ def main() -> None:
         [f"{given.shards * PER_SHARD:,} scenes", "seconds to open", "private MB"],
         [[name, f"{took:.3f}", f"{size / 1e6:,.0f}"] for name, (took, size) in figures.items()],
     )
+    seconds = (f"{harness.figure(each[0])} s" for each in (ours, theirs))
+    sizes = (f"{each[1] / 1e6:,.0f} MB" for each in (ours, theirs))
     harness.print_targets(
-        [
-            harness.Target("opening, times as fast", "unpickling", theirs[0] / ours[0], 50),
-            harness.Target("private memory, times as small", "unpickling", theirs[1] / ours[1], 20),
-        ]
+        harness.Target(
+            f"`Scenes`: {work}", "unpickling", theirs[at] / ours[at], bound, False, *both
+        )
+        for at, (work, bound, both) in enumerate(
+            [("opening, times as fast", 50, seconds), ("private memory, times as small", 20, sizes)]
+        )
     )
 
 

@@ -92,8 +92,10 @@ def compare(folder: Path, channels: int, resample: bool, rounds: int) -> harness
         runs = harness.alternate(contenders, rounds)
     title = f"C = {channels}, {'resampled' if resample else 'stored'}"
     harness.print_rates(title, runs, cold)
-    measured = harness.ratio(runs["Posteriors"], runs["torch.load"])
-    return harness.Target(f"`Posteriors`, {title}", "`torch.load`", measured, targets[resample])
+    both = runs["Posteriors"], runs["torch.load"]
+    return harness.Target.of_rates(
+        f"`Posteriors`, {title}", "`torch.load`", *both, targets[resample]
+    )
 
 
 def main() -> None:

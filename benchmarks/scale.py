@@ -88,8 +88,17 @@ def main() -> None:
     rows.append(["indexing once, s", *(f"{run.wall_seconds:,.1f}" for run in indexing.values())])
     harness.print_table(["samples", *(f"{size:,}" for size in sizes)], rows)
     harness.print_targets(
-        Target(name.partition(",")[0], "a tenth of the samples", large / small, 1.5, at_most=True)
+        Target(
+            f"{work}, {sizes[1]:,} samples",
+            "a tenth of them",
+            large / small,
+            1.5,
+            True,
+            f"{large:,.0f} {unit}",
+            f"{small:,.0f} {unit}",
+        )
         for name, (small, large) in medians.items()
+        for work, unit in [name.split(", ")]
     )
 
 

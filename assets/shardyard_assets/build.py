@@ -1,8 +1,11 @@
 """One build of one dataset, with or without Dagster around it."""
 
-from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+import weakref
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
 
 from shardyard_assets.candidate import Candidate, check_release
 from shardyard_assets.catalog import Dataset
@@ -10,8 +13,9 @@ from shardyard_assets.engines import Failure, run_tasks
 from shardyard_assets.layout import Part
 from shardyard_assets.plan import (
     Only,
+    Plan,
     PlannedShard,
-    current_record,
+    find_records,
     make_plan,
     passed_over_note,
     whole_files,
@@ -19,13 +23,19 @@ from shardyard_assets.plan import (
 from shardyard_assets.progress import Progress
 from shardyard_assets.publish import publish
 from shardyard_assets.release_checks import all_shards_present, over_budget
+from shardyard_assets.releases.contents import release_files
+from shardyard_assets.releases.in_use import lease_for, note_use
+from shardyard_assets.releases.outlook import basis_of, rolled_back_note
 from shardyard_assets.shard_task import ShardTask
 from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.source_cache import wait_until_settled
+from shardyard_store.arrays import ArrayFiles
 from shardyard_store.errors import ShardyardError, SourceError, StoreError, UsageError
-from shardyard_store.manifest import Check
+from shardyard_store.manifest import Check, Manifest
+from shardyard_store.release import Release
 from shardyard_store.shards import ShardRecord
 from shardyard_store.store import Store
+from shardyard_store.tar_places import download_name
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,8 @@ class BuildReport:
     """Whether `latest` now points at `version`."""
     changed: bool = False
     """Whether it pointed elsewhere before."""
+    rolled_back: bool = False
+    """Whether `latest` stays where it is because `version` was rolled back."""
     samples: int = 0
     built: int = 0
     reused: int = 0
@@ -55,7 +67,10 @@ class BuildReport:
 
 
 class Build:
-    """Plans when it is made. Then take all of `shards`, `check`, and `release`."""
+    """Plans when it is made. Then take all of `shards`, `check`, and `release`.
+
+    It holds a lease against `gc` until its `with` block ends.
+    """
 
     def __init__(
         self,
@@ -69,26 +84,32 @@ class Build:
         self._stored = store.dataset(dataset.name)
         self._progress = progress
         store.prepare_to_write()
-        self._access = SourceAccess(
-            self._stored,
-            progress,
-            may_fetch=may_fetch,
-            network="none" if dataset.offline else "use",
-        )
-        self._cache = self._access.cache
-        try:
-            self.plan = make_plan(dataset, self._stored, self._access, only)
-        except SourceError as error:
-            unlisted = Check(name="all_shards_present", outcome="failed", message=str(error))
-            publish(Candidate([unlisted], {}, {}, None), self._stored, None)  # for `status`
-            raise
-        self._cache.save()
-        self.selected = [
-            s for at, s in enumerate(self.plan.shards) if not only or only(at, s.part.id)
-        ]
+        with ExitStack() as stack:
+            self._lease = stack.enter_context(lease_for(dataset, self._stored))
+            self._access = SourceAccess(
+                self._stored,
+                progress,
+                may_fetch=may_fetch,
+                network="none" if dataset.offline else "use",
+            )
+            self._cache = self._access.cache
+            self._damaged = self._stored.damaged()
+            self.plan = self._plan(dataset, only)
+            self.selected = [
+                s for at, s in enumerate(self.plan.shards) if not only or only(at, s.part.id)
+            ]
+            if only:
+                self._claim_reused()
+            self._close = weakref.finalize(self, stack.pop_all().close)
         self.records = {s.part.id: s.record for s in self.plan.shards if s.record}
         self._failures: dict[str, Failure] = {}
         self._built = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
 
     def raw(self) -> Iterator[ShardResult]:
         """Download and hash the selected shards' inputs, without building anything."""
@@ -104,6 +125,8 @@ class Build:
         """Build the stale shards, yielding each selected one as soon as its fate is known."""
         wanted = self.plan.dataset.recipe.reads_source_in_place
         failed, ready = self._download([s for s in self.selected if wanted or s.record is None])
+        if wanted:
+            self._stored.folder.map(self._keep_for_readers, ready)
         yield from failed
         if stale := [shard for shard in ready if shard.record is None]:
             yield from self._build(stale)
@@ -136,14 +159,21 @@ class Build:
     def release(self, candidate: Candidate) -> BuildReport:
         """Publish `candidate` if it passed its checks."""
         version = candidate.manifest.version if candidate.manifest else None
-        is_latest = publish(candidate, self._stored, self.plan.latest)
+        if candidate.manifest and not self._lease.held_throughout():
+            self._require_files(candidate.manifest)
+        checked = candidate.checks[0].outcome == "passed"  # all shards are present
+        basis = basis_of(self.plan, self.records) if checked else {}
+        is_latest = publish(candidate, self._stored, self.plan.latest, basis)
+        rolled_back = bool(version) and version in self._stored.pointers.read().rolled_back
         warnings = [check.message for check in candidate.checks if check.outcome == "warned"]
         warnings += self.plan.warnings
         if note := passed_over_note(self.plan):
             warnings.append(note)
-        if version and not is_latest:
+        if version and rolled_back:
+            warnings.append(rolled_back_note(self._stored.name, version))
+        elif version and not is_latest:
             warnings.append(
-                f"Another build moved `latest` while this one ran, so {version} is "
+                f"Another command moved `latest` while this one ran, so {version} is "
                 "stored but is not `latest`. Build again to publish what the source holds now."
             )
         return replace(
@@ -151,6 +181,7 @@ class Build:
             version=version,
             published=is_latest,
             changed=is_latest and version != self.plan.latest,
+            rolled_back=rolled_back,
             warnings=tuple(warnings),
         )
 
@@ -158,6 +189,51 @@ class Build:
         """How the selected shards fared, with no word of a release."""
         absent = {name: failure.message for name, failure in self._failures.items()}
         return self._report(self.selected, [all_shards_present(len(self.selected), absent)])
+
+    def _plan(self, dataset: Dataset, only: Only | None) -> Plan:
+        self._access.downloads.read_again(self._damaged)
+        try:
+            plan = make_plan(dataset, self._stored, self._access, only)
+        except SourceError as error:
+            unlisted = Check(name="all_shards_present", outcome="failed", message=str(error))
+            publish(Candidate([unlisted], {}, {}, None), self._stored, None, {})  # for `status`
+            raise
+        self._cache.save()
+        if self._access.may_fetch:
+            note_use(self._stored, self._access, plan.summary)
+            # Planning has checked each of these, and written it again if need be.
+            arrays = ArrayFiles.of_releases(self._stored).files(plan.summary).values()
+            self._repaired(name.rpartition("/")[2] for name in arrays)
+        return plan
+
+    def _claim_reused(self) -> None:
+        """A later build will publish these. `gc` keeps the records that are newer than the last."""
+        records = (shard.record for shard in self.selected if shard.record)
+        old = [r for r in records if self.plan.released.get(r.shard.id) != r.shard.fingerprint]
+        self._stored.folder.map(self._stored.add_record, old)
+
+    def _keep_for_readers(self, shard: PlannedShard) -> None:
+        """The store's own copies of files that a release reads in place."""
+        folder, part = self._stored.folder, shard.part
+        source = next(each for each in self.plan.dataset.splits if each.split == part.split)
+        self._access.keep_for_readers(source, part.inputs)
+        for each in part.inputs:
+            if each.file and each.digest in self._damaged:
+                if folder.local(name := download_name(each.digest)) != Path(each.file.path):
+                    folder.put(Path(each.file.path), name)
+                self._repaired([each.digest])
+
+    def _repaired(self, marks: Iterable[str]) -> None:
+        self._stored.clear_damaged(self._damaged.intersection(marks))
+
+    def _require_files(self, manifest: Manifest) -> None:
+        files = release_files(Release(self._stored, manifest))
+        sizes = self._stored.folder.map(lambda file: file.folder.size(file.name), files)
+        if None in sizes:
+            raise StoreError(
+                f"{files[sizes.index(None)].where} is gone: the build stood still for so long that "
+                "its lease against `gc` ran out. Run the build again."
+            )
 
     def _report(self, shards: list[PlannedShard], checks: list[Check]) -> BuildReport:
         made = [self.records[s.part.id].shard for s in shards if s.part.id in self.records]
@@ -181,7 +257,7 @@ class Build:
             return [], shards
         self._access.downloads.fetch(remote)
         self._cache.save()
-        failed, ready = [], []
+        failed, here = [], []
         for shard in shards:
             try:
                 part = replace(shard.part, inputs=self._access.downloaded(shard.part.inputs))
@@ -190,10 +266,11 @@ class Build:
                 self.records.pop(shard.part.id, None)
                 failed.append(ShardResult(shard.part, failure=failure, reason=shard.reason))
                 continue
-            # A server may give a new ETag to the same bytes.
-            if record := current_record(part, shard.method, self._stored):
-                self.records[part.id] = record
-            ready.append(replace(shard, part=part, record=record))
+            here.append(replace(shard, part=part))
+        # A server may give a new ETag to the same bytes.
+        found = find_records([(s.part, s.method) for s in here], self._stored, self._damaged)
+        ready = [replace(shard, record=found[shard.part.id][0]) for shard in here]
+        self.records |= {shard.part.id: shard.record for shard in ready if shard.record}
         return failed, ready
 
     def _build(self, stale: list[PlannedShard]) -> Iterator[ShardResult]:
@@ -226,12 +303,14 @@ class Build:
                     part, reason = stale[index].part, stale[index].reason
                     if isinstance(outcome, Failure):
                         self._failures[part.id] = outcome
+                        self.records.pop(part.id, None)
                         yield ShardResult(part, failure=outcome, reason=reason)
                         continue
                     for each, digest in zip(part.inputs, outcome.digests, strict=True):
                         if each.file and digest and not each.digest:
                             self._cache.learn(each.file, digest)
                     self.records[part.id] = outcome.record
+                    self._repaired([outcome.record.shard.mark])
                     self._built += 1
                     yield ShardResult(part, outcome.record, reason=reason)
         finally:
@@ -242,10 +321,10 @@ class Build:
 def build_dataset(dataset: Dataset, progress: Progress, only: Only | None = None) -> BuildReport:
     """Plan, build and publish, with no scheduler. With `only`, nothing is published."""
     try:
-        build = Build(dataset, progress, only)
-        for _ in build.shards():
-            pass
-        return build.report_selected() if only else build.release(build.check())
+        with Build(dataset, progress, only) as build:
+            for _ in build.shards():
+                pass
+            return build.report_selected() if only else build.release(build.check())
     except UsageError:
         raise
     except ShardyardError as error:

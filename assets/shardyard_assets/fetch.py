@@ -6,6 +6,7 @@ from shardyard_assets.catalog import Dataset
 from shardyard_assets.layout import lay_out
 from shardyard_assets.progress import Progress
 from shardyard_assets.release_checks import listed
+from shardyard_assets.releases.in_use import lease_for, note_use
 from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.store import Store
@@ -23,11 +24,15 @@ def fetch_dataset(dataset: Dataset, progress: Progress) -> FetchReport:
     try:
         store = Store(dataset.store)
         store.prepare_to_write()
-        access = SourceAccess(store.dataset(dataset.name), progress, may_fetch=True)
-        parts = lay_out(dataset, access).parts
-        inputs = access.with_digests([each for part in parts for each in part.inputs])
-        access.downloads.fetch([each.remote for each in inputs if each.remote])
-        access.cache.save()
+        stored = store.dataset(dataset.name)
+        with lease_for(dataset, stored):
+            access = SourceAccess(stored, progress, may_fetch=True)
+            access.downloads.read_again(stored.damaged())
+            parts = lay_out(dataset, access).parts
+            inputs = access.with_digests([each for part in parts for each in part.inputs])
+            note_use(stored, access, None)
+            access.downloads.fetch([each.remote for each in inputs if each.remote])
+            access.cache.save()
     except (SourceError, StoreError) as error:
         return FetchReport(failed=1, error=str(error))
     sizes = access.downloads.new_sizes

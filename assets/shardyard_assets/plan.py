@@ -1,6 +1,6 @@
 """The plan: which shards are current, and why each of the others is stale."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +12,11 @@ from shardyard_assets.layout import Part, lay_out
 from shardyard_assets.recipes import code_of
 from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.summarising import summarise
+from shardyard_store.arrays import ArrayFiles
 from shardyard_store.documents import DamagedError
 from shardyard_store.shards import ShardRecord
 from shardyard_store.store import StoredDataset
+from shardyard_store.tar_places import download_name
 
 Only = Callable[[int, str], bool]
 """Picks shards by their place in the dataset, and their id."""
@@ -38,11 +40,18 @@ class Plan:
     passed_over: list[str]
     latest: str | None
     """Where `latest` pointed before the sources were listed."""
-    dropped: list[str]
-    """The shards of that release that the source no longer has."""
+    released: dict[str, str]
+    """The fingerprints of that release's shards, by id."""
     parent: str | None
     """The REF that pins the release which this one is made from."""
     warnings: list[str]
+    repairs: list[str]
+    """Arrays and downloads that current shards need, and that are missing or damaged."""
+
+    @property
+    def dropped(self) -> list[str]:
+        """The shards of the latest release that the source no longer has."""
+        return sorted(self.released.keys() - {shard.part.id for shard in self.shards})
 
     @property
     def stale(self) -> list[PlannedShard]:
@@ -73,22 +82,32 @@ def make_plan(
     access.cache.hash_all(file for inputs in compared for file in whole_files(inputs))
     access.downloads.probe([each.remote for inputs in compared for each in inputs if each.remote])
     params = recipe.params.for_fingerprint()
-    shards = []
+    wanted = []
     for part in layout.parts:
         needs = recipe.depends_on(part.inputs, summary)
         method = Method(dataset.recipe_name, recipe.revision, dataset.revision, params, code, needs)
-        part = replace(part, inputs=access.with_digests(part.inputs))
-        record, reason = None, "it is new"
-        if part.id in built:
-            record, reason = _find_record(part, method, stored, released, recipe.unit)
-            if unknown := [each.remote for each in part.inputs if each.remote and not each.digest]:
-                failure = access.downloads.failures.get(unknown[0].identity)
-                reason = str(failure or f"{unknown[0].shown} has changed, or is not downloaded")
+        wanted.append((replace(part, inputs=access.with_digests(part.inputs)), method))
+    damaged = stored.damaged()
+    known = [(part, method) for part, method in wanted if part.id in built]
+    found = find_records(known, stored, damaged, released, recipe.unit)
+    shards = []
+    for part, method in wanted:
+        record, reason = found.get(part.id, (None, "it is new"))
+        unknown = (each.remote for each in part.inputs if each.remote and not each.digest)
+        if part.id in built and (remote := next(unknown, None)):
+            failure = access.downloads.failures.get(remote.identity)
+            reason = str(failure or f"{remote.shown} has changed, or is not downloaded")
         shards.append(PlannedShard(part, method, record, reason))
-    dropped = sorted(released.keys() - {part.id for part in layout.parts})
-    parent = access.parent.ref if access.parent else None
     return Plan(
-        dataset, shards, summary, layout.passed_over, latest, dropped, parent, layout.warnings
+        dataset=dataset,
+        shards=shards,
+        summary=summary,
+        passed_over=layout.passed_over,
+        latest=latest,
+        released=released,
+        parent=access.parent.ref if access.parent else None,
+        warnings=layout.warnings,
+        repairs=_repairs(dataset, stored, shards, summary, damaged) if built else [],
     )
 
 
@@ -97,12 +116,29 @@ def whole_files(inputs: Sequence[Input]) -> Iterator[SourceFile]:
     return (each.file for each in inputs if each.file and not each.digest and not each.problem)
 
 
-def current_record(part: Part, method: Method, stored: StoredDataset) -> ShardRecord | None:
-    return _find_record(part, method, stored, {}, "")[0]
+def find_records(
+    wanted: Sequence[tuple[Part, Method]],
+    stored: StoredDataset,
+    damaged: Collection[str],
+    released: Mapping[str, str] | None = None,
+    unit: str = "",
+) -> dict[str, tuple[ShardRecord | None, str]]:
+    """By id, each shard's record if it is current, or else why it is not."""
+    looked_up = stored.folder.map(
+        lambda each: _find_record(each[0], each[1], stored, released or {}, unit), wanted
+    )
+    found = {part.id: each for (part, _), each in zip(wanted, looked_up, strict=True)}
+    shards = [record.shard for record, _ in looked_up if record]
+    for shard in shards:
+        if shard.mark in damaged:
+            found[shard.id] = None, "`verify` found it damaged"
+    for shard_id, file in stored.incomplete(shards).items():
+        found[shard_id] = None, f"its file {file} is missing from the store, or has another size"
+    return found
 
 
 def _find_record(
-    part: Part, method: Method, stored: StoredDataset, released: dict[str, str], unit: str
+    part: Part, method: Method, stored: StoredDataset, released: Mapping[str, str], unit: str
 ) -> tuple[ShardRecord | None, str]:
     made_from = method.made_from(part.inputs, [each.digest for each in part.inputs])
     try:
@@ -110,8 +146,6 @@ def _find_record(
     except DamagedError:
         return None, "its record in the store is damaged"
     if record:
-        if missing := stored.missing_files(record.shard):
-            return None, f"its file {missing[0]} is missing from the store, or has another size"
         return record, ""
     if released.get(part.id) == fingerprint(made_from):
         return None, "its record is missing from the store"
@@ -120,6 +154,26 @@ def _find_record(
             if record := stored.record(part.id, earlier):
                 return None, what_changed(record.made_from, made_from, unit)
     return None, "it is new"
+
+
+def _repairs(
+    dataset: Dataset,
+    stored: StoredDataset,
+    shards: Sequence[PlannedShard],
+    summary: Mapping[str, Any],
+    damaged: Collection[str],
+) -> list[str]:
+    current = [shard for shard in shards if shard.record]
+    arrays = ArrayFiles.of_releases(stored).files(summary).values() if current else ()
+    required, others = list(arrays), []
+    if dataset.recipe.reads_source_in_place:
+        for each in (each for shard in current for each in shard.part.inputs):
+            # Readers of a remote store go to the source for a tar that the store lacks.
+            is_required = each.remote and stored.work is stored.folder
+            (required if is_required else others).append(download_name(each.digest))
+    faulty = [name for name in required if stored.folder.size(name) is None]
+    faulty += [name for name in required + others if name.rpartition("/")[2] in damaged]
+    return [stored.folder.where(name) for name in dict.fromkeys(faulty)]
 
 
 def _released_fingerprints(stored: StoredDataset, version: str | None) -> dict[str, str]:

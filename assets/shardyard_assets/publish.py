@@ -10,7 +10,9 @@ from shardyard_store.pointers import now
 from shardyard_store.store import StoredDataset
 
 
-def publish(candidate: Candidate, stored: StoredDataset, planned_on: str | None) -> bool:
+def publish(
+    candidate: Candidate, stored: StoredDataset, planned_on: str | None, basis: dict[str, str]
+) -> bool:
     """Write the release, if it passed. Returns whether `latest` now points at it."""
     manifest = candidate.manifest
     build = LastBuild(
@@ -19,6 +21,8 @@ def publish(candidate: Candidate, stored: StoredDataset, planned_on: str | None)
         checks=candidate.checks,
         fingerprints=candidate.fingerprints,
         rejects={} if manifest else candidate.rejects,
+        basis=basis,
+        planned_on=planned_on,
     )
     if manifest is None:
         with suppress(StoreError):  # the checks already tell of a full or read-only store

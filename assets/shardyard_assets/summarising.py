@@ -72,6 +72,7 @@ def _merge_scans(
         hash_json([method, p.split, [each.key for each in p.inputs], recipe.scan_key(p.inputs)])
         for p in layout.parts
     ]
+    access.summaries.keep(identities)
     facts = {split: with_references(each) for split, each in layout.facts.items()}
 
     def merge() -> Values:

@@ -4,7 +4,7 @@ It only ever saves time: what is lost or damaged is computed again.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +25,8 @@ class SummaryCache:
         self._prefix = f"{stored.prefix}/summaries"
         self._arrays = ArrayFiles(stored.work, f"{self._prefix}/arrays")
         self._unsaved: dict[str, Values] = {}
+        self.used: set[str] = set()
+        """The names of the files that were asked for."""
 
     @property
     def in_use(self) -> bool:
@@ -33,7 +35,7 @@ class SummaryCache:
 
     def get(self, identity: object) -> Values | None:
         """`identity` is a JSON value. Arrays come back mapped, so they take no memory."""
-        name = self._name(identity)
+        self.used.add(name := self._name(identity))
         with suppress(StoreError, ValueError, TypeError):
             checksum, document = json.loads(self._stored.work.read(name) or b"")
             if checksum == hash_json(document):
@@ -55,6 +57,17 @@ class SummaryCache:
     def remembered(self, identity: object, compute: Callable[[], Values]) -> Values:
         found = self.get(identity)
         return self.put(identity, compute()) if found is None else found
+
+    def keep(self, identities: Iterable[object]) -> None:
+        """Count these as used although they are not read, so that `gc` leaves them."""
+        self.used.update(map(self._name, identities))
+
+    def arrays_of(self, name: str) -> list[str]:
+        """The files of the arrays that the summary in the file `name` refers to."""
+        with suppress(ValueError, TypeError, AttributeError):
+            _, document = json.loads(self._stored.work.read(name) or b"")
+            return list(self._arrays.files(document).values())
+        return []
 
     def _name(self, identity: object) -> str:
         return f"{self._prefix}/{hash_json(identity)[:32]}.json"

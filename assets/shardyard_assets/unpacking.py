@@ -5,6 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from shardyard_store.errors import SourceError
@@ -24,6 +25,8 @@ class Unpacked:
         self._folder = stored.work
         self._prefix = f"{stored.prefix}/unpacked"
         self._may_unpack = may_unpack
+        self.used: set[str] = set()
+        """The names of the notes that were asked for."""
 
     def folder(
         self, identity: object, fill: Callable[[Path], object], *, why: str, again: bool = False
@@ -35,6 +38,7 @@ class Unpacked:
         if `fill` returns the same JSON value as it did then.
         """
         note = f"{self._prefix}/{hash_json(identity)[:32]}.json"
+        self.used.add(note)
         name, content = self._read(note)
         if name and not (again and self._may_unpack):
             return self._path(name)
@@ -58,6 +62,12 @@ class Unpacked:
             if name != fresh:
                 shutil.rmtree(self._path(fresh), ignore_errors=True)
         return self._path(name)
+
+    def named_by(self, note: str) -> str:
+        """The name of the folder that a note stands for, whatever has become of it."""
+        with suppress(ValueError, TypeError, LookupError):
+            return str(json.loads(self._folder.read(note) or b"")[0])
+        return ""
 
     def _path(self, name: str) -> Path:
         return self._folder.path(f"{self._prefix}/{name}")

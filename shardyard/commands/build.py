@@ -41,6 +41,12 @@ def build(
     offline: Annotated[
         bool, typer.Option("--offline", help="Use what `fetch` downloaded, and no network.")
     ] = False,
+    allow_shrink: Annotated[
+        bool,
+        typer.Option(
+            "--allow-shrink", help="Publish even if a split has lost more than `max_shrink`."
+        ),
+    ] = False,
     no_dagster: Annotated[
         bool, typer.Option("--no-dagster", help="Build the same, but leave no history for the UI.")
     ] = False,
@@ -69,7 +75,8 @@ def build(
             if kind == "local" != dataset.engine.kind:
                 overrides["workers"] = workers  # a cluster's count would swamp this machine
             settings = dataset.engine.model_copy(update=overrides)
-            reports.append(run(replace(dataset, engine=settings, offline=offline)))
+            checks = dataset.checks.model_copy(update={"max_shrink": 1} if allow_shrink else {})
+            reports.append(run(replace(dataset, engine=settings, checks=checks, offline=offline)))
             _tell(reports[-1], task, quietly=as_json)
     except ShardyardError:
         if as_json:
@@ -105,6 +112,7 @@ def _tell(report: BuildReport, task: str | None, *, quietly: bool) -> None:
         complain(f"{name} was not {'built' if task else 'published'}. " + "\n".join(report.errors))
     elif not quietly:
         state = "published" if report.changed else "is current" if report.published else "stored"
+        state = "stays rolled back" if report.rolled_back else state
         what = f"{name}, task {task}" if task else f"{name}@{report.version} {state}"
         rejected = f", {report.rejected:,} rejected" if report.rejected else ""
         say(

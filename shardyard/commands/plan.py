@@ -9,8 +9,10 @@ from shardyard.terminal import complain, counted, say, say_json, terminal_progre
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.plan import Plan, passed_over_note
 from shardyard_assets.preview import preview_plan
+from shardyard_assets.releases.outlook import Outlook, outlook
 from shardyard_assets.unpacking import PendingError
 from shardyard_store.errors import SourceError, StoreError
+from shardyard_store.store import Store
 
 _SHOWN = 20
 
@@ -21,6 +23,7 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
     for dataset in load_catalog(catalog).select(names or ()):
         try:
             planned = preview_plan(dataset, terminal_progress())
+            ahead = outlook(planned, Store(dataset.store).dataset(dataset.name))
         except PendingError as pending:
             found[dataset.name] = {"shards": 1, "stale": {"pending": str(pending)}}
             if not as_json:
@@ -35,17 +38,19 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
             "shards": len(planned.shards),
             "stale": {shard.part.id: shard.reason for shard in planned.stale},
             "dropped": planned.dropped,
+            "repairs": planned.repairs,
+            "state": ahead.state,
             "passed_over": len(planned.passed_over),
         }
         if not as_json:
-            _tell(planned)
+            _tell(planned, ahead)
     if as_json:
         say_json({"datasets": found})
     if any("error" in each for each in found.values()):
         raise typer.Exit(1)
 
 
-def _tell(planned: Plan) -> None:
+def _tell(planned: Plan, ahead: Outlook) -> None:
     dataset, stale = planned.dataset, planned.stale
     shards = counted(len(planned.shards), "shard")
     say(f"{dataset.name}: {len(stale):,} of {shards} to build")
@@ -54,6 +59,10 @@ def _tell(planned: Plan) -> None:
         say(f"  {shard.part.id} ({size}): {shard.reason}")
     if stale[_SHOWN:]:
         say(f"  and {len(stale) - _SHOWN:,} more; --json lists them all")
+    for file in planned.repairs[:_SHOWN]:
+        say(f"  {file} is missing or damaged, and would be made again")
+    if not stale and not planned.repairs and ahead.state != "current":
+        say(f"  {ahead.reason}")
     if planned.dropped:
         say(f"  {counted(len(planned.dropped), 'shard')} of the latest release would be left out")
     if rejected := sum(shard.record.shard.rejected for shard in planned.shards if shard.record):

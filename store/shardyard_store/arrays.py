@@ -76,6 +76,15 @@ class ArrayFiles:
         return values
 
 
+def is_intact(folder: Folder, name: str) -> bool:
+    """Whether an array's file holds the values that its name stands for. Raises MissingError."""
+    data = b"".join(folder.chunks(name))
+    with suppress(OSError, ValueError, pa.ArrowException):
+        array = _from_table(pa.ipc.open_file(data).read_all())
+        return array is not None and name.endswith(f"/{hash_array(array)}.arrow")
+    return False
+
+
 def _to_bytes(array: NDArray[Any]) -> bytes:
     flat = np.ascontiguousarray(array).reshape(-1)
     # Arrow packs booleans into bits, which NumPy could not map.

@@ -1,13 +1,17 @@
 """The JSON documents of a store, and the format version that each one carries."""
 
 import json
-from typing import Self
+from contextlib import suppress
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from shardyard_store.errors import StoreError
+from shardyard_store.folders import Folder
 
 FORMAT = 1
+FETCHES = 3
+"""How often a file at a URL must arrive damaged before the file is blamed, and not the network."""
 
 
 class Frozen(BaseModel):
@@ -23,6 +27,30 @@ class Document(Frozen):
 
     def to_bytes(self) -> bytes:
         return json.dumps(self.model_dump(mode="json"), indent=1).encode() + b"\n"
+
+    @classmethod
+    def read(cls, folder: Folder, name: str, /, **expected: Any) -> Self | None:
+        """None if there is no such file. `expected` holds the fields that its name implies."""
+        for _ in range(1, 1 if folder.local(name) else FETCHES):
+            with suppress(DamagedError):
+                return cls._read_once(folder, name, expected)
+        return cls._read_once(folder, name, expected)
+
+    @classmethod
+    def _read_once(cls, folder: Folder, name: str, expected: dict[str, Any]) -> Self | None:
+        if (data := folder.read(name)) is None:
+            return None
+        document = cls.from_bytes(data, folder.where(name))
+        wrong = (field for field, value in expected.items() if getattr(document, field) != value)
+        if fault := document.fault() or next(
+            (f"its {f} is not that of its name" for f in wrong), ""
+        ):
+            raise DamagedError(folder.where(name), fault)
+        return document
+
+    def fault(self) -> str:
+        """How it contradicts its own checksum, if it has one."""
+        return ""
 
     @classmethod
     def from_bytes(cls, data: bytes, where: object) -> Self:
@@ -50,8 +78,8 @@ class Document(Frozen):
 class DamagedError(StoreError):
     """A document is there, but is not what Shardyard wrote."""
 
-    def __init__(self, where: object, cause: str) -> None:
-        super().__init__(where, cause)
+    def __init__(self, where: object, cause: str, cure: str = "Restore it from a backup.") -> None:
+        super().__init__(where, cause, cure)
 
     def __str__(self) -> str:
-        return f"{self.args[0]} is damaged: {self.args[1]}. Restore it from a backup."
+        return f"{self.args[0]} is damaged: {self.args[1]}. {self.args[2]}"

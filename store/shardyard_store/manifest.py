@@ -49,6 +49,10 @@ class Manifest(Document):
     created: str
     libraries: dict[str, str]
 
+    def fault(self) -> str:
+        intact = self.version == self.content_version()
+        return "" if intact else "its content does not hash to its version"
+
     def content_version(self) -> str:
         """The version that this content has on any machine, at any time."""
         shards = {
@@ -78,3 +82,7 @@ class LastBuild(Document):
     fingerprints: dict[str, str]
     """By shard id."""
     rejects: dict[str, list[Reject]]
+    basis: dict[str, str] = {}
+    """Hashes of its inputs and settings. Empty unless every shard was there to be checked."""
+    planned_on: str | None = None
+    """Where `latest` pointed."""

@@ -40,9 +40,14 @@ class Shard(Frozen):
         return sum(file.size for file in self.files.values())
 
     @property
+    def mark(self) -> str:
+        """The name of its folder, and of the mark that `verify` sets if it is damaged."""
+        return f"{self.id}.{self.checksum[:16]}"
+
+    @property
     def folder(self) -> str:
         """Named by content, so that two builds never write different bytes under one name."""
-        return f"shards/{self.id}.{self.checksum[:16]}"
+        return f"shards/{self.mark}"
 
 
 class ShardRecord(Document):
@@ -53,6 +58,11 @@ class ShardRecord(Document):
     """The parts of the fingerprint, from which a plan tells what has changed."""
     rejects: list[Reject]
     seconds: float
+
+    def fault(self) -> str:
+        shard = self.shard
+        intact = shard.checksum == shard_checksum(shard.files, shard.details)
+        return "" if intact else "its files do not hash to its checksum"
 
 
 def shard_checksum(files: dict[str, StoredFile], details: dict[str, Any]) -> str:

@@ -2,15 +2,13 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from shardyard_store.documents import DamagedError, Document
 from shardyard_store.errors import UsageError
-from shardyard_store.folders import Folder, LocalFolder, open_folder
-from shardyard_store.hashing import hash_json
-from shardyard_store.locate import cache_folder
+from shardyard_store.folders import Folder, open_folder
 from shardyard_store.manifest import LastBuild, Manifest, Rejects
 from shardyard_store.pointers import PointerLog
 from shardyard_store.shards import Shard, ShardRecord
@@ -21,17 +19,18 @@ NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 MARKER = "shardyard-store.json"
 D = TypeVar("D", bound=Document)
 
+_FEW = 64
+_LAST_BUILD = "builds/last.json"
+"""In a folder of its own, since only a listing tells the time of a file."""
+
 
 class Store:
     """Opening a store writes nothing, and refuses one of a newer format."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.folder = open_folder(location)
-        self.work = _work_folder(self.folder)
-        marker = self.folder.read(MARKER)
-        self.exists = marker is not None
-        if marker is not None:
-            Document.from_bytes(marker, self.folder.where(MARKER))
+        self.work = self.folder.work
+        self.exists = Document.read(self.folder, MARKER) is not None
 
     def __str__(self) -> str:
         return self.folder.location
@@ -44,7 +43,7 @@ class Store:
         self.folder.sweep_scratch()
 
     def dataset_names(self) -> list[str]:
-        return self.folder.names("datasets")
+        return list(filter(NAME_PATTERN.fullmatch, self.folder.names("datasets")))
 
     def dataset(self, name: str) -> "StoredDataset":
         if not NAME_PATTERN.fullmatch(name):
@@ -57,7 +56,7 @@ class StoredDataset:
 
     def __init__(self, folder: Folder, name: str) -> None:
         self.folder = folder
-        self.work = _work_folder(folder)
+        self.work = folder.work
         self.name = name
         self.prefix = f"datasets/{name}"
         self.pointers = PointerLog(folder, f"{self.prefix}/pointers")
@@ -91,23 +90,61 @@ class StoredDataset:
             if self.folder.size(self.shard_file(shard, name)) != file.size
         ]
 
+    def incomplete(self, shards: Sequence[Shard]) -> dict[str, str]:
+        """By shard id, a file that is gone or has another size. It suits very many shards."""
+        if len(shards) > _FEW and self.folder.local("") is None:
+            sizes = {each.name: each.size for each in self.folder.walk(f"{self.prefix}/shards")}
+            shards = [
+                shard
+                for shard in shards
+                if any(
+                    sizes.get(self.shard_file(shard, n)) != f.size for n, f in shard.files.items()
+                )
+            ]
+        missing = self.folder.map(self.missing_files, shards)
+        return {shard.id: names[0] for shard, names in zip(shards, missing, strict=True) if names}
+
+    def damaged(self) -> set[str]:
+        """The marks that `verify` has set: on shards' folders, arrays and downloads."""
+        return set(self.folder.names(f"{self.prefix}/damaged") if self.folder.listable else ())
+
+    def mark_damaged(self, marks: Iterable[str]) -> None:
+        self.folder.map(lambda mark: self.folder.write(f"{self.prefix}/damaged/{mark}", b""), marks)
+
+    def clear_damaged(self, marks: Iterable[str]) -> None:
+        if names := [f"{self.prefix}/damaged/{mark}" for mark in marks]:
+            self.folder.remove(names)
+
     def add_shard(self, record: ShardRecord, drafts: Mapping[str, Path]) -> None:
         """Move validated drafts into place, then write the record that makes them a shard."""
         for name, draft in drafts.items():
             self.folder.adopt(draft, self.shard_file(record.shard, name))
+        self.add_record(record)
+
+    def add_record(self, record: ShardRecord) -> None:
         self._write(record, f"records/{record.shard.id}/{record.shard.fingerprint}.json")
 
     def versions(self) -> list[str]:
+        """Those of the releases that are there. A web server shows only what pointers named."""
+        if not self.folder.listable:
+            named = sorted(self.pointers.versions())
+            sizes = self.folder.map(self.folder.size, map(self.manifest_file, named))
+            return [version for version, size in zip(named, sizes, strict=True) if size]
         names = self.folder.names(f"{self.prefix}/releases")
-        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
+        return [name[:-5] for name in names if re.fullmatch(r"[0-9a-f]+\.json", name)]
+
+    def manifest_file(self, version: str) -> str:
+        return f"{self.prefix}/releases/{version}.json"
+
+    def rejects_file(self, version: str) -> str:
+        return f"{self.prefix}/rejects/{version}.json"
 
     def manifest(self, version: str) -> Manifest | None:
-        name = f"releases/{version}.json"
-        manifest = self._read(Manifest, name)
-        if manifest and not version == manifest.version == manifest.content_version():
-            where = self.folder.where(f"{self.prefix}/{name}")
-            raise DamagedError(where, "its content does not hash to its version")
-        return manifest
+        try:
+            return Manifest.read(self.folder, self.manifest_file(version), version=version)
+        except DamagedError as error:
+            cure = "Restore it from a backup, or run `shardyard build` on the source as it was."
+            raise DamagedError(error.args[0], error.args[1], cure) from error
 
     def rejects(self, version: str) -> Rejects | None:
         return self._read(Rejects, f"rejects/{version}.json")
@@ -117,22 +154,28 @@ class StoredDataset:
         self._write(manifest, f"releases/{manifest.version}.json")
 
     def last_build(self) -> LastBuild | None:
-        return self._read(LastBuild, "last-build.json")
+        try:
+            return self._read(LastBuild, _LAST_BUILD)
+        except DamagedError as error:
+            cure = f"`shardyard build {self.name}` writes it again."
+            raise DamagedError(error.args[0], error.args[1], cure) from error
+
+    def last_build_time(self) -> float:
+        """By the store's clock, or 0 if no build has ended."""
+        return max(
+            (
+                each.modified
+                for each in self.folder.walk(f"{self.prefix}/builds")
+                if each.name.endswith(_LAST_BUILD)
+            ),
+            default=0,
+        )
 
     def set_last_build(self, build: LastBuild) -> None:
-        self._write(build, "last-build.json")
+        self._write(build, _LAST_BUILD)
 
     def _read(self, kind: type[D], name: str) -> D | None:
-        name = f"{self.prefix}/{name}"
-        data = self.folder.read(name)
-        return None if data is None else kind.from_bytes(data, self.folder.where(name))
+        return kind.read(self.folder, f"{self.prefix}/{name}")
 
     def _write(self, document: Document, name: str) -> None:
         self.folder.write(f"{self.prefix}/{name}", document.to_bytes())
-
-
-def _work_folder(folder: Folder) -> LocalFolder:
-    """Where downloads, unpacked sources and their hashes lie: the store itself, if it is local."""
-    if isinstance(folder, LocalFolder):
-        return folder
-    return LocalFolder(cache_folder() / "builds" / hash_json(folder.location)[:16])

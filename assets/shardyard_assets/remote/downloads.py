@@ -1,7 +1,7 @@
 """A store's downloads. Each is kept once, by content, whichever datasets and URLs name it."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
@@ -15,6 +15,7 @@ from shardyard_assets.source_cache import SourceCache
 from shardyard_store.documents import DamagedError, Document
 from shardyard_store.errors import SourceError
 from shardyard_store.folders import LocalFolder
+from shardyard_store.hashing import hash_file
 from shardyard_store.tar_places import download_name
 
 _THREADS = 8
@@ -42,6 +43,8 @@ class Downloads:
         self.failures: dict[str, SourceError] = {}
         """By identity."""
         self.new_sizes: list[int] = []
+        self.used: dict[str, str] = {}
+        """The files that were asked about: by identity, the checksum that the source states."""
 
     def probe(self, files: Sequence[RemoteFile]) -> None:
         """Ask the servers whether the files have changed. One with a checksum cannot have."""
@@ -56,6 +59,7 @@ class Downloads:
 
     def digest(self, file: RemoteFile) -> str:
         """The SHA-256 of what the URL holds, or nothing if only a download would tell."""
+        self.used[file.identity] = file.checksum
         if file.checksum.startswith("sha256:"):
             return file.checksum.partition(":")[2]
         note = self._note(file)
@@ -69,6 +73,12 @@ class Downloads:
         with suppress(OSError):
             return SourceFile.at(self._folder.path(download_name(digest))) if digest else None
         return None
+
+    def read_again(self, digests: Iterable[str]) -> None:
+        """Damage need not change a file's size or times, by which its hash is remembered."""
+        for file in filter(None, map(self.local, digests)):
+            with self._folder.explained("read"):
+                self._cache.learn(file, hash_file(file.path))
 
     def fetch(self, files: Sequence[RemoteFile]) -> None:
         """Download those that are not here whole. One failure stops no other download."""
@@ -131,13 +141,10 @@ class Downloads:
         self._write_note(file, _Note(stamp=stamp, sha256=sha256))
 
     def _note(self, file: RemoteFile) -> _Note | None:
-        with suppress(DamagedError):
-            if data := self._folder.read(_note_name(file)):
-                return _Note.from_bytes(data, self._folder.path(_note_name(file)))
-        return None
+        return _read_note(self._folder, file.identity)
 
     def _write_note(self, file: RemoteFile, note: _Note) -> None:
-        self._folder.write(_note_name(file), note.to_bytes())
+        self._folder.write(note_name(file.identity), note.to_bytes())
 
     def _each(
         self,
@@ -177,5 +184,18 @@ class Downloads:
             raise
 
 
-def _note_name(file: RemoteFile) -> str:
-    return f"downloads/notes/{file.identity[:2]}/{file.identity}.json"
+def note_name(identity: str) -> str:
+    return f"downloads/notes/{identity[:2]}/{identity}.json"
+
+
+def last_digest(folder: LocalFolder, identity: str, checksum: str) -> str:
+    """The SHA-256 of what a URL held when it was last downloaded, if it ever was."""
+    if checksum.startswith("sha256:"):
+        return checksum.partition(":")[2]
+    return note.sha256 if (note := _read_note(folder, identity)) else ""
+
+
+def _read_note(folder: LocalFolder, identity: str) -> _Note | None:
+    with suppress(DamagedError):
+        return _Note.read(folder, note_name(identity))
+    return None

@@ -22,7 +22,10 @@ def map_table(path: str | os.PathLike[str]) -> pa.Table:
         with pa.memory_map(os.fspath(path)) as file:
             return pa.ipc.open_file(file).read_all()
     except FileNotFoundError as error:
-        raise StoreError(f"{path} is gone. `shardyard build` makes it again.") from error
+        raise StoreError(
+            f"{path} is gone. If its release was collected by `shardyard gc`, use one that "
+            "`shardyard status` lists; else `shardyard build` makes it again."
+        ) from error
     except (OSError, pa.ArrowException) as error:
         raise StoreError(
             f"Cannot read {path}: {error}. If it is damaged, delete it and run `shardyard build`."

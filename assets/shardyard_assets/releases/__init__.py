@@ -1,0 +1,1 @@
+"""Inspecting releases, moving their pointers, and freeing what none of them needs."""

@@ -1,0 +1,54 @@
+"""Every file that a release needs, beside its manifest and its list of rejects."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardyard_store.arrays import ArrayFiles
+from shardyard_store.folders import Folder
+from shardyard_store.release import Release
+from shardyard_store.shards import Shard, StoredFile
+from shardyard_store.tar_places import download_name, find_tar, indexed_tar
+
+
+@dataclass(frozen=True)
+class ReleaseFile:
+    kind: Literal["shard", "array", "download", "source"]
+    """The last two are tars that a shard only indexes. A `source` lies outside the store."""
+    folder: Folder
+    name: str
+    expected: StoredFile | None
+    """None for an array, whose name is the hash of its values and not of the file."""
+    mark: str
+    """What `StoredDataset.damaged` holds once `verify` has found this file damaged."""
+    shard: str | None = None
+
+    @property
+    def where(self) -> str:
+        return self.folder.where(self.name)
+
+
+def release_files(release: Release, *, find_tars: bool = True) -> list[ReleaseFile]:
+    """Without `find_tars` nothing is read, and each indexed tar is given as a `download`."""
+    stored = release.dataset
+    folder = stored.folder
+    shards = [(s.source, shard) for s in release.manifest.splits.values() for shard in s.shards]
+    files = [
+        ReleaseFile("shard", folder, stored.shard_file(shard, name), file, shard.mark, shard.id)
+        for _, shard in shards
+        for name, file in shard.files.items()
+    ]
+    arrays = ArrayFiles.of_releases(stored).files(release.manifest.tables)
+    files += [
+        ReleaseFile("array", folder, name, None, name.rpartition("/")[2])
+        for name in sorted(set(arrays.values()))
+    ]
+
+    def tar(indexed: tuple[str, Shard, StoredFile]) -> ReleaseFile:
+        source, shard, file = indexed
+        if find_tars and not (place := find_tar(stored, source, shard)).in_store:
+            return ReleaseFile("source", place.folder, place.name, file, file.sha256, shard.id)
+        name = download_name(file.sha256)
+        return ReleaseFile("download", folder, name, file, file.sha256, shard.id)
+
+    indexed = [(source, shard, file) for source, shard in shards if (file := indexed_tar(shard))]
+    return files + folder.map(tar, indexed)

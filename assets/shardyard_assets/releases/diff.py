@@ -1,0 +1,143 @@
+"""How two releases differ. Only the sample tables of shards that they do not share are read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardyard_store.documents import FETCHES
+from shardyard_store.errors import StoreError
+from shardyard_store.hashing import hash_bytes
+from shardyard_store.manifest import Manifest
+from shardyard_store.release import Release
+from shardyard_store.shards import SAMPLE_TABLE, Shard
+
+_ROWS_AT_ONCE = 65536
+_NOT_COMPARED = {"key", "source", "fields"}
+"""A sample that moved to another file has not changed, and `fields` describes its whole shard."""
+
+
+@dataclass(frozen=True)
+class Keys:
+    count: int
+    keys: tuple[str, ...]
+    """Sorted. Only the first few, if a limit was given."""
+
+
+@dataclass(frozen=True)
+class SplitDiff:
+    added: Keys
+    removed: Keys
+    changed: Keys
+    """In both, with other content or another value in some column of the sample table."""
+    unchanged: int
+    shards: int
+    """In the newer release."""
+    shared_shards: int
+    """Those that are the same in both, byte for byte."""
+
+
+@dataclass(frozen=True)
+class ReleaseDiff:
+    old: str
+    new: str
+    settings: dict[str, tuple[Any, Any]]
+    """`recipe`, `revision`, `params.NAME` and so on: before and after. None is the default."""
+    tables: tuple[str, ...]
+    """The release-wide tables that differ."""
+    splits: dict[str, SplitDiff]
+    same: bool
+    """Whether both have one version."""
+
+
+def diff_releases(old: Release, new: Release, *, limit: int | None = None) -> ReleaseDiff:
+    """`limit` caps each list of keys, but no count."""
+    before, after = old.manifest, new.manifest
+    splits = dict.fromkeys([*after.splits, *before.splits])
+    return ReleaseDiff(
+        old=old.ref,
+        new=new.ref,
+        settings=changed_values(_settings(before), _settings(after)),
+        tables=tuple(changed_values(before.tables, after.tables)),
+        splits={name: _diff_split(old, new, name, limit) for name in splits},
+        same=before.version == after.version,
+    )
+
+
+def changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    pairs = {name: (old.get(name), new.get(name)) for name in sorted({*old, *new})}
+    return {name: pair for name, pair in pairs.items() if not _equal(*pair)}
+
+
+def _settings(manifest: Manifest) -> dict[str, Any]:
+    params = {f"params.{name}": value for name, value in manifest.params.items()}
+    return manifest.model_dump(include={"recipe", "recipe_revision", "revision"}) | params
+
+
+def _diff_split(old: Release, new: Release, split: str, limit: int | None) -> SplitDiff:
+    before, after = (
+        each.manifest.splits[split].shards if split in each.manifest.splits else []
+        for each in (old, new)
+    )
+    shared = {shard.checksum for shard in before} & {shard.checksum for shard in after}
+    was = _samples(old, [shard for shard in before if shard.checksum not in shared])
+    now = _samples(new, [shard for shard in after if shard.checksum not in shared])
+    old_keys, new_keys = (table["key"].combine_chunks() for table in (was, now))
+    places = pc.index_in(new_keys, value_set=old_keys)
+    in_both = pc.is_valid(places)
+    differs = _rows_differ(was.take(places.drop_null()), now.filter(in_both))
+    added = _keys(new_keys.filter(pc.invert(in_both)), limit)
+    removed = _keys(old_keys.filter(pc.invert(pc.is_in(old_keys, value_set=new_keys))), limit)
+    changed = _keys(new_keys.filter(in_both).filter(pa.array(differs)), limit)
+    unchanged = sum(shard.samples for shard in after) - added.count - changed.count
+    kept = sum(shard.checksum in shared for shard in after)
+    return SplitDiff(added, removed, changed, unchanged, len(after), kept)
+
+
+def _samples(release: Release, shards: Sequence[Shard]) -> pa.Table:
+    stored = release.dataset
+
+    def read(shard: Shard) -> pa.Table:
+        name = stored.shard_file(shard, SAMPLE_TABLE)
+        for _ in range(FETCHES):
+            data = stored.folder.read(name)
+            if data and hash_bytes(data) == shard.files[SAMPLE_TABLE].sha256:
+                break
+        else:
+            raise StoreError(
+                f"{stored.folder.where(name)} is {'gone' if data is None else 'damaged'}. "
+                f"`shardyard verify {release.ref}` tells what can be done."
+            )
+        table = pa.ipc.open_file(data).read_all()
+        # A plain string array ends at 2 GB, which is 33 million hashes.
+        wide = [
+            f.with_type(pa.large_string()) if f.type == pa.string() else f for f in table.schema
+        ]
+        return table.cast(pa.schema(wide))
+
+    empty = pa.table({"key": pa.array([], pa.large_string())})
+    tables = stored.folder.map(read, [shard for shard in shards if shard.samples])
+    return pa.concat_tables([empty, *tables], promote_options="default")
+
+
+def _rows_differ(was: pa.Table, now: pa.Table) -> NDArray[np.bool_]:
+    differs = np.zeros(now.num_rows, bool)
+    for name in {*was.column_names} & {*now.column_names} - _NOT_COMPARED:
+        for start in range(0, now.num_rows, _ROWS_AT_ONCE):
+            old, new = (table[name].slice(start, _ROWS_AT_ONCE) for table in (was, now))
+            if not old.equals(new):
+                pairs = zip(old.to_pylist(), new.to_pylist(), strict=True)
+                differs[start : start + len(new)] |= [not _equal(*pair) for pair in pairs]
+    return differs
+
+
+def _equal(first: object, second: object) -> bool:
+    return first == second or repr(first) == repr(second)  # NaN does not equal itself
+
+
+def _keys(keys: pa.Array, limit: int | None) -> Keys:
+    return Keys(len(keys), tuple(keys.take(pc.sort_indices(keys)[:limit]).to_pylist()))

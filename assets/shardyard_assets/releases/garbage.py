@@ -1,0 +1,196 @@
+"""Finding the files that nothing needs. Only names that Shardyard itself gives are considered."""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from shardyard_assets.releases.contents import release_files
+from shardyard_assets.releases.in_use import InUse, downloads_in_use, read_use
+from shardyard_assets.releases.retention import Policy, kept_releases
+from shardyard_assets.remote.downloads import last_digest
+from shardyard_assets.summary_cache import SummaryCache
+from shardyard_assets.unpacking import Unpacked
+from shardyard_store.documents import DamagedError
+from shardyard_store.folders import Entry, Folder
+from shardyard_store.processes import has_ended
+from shardyard_store.release import Release
+from shardyard_store.shards import ShardRecord
+from shardyard_store.store import NAME_PATTERN, Store, StoredDataset
+
+_SHARD = r"[\w-]+\.[0-9a-f]{16}"
+_HASH = r"[0-9a-f]{64}"
+_PROCESS = r"[^./]+-\d+\.\d+"
+_OWNED = rf"{_PROCESS}\.[0-9a-f]{{12}}"
+_DAY = 86400
+
+
+@dataclass(frozen=True)
+class Heap:
+    """Files that may be removed in any order, once the heaps before this one are gone."""
+
+    kind: str
+    folder: Folder
+    files: list[Entry]
+    trees: Collection[str] = ()
+    """Local folders to remove after the files, as they may hold empty folders."""
+
+
+def dataset_garbage(
+    stored: StoredDataset, kept: Collection[str], policy: Policy, now: float
+) -> list[Heap]:
+    """What names a file goes before the file, so a kill leaves nothing that only seems whole."""
+    folder, prefix = stored.folder, stored.prefix
+    marks: set[str] = set()
+    released: set[tuple[str, str]] = set()
+    for release in kept_releases(stored, kept):
+        marks |= {file.mark for file in release_files(release, find_tars=False)}
+        released |= _fingerprints(release)
+    use, use_noted = read_use(stored)
+    marks |= {name.rpartition("/")[2] for name in (use or InUse()).arrays}
+
+    def unwanted(part: str, pattern: str, wanted: Collection[str]) -> list[Entry]:
+        return [e for name, e in _found(folder, f"{prefix}/{part}", pattern) if name not in wanted]
+
+    def aged(entries: list[Entry]) -> list[Entry]:
+        return [entry for entry in entries if not policy.spares(entry.modified, now)]
+
+    records, unpublished = _sort_records(stored, released, lambda e: policy.spares(e.modified, now))
+    marks |= unpublished
+    arrays = aged(unwanted("arrays", rf"({_HASH}\.arrow)", marks))
+    return [
+        Heap("releases", folder, unwanted("releases", r"([0-9a-f]{12})\.json", kept)),
+        Heap("releases", folder, unwanted("rejects", r"([0-9a-f]{12})\.json", kept)),
+        Heap("shards", folder, records),
+        Heap("shards", folder, aged(unwanted("shards", rf"({_SHARD})/.+", marks))),
+        Heap("arrays", folder, arrays),
+        Heap(
+            "shards", folder, aged(unwanted("damaged", rf"({_SHARD}|{_HASH}(?:\.arrow)?)", marks))
+        ),
+        *_work_garbage(stored, use, use_noted, policy, now),
+    ]
+
+
+def _fingerprints(release: Release) -> set[tuple[str, str]]:
+    splits = release.manifest.splits.values()
+    return {(shard.id, shard.fingerprint) for split in splits for shard in split.shards}
+
+
+def _sort_records(
+    stored: StoredDataset, released: set[tuple[str, str]], is_spared: Callable[[Entry], bool]
+) -> tuple[list[Entry], set[str]]:
+    """The records to remove, and the marks of the shards that the others stand for."""
+    build = stored.last_build()
+    wanted = released | set(build.fingerprints.items() if build else ())
+    # Newer records come from tasks, or from a build that was killed. A build that could not even
+    # list its source says nothing about which shards are still wanted.
+    since = stored.last_build_time() if build and build.fingerprints else 0
+    unwanted, others = [], []
+    for name, entry in _found(
+        stored.folder, f"{stored.prefix}/records", r"([\w-]+/[0-9a-f]{32})\.json"
+    ):
+        shard_id, _, fingerprint = name.partition("/")
+        if (shard_id, fingerprint) in wanted or entry.modified >= since or is_spared(entry):
+            others.append(entry.name)
+        else:
+            unwanted.append(entry)
+
+    def mark(name: str) -> str:
+        with suppress(DamagedError):
+            if record := ShardRecord.read(stored.folder, name):
+                return record.shard.mark
+        return ""
+
+    return unwanted, set(stored.folder.map(mark, others))
+
+
+def _work_garbage(
+    stored: StoredDataset, use: InUse | None, noted: float, policy: Policy, now: float
+) -> list[Heap]:
+    work, prefix = stored.work, stored.prefix
+    used = {*use.unpacked, *use.summaries} if use else set()
+
+    def sort(part: str) -> tuple[list[Entry], list[str]]:
+        notes = [entry for _, entry in _found(work, f"{prefix}/{part}", r"([0-9a-f]{32})\.json")]
+        keep = {
+            each.name
+            for each in notes
+            if each.name in used or each.modified >= noted or policy.spares(each.modified, now)
+        }
+        return [each for each in notes if each.name not in keep], sorted(keep)
+
+    summaries, kept = sort("summaries")
+    cache = SummaryCache(stored, may_create=False)
+    needed = {array for name in kept for array in cache.arrays_of(name)}
+    found = _found(work, f"{prefix}/summaries/arrays", rf"({_HASH})\.arrow")
+    arrays = [entry for _, entry in found if entry.name not in needed]
+
+    notes, kept = sort("unpacked")
+    named = set(map(Unpacked(stored, may_unpack=False).named_by, kept))
+    found = _found(work, f"{prefix}/unpacked", rf"({_OWNED})(?:\.done|/.+)")
+    files = [entry for name, entry in found if name not in named]
+    trees = [
+        f"{prefix}/unpacked/{name}"
+        for name in work.names(f"{prefix}/unpacked")
+        if re.fullmatch(_OWNED, name) and name not in named
+    ]
+    return [
+        Heap("summaries", work, summaries + arrays),
+        Heap("unpacked", work, notes),
+        Heap("unpacked", work, files, trees),
+    ]
+
+
+def download_garbage(
+    store: Store, collected: Collection[str], policy: Policy, now: float
+) -> list[Heap]:
+    """`collected` holds the REFs of releases that count as gone, though a dry run leaves them."""
+    folders = [store.folder] if store.work is store.folder else [store.folder, store.work]
+    stock = [(f, list(_found(f, "downloads/files", rf"[0-9a-f]{{2}}/({_HASH})"))) for f in folders]
+    notes = list(_found(store.work, "downloads/notes", r"[0-9a-f]{2}/([0-9a-f]+)\.json"))
+    pattern = rf"([0-9a-f]+)\.\w+\.(?:left|{_PROCESS}\.[0-9a-f]{{8}})"
+    partial = list(_found(store.work, "downloads/partial", pattern))
+    if not notes and not partial and not any(files for _, files in stock):
+        return []
+    identities: dict[str, str] = {}
+    digests: set[str] = set()
+    names = {*store.dataset_names(), *filter(NAME_PATTERN.fullmatch, store.work.names("datasets"))}
+    for stored in map(store.dataset, names):
+        identities |= downloads_in_use(stored)
+        for version in stored.versions():
+            if f"{stored.name}@{version}" not in collected and (found := stored.manifest(version)):
+                files = release_files(Release(stored, found), find_tars=False)
+                digests |= {file.mark for file in files if file.kind == "download"}
+    digests |= {last_digest(store.work, *each) for each in identities.items()}
+
+    def unwanted(found: list[tuple[str, Entry]], wanted: Collection[str]) -> list[Entry]:
+        return [e for name, e in found if name not in wanted and not policy.spares(e.modified, now)]
+
+    return [
+        Heap("downloads", store.work, unwanted(notes + partial, identities)),
+        *(Heap("downloads", folder, unwanted(files, digests)) for folder, files in stock),
+    ]
+
+
+def scratch_garbage(store: Store, policy: Policy, now: float, *, idle: bool) -> Heap:
+    """Of another machine's process nothing is known, so its drafts must also be a day old."""
+    work, files, trees = store.work, [], []
+    for name in work.names("scratch"):
+        if not re.fullmatch(_OWNED, name):
+            continue
+        found = list(work.walk(tree := f"scratch/{name}"))
+        with work.explained("read"), suppress(FileNotFoundError):
+            newest = max([work.path(tree).stat().st_mtime, *(entry.modified for entry in found)])
+            abandoned = idle and now - newest > max(policy.grace, _DAY)
+            if abandoned or has_ended(name.rpartition(".")[0]):
+                files += found
+                trees.append(tree)
+    return Heap("scratch", work, files, trees)
+
+
+def _found(folder: Folder, under: str, pattern: str) -> Iterator[tuple[str, Entry]]:
+    """The files whose names below `under` fit, each after what the pattern's group caught."""
+    fits = re.compile(pattern, re.ASCII | re.DOTALL).fullmatch
+    for entry in folder.walk(under):
+        if match := fits(entry.name, len(under) + 1):
+            yield match[1], entry

@@ -1,0 +1,83 @@
+"""What a dataset's source needed when it was last listed, so that `gc` need touch no source."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.catalog import Dataset
+from shardyard_assets.remote import url_list
+from shardyard_assets.source_access import SourceAccess
+from shardyard_store.arrays import ArrayFiles
+from shardyard_store.documents import DamagedError, Document
+from shardyard_store.folders import Entry
+from shardyard_store.leases import DOWNLOADS, Lease
+from shardyard_store.store import StoredDataset
+
+
+class InUse(Document):
+    downloads: dict[str, str] = {}
+    """By identity, the checksum that the source states."""
+    unpacked: list[str] = []
+    summaries: list[str] = []
+    arrays: list[str] = []
+
+
+def lease_for(dataset: Dataset, stored: StoredDataset) -> Lease:
+    """It covers what a build's workers use too, wherever they run."""
+    scopes = [dataset.name, *filter(None, [dataset.parent])]
+    sources = (split.source for split in dataset.splits)
+    if any("://" in each or Path(each).suffix.lower() in url_list.SUFFIXES for each in sources):
+        scopes.append(DOWNLOADS)
+    return Lease(stored.folder, *scopes)
+
+
+def note_use(
+    stored: StoredDataset, access: SourceAccess, summary: Mapping[str, Any] | None
+) -> None:
+    """After a listing. Without a `summary`, what the last one took stays in use."""
+    earlier, _ = read_use(stored)
+    before = earlier or InUse()
+    summaries, arrays = access.summaries.used | set(before.summaries), before.arrays
+    if summary is not None:
+        summaries = access.summaries.used
+        arrays = sorted(ArrayFiles.of_releases(stored).files(summary).values())
+    use = InUse(
+        downloads=access.downloads.used,
+        unpacked=sorted(access.unpacked.used),
+        summaries=sorted(summaries),
+        arrays=arrays,
+    )
+    if use != earlier:
+        stored.work.write(_name(stored), use.to_bytes())
+
+
+def read_use(stored: StoredDataset) -> tuple[InUse | None, float]:
+    """Also when it was written. Whatever is newer may be what an unfinished build left."""
+    with suppress(DamagedError, FileNotFoundError):
+        modified = stored.work.path(_name(stored)).stat().st_mtime
+        if use := InUse.read(stored.work, _name(stored)):
+            return use, modified
+    return None, 0
+
+
+def downloads_in_use(stored: StoredDataset) -> dict[str, str]:
+    """A listing is saved before its files are fetched, so a killed fetch loses none of them."""
+    use, since = read_use(stored)
+    found = dict(use.downloads) if use else {}
+    for entry in stored.work.walk(f"{stored.prefix}/sources/listings"):
+        if entry.modified >= since:
+            found |= _listed(stored, entry)
+    return found
+
+
+def _listed(stored: StoredDataset, entry: Entry) -> dict[str, str]:
+    with suppress(ValueError, TypeError, LookupError):
+        rows = json.loads(stored.work.read(entry.name) or b"")["files"]
+        return {identity: checksum for _, _, identity, checksum, _ in rows}
+    return {}
+
+
+def _name(stored: StoredDataset) -> str:
+    return f"{stored.prefix}/sources/in-use.json"

@@ -1,0 +1,93 @@
+"""What a build would come to, told from its plan and from how the last build ended."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from shardyard_assets.plan import Plan
+from shardyard_assets.recipes import code_of
+from shardyard_assets.releases.diff import changed_values
+from shardyard_assets.user_checks import code_of_checks
+from shardyard_store.documents import DamagedError
+from shardyard_store.hashing import hash_json
+from shardyard_store.manifest import LastBuild
+from shardyard_store.shards import ShardRecord
+from shardyard_store.store import StoredDataset
+
+
+@dataclass(frozen=True)
+class Outlook:
+    state: Literal["stale", "changed", "unpublished", "current", "rolled_back", "failed"]
+    reason: str
+    """A sentence."""
+
+    @property
+    def needs_build(self) -> bool:
+        return self.state in ("stale", "changed", "unpublished")
+
+
+def basis_of(plan: Plan, records: Mapping[str, ShardRecord]) -> dict[str, str]:
+    """Hashes of all that decides a release and its checks, once every shard has a record."""
+    dataset = plan.dataset
+    shards = (records[planned.part.id].shard for planned in plan.shards)
+    parts = {
+        "set of shards": [[shard.id, shard.fingerprint, shard.checksum] for shard in shards],
+        "params": dataset.recipe.params.for_version(),
+        "code": code_of(dataset.recipe_name, dataset.recipe),
+        "summary of the source": plan.summary,
+        "location of the source": [[s.split, plan.parent or s.location] for s in dataset.splits],
+        "settings of the checks": dataset.checks.model_dump(mode="json"),
+        "code of the checks": code_of_checks(dataset.checks.custom, dataset.recipe.base),
+    }
+    return {name: hash_json(value)[:16] for name, value in parts.items()}
+
+
+def outlook(plan: Plan, stored: StoredDataset) -> Outlook:
+    """It reads a few small files and one manifest, and writes nothing."""
+    if stale := plan.stale:
+        share = f"{len(stale):,} of {len(plan.shards):,} shards"
+        return Outlook("stale", f"{share} must be built; {stale[0].part.id}: {stale[0].reason}.")
+    if plan.repairs:
+        return Outlook("stale", f"{plan.repairs[0]} is missing or damaged.")
+    last = None
+    with suppress(DamagedError):  # the next build replaces it
+        last = stored.last_build()
+    if last is None or not last.basis:
+        return Outlook("unpublished", "Every shard is built, but their release is not checked.")
+    basis = basis_of(plan, {s.part.id: s.record for s in plan.shards if s.record})
+    if changed := changed_values(last.basis, basis):
+        return Outlook("changed", f"Changed since the last build: the {', the '.join(changed)}.")
+    if last.version is None:
+        return _after_failure(plan, last)
+    return _after_success(stored, last.version)
+
+
+def _after_failure(plan: Plan, last: LastBuild) -> Outlook:
+    if last.planned_on != plan.latest:  # checks may compare a release with `latest`
+        return Outlook("changed", "`latest` has moved since the last build failed its checks.")
+    failed = ", ".join(check.name for check in last.checks if check.outcome == "failed")
+    return Outlook(
+        "failed",
+        f"The last build of these very inputs and settings failed {failed}. "
+        f"`shardyard status {plan.dataset.name}` says why.",
+    )
+
+
+def _after_success(stored: StoredDataset, version: str) -> Outlook:
+    pointers = stored.pointers.read()
+    if version in pointers.rolled_back:
+        return Outlook("rolled_back", rolled_back_note(stored.name, version))
+    if version != pointers.latest:
+        return Outlook("unpublished", f"The source makes {version}, which is not `latest`.")
+    with suppress(DamagedError):
+        if stored.manifest(version) and stored.rejects(version):
+            return Outlook("current", f"{stored.name}@{version} is current.")
+    return Outlook("stale", f"The manifest or the rejects of {version} must be written again.")
+
+
+def rolled_back_note(name: str, version: str) -> str:
+    return (
+        f"The source still makes {version}, which was rolled back, so `latest` stays where it is. "
+        f"To publish it after all, run `shardyard tag {name}@{version} latest`."
+    )

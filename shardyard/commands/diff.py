@@ -1,0 +1,50 @@
+"""`shardyard diff`"""
+
+import json
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from shardyard.commands.options import AsJson, CatalogFile, release_of
+from shardyard.terminal import counted, say, say_json
+from shardyard_assets.releases.diff import ReleaseDiff, diff_releases
+
+_SHOWN = 10
+
+
+def diff(
+    old: Annotated[str, typer.Argument(metavar="REF", help="The earlier release.")],
+    new: Annotated[str, typer.Argument(metavar="REF", help="The later release.")],
+    catalog: CatalogFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how two releases differ: parameters, and samples added, removed and changed."""
+    releases = release_of(old, catalog), release_of(new, catalog)
+    found = diff_releases(*releases, limit=None if as_json else _SHOWN)
+    if as_json:
+        say_json(asdict(found))
+    elif found.same:
+        say(f"{found.old} and {found.new} are the same.")
+    else:
+        _tell(found)
+
+
+def _tell(found: ReleaseDiff) -> None:
+    say(f"{found.old} -> {found.new}")
+    for name, values in found.settings.items():
+        before, after = ("its default" if each is None else json.dumps(each) for each in values)
+        say(f"  {name}: {before} -> {after}")
+    if found.tables:
+        say(f"  tables that differ: {', '.join(found.tables)}")
+    for name, split in found.splits.items():
+        say(
+            f"  {name}: {split.added.count:,} added, {split.removed.count:,} removed, "
+            f"{split.changed.count:,} changed, {split.unchanged:,} unchanged; "
+            f"{split.shards - split.shared_shards:,} of {counted(split.shards, 'shard')} new"
+        )
+        for sign, keys in (("+", split.added), ("-", split.removed), ("~", split.changed)):
+            for key in keys.keys:
+                say(f"    {sign} {key}")
+            if more := keys.count - len(keys.keys):
+                say(f"    {sign} and {more:,} more; --json lists them all")

@@ -1,0 +1,36 @@
+"""`shardyard rollback`"""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from shardyard.commands.options import AsJson, CatalogFile
+from shardyard.terminal import say, say_json, terminal_progress
+from shardyard_assets.catalog import load_catalog
+from shardyard_assets.releases.moves import rolling_back
+from shardyard_store.release import open_dataset
+
+
+def rollback(
+    ref: Annotated[
+        str,
+        typer.Argument(metavar="NAME", help="Or NAME@VERSION or NAME@TAG, to go back that far."),
+    ],
+    catalog: CatalogFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Move `latest` back one release. No build publishes the version that it leaves again."""
+    name, at, pin = ref.partition("@")
+    stored = open_dataset(name, load_catalog(catalog).store if catalog else None)
+    with rolling_back(stored, pin if at else None, terminal_progress()) as move:
+        if as_json:
+            say_json({"datasets": {name: asdict(move)}})
+            sys.stdout.flush()  # the rollback counts as reported when this block ends
+        elif move.previous is None:
+            say(f"{name}@latest already is {move.version}")
+        else:
+            when = "" if move.changed else ", by a command that did not finish"
+            say(f"{name}@latest is now {move.version}; {move.previous} was rolled back{when}.")
+            say(f"To undo this, run `shardyard tag {name}@{move.previous} latest`.")

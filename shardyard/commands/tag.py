@@ -1,0 +1,40 @@
+"""`shardyard tag`"""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from shardyard.commands.options import AsJson, CatalogFile, Ref
+from shardyard.terminal import say, say_json, terminal_progress
+from shardyard_assets.catalog import load_catalog
+from shardyard_assets.releases.moves import remove_tag, tag_release
+from shardyard_store.release import open_dataset
+
+
+def tag(
+    ref: Ref,
+    tag: Annotated[str, typer.Argument(metavar="TAG", help="A new tag, or `latest`.")],
+    remove: Annotated[bool, typer.Option("--remove", help="Take the tag away.")] = False,
+    catalog: CatalogFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a release a name, which also keeps it from `gc`. The tag `latest` publishes it."""
+    name, at, pin = ref.partition("@")
+    stored = open_dataset(name, load_catalog(catalog).store if catalog else None)
+    if remove:
+        move = remove_tag(stored, pin if at else None, tag)
+    else:
+        move = tag_release(stored, pin if at else "latest", tag, terminal_progress())
+    if as_json:
+        say_json({"datasets": {name: {"tag": tag, **asdict(move)}}})
+    elif remove:
+        verb = "is" if move.changed else "was already"
+        say(f"The tag {tag} {verb} taken off {name}@{move.version}")
+    elif not move.changed:
+        say(f"{name}@{tag} already is {move.version}")
+    elif move.previous:
+        say(f"{name}@latest is now {move.version}, in place of {move.previous}.")
+        say("The next build publishes what the source makes. Only a `rollback` holds against it.")
+    else:
+        say(f"{name}@{tag} is now {move.version}")

@@ -1,0 +1,27 @@
+"""`shardyard verify`"""
+
+from dataclasses import asdict
+
+import typer
+from rich.filesize import decimal
+
+from shardyard.commands.options import AsJson, CatalogFile, Ref, release_of
+from shardyard.terminal import complain, counted, say, say_json, terminal_progress
+from shardyard_assets.releases.verify import verify_release
+
+
+def verify(ref: Ref, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
+    """Read every byte of a release against its checksum. The next build repairs what is damaged."""
+    report = verify_release(release_of(ref, catalog), terminal_progress())
+    if as_json:
+        problems = [asdict(problem) for problem in report.problems]
+        facts = {"version": report.version, "ok": report.ok, "files": report.files}
+        facts |= {"bytes": report.bytes}
+        say_json({"datasets": {report.dataset: {**facts, "problems": problems}}})
+    if not report.ok:
+        lines = [f"  {problem}" for problem in report.problems]
+        complain("\n".join([report.heading, *lines, report.cure]))
+        raise typer.Exit(1)
+    if not as_json:
+        read = f"{counted(report.files, 'file')}, {decimal(report.bytes)}"
+        say(f"{report.dataset}@{report.version} is intact: {read}")

@@ -23,8 +23,8 @@ from shardyard_loaders.ranks import (
     find_ranks,
     warn_if_one_of_several_tasks,
 )
+from shardyard_loaders.read_ahead import Plan
 from shardyard_loaders.schedule import Schedule
-from shardyard_loaders.shares import shares
 from shardyard_loaders.state import SavedState, describe
 from shardyard_loaders.workers.processes import can_have_processes
 from shardyard_store.errors import UsageError
@@ -236,8 +236,8 @@ class Loader:
     def _start_deliveries(self) -> Generator[Delivery, None, None]:
         if self._pipeline is None or self._pipeline.owner != os.getpid():
             self._pipeline = Pipeline(self._reader, self.backend, self.workers, self._device)
-        planned = shares(self._schedule, self._progress.place, *self._ranks)
-        self._deliveries = self._pipeline.run(planned)
+        plan = Plan(self._schedule, self._progress.place, *self._ranks)
+        self._deliveries = self._pipeline.run(plan)
         return self._deliveries
 
     def _abandon_deliveries(self) -> None:

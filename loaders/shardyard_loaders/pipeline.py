@@ -3,10 +3,9 @@
 import os
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -14,6 +13,9 @@ import torch
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Backend, Batch, Dataset, Request
 from shardyard_loaders.device import Moved, Mover
+from shardyard_loaders.read_ahead import Plan, ReadAhead
+from shardyard_loaders.remote.files import at_hand
+from shardyard_loaders.remote.parcels import Parcel
 from shardyard_loaders.schedule import Place
 from shardyard_loaders.shares import Share
 from shardyard_loaders.workers.base import Inline, Ticket, Workers
@@ -41,10 +43,14 @@ class Reader:
     shuffled: bool
     skip: bool
 
-    def __call__(self, share: Share, buffers: Buffers) -> tuple[Batch, list[str]]:
+    def __call__(
+        self, task: tuple[Share, Parcel | None], buffers: Buffers
+    ) -> tuple[Batch, list[str]]:
+        share, parcel = task
         dataset = self.datasets[share.source]
         request = Request(share.indices, share.seeds, len(dataset), self.shuffled, self.skip)
-        batch = dataset.read(request, buffers)
+        with at_hand(parcel):
+            batch = dataset.read(request, buffers)
         if share.empty:
             batch = {name: values[:0] for name, values in batch.items()}
         if name := self.names[share.source]:
@@ -78,15 +84,24 @@ class Pipeline:
                 "so its dataset is read in the training thread. Use backend='processes' for speed.",
                 stacklevel=2,
             )
+        self._ahead: ReadAhead | None = None
+        if any(each.remote for each in reader.datasets):
+            self._ahead = ReadAhead(reader.datasets, apart=isinstance(self._workers, Processes))
         self._mover = Mover(device) if device else None
 
-    def run(self, shares: Iterator[tuple[Share, Place]]) -> Generator[Delivery, None, None]:
+    def run(self, plan: Plan) -> Generator[Delivery, None, None]:
         pending: deque[tuple[Ticket, Place]] = deque()
+        arrivals = self._ahead.run(plan) if self._ahead else _AtOnce(plan)
 
-        def fill() -> None:
-            for share, after in islice(shares, max(1, self._depth) - len(pending)):
+        def fill(*, wait: bool = False) -> bool:
+            """Give the workers what has been fetched, and say whether they have any work."""
+            while len(pending) < max(1, self._depth):
+                if (arrival := arrivals.take(wait=wait and not pending)) is None:
+                    break
+                share, parcel, after = arrival
                 workers = self._inline if share.source in self._read_inline else self._workers
-                pending.append((workers.submit(share), after))
+                pending.append((workers.submit((share, parcel)), after))
+            return bool(pending)
 
         def take() -> Delivery:
             ticket, after = pending.popleft()
@@ -99,13 +114,12 @@ class Pipeline:
             return mover.start(batch), skipped, after
 
         try:
-            fill()
             if (mover := self._mover) is None:
-                while pending:
+                while fill(wait=True):
                     yield take()
                 return
             moving: deque[tuple[Future[Moved], list[str], Place]] = deque()
-            while pending or moving:
+            while moving or fill(wait=True):
                 move, skipped, after = moving.popleft() if moving else start_move(mover)
                 try:
                     # Waiting for the next batch would hold back the one that is ready.
@@ -120,6 +134,18 @@ class Pipeline:
                 ticket.cancel()
 
     def close(self) -> None:
+        if self._ahead:
+            self._ahead.close()
         self._workers.close()
         if self._mover:
             self._mover.close()
+
+
+class _AtOnce(NamedTuple):
+    """Stands for `Arrivals` where all data is local."""
+
+    plan: Plan
+
+    def take(self, *, wait: bool) -> tuple[Share, None, Place] | None:
+        step = next(self.plan.rest_of_epoch, None)
+        return None if step is None else (step[0], None, step[1])

@@ -84,14 +84,15 @@ def write_release(store, name, shards, tables, columns=None):
                     tar.add(key, members)
                 tar.finish()
             rows = [{"key": k, "source": k} | (columns or {}).get(k, {}) for k in samples]
-            (scratch / "index.arrow").write_bytes(table_to_bytes(tar.index.table()))
+            (scratch / "index.arrow").write_bytes(table_to_bytes(tar.checked_index()))
             (scratch / "samples.arrow").write_bytes(table_to_bytes(pa.Table.from_pylist(rows)))
             drafts = {path.name: path for path in scratch.iterdir()}
             files = {
                 name: StoredFile(size=path.stat().st_size, sha256=hash_file(path))
                 for name, path in drafts.items()
             }
-            checksum = shard_checksum(files, {})
+            details = {"suffixes": sorted({name for each in samples.values() for name in each})}
+            checksum = shard_checksum(files, details)
             shard = Shard(
                 id=f"train-{number}",
                 fingerprint=checksum,
@@ -99,6 +100,7 @@ def write_release(store, name, shards, tables, columns=None):
                 samples=len(samples),
                 rejected=0,
                 files=files,
+                details=details,
             )
             stored.add_shard(ShardRecord(shard=shard, made_from={}, rejects=[], seconds=0), drafts)
             listed.append(shard)

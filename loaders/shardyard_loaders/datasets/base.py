@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeVar
@@ -14,6 +14,7 @@ import torch.utils.data
 from shardyard_loaders.arguments import check_callable, whole_number
 from shardyard_loaders.buffers import Buffers, FreshBuffers
 from shardyard_loaders.order import Indices, Seeds, derive
+from shardyard_loaders.remote.files import Range, at_hand, fetch_now, has_parcel
 from shardyard_store.errors import SampleError
 
 Batch = dict[str, Any]
@@ -104,6 +105,8 @@ class Dataset(torch.utils.data.Dataset[Batch], ABC):
 
     backend: Backend = "processes"
     """The kind of workers that measures best."""
+    remote = False
+    """Whether any of its bytes lie behind a URL."""
 
     def __init__(
         self,
@@ -131,6 +134,10 @@ class Dataset(torch.utils.data.Dataset[Batch], ABC):
         was read but cannot be decoded, and any other error where bytes cannot be read.
         """
 
+    def ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
+        """The remote bytes that `read` will ask for. It may wait for indexes, as `read` may."""
+        return ()
+
     @abstractmethod
     def origin(self, index: int) -> Origin: ...
 
@@ -138,14 +145,35 @@ class Dataset(torch.utils.data.Dataset[Batch], ABC):
         return self._length
 
     def __getitem__(self, index: SupportsIndex) -> Batch:
+        request = Request(np.array([self._number(index)]), _draw_seed(), self._length)
+        if self.remote and not has_parcel():
+            with at_hand(fetch_now(self.ranges(request.indices, request.seeds))):
+                batch = self.read(request, FreshBuffers())
+        else:
+            batch = self.read(request, FreshBuffers())
+        return {name: values[0] for name, values in batch.items()}
+
+    def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[Batch]:
+        """torch's DataLoader asks for a batch's items together, so they can be fetched at once."""
+        if not self.remote or not len(indices):
+            return [self[index] for index in indices]
+        with torch.random.fork_rng(devices=[]):  # each item will draw the same seed again
+            seeds = np.concatenate([_draw_seed() for _ in indices])
+        numbers = np.array([operator.index(index) for index in indices]) % self._length
+        with at_hand(fetch_now(self.ranges(numbers, seeds))):
+            return [self[index] for index in indices]
+
+    def _number(self, index: SupportsIndex) -> int:
         number = operator.index(index)
         if not -self._length <= number < self._length:
             raise IndexError(f"Index {number} is outside a dataset of {self._length} samples.")
-        seed = torch.empty(1, dtype=torch.int64, device="cpu").random_().numpy().astype(np.uint64)
-        request = Request(np.array([number % self._length]), seed, self._length)
-        return {name: values[0] for name, values in self.read(request, FreshBuffers()).items()}
+        return number % self._length
 
     def __repr__(self) -> str:
         kind, arguments = self.identity
         shown = (repr(v) if name == "data" else f"{name}={v!r}" for name, v in arguments.items())
         return f"{kind}({', '.join(shown)})"
+
+
+def _draw_seed() -> Seeds:
+    return torch.empty(1, dtype=torch.int64, device="cpu").random_().numpy().astype(np.uint64)

@@ -1,6 +1,6 @@
 """Images with their labels or captions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from shardyard_loaders.datasets.collate import collate
 from shardyard_loaders.datasets.columns import Columns, choose_columns
 from shardyard_loaders.datasets.framing import Canvas, Crop, Framing, Size
 from shardyard_loaders.datasets.transforms import borrowed_generators
+from shardyard_loaders.order import Indices, Seeds
+from shardyard_loaders.remote import Range
 from shardyard_loaders.storage.base import Picture, Sample, located
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_store.errors import SampleError
@@ -71,8 +73,14 @@ class Images(Dataset):
         super().__init__(
             identity, about.version, len(self._storage), limit=limit, transform=transform
         )
+        self.remote = self._storage.remote
+
+    def ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
+        names = {self._image, *(column.stored for column in self._columns)}
+        return self._storage.ranges(indices.tolist(), names)
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
+        self._storage.open_all(request.indices)
         canvas = Canvas(self._framing, len(request), buffers)
 
         def build(row: int, fetched: _Fetched, seed: int) -> tuple[Any, ...]:

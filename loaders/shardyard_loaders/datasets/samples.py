@@ -1,12 +1,14 @@
 """Any tar's samples, undecoded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
 from shardyard_loaders.datasets.collate import collate
 from shardyard_loaders.datasets.transforms import borrowed_generators, call_seeded
+from shardyard_loaders.order import Indices, Seeds
+from shardyard_loaders.remote import Range
 from shardyard_loaders.storage.base import Sample, located
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.storage.tars import TarStorage
@@ -50,8 +52,13 @@ class Samples(Dataset):
         super().__init__(
             identity, about.version, len(self._storage), limit=limit, transform=transform
         )
+        self.remote = self._storage.remote
+
+    def ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
+        return self._storage.ranges(indices.tolist(), None)
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
+        self._storage.open_all(request.indices)
         with borrowed_generators(self.transform):
             items = request.each(self._storage.sample, self._build)
         keys = [item["key"] for item in items]

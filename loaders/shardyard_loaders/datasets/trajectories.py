@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +18,8 @@ from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
 from shardyard_loaders.datasets.framing import Canvas, Framing, Size
 from shardyard_loaders.datasets.transforms import borrowed_generators
-from shardyard_loaders.order import Indices, draw
+from shardyard_loaders.order import Indices, Seeds, draw
+from shardyard_loaders.remote import Range
 from shardyard_loaders.storage.base import Description, Storage, located
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_store.errors import SampleError, SourceError, UsageError
@@ -75,6 +76,14 @@ class Trajectories(Dataset):
         arguments = {"context_size": self.context_size, "action_stats": self._scale.as_json()}
         identity = Identity("Trajectories", about.arguments | arguments)
         super().__init__(identity, about.version, frames.samples, limit=limit, transform=transform)
+        self.remote = self._storage.remote
+
+    def ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
+        frames, rows = self._frames, []
+        for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
+            _, now, ahead = frames.find(index)
+            rows += frames.rows[self._shown(now, ahead, seed)].tolist()
+        return self._storage.ranges(rows, {self._image})
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         frames, context = self._frames, self.context_size
@@ -85,9 +94,10 @@ class Trajectories(Dataset):
             row: int, found: tuple[str, int, int], seed: int
         ) -> tuple[str, list[float], list[float]]:
             key, now, ahead = found
-            offset = 1 + draw(seed, _OFFSET) % min(self.len_traj_pred, ahead)
+            shown = self._shown(now, ahead, seed)
+            offset = shown[-1] - now
             action = self._scale.action(frames.poses[now], frames.poses[now + offset])
-            for slot, frame in enumerate([*range(now - context + 1, now + 1), now + offset]):
+            for slot, frame in enumerate(shown):
                 sample = self._storage.sample(int(frames.rows[frame]))
                 try:
                     if not all(map(math.isfinite, action)):
@@ -116,6 +126,11 @@ class Trajectories(Dataset):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cached_frames": None}
+
+    def _shown(self, now: int, ahead: int, seed: int) -> list[int]:
+        """The context's frames, and then the target."""
+        offset = 1 + draw(seed, _OFFSET) % min(self.len_traj_pred, ahead)
+        return [*range(now - self.context_size + 1, now + 1), now + offset]
 
     @property
     def _frames(self) -> "_Frames":

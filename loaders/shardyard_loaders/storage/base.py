@@ -1,8 +1,10 @@
 """What datasets need of their storage, whatever its format."""
 
+import os
+import threading
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import pyarrow as pa
 
+from shardyard_loaders.remote import Range, in_parallel
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.images import Pixels
 
@@ -17,6 +20,7 @@ Opened = TypeVar("Opened")
 
 # Linux allows a process 65,530 mappings, and a mix has several storages.
 _MOST_OPEN_SHARDS = 8192
+_TURN_SECONDS = 5
 
 
 class Picture(Protocol):
@@ -80,16 +84,19 @@ class Description:
 class Storage(ABC, Generic[Opened]):
     """Samples by number, in shards that each process opens when it first needs them."""
 
+    remote = False
+
     def __init__(self, description: Description, counts: Iterable[int]) -> None:
         self.description = description
         self._starts = [0, *accumulate(counts)]
         self._open_shards: dict[int, Opened] = {}
+        self._turns: dict[tuple[int, int], threading.Lock] = {}
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open_shards": {}}
+        return vars(self) | {"_open_shards": {}, "_turns": {}}
 
     @property
     @abstractmethod
@@ -115,6 +122,28 @@ class Storage(ABC, Generic[Opened]):
     @abstractmethod
     def table(self, columns: Sequence[str]) -> pa.Table:
         """Small columns, for all samples."""
+
+    def ranges(
+        self, indices: Sequence[int], names: Collection[str | None] | None
+    ) -> Iterable[Range]:
+        """The remote bytes of those members, or of all. The name None is the usual image."""
+        return ()
+
+    def open_all(self, indices: Iterable[int]) -> None:
+        """Open these samples' shards, all at once. A remote one waits for its index."""
+        if self.remote and len(self._open_shards) < len(self._starts) - 1:
+            numbers = {bisect_right(self._starts, index) - 1 for index in indices}
+            in_parallel(self._open_in_turn, [n for n in numbers if n not in self._open_shards])
+
+    def _open_in_turn(self, number: int) -> None:
+        # By process, since a fork would copy a lock that is held.
+        turn = self._turns.setdefault((os.getpid(), number), threading.Lock())
+        taken = turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            self._shard(number)
+        finally:
+            if taken:
+                turn.release()
 
     @abstractmethod
     def _open(self, shard: int) -> Opened: ...

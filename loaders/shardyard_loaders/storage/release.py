@@ -1,12 +1,11 @@
-"""The tars of one split of an `images` or a `tars` release."""
+"""The tars of one split of an `images` or a `tars` release, on disk or behind a URL."""
 
 import os
 from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path
 
 import pyarrow as pa
 
+from shardyard_loaders.remote import RemoteFile, RemoteFiles, in_parallel
 from shardyard_loaders.storage.base import Description
 from shardyard_loaders.storage.files import DataFile
 from shardyard_loaders.storage.tars import Tar, TarStorage, usual_roles
@@ -15,6 +14,7 @@ from shardyard_store.formats.arrow import map_table
 from shardyard_store.formats.tar_index import INDEX_FILE, MOST_SUFFIXES, TAR_FILE, TarIndex
 from shardyard_store.release import Release
 from shardyard_store.shards import SAMPLE_TABLE, Shard
+from shardyard_store.tar_places import TarPlace, find_tar, indexed_tar
 
 _MEMBER_OF_TASK = {"classification": ["cls"], "multilabel": ["npy"], "retrieval": ["txt"]}
 
@@ -30,17 +30,21 @@ class ReleasedTars(TarStorage):
                 f"{release.ref} was made by the recipe '{manifest.recipe}', and holds no tars. "
                 "Read it with the dataset class of that recipe."
             )
-        # Only plain values are kept, so that the dataset pickles cheaply.
         self._ref = release.ref
-        self._root = release.dataset.folder.where(release.dataset.prefix)
-        self._folders = [shard.folder for shard in shards]
-        self._tars = _find_tars(shards, release.split(split).source, release.ref)
+        self._stored = release.dataset
+        self._source = release.split(split).source
+        self._shards = shards
+        # Behind a URL, looking for a tar costs a request, so that waits until it is read.
+        self.remote = self._stored.folder.local("") is None
+        if not self.remote:
+            places = [self._find(shard) for shard in shards if indexed_tar(shard)]
+            self.remote = any(place.folder.local(place.name) is None for place in places)
+        self._files = RemoteFiles(_identities(shards), release.ref) if self.remote else None
         self._own_writing = "task" in manifest.tables
+        found = (suffix for shard in shards for suffix in shard.details.get("suffixes", ()))
+        suffixes = self._names = list(dict.fromkeys(found))
         if self._own_writing:
             suffixes = _MEMBER_OF_TASK.get(manifest.tables["task"], [])
-        else:
-            found = (suffix for shard in shards for suffix in shard.details.get("suffixes", ()))
-            suffixes = self.names = list(dict.fromkeys(found))
         roles = usual_roles(suffixes, multilabel=manifest.tables.get("task") == "multilabel")
         classes = manifest.tables.get("classes")
         description = Description(
@@ -55,62 +59,77 @@ class ReleasedTars(TarStorage):
         )
         super().__init__(description, (shard.samples for shard in shards))
 
-    @cached_property
+    @property
     def names(self) -> Sequence[str]:
-        shards = map(self._shard, range(len(self._folders)))
-        return list(dict.fromkeys(suffix for tar in shards for suffix in tar.members.suffixes))
+        return self._names
 
     @property
     def lists_all_names(self) -> bool:
         return self._own_writing or len(self.names) < MOST_SUFFIXES
 
     def image_name(self) -> None:
-        if not self._own_writing:  # else there is an image, and no index need be opened
+        if not self._own_writing:  # else there is an image
             super().image_name()
 
     def source(self, index: int) -> str:
         tar, row = self._locate(index)
-        return str(map_table(self._path(tar.number, SAMPLE_TABLE))["source"][row].as_py())
+        return str(self._table(self._shards[tar.number], SAMPLE_TABLE)["source"][row].as_py())
 
     def table(self, columns: Sequence[str]) -> pa.Table:
-        tables = [map_table(self._path(n, SAMPLE_TABLE)) for n in range(len(self._folders))]
-        if missing := [name for name in columns if name not in tables[0].schema.names]:
-            raise UsageError(f"{self._ref} has no column '{missing[0]}' in its sample table.")
-        return pa.concat_tables(table.select(columns) for table in tables)
+        def read(shard: Shard) -> pa.Table:
+            table = self._table(shard, SAMPLE_TABLE)
+            if missing := [name for name in columns if name not in table.schema.names]:
+                raise UsageError(f"{self._ref} has no column '{missing[0]}' in its sample table.")
+            return table.select(columns)
+
+        shards = self._shards
+        return pa.concat_tables(in_parallel(read, shards) if self.remote else map(read, shards))
 
     def _open(self, shard: int) -> Tar:
-        path, size = self._tars[shard]
-        file = DataFile(path or self._path(shard, TAR_FILE), size, release=self._ref)
-        index_path = self._path(shard, INDEX_FILE)
+        listed = self._shards[shard]
+        place = self._find(listed)
+        file: DataFile | RemoteFile
+        if self._files and place.folder.local(place.name) is None:
+            index = self._index(listed)
+            file = self._files.open(place.folder, place.name, _identity(listed), index.member_count)
+            return Tar(shard, file, index)
+        file = DataFile(place.folder.where(place.name), place.expected.size, release=self._ref)
         try:
-            index = TarIndex(map_table(index_path))
+            return Tar(shard, file, self._index(listed), checked=TAR_FILE not in listed.files)
         except StoreError:
             file.check()  # if the whole shard is gone, this tells why
             raise
-        if len(index) != self._starts[shard + 1] - self._starts[shard]:
-            raise StoreError(f"{index_path} is damaged. Delete it, and run `shardyard build`.")
-        return Tar(shard, file, index)
 
-    def _path(self, shard: int, name: str) -> str:
-        return f"{self._root}/{self._folders[shard]}/{name}"
+    def _find(self, shard: Shard) -> TarPlace:
+        place = find_tar(self._stored, self._source, shard)
+        if not place.in_store and (path := place.folder.local(place.name)):
+            if not os.path.lexists(path):
+                raise StoreError(
+                    f"{self._ref} reads '{place.name}' from {self._source}, where it is no more. "
+                    "Put it back, or correct `source` in the catalog and run `shardyard build`."
+                )
+            DataFile(str(path), place.expected.size, release=self._ref).check()
+        return place
+
+    def _index(self, shard: Shard) -> TarIndex:
+        if len(index := TarIndex(self._table(shard, INDEX_FILE))) != shard.samples:
+            where = self._stored.folder.where(self._stored.shard_file(shard, INDEX_FILE))
+            raise StoreError(f"{where} is damaged. Delete it, and run `shardyard build`.")
+        return index
+
+    def _table(self, shard: Shard, file: str) -> pa.Table:
+        folder, name = self._stored.folder, self._stored.shard_file(shard, file)
+        if self._files and folder.local(name) is None:
+            return self._files.table(folder, name, shard.files[file])
+        return map_table(folder.where(name))
 
 
-def _find_tars(shards: Sequence[Shard], source: str, ref: str) -> list[tuple[str | None, int]]:
-    """Each tar's path, if the store does not hold it, and its size."""
-    tars: list[tuple[str | None, int]] = []
-    root = None
-    for shard in shards:
-        if TAR_FILE in shard.files:
-            tars.append((None, shard.files[TAR_FILE].size))
-            continue
-        # The source is a folder, a tar or a pattern. Names start at the last folder in it.
-        root = root or next(each for each in (Path(source), *Path(source).parents) if each.is_dir())
-        path, size = os.path.join(root, shard.details["tar"]), shard.details["size"]
-        if not os.path.lexists(path):
-            raise StoreError(
-                f"{ref} reads '{shard.details['tar']}' from {source}, where it is no more. Put it "
-                "back, or correct `source` in the catalog and run `shardyard build`."
-            )
-        DataFile(path, size, release=ref).check()
-        tars.append((path, size))
-    return tars
+def _identity(shard: Shard) -> str:
+    """The index numbers the tar's members, and leaves out those of rejected samples."""
+    tar = indexed_tar(shard) or shard.files[TAR_FILE]
+    return tar.sha256 + shard.files[INDEX_FILE].sha256
+
+
+def _identities(shards: Sequence[Shard]) -> list[str]:
+    small = (shard.files[name].sha256 for shard in shards for name in (INDEX_FILE, SAMPLE_TABLE))
+    return [*map(_identity, shards), *small]

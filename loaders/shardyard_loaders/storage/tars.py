@@ -2,11 +2,12 @@
 
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from shardyard_loaders.remote import Range, RemoteFile
 from shardyard_loaders.storage.base import Picture, Storage
 from shardyard_loaders.storage.files import DataFile
 from shardyard_store.errors import SampleError, UsageError
@@ -14,18 +15,22 @@ from shardyard_store.formats.images import EncodedImage, Pixels
 from shardyard_store.formats.npy import decode_npy, pixels_header
 from shardyard_store.formats.tar_index import IMAGE_SUFFIXES, TarIndex, explain_no_image
 
+_CHEAP_BYTES = 8192
+
 
 class Tar(NamedTuple):
     number: int
-    file: DataFile
+    file: DataFile | RemoteFile
     members: TarIndex
+    checked: bool = False
+    """Whether what is read from a local file is compared with the index's checksums."""
 
 
 class TarSample:
-    __slots__ = ("_file", "_index", "_members", "key")
+    __slots__ = ("_checked", "_file", "_index", "_members", "key")
 
     def __init__(self, tar: Tar, row: int) -> None:
-        _, self._file, self._index = tar
+        _, self._file, self._index, self._checked = tar
         self._members = self._index.members(row)
         self.key = self._index.key(row)
 
@@ -39,10 +44,12 @@ class TarSample:
     def get(self, name: str) -> bytes | None:
         if (member := self._members.get(name)) is None:
             return None
-        data = self._file.read(*self._index.span(member))
-        checksum = self._index.checksum(member)
-        if checksum is not None and zlib.crc32(data) != checksum:
-            raise self._file.changed(f": '{self.key}.{name}' holds other bytes")
+        file, index = self._file, self._index
+        if isinstance(file, RemoteFile):
+            return file.read(member, *index.span(member), index.checksum(member))
+        data = file.read(*index.span(member))
+        if self._checked and zlib.crc32(data) != index.checksum(member):
+            raise file.changed(f": '{self.key}.{name}' holds other bytes")
         return data
 
     def image(self, name: str | None, exif: bool) -> Picture:
@@ -56,24 +63,22 @@ class TarSample:
         elif name not in members:
             raise SampleError(f"its '{name}' is missing")
         if name.endswith("npy"):
-            member = members[name]
-            checked = self._index.checksum(member) is not None
-            return _StoredPixels(self, name, self._file, *self._index.span(member), checked)
+            file = None if self._checked or isinstance(self._file, RemoteFile) else self._file
+            return _StoredPixels(self, name, file, *self._index.span(members[name]))
         return EncodedImage(self.get(name) or b"", exif=exif)
 
 
 class _StoredPixels(NamedTuple):
     sample: TarSample
     name: str
-    file: DataFile
+    file: DataFile | None
+    """None where its bytes must be compared with a checksum."""
     offset: int
     size: int
-    checked: bool
-    """Whether its bytes must be compared with a checksum."""
 
     def decode(self, into: Pixels | None, at_least: tuple[int, int] | None) -> Pixels:
-        sample, name, file, offset, size, checked = self
-        if into is not None and not checked:
+        sample, name, file, offset, size = self
+        if into is not None and file is not None:
             # An array of just that shape needs one system call, and no further copy.
             expected = pixels_header(into.shape)
             header = bytearray(len(expected))
@@ -90,6 +95,16 @@ class TarStorage(Storage[Tar]):
     def sample(self, index: int) -> TarSample:
         return TarSample(*self._locate(index))
 
+    def ranges(
+        self, indices: Sequence[int], names: Collection[str | None] | None
+    ) -> Iterator[Range]:
+        self.open_all(indices)
+        for number in indices:
+            (_, file, index, _), row = self._locate(number)
+            if isinstance(file, RemoteFile):
+                for member in _to_fetch(index, row, names):
+                    yield Range(file, member, *index.span(member), index.checksum(member))
+
     def image_name(self) -> None:
         if self.lists_all_names and not any(name in IMAGE_SUFFIXES for name in self.names):
             raise UsageError(
@@ -99,6 +114,19 @@ class TarStorage(Storage[Tar]):
 
     @abstractmethod
     def _open(self, shard: int) -> Tar: ...
+
+
+def _to_fetch(index: TarIndex, row: int, names: Collection[str | None] | None) -> Iterable[int]:
+    """The wanted members. Small ones come too, as leaving one out would cut a request in two."""
+    members = index.members(row)
+    if names is None:
+        return members.values()
+    image = None in names and next((name for name in IMAGE_SUFFIXES if name in members), None)
+    return [
+        member
+        for name, member in members.items()
+        if name in names or name == image or index.span(member)[1] <= _CHEAP_BYTES
+    ]
 
 
 def usual_roles(suffixes: Iterable[str], *, multilabel: bool = False) -> dict[str, str]:

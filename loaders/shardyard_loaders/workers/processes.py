@@ -1,6 +1,7 @@
 """Workers as processes. Each has one socket to its parent, and ends when that closes."""
 
 import gc
+import io
 import multiprocessing
 import os
 import pickle
@@ -18,6 +19,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from shardyard_loaders.workers.attachments import AttachingPickler, AttachingUnpickler
 from shardyard_loaders.workers.base import Job, Ticket
 from shardyard_loaders.workers.channel import Channel
 from shardyard_loaders.workers.sharing import Receiver, Sender
@@ -96,9 +98,11 @@ class _Worker:
             self.process.start()
 
     def submit(self, task: Any) -> Ticket:
+        pickler = AttachingPickler(file := io.BytesIO())
+        pickler.dump((task, self._receiver.released()))
         # A death is reported in its turn, after the results that came before it.
         with suppress(ConnectionError):
-            self.channel.send(pickle.dumps((task, self._receiver.released())))
+            self.channel.send(file.getvalue(), [each.descriptor for each in pickler.attached])
         self._sent += 1
         return _Reply(self, self._sent)
 
@@ -127,6 +131,7 @@ class _Worker:
 
 
 _Outcome = tuple[Any, BaseException | None]
+_Inbox = queue.SimpleQueue[tuple[bytes, list[int]]]
 
 
 @dataclass(frozen=True)
@@ -158,10 +163,10 @@ def _serve(job: Job | bytes, end: socket.socket) -> None:
     gc.freeze()  # a collection would write to, and so copy, every page shared with the parent
     torch.set_num_threads(1)
     channel, sender = Channel(end), Sender()
-    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    inbox: _Inbox = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
     while True:
-        task, released = pickle.loads(inbox.get())
+        task, released = AttachingUnpickler(*inbox.get()).load()
         sender.take_back(released)
         try:
             work: Job = pickle.loads(job) if isinstance(job, bytes) else job
@@ -173,14 +178,15 @@ def _serve(job: Job | bytes, end: socket.socket) -> None:
             channel.send(message, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
+        del task  # and with it, what was attached
 
 
-def _listen(channel: Channel, inbox: "queue.SimpleQueue[bytes]") -> None:
+def _listen(channel: Channel, inbox: _Inbox) -> None:
     """In a thread of its own, so that the worker ends with its parent even if a task is stuck."""
     try:
         with suppress(EOFError, OSError):
             while True:
-                inbox.put(channel.receive()[0])
+                inbox.put(channel.receive())
         sys.stdout.flush()
     finally:
         os._exit(0)

@@ -8,13 +8,18 @@ import io
 import mmap
 import os
 import pickle
-import tempfile
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from shardyard_loaders.buffers import SMALL, Block, Buffers
+from shardyard_loaders.workers.attachments import (
+    AttachingPickler,
+    AttachingUnpickler,
+    Attachment,
+    nameless_file,
+)
 
 # Each mapping holds a descriptor. A caller who keeps more blocks than this is given copies.
 _MOST_HELD = 8
@@ -32,11 +37,13 @@ class _SharedBlock(Block):
         return not self.with_parent and super().free
 
 
-class _Parcel(NamedTuple):
+class _Message(NamedTuple):
     lent: dict[int, int]
     """The bytes in use, by the number of the block."""
     pickled: bytes | int
     """The result, or the number of the block that holds it."""
+    new_blocks: int
+    """So many of the descriptors are theirs. The rest are attachments."""
 
 
 class Sender(Buffers):
@@ -48,7 +55,7 @@ class Sender(Buffers):
         self._unsent: list[int] = []
 
     def pack(self, result: Any) -> tuple[bytes, list[int]]:
-        """A short message, and the descriptors of new blocks, which the caller must close."""
+        """A short message, and the descriptors that go with it, which the caller must close."""
         file = io.BytesIO()
         pickler = _Pickler(file, self._shared)
         pickler.dump(result)
@@ -62,19 +69,16 @@ class Sender(Buffers):
             pickled = pickler.persistent_id(spilled)[0]
         for number in pickler.lent:
             self._shared[number].with_parent = True
-        descriptors, self._unsent = self._unsent, []
-        return pickle.dumps(tuple(_Parcel(pickler.lent, pickled))), descriptors
+        blocks, self._unsent = self._unsent, []
+        message = pickle.dumps(tuple(_Message(pickler.lent, pickled, len(blocks))))
+        return message, blocks + [os.dup(each.descriptor) for each in pickler.attached]
 
     def take_back(self, numbers: list[int]) -> None:
         for number in numbers:
             self._shared[number].with_parent = False
 
     def _allocate(self, capacity: int) -> Block:
-        if hasattr(os, "memfd_create"):
-            descriptor = os.memfd_create("shardyard-batch")
-        else:
-            with tempfile.TemporaryFile() as file:
-                descriptor = os.dup(file.fileno())
+        descriptor = nameless_file("shardyard-batch")
         os.ftruncate(descriptor, capacity)
         self._shared.append(_SharedBlock(len(self._shared), descriptor))
         self._unsent.append(descriptor)
@@ -92,10 +96,10 @@ class Receiver:
         self._held: list[int] = []
 
     def unpack(self, message: bytes, descriptors: list[int]) -> Any:
-        for descriptor in descriptors:
+        lent, pickled, new_blocks = _Message(*pickle.loads(message))
+        for descriptor in descriptors[:new_blocks]:
             self._blocks.append(Block(mmap.mmap(descriptor, 0)))
             os.close(descriptor)
-        lent, pickled = _Parcel(*pickle.loads(message))
         crowded = sum(not self._blocks[number].free for number in self._held) >= _MOST_HELD
         self._held += lent
         memory = {number: self._blocks[number].lend(size) for number, size in lent.items()}
@@ -103,7 +107,7 @@ class Receiver:
             pickled = memory.pop(pickled).numpy().tobytes()
         if crowded:
             memory = {number: tensor.clone() for number, tensor in memory.items()}
-        return _Unpickler(io.BytesIO(pickled), memory).load()
+        return _Unpickler(pickled, descriptors[new_blocks:], memory).load()
 
     def released(self) -> list[int]:
         """The blocks that the caller has let go of since the last call."""
@@ -112,16 +116,18 @@ class Receiver:
         return free
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(AttachingPickler):
     """Writes a tensor as its place in a block, or else as plain bytes: torch's own way is slow."""
 
     def __init__(self, file: io.BytesIO, blocks: list[_SharedBlock]) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        super().__init__(file)
         self.lent: dict[int, int] = {}
         self._blocks = blocks
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or value.layout != torch.strided or not value.is_cpu:
+        if type(value) is not torch.Tensor:
+            return super().persistent_id(value) if type(value) is Attachment else None
+        if value.layout != torch.strided or not value.is_cpu:
             return None
         shape, address = tuple(value.shape), value.data_ptr()
         for block in self._blocks:
@@ -136,12 +142,14 @@ class _Pickler(pickle.Pickler):
         return bytearray(content.data), value.dtype, shape, dense.stride(), 0
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, memory: dict[int, torch.Tensor]) -> None:
-        super().__init__(file)
+class _Unpickler(AttachingUnpickler):
+    def __init__(self, data: bytes, attached: list[int], memory: dict[int, torch.Tensor]) -> None:
+        super().__init__(data, attached)
         self._memory = memory
 
-    def persistent_load(self, reference: Any) -> torch.Tensor:
+    def persistent_load(self, reference: Any) -> Any:
+        if isinstance(reference, int):
+            return super().persistent_load(reference)
         where, dtype, shape, strides, offset = reference
         if where is None:
             return torch.empty(shape, dtype=dtype, device="cpu")

@@ -3,8 +3,8 @@
 It is an Arrow table with a row for each sample: `key`, and `members`, a list of `suffix`,
 `offset` and `size`. The offset is that of the member's content, past its header.
 
-The index of a tar that the store does not own also has `crc32`, a list with one checksum for each
-member, by which a reader notices that the tar has changed.
+The index in a release also has `crc32`, a list with one checksum for each member. By it a reader
+notices that a reply was damaged, or that a tar which the store does not own has changed.
 """
 
 from collections.abc import Iterable
@@ -72,6 +72,7 @@ class TarIndex:
         self._codes = _numbers(suffixes.indices, "i")
         self._offsets = _numbers(offsets, "q")
         self._sizes = _numbers(sizes, "q")
+        self.member_count = len(offsets)
         self._checksums = None
         if "crc32" in table.schema.names:
             self._checksums = _numbers(_whole(table["crc32"]).values, "I")

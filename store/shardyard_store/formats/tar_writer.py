@@ -6,13 +6,14 @@ Plain headers are packed here, because `tarfile` takes seven times as long for e
 import os
 import re
 import tarfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow as pa
 
-from shardyard_store.formats.tar_index import IndexBuilder
+from shardyard_store.formats.tar_index import IndexBuilder, with_checksums
 
 _BLOCK = 512
 _MODE = 0o444
@@ -34,6 +35,7 @@ class TarWriter:
 
     def __init__(self, file: BinaryIO) -> None:
         self.index = IndexBuilder()
+        self._checksums: list[list[int]] = []
         self._file = file
         self._position = 0
 
@@ -48,6 +50,11 @@ class TarWriter:
             placed.append((suffix, self._position + len(header), len(content)))
             self._position += len(header) + len(content) + padding
         self.index.add(key, placed)
+        self._checksums.append([zlib.crc32(members[suffix]) for suffix, _, _ in placed])
+
+    def checked_index(self) -> pa.Table:
+        """The index as a release holds it."""
+        return with_checksums(self.index.table(), self._checksums)
 
     def finish(self) -> None:
         """Write the end mark, and fill the last record as `tar` does."""

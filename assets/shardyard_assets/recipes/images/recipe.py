@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardyard_assets.boundaries import stable_runs
+from shardyard_assets.class_counts import class_counts
 from shardyard_assets.inputs import Input, Listing, SplitSource
 from shardyard_assets.recipes import Recipe, ShardJob
 from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
@@ -21,7 +22,7 @@ from shardyard_assets.sources.class_names import read_class_names, read_template
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.arrow import map_table, table_to_bytes
 from shardyard_store.formats.image_writer import RAW_SUFFIX
-from shardyard_store.formats.tar_index import INDEX_FILE, TAR_FILE
+from shardyard_store.formats.tar_index import INDEX_FILE, TAR_FILE, TarIndex
 from shardyard_store.formats.tar_writer import TarWriter, confirm_index
 from shardyard_store.locate import resolve_location
 
@@ -77,7 +78,8 @@ class ImagesRecipe(Recipe[ImagesParams]):
         return {"task": summary["task"], "classes": [numbers, counted * len(summary["classes"])]}
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-        return {name: summary[name] for name in ("task", "classes", "templates")}
+        settled = {name: summary[name] for name in ("task", "classes", "templates")}
+        return settled | class_counts(tables)
 
     def build(self, job: ShardJob) -> pa.Table:
         annotator = Annotator(job.summary)
@@ -105,7 +107,9 @@ class ImagesRecipe(Recipe[ImagesParams]):
                     }
                 )
             tar.finish()
-        (job.folder / INDEX_FILE).write_bytes(table_to_bytes(tar.index.table()))
+        index = tar.checked_index()
+        job.details["suffixes"] = TarIndex(index).suffixes
+        (job.folder / INDEX_FILE).write_bytes(table_to_bytes(index))
         return pa.Table.from_pylist(rows, pa.schema(_COLUMNS | COLUMNS[job.summary["task"]]))
 
     def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":

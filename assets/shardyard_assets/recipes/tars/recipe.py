@@ -2,16 +2,20 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
+from shardyard_assets.class_counts import class_counts
+from shardyard_assets.files import portable
 from shardyard_assets.inputs import Input, Listing, SplitSource
 from shardyard_assets.recipes import Params, Recipe, ShardJob
 from shardyard_assets.recipes.job import file_of
-from shardyard_assets.recipes.records.tars import TarSample, all_present
+from shardyard_assets.recipes.records.tars import all_present
 from shardyard_assets.recipes.tars.checks import check_sample, usual_members
+from shardyard_assets.sample_hashes import hash_members
 from shardyard_assets.settings import ByteCount
 from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.source_cache import require_unchanged, unreadable_error
@@ -32,7 +36,14 @@ if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
 
 _COLUMNS = pa.schema(
-    {"key": pa.string(), "source": pa.string(), "content_hash": pa.string(), "size": pa.int64()}
+    {
+        "key": pa.string(),
+        "source": pa.string(),
+        "content_hash": pa.string(),
+        "size": pa.int64(),
+        "media_hash": pa.string(),
+        "label": pa.int64(),
+    }
 )
 
 
@@ -71,7 +82,7 @@ class TarsRecipe(Recipe[TarsParams]):
         return [index.key(row) for row in range(len(index))]
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-        return {"classes": self.params.classes or []}
+        return {"classes": self.params.classes or []} | class_counts(tables)
 
     def _index(self, tar: Input, job: ShardJob) -> pa.Table:
         source = file_of(tar)
@@ -95,15 +106,17 @@ class TarsRecipe(Recipe[TarsParams]):
                     continue
                 index.add(key, [(s, *found.span(n)) for s, n in found.members(row).items()])
                 checksums.append([zlib.crc32(data) for data in members.values()])
-                content_hash = TarSample(key, tar.source, members).content_hash()
-                rows.append((key, tar.source, content_hash, sum(map(len, members.values()))))
+                content_hash, media_hash = hash_members(members)
+                size = sum(map(len, members.values()))
+                rows.append((key, tar.source, content_hash, size, media_hash, _label(members)))
         require_unchanged(source)
-        table = index.table()
+        table = with_checksums(index.table(), checksums)
         job.details |= {"suffixes": common_suffixes(table), "passed_over": samples.passed_over}
         if not compressed:
-            table = with_checksums(table, checksums)
             # As the file system spells it. The manifest's `source` says what it is relative to.
             name = "/".join(path.parts[-1 - tar.source.count("/") :])
+            if portable(name) != tar.source:  # a download, which is named by its hash
+                name = tar.source
             job.details |= {"tar": name, "size": source.size, "sha256": job.digest(tar)}
         (job.folder / INDEX_FILE).write_bytes(table_to_bytes(table))
         return pa.Table.from_pylist(
@@ -122,3 +135,10 @@ class TarsRecipe(Recipe[TarsParams]):
                     )
                 file.write(chunk)
         return target
+
+
+def _label(members: Mapping[str, bytes]) -> int | None:
+    with suppress(KeyError, ValueError):
+        if -(1 << 63) <= (number := int(members["cls"])) < 1 << 63:
+            return number
+    return None

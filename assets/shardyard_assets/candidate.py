@@ -1,6 +1,7 @@
 """From built shards to a checked manifest, which is not yet written."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -8,6 +9,8 @@ import pyarrow as pa
 
 from shardyard_assets import release_checks
 from shardyard_assets.plan import Plan
+from shardyard_assets.user_checks import user_checks
+from shardyard_store.documents import DamagedError
 from shardyard_store.manifest import Check, Manifest, Split
 from shardyard_store.pointers import now
 from shardyard_store.shards import SAMPLE_TABLE, Reject, Shard, ShardRecord
@@ -35,11 +38,11 @@ def check_release(
     shards: dict[str, list[Shard]] = {source.split: [] for source in dataset.splits}
     rejects: dict[str, list[Reject]] = {split: [] for split in shards}
     absent = dict(absent)
+    for name, file in stored.incomplete([record.shard for record in records.values()]).items():
+        absent[name] = f"Its file {file} has gone from the store. Build again."
     for planned in plan.shards:
         part = planned.part
         if record := records.get(part.id):
-            if missing := stored.missing_files(record.shard):
-                absent[part.id] = f"Its file {missing[0]} has gone from the store. Build again."
             shards[part.split].append(record.shard)
             origins = {each.key: each.origin for each in part.inputs} if record.rejects else {}
             rejects[part.split] += [_placed(each, origins) for each in record.rejects]
@@ -54,12 +57,31 @@ def check_release(
             release_checks.not_empty(tables),
             release_checks.keys_unique(tables),
             release_checks.leakage(tables, dataset.checks.leakage),
+            release_checks.duplicates(tables, dataset.checks.duplicates),
+            _not_shrunk(plan, stored, tables),
             release_checks.recipe_checks(dataset.recipe.check, tables),
+            *user_checks(dataset.checks.custom, dataset.recipe.base, tables),
         ]
         if all(check.outcome != "failed" for check in checks):
             manifest = _manifest(plan, shards, tables, checks)
     fingerprints = {name: record.shard.fingerprint for name, record in records.items()}
     return Candidate(checks, rejects, fingerprints, manifest)
+
+
+def _not_shrunk(plan: Plan, stored: StoredDataset, tables: Mapping[str, pa.Table]) -> Check:
+    limit, before = plan.dataset.checks.max_shrink, {}
+    if plan.latest and limit < 1:
+        manifest = None
+        with suppress(DamagedError):  # it must not stop the build that replaces it
+            manifest = stored.manifest(plan.latest)
+        if manifest is None:
+            message = (
+                f"The manifest of {plan.latest} is damaged or gone, so sizes are not compared."
+            )
+            return Check(name="not_shrunk", outcome="warned", message=message)
+        before = {name: split.samples for name, split in manifest.splits.items()}
+    now = {split: len(table) for split, table in tables.items()}
+    return release_checks.not_shrunk(stored.name, before, now, limit)
 
 
 def _placed(reject: Reject, origins: Mapping[str, str]) -> Reject:

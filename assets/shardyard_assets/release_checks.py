@@ -1,13 +1,15 @@
 """The checks that stand between built shards and a release."""
 
 from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
 from itertools import combinations
 from textwrap import indent
-from typing import Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardyard_assets.catalog.schema import Strictness
+from shardyard_assets.sample_hashes import MEDIA_HASH
 from shardyard_store.errors import ShardyardError
 from shardyard_store.manifest import Check
 from shardyard_store.shards import Reject
@@ -18,6 +20,8 @@ RELEASE_CHECKS = {
     "not_empty": "Every split has samples.",
     "keys_unique": "No key comes twice in a split.",
     "leakage": "No two splits hold equal content.",
+    "duplicates": "No split holds equal content twice.",
+    "not_shrunk": "No split has lost more of its samples than `max_shrink` allows.",
     "recipe_checks": "The recipe finds nothing wrong across the shards.",
 }
 _SHOWN = 5
@@ -39,7 +43,12 @@ def all_shards_present(total: int, absent: Mapping[str, str]) -> Check:
 
 
 def over_budget(rejected: int, samples: int, max_rejected: float) -> bool:
-    return rejected > 0 and rejected / (rejected + samples) > max_rejected
+    return _exceeds(rejected, rejected + samples, max_rejected)
+
+
+def _exceeds(part: int, whole: int, share: float) -> bool:
+    """Exactly, with the share as it was typed: the float nearest to 0.3 is less than 3/10."""
+    return part > Fraction(str(share)) * whole
 
 
 def rejects_within_budget(
@@ -75,8 +84,7 @@ def not_empty(tables: Mapping[str, pa.Table]) -> Check:
 def keys_unique(tables: Mapping[str, pa.Table]) -> Check:
     lines = []
     for split, table in tables.items():
-        counts = pc.value_counts(_wide(table, "key"))
-        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+        repeated = _repeated(_wide(table, "key"))
         sources: dict[str, list[str]] = {}
         for row in _rows_with(table, "key", repeated).to_pylist():
             sources.setdefault(row["key"], []).append(row["source"])
@@ -87,25 +95,65 @@ def keys_unique(tables: Mapping[str, pa.Table]) -> Check:
     return _passed("keys_unique", "Every key is unique in its split.")
 
 
-def leakage(tables: Mapping[str, pa.Table], mode: Literal["warn", "error", "off"]) -> Check:
+def leakage(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
     if mode == "off":
         return _passed("leakage", "Not looked for, since leakage is off.")
-    lines = []
+    tables = {split: _identities(table) for split, table in tables.items()}
+    lines, total = [], 0
     for first, second in combinations(sorted(tables, key=lambda name: len(tables[name])), 2):
-        theirs = _rows_with(tables[second], "content_hash", _wide(tables[first], "content_hash"))
-        ours = _rows_with(tables[first], "content_hash", _wide(theirs, "content_hash"))
-        twins = {row["content_hash"]: row["key"] for row in theirs.to_pylist()}
-        lines += [
-            f"'{row['key']}' in {first} equals '{twins[row['content_hash']]}' in {second}"
-            for row in ours.to_pylist()
-        ]
-    if not lines:
+        theirs = _rows_with(tables[second], "content_hash", tables[first]["content_hash"])
+        ours = _rows_with(tables[first], "content_hash", theirs["content_hash"])
+        total += len(ours)
+        for row in ours[:_SHOWN].to_pylist():
+            twin = theirs["key"][pc.index(theirs["content_hash"], row["content_hash"]).as_py()]
+            lines.append(f"'{row['key']}' in {first} equals '{twin}' in {second}")
+    if not total:
         return _passed("leakage", "No two splits hold equal content.")
-    return Check(
-        name="leakage",
-        outcome="failed" if mode == "error" else "warned",
-        message=f"Splits share content in {len(lines):,} of their samples.{listed(lines)}",
+    message = f"Splits share content in {total:,} of their samples.{listed(lines, total)}"
+    return _found("leakage", mode, message)
+
+
+def duplicates(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
+    if mode == "off":
+        return _passed("duplicates", "Not looked for, since duplicates is off.")
+    lines, groups, copies = [], 0, 0
+    for split, table in tables.items():
+        table = _identities(table)
+        repeated = _repeated(table["content_hash"])
+        rows = _rows_with(table, "content_hash", repeated)
+        groups += len(repeated)
+        copies += len(rows) - len(repeated)
+        for content in repeated[:_SHOWN]:
+            keys = rows["key"].filter(pc.equal(rows["content_hash"], content))
+            more = f" and {len(keys) - 2:,} more" if len(keys) > 2 else ""
+            lines.append(f"{split}: '{keys[0]}' equals '{keys[1]}'{more}")
+    if not groups:
+        return _passed("duplicates", RELEASE_CHECKS["duplicates"])
+    message = (
+        f"{copies:,} {'samples repeat' if copies > 1 else 'sample repeats'} the content of another "
+        f"in the same split.{listed(lines, groups)}\n"
+        "Remove the copies, or set `checks: {duplicates: off}` in the catalog."
     )
+    return _found("duplicates", mode, message)
+
+
+def not_shrunk(
+    name: str, before: Mapping[str, int], now: Mapping[str, int], max_shrink: float
+) -> Check:
+    """Of the samples in each split. One that has left the catalog was dropped on purpose."""
+    lines = [
+        f"{split}: from {before[split]:,} samples to {count:,}"
+        for split, count in now.items()
+        if split in before and _exceeds(before[split] - count, before[split], max_shrink)
+    ]
+    if not lines:
+        # No counts: they would differ at the next build, which would then rewrite the manifest.
+        return _passed("not_shrunk", RELEASE_CHECKS["not_shrunk"])
+    message = (
+        f"It has shrunk against `latest` by more than max_shrink, {max_shrink:g}.{listed(lines)}\n"
+        f"Restore the source or, if this is wanted, run `shardyard build {name} --allow-shrink`."
+    )
+    return Check(name="not_shrunk", outcome="failed", message=message)
 
 
 def recipe_checks(
@@ -128,14 +176,33 @@ def _passed(name: str, message: str) -> Check:
     return Check(name=name, outcome="passed", message=message)
 
 
-def listed(lines: Sequence[str]) -> str:
-    more = [f"and {len(lines) - _SHOWN:,} more"] if len(lines) > _SHOWN else []
+def _found(name: str, mode: Strictness, message: str) -> Check:
+    return Check(name=name, outcome="failed" if mode == "error" else "warned", message=message)
+
+
+def listed(lines: Sequence[str], total: int = 0) -> str:
+    """`total` is their number, if `lines` holds only the first."""
+    total = total or len(lines)
+    more = [f"and {total - _SHOWN:,} more"] if total > _SHOWN else []
     return "".join(f"\n  {line}" for line in [*lines[:_SHOWN], *more])
 
 
 def _wide(table: pa.Table, column: str) -> pa.ChunkedArray:
     """A plain string array ends at 2 GB, which is 33 million hashes."""
     return table[column].cast(pa.large_string())
+
+
+def _repeated(values: pa.ChunkedArray) -> pa.Array:
+    counts = pc.value_counts(values)
+    return counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+
+
+def _identities(table: pa.Table) -> pa.Table:
+    """With the hash that makes two samples the same as `content_hash`."""
+    same = _wide(table, "content_hash")
+    if MEDIA_HASH in table.column_names:
+        same = pc.coalesce(_wide(table, MEDIA_HASH), same)
+    return table.select(["key", "source"]).append_column("content_hash", same)
 
 
 def _rows_with(table: pa.Table, column: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:

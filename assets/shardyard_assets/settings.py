@@ -1,6 +1,7 @@
 """The base of all that a catalog may set, and the kinds of value that several parts share."""
 
 import re
+from decimal import Decimal
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -30,7 +31,7 @@ def _bytes(value: object) -> object:
 
 def _fraction(value: object) -> object:
     if isinstance(value, str) and (match := re.fullmatch(r"(\d*\.?\d+)\s*%", value)):
-        return float(match[1]) / 100
+        return float(Decimal(match[1]) / 100)  # in floats, 0.7 / 100 is less than 0.007
     return _number(value)
 
 

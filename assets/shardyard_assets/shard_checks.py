@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardyard_assets.recipes import Recipe, ShardJob
 from shardyard_store.errors import ShardyardError
@@ -24,13 +25,16 @@ def check_schema(table: pa.Table, own_columns: "DataFrameSchema") -> None:
     from pandera.errors import SchemaErrors
     from pandera.pyarrow import Check, Column
 
-    schema = own_columns.add_columns(
-        {
-            "key": Column(pa.string(), Check.str_length(min_value=1), unique=True),
-            "source": Column(pa.string()),
-            "content_hash": Column(pa.string(), Check.str_length(64, 64)),
-        }
-    )
+    schema = own_columns
+    # pandera takes milliseconds a column, so it sees these only if it has something to say.
+    if schema.strict or schema.ordered or not _identity_is_sound(table):
+        schema = schema.add_columns(
+            {
+                "key": Column(pa.string(), Check.str_length(min_value=1), unique=True),
+                "source": Column(pa.string()),
+                "content_hash": Column(pa.string(), Check.str_length(64, 64)),
+            }
+        )
     try:
         schema.validate(table, lazy=True)
     except SchemaErrors as error:
@@ -39,6 +43,19 @@ def check_schema(table: pa.Table, own_columns: "DataFrameSchema") -> None:
         raise SchemaError(
             f"The sample table breaks its schema: {_describe(cases[0], table)}{more}."
         ) from None
+
+
+def _identity_is_sound(table: pa.Table) -> bool:
+    names = ("key", "source", "content_hash")
+    if any(table.column_names.count(name) != 1 for name in names):
+        return False
+    if any(table[name].type != pa.string() or table[name].null_count for name in names):
+        return False
+    return bool(
+        pc.count_distinct(table["key"]).as_py() == len(table)
+        and pc.all(pc.greater(pc.utf8_length(table["key"]), 0)).as_py()
+        and pc.all(pc.equal(pc.utf8_length(table["content_hash"]), 64)).as_py()
+    )
 
 
 def check_reads_back(table: pa.Table, recipe: Recipe[Any], job: ShardJob) -> None:

@@ -1,9 +1,11 @@
 """The sensor that keeps a dataset's partitions equal to the shards that its source makes."""
 
+import threading
+
 import dagster as dg
 
-from shardyard_assets.orchestration.instance import fail_killed_runs
 from shardyard_assets.orchestration.names import PENDING, Names
+from shardyard_assets.orchestration.runs import fail_killed_runs
 from shardyard_assets.orchestration.steps import Load
 from shardyard_assets.preview import shard_ids
 from shardyard_store.errors import ShardyardError
@@ -12,6 +14,7 @@ from shardyard_store.errors import ShardyardError
 def discovery_sensor(name: str, load: Load) -> dg.SensorDefinition:
     """One sensor for each dataset, so that a slow or broken source holds up no other."""
     names = Names(name)
+    listing = threading.Lock()
 
     @dg.sensor(
         name=f"discover_{names.group}",
@@ -23,12 +26,17 @@ def discovery_sensor(name: str, load: Load) -> dg.SensorDefinition:
         instance = context.instance
         fail_killed_runs(instance)
         known = instance.get_dynamic_partitions(names.partitions)
+        # Dagster gives up on a slow tick without ending it. Many would leave schedules no thread.
+        if not listing.acquire(blocking=False):
+            return dg.SensorResult(skip_reason="An earlier tick is still listing the source.")
         try:
             wanted = shard_ids(load())
             outcome = f"The source makes {len(wanted):,} shards."
         except ShardyardError as error:
             # With no partition the UI could launch nothing, and so would never show the error.
             wanted, outcome = list(known) or [PENDING], str(error)
+        finally:
+            listing.release()
         new = sorted(set(wanted) - set(known))
         gone = sorted(set(known) - set(wanted))
         requests: list[dg.AddDynamicPartitionsRequest | dg.DeleteDynamicPartitionsRequest] = []

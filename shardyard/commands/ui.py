@@ -7,7 +7,7 @@ import typer
 from shardyard.commands.options import CatalogFile
 from shardyard.terminal import complain, say
 from shardyard_assets.catalog import load_catalog
-from shardyard_store.errors import needs_extra
+from shardyard_store.errors import UsageError, needs_extra
 
 
 def ui(
@@ -20,6 +20,11 @@ def ui(
         loaded.select()  # raises, and says why there are none
     for problem in loaded.broken.values():
         complain(problem, "warning")
+    try:
+        if loaded.webhook:
+            loaded.webhook.url()
+    except UsageError as error:
+        complain(f"{error} Failed runs will call no webhook.", "warning")
     with needs_extra("build", "The UI"):
         from shardyard_assets.orchestration.server import serve
 

@@ -61,7 +61,7 @@ def test_the_graph(project):
     assert found == {
         RAW: ("pets", True, set(), 2),
         SHARDS: ("pets", True, {RAW}, 3),
-        RELEASE: ("pets", False, {SHARDS}, 6),
+        RELEASE: ("pets", False, {SHARDS}, 8),
     }
 
 
@@ -140,7 +140,7 @@ def test_raw_alone_and_checks_alone_build_and_publish_nothing(project, instance)
     }
     assert materialise(project, instance, [SHARDS], keys).success
     result = materialise(project, instance, dg.AssetSelection.checks_for_assets(RELEASE))
-    assert [each.passed for each in result.get_asset_check_evaluations()] == [True] * 6
+    assert [each.passed for each in result.get_asset_check_evaluations()] == [True] * 8
     assert project.run("status", "--json").json["pets"]["version"] is None
     assert materialise(project, instance, [RELEASE]).success
     assert len(project.samples()) == 12

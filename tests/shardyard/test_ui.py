@@ -110,7 +110,7 @@ def test_clicking_materialize_builds_and_a_broken_image_blocks(project, page, tm
 
         for name in ("good", "typed"):
             page.goto(f"{groups}/{name}")
-            for asset, checks in (("raw", 2), ("shards", 3), ("release", 6)):
+            for asset, checks in (("raw", 2), ("shards", 3), ("release", 8)):
                 expect(node(page, asset)).to_contain_text(f"{checks} / {checks} Passed")
             expect(node(page, "shards")).to_contain_text("100% filled")
             expect(node(page, "release")).to_contain_text("Materialized")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,12 @@ from shardyard_assets.catalog.schema import (
     CatalogSettings,
     CheckSettings,
     DatasetSettings,
+    Timing,
+    Timings,
     checked_name,
 )
 from shardyard_assets.catalog.tree import Branch
+from shardyard_assets.catalog.webhook import Webhook, read_webhook
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.inputs import SplitSource
 from shardyard_assets.recipes import Recipe, find_recipe
@@ -37,6 +40,8 @@ class Dataset:
     """The name of the dataset that it is made `from:`."""
     offline: bool = False
     """Whether to go by what was downloaded earlier, and ask no server."""
+    schedule: Timing | None = None
+    verify: Timing | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Catalog:
     datasets: dict[str, Dataset]
     broken: dict[str, str]
     """Why each entry that is wrong is wrong. The others can still be used."""
+    webhook: Webhook | None = None
 
     def select(self, names: Sequence[str] = ()) -> list[Dataset]:
         """The named datasets, or all of them, each after the one that it is made from."""
@@ -60,11 +66,20 @@ class Catalog:
                 raise UsageError(f"{self.path} has no dataset '{name}'. {hint}")
         return [dataset for name, dataset in self.datasets.items() if not names or name in names]
 
+    def family(self, name: str) -> list[Dataset]:
+        """A dataset and all that are made from it, directly or not, each after its parent."""
+        found = {name: self.select([name])[0]}
+        for dataset in self.datasets.values():
+            if dataset.parent in found:
+                found[dataset.name] = dataset
+        return list(found.values())
+
 
 def load_catalog(given: str | os.PathLike[str] | None = None) -> Catalog:
     path = catalog_path(given)
     root = Branch(path, read_catalog_tree(path))
-    settings = root.validate(CatalogSettings, leaving=["datasets"])
+    settings = root.validate(CatalogSettings, leaving=["datasets", "webhook"])
+    webhook = read_webhook(root.child("webhook"))
     store = resolve_location(settings.store, path.parent)
     entries = root.child("datasets")
     if not isinstance(entries.node, yaml.MappingNode) and entries.node and entries.node.value:
@@ -101,7 +116,15 @@ def load_catalog(given: str | os.PathLike[str] | None = None) -> Catalog:
             load(name)
         except UsageError as error:
             broken[name] = str(error)
-    return Catalog(path, store, datasets, broken)
+    for name in list(datasets):
+        try:
+            others = DatasetSettings.model_fields.keys() - Timings.model_fields.keys()
+            timings = branches[name].validate(Timings, leaving=others)
+            datasets[name] = replace(datasets[name], **dict(timings))
+        except UsageError as error:
+            broken[name] = str(error)
+            del datasets[name]
+    return Catalog(path, store, datasets, broken, webhook)
 
 
 def _load_dataset(
@@ -116,7 +139,7 @@ def _load_dataset(
     except ValueError as error:
         raise entry.error(f"'{name}' is not allowed: {error}.") from None
     base = entry.file.parent
-    settings = entry.validate(DatasetSettings, leaving=["params"])
+    settings = entry.validate(DatasetSettings, leaving=["params", *Timings.model_fields])
     try:
         recipe_class = find_recipe(settings.recipe, base)
     except UsageError as error:
@@ -126,7 +149,9 @@ def _load_dataset(
         if not recipe_class.derives:
             raise entry.child("from").error(f"the {settings.recipe} recipe needs a `source`.")
         parent = load_parent(settings.parent.partition("@")[0])
-    engine = settings.engine or engine
+    engine, checks = settings.engine or engine, settings.checks
+    if parent and "max_shrink" not in checks.model_fields_set:
+        checks = checks.model_copy(update={"max_shrink": 1})  # its parent's shrink was accepted
     return Dataset(
         name=name,
         store=store,
@@ -135,7 +160,7 @@ def _load_dataset(
         revision=settings.revision,
         splits=tuple(_splits(settings, entry, parent, recipe_class.Split)),
         parent=parent.name if parent else None,
-        checks=settings.checks,
+        checks=checks,
         engine=engine.model_copy(update={"folder": resolve_location(engine.folder, base)}),
     )
 

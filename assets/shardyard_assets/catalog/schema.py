@@ -1,11 +1,14 @@
 """The keys of a catalog. A recipe's `params` and an engine's keys stand with their owners."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
+from shardyard_assets.catalog.cron import checked_cron, checked_timezone
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.settings import Fraction, Location, Settings
+from shardyard_assets.user_code import Reference
 from shardyard_store.locate import DEFAULT_STORE
 from shardyard_store.store import NAME_PATTERN
 
@@ -17,11 +20,51 @@ def checked_name(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(checked_name)]
+Strictness = Literal["warn", "error", "off"]
 
 
 class CheckSettings(Settings):
     max_rejected: Fraction = 0
-    leakage: Literal["warn", "error", "off"] = "warn"
+    leakage: Strictness = "warn"
+    duplicates: Strictness = "warn"
+    max_shrink: Fraction = 0.5
+    custom: list[Reference] = []
+
+    @field_validator("custom", mode="before")
+    @classmethod
+    def _as_list(cls, custom: object) -> object:
+        return [custom] if isinstance(custom, str) else custom
+
+    @field_validator("custom")
+    @classmethod
+    def _distinct(cls, custom: list[str]) -> list[str]:
+        if len(set(map(check_label, custom))) < len(custom):
+            raise ValueError("it names a check twice, or two whose names are too much alike")
+        return custom
+
+
+def check_label(name: str) -> str:
+    """A check's name in the letters that Dagster allows. No built-in one holds '__'."""
+    return re.sub(r"\W", "_", name.replace(":", "__"), flags=re.ASCII)
+
+
+class Timing(Settings):
+    cron: Annotated[str, AfterValidator(checked_cron)]
+    timezone: Annotated[str, AfterValidator(checked_timezone)] = "UTC"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_line(cls, given: object) -> object:
+        return given if isinstance(given, dict) else {"cron": checked_cron(str(given))}
+
+
+class Timings(Settings):
+    """An entry's schedules. They are read apart, so a wrong one spares the entry's children."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    schedule: Timing | None = None
+    verify: Timing | None = None
 
 
 class DatasetSettings(Settings):
@@ -34,6 +77,8 @@ class DatasetSettings(Settings):
     checks: CheckSettings = CheckSettings()
     revision: int | str = 0
     engine: EngineSettings | None = None
+    schedule: Any = None
+    verify: Any = None
 
     @field_validator("splits", mode="before")
     @classmethod
@@ -51,4 +96,5 @@ class DatasetSettings(Settings):
 class CatalogSettings(Settings):
     store: Location = DEFAULT_STORE
     engine: EngineSettings = EngineSettings()
+    webhook: Any = None
     datasets: dict[str, Any] = {}

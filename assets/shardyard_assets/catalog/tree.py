@@ -14,9 +14,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from shardyard_assets.remote.files import without_secrets
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.locate import expand_variables
+from shardyard_store.secrets import without_secrets
 
 M = TypeVar("M", bound=BaseModel)
 Keys = tuple[str | int, ...]

@@ -13,7 +13,9 @@ from shardyard_store.errors import UsageError
 from shardyard_store.locate import read_catalog_tree
 from shardyard_store.text import decode_text
 
-NEW_CATALOG = """\
+SCHEMA_FILE = "shardyard.schema.json"
+NEW_CATALOG = f"""\
+# yaml-language-server: $schema={SCHEMA_FILE}
 # Relative paths start at this file's folder.
 store: store
 datasets:

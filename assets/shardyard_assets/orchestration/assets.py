@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import dagster as dg
 
 from shardyard_assets.catalog import Dataset
+from shardyard_assets.catalog.schema import check_label
 from shardyard_assets.markdown import as_markdown
 from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
@@ -27,6 +28,8 @@ def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefiniti
             for asset, checks in ((names.raw, RAW_CHECKS), (names.shards, SHARD_CHECKS))
             for name, text in checks.items()
         ]
+
+    own_checks = {check_label(each): f"`{each}` passes." for each in dataset.checks.custom}
 
     # One step for both: events are no outputs, so Dagster would skip a second step.
     @dg.multi_asset(
@@ -55,7 +58,7 @@ def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefiniti
         backfill_policy=dg.BackfillPolicy.multi_run(_PARTITIONS_PER_RUN),
     )
     def shards(context: dg.AssetExecutionContext) -> Iterator[object]:
-        yield from closed_with_run(context, steps.materialise_shards(context, load))
+        yield from closed_with_run(context, steps.materialise_shards(context, dataset.name, load))
 
     @dg.multi_asset(
         name=f"{names.group}_release",
@@ -71,14 +74,14 @@ def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefiniti
         ],
         check_specs=[
             dg.AssetCheckSpec(name, asset=names.release, description=text)
-            for name, text in RELEASE_CHECKS.items()
+            for name, text in (RELEASE_CHECKS | own_checks).items()
         ],
         can_subset=True,
         required_resource_keys=set(RESOURCES),
         backfill_policy=dg.BackfillPolicy.single_run(),
     )
     def release(context: dg.AssetExecutionContext) -> Iterator[object]:
-        yield from closed_with_run(context, steps.materialise_release(context, load))
+        yield from closed_with_run(context, steps.materialise_release(context, dataset.name, load))
 
     return list(dg.with_resources([shards, release], RESOURCES))
 

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import dagster as dg
 
+from shardyard_assets.orchestration.runs import fail_killed_runs
 from shardyard_store.errors import StoreError
-from shardyard_store.processes import has_ended, this_process
 
-_PROCESS_TAG = "shardyard/process"
 _SETTINGS = """\
 telemetry:
   enabled: false
@@ -68,15 +67,3 @@ def _explained(home: Path, *kinds: type[Exception]) -> Iterator[None]:
             f"Cannot keep Dagster's history in {home}: {getattr(cause, 'strerror', cause)}. "
             "Free some space, set DAGSTER_HOME to another folder, or build with --no-dagster."
         ) from error
-
-
-def claim_run(instance: dg.DagsterInstance, run_id: str) -> None:
-    instance.add_run_tags(run_id, {_PROCESS_TAG: this_process()})
-
-
-def fail_killed_runs(instance: dg.DagsterInstance) -> None:
-    """A killed run would count as running for ever, and hold its place in the queue."""
-    running = [dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
-    for run in instance.get_runs(dg.RunsFilter(statuses=running)):
-        if has_ended(run.tags.get(_PROCESS_TAG, "")):
-            instance.report_run_failed(run, "Its process was killed. Run it again to go on.")

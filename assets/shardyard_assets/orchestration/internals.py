@@ -1,10 +1,16 @@
 """Every private name of Dagster's that Shardyard uses. A test fails if one of them moves."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import dagster as dg
+import sqlalchemy
 from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData,
+)
+from dagster._core.storage.event_log.sqlite.sqlite_event_log import (
+    SQLITE_BUSY_TIMEOUT_SECONDS,
+    SqliteEventLogStorage,
 )
 
 DATA_VERSION = "dagster/data_version"
@@ -30,6 +36,40 @@ def check_target(record: dg.EventLogRecord) -> AssetCheckEvaluationTargetMateria
     return AssetCheckEvaluationTargetMaterializationData(
         storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
     )
+
+
+@contextmanager
+def kept_connections(instance: dg.DagsterInstance) -> Iterator[None]:
+    """Keep SQLite's event databases open. Each statement is still committed at once.
+
+    Dagster otherwise makes an engine, compiles the SQL anew and checkpoints the database for
+    each statement, which costs more than building a small shard does.
+    """
+    storage = instance.event_log_storage
+    if type(storage) is not SqliteEventLogStorage or "_connect" in vars(storage):
+        yield
+        return
+    engines: dict[str, sqlalchemy.Engine] = {}
+    connect_once = storage._connect
+
+    @contextmanager
+    def connect(shard: str) -> Iterator[sqlalchemy.Connection]:
+        if shard not in engines:
+            with connect_once(shard):  # which creates the tables
+                engines[shard] = sqlalchemy.create_engine(
+                    storage.conn_string_for_shard(shard),
+                    connect_args={"timeout": SQLITE_BUSY_TIMEOUT_SECONDS},
+                )
+        with storage._db_lock, engines[shard].begin() as connection:
+            yield connection
+
+    vars(storage)["_connect"] = connect
+    try:
+        yield
+    finally:
+        del vars(storage)["_connect"]
+        for engine in engines.values():
+            engine.dispose()
 
 
 def green_partitions(

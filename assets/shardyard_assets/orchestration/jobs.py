@@ -1,6 +1,6 @@
-"""The job that builds what is stale in one dataset and publishes it."""
+"""The jobs that build what is stale and publish it, and the one that verifies a release."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import dagster as dg
@@ -10,33 +10,76 @@ from shardyard_assets.catalog import Dataset
 from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
 from shardyard_assets.orchestration.instance import open_instance
-from shardyard_assets.orchestration.names import Names
+from shardyard_assets.orchestration.names import VERIFY_PREFIX, Names
+from shardyard_assets.orchestration.runs import dataset_tags
 from shardyard_assets.progress import Progress
 from shardyard_store.errors import UsageError
 
 
-def build_job(
+def build_op(
     name: str,
     load: steps.Load,
     progress: Progress | None = None,
     on_report: Callable[[BuildReport], object] = lambda report: None,
-) -> dg.JobDefinition:
+) -> dg.OpDefinition:
     """A plain op, since an asset job can cover only one range of partitions, and no release."""
-    group = Names(name).group
 
-    @dg.op(name=f"{group}_build", out={}, required_resource_keys=set(RESOURCES))
+    @dg.op(
+        name=f"{Names(name).group}_build",
+        ins={"parent": dg.In(dg.Nothing)},
+        out=dg.Out(dg.Nothing),
+        required_resource_keys=set(RESOURCES),
+    )
     def build(context: dg.OpExecutionContext) -> Iterator[object]:
-        events = steps.build_and_release(context, load, progress, on_report)
+        events = steps.build_and_release(context, name, load, progress, on_report)
         yield from closed_with_run(context, events)
 
+    return build
+
+
+def build_job(name: str, build: dg.OpDefinition) -> dg.JobDefinition:
+    description = f"Builds the stale shards of `{name}`, and publishes a release."
+    return _job(f"build_{Names(name).group}", description, [name], build)
+
+
+def refresh_job(
+    family: Sequence[Dataset], builds: Mapping[str, dg.OpDefinition]
+) -> dg.JobDefinition:
+    """A step for each dataset. One that fails stops only those that are made from it."""
+    name = family[0].name
+
+    def wire() -> None:
+        done = {name: builds[name]()}
+        for dataset in family[1:]:
+            done[dataset.name] = builds[dataset.name](parent=done[str(dataset.parent)])
+
+    description = f"Builds and publishes `{name}`, then each dataset that is made from it."
+    return _job(f"refresh_{Names(name).group}", description, [each.name for each in family], wire)
+
+
+def verify_job(name: str, load: steps.Load) -> dg.JobDefinition:
+    group = Names(name).group
+
+    @dg.op(name=f"{group}_verify")
+    def verify(context: dg.OpExecutionContext) -> None:
+        steps.verify_latest(context, name, load)
+
+    description = f"Reads every byte of the latest release of `{name}` against its checksum."
+    return _job(f"{VERIFY_PREFIX}{group}", description, [name], verify)
+
+
+def _job(
+    name: str, description: str, datasets: Sequence[str], wire: Callable[[], object]
+) -> dg.JobDefinition:
     @dg.job(
-        name=f"build_{group}",
-        description=f"Builds the stale shards of `{name}`, and publishes a release.",
+        name=name,
+        description=description,
+        run_tags=dataset_tags(datasets),
         resource_defs=RESOURCES,
         executor_def=dg.in_process_executor,
     )
     def job() -> None:
-        build()
+        wire()
 
     return job
 
@@ -44,7 +87,7 @@ def build_job(
 def build_through_dagster(dataset: Dataset, catalog: Path, progress: Progress) -> BuildReport:
     """Run the dataset's job in this process, in the history that the UI shows."""
     reports: list[BuildReport] = []
-    job = build_job(dataset.name, lambda: dataset, progress, reports.append)
+    job = build_job(dataset.name, build_op(dataset.name, lambda: dataset, progress, reports.append))
     with open_instance(catalog) as instance:
         try:
             job.execute_in_process(

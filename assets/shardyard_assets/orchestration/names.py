@@ -10,6 +10,9 @@ from shardyard_store.hashing import hash_json
 PENDING = "pending"
 """The one partition of a dataset whose shards are not known yet."""
 
+VERIFY_PREFIX = "verify_"
+"""Of the jobs that only read a release."""
+
 RAW_CHECKS = {
     "complete": "Every file that the source names is there.",
     "checksum_matches": "The files hold the content that the plan went by.",

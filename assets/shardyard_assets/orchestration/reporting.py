@@ -10,6 +10,7 @@ import dagster as dg
 
 from shardyard_assets.build import BuildReport, ShardResult
 from shardyard_assets.candidate import Candidate
+from shardyard_assets.catalog.schema import check_label
 from shardyard_assets.layout import Part
 from shardyard_assets.markdown import as_markdown
 from shardyard_assets.orchestration import internals
@@ -49,6 +50,7 @@ class Reporter:
         self._assets = {names.raw, names.shards, names.release} if assets is None else assets
         self._stored = Store(dataset.store).dataset(dataset.name)
         self._code_version = code_version(dataset)
+        self._found: dict[dg.AssetKey, tuple[str | None, dg.EventLogRecord | None]] = {}
 
     def already_shown(self, records: Mapping[str, ShardRecord]) -> set[str]:
         """The ids of the shards that Dagster already shows as they are, and all green."""
@@ -143,6 +145,7 @@ class Reporter:
         # The parent of `raw` is a release, which has no partitions.
         at = None if asset == self._names.raw else partition
         made_from = self._latest(parent, at) if parent else None
+        self._found.pop(asset, None)
         tags = internals.version_tags(version, code, made_from)
         return dg.AssetMaterialization(asset, partition=partition, metadata=metadata, tags=tags)
 
@@ -154,7 +157,7 @@ class Reporter:
             is_error = check.outcome != "warned"
             yield dg.AssetCheckEvaluation(
                 asset_key=asset,
-                check_name=check.name,
+                check_name=check_label(check.name),
                 partition=partition,
                 passed=check.outcome == "passed",
                 severity=dg.AssetCheckSeverity.ERROR if is_error else dg.AssetCheckSeverity.WARN,
@@ -163,8 +166,13 @@ class Reporter:
             )
 
     def _latest(self, asset: dg.AssetKey, partition: str | None) -> dg.EventLogRecord | None:
-        wanted = dg.AssetRecordsFilter(asset, asset_partitions=[partition] if partition else None)
-        return next(iter(self._instance.fetch_materializations(wanted, limit=1).records), None)
+        """Each asset's last answer is kept, since its checks and its child ask the same."""
+        if asset not in self._found or self._found[asset][0] != partition:
+            partitions = [partition] if partition else None
+            wanted = dg.AssetRecordsFilter(asset, asset_partitions=partitions)
+            records = self._instance.fetch_materializations(wanted, limit=1).records
+            self._found[asset] = partition, next(iter(records), None)
+        return self._found[asset][1]
 
 
 def _content(part: Part) -> str:

@@ -1,33 +1,37 @@
 """What runs inside Dagster's steps: a build, with each result reported as it comes."""
 
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import dagster as dg
 
 from shardyard_assets.build import Build, BuildReport
 from shardyard_assets.catalog import Dataset
-from shardyard_assets.orchestration.instance import claim_run
+from shardyard_assets.orchestration.internals import kept_connections
 from shardyard_assets.orchestration.names import PENDING, Names
 from shardyard_assets.orchestration.reporting import Event, Reporter
+from shardyard_assets.orchestration.runs import claimed
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.release_checks import describe_reject
+from shardyard_assets.releases.verify import verify_release
 from shardyard_store.errors import ShardyardError, UsageError
+from shardyard_store.release import open_release
 
 Events = Generator[Event, None, None]
 Load = Callable[[], Dataset]
 """Reads the dataset from the catalog as it is now."""
 
 
-def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Events:
+def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load) -> Events:
     """`raw`, `shards` or only their checks, for the run's range of partitions."""
-    with _step(context.instance, context.run.run_id):
+    with _step(context.instance, context.run.run_id, name) as stack:
         dataset = load()
         names, assets = Names(dataset.name), context.selected_asset_keys
         keys = set(context.partition_keys)
         build = Build(
             dataset, LineProgress(context.log.info), lambda _, key: key in keys or PENDING in keys
         )
+        stack.enter_context(build)
         add_partitions(context.instance, names, [shard.part.id for shard in build.plan.shards])
         if gone := keys - {shard.part.id for shard in build.selected} - {PENDING}:
             context.log.warning(f"The source no longer makes these shards: {sorted(gone)}")
@@ -53,10 +57,10 @@ def materialise_shards(context: dg.AssetExecutionContext, load: Load) -> Events:
             yield from _release(build, context, may_publish=True)
 
 
-def materialise_release(context: dg.AssetExecutionContext, load: Load) -> Events:
-    with _step(context.instance, context.run.run_id):
+def materialise_release(context: dg.AssetExecutionContext, name: str, load: Load) -> Events:
+    with _step(context.instance, context.run.run_id, name) as stack:
         dataset = load()
-        build = Build(dataset, LineProgress(context.log.info), may_fetch=False)
+        build = stack.enter_context(Build(dataset, LineProgress(context.log.info), may_fetch=False))
         ids = [shard.part.id for shard in build.plan.shards]
         add_partitions(context.instance, Names(dataset.name), ids)
         if dataset.parent and "dagster/backfill" in context.run.tags:
@@ -68,17 +72,18 @@ def materialise_release(context: dg.AssetExecutionContext, load: Load) -> Events
 
 def build_and_release(
     context: dg.OpExecutionContext,
+    name: str,
     load: Load,
     progress: Progress | None,
     on_report: Callable[[BuildReport], object],
 ) -> Events:
     """Build what is stale and publish, in one step. Partitions that are green are left alone."""
     instance = context.instance
-    with _step(instance, context.run_id):
+    with _step(instance, context.run_id, name) as stack:
         dataset = load()
         names = Names(dataset.name)
         try:
-            build = Build(dataset, progress or LineProgress(context.log.info))
+            build = stack.enter_context(Build(dataset, progress or LineProgress(context.log.info)))
             ids = [shard.part.id for shard in build.plan.shards]
             add_partitions(instance, names, ids)
             for key in set(instance.get_dynamic_partitions(names.partitions)) - set(ids):
@@ -95,6 +100,16 @@ def build_and_release(
         on_report(report)
         yield from reporter.release(candidate, report)
         _conclude(report, context.log)
+
+
+def verify_latest(context: dg.OpExecutionContext, name: str, load: Load) -> None:
+    with _step(context.instance, context.run_id, name):
+        release = open_release(name, load().store)
+        report = verify_release(release, LineProgress(context.log.info))
+        if not report.ok:
+            raise dg.Failure(report.message)
+        found = {"verified": release.ref, "files": report.files, "bytes": report.bytes}
+        context.log_event(dg.AssetObservation(Names(name).release, metadata=found))
 
 
 def add_partitions(instance: dg.DagsterInstance, names: Names, ids: Sequence[str]) -> None:
@@ -148,9 +163,9 @@ def _conclude(report: BuildReport, log: dg.DagsterLogManager) -> None:
 
 
 @contextmanager
-def _step(instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
-    claim_run(instance, run_id)
+def _step(instance: dg.DagsterInstance, run_id: str, name: str) -> Iterator[ExitStack]:
     try:
-        yield
+        with claimed(instance, run_id, name), kept_connections(instance), ExitStack() as stack:
+            yield stack
     except ShardyardError as error:
         raise dg.Failure(str(error)) from None

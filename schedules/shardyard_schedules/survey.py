@@ -1,0 +1,80 @@
+"""Whether a tick has anything to build."""
+
+import os
+import pickle
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardyard_assets.catalog import Dataset, load_catalog
+from shardyard_assets.engines import Failure
+from shardyard_assets.engines.process import WorkerProcess, usable_cpus
+from shardyard_assets.preview import preview_plan
+from shardyard_assets.progress import Advance, Progress
+from shardyard_assets.releases.outlook import Outlook, outlook
+from shardyard_store.errors import ShardyardError
+from shardyard_store.store import Store
+
+
+@dataclass(frozen=True)
+class Decision:
+    run: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class Survey:
+    catalog: Path
+    names: Sequence[str]
+
+    def run(self, advance: Advance) -> Decision:
+        """Each dataset is planned: one that failed last time is stale under a current parent."""
+        reasons, held_up = [], set()
+        for name in self.names:
+            try:
+                [dataset] = load_catalog(self.catalog).select([name])
+                if dataset.parent in held_up:
+                    held_up.add(name)
+                    reasons.append(f"{name} waits for {dataset.parent}.")
+                    continue
+                found = _outlook(dataset)
+            except ShardyardError as error:
+                # The run downloads what is pending. Any other error fails it, and so is told of.
+                return Decision(True, f"{name}: {error}")
+            reasons.append(found.reason if found.state == "current" else f"{name}: {found.reason}")
+            if found.needs_build:
+                return Decision(True, reasons[-1])
+            if found.state == "failed":
+                held_up.add(name)
+        return Decision(False, " ".join(["Nothing is stale.", *reasons]))
+
+
+def _outlook(dataset: Dataset) -> Outlook:
+    stored = Store(dataset.store).dataset(dataset.name)
+    found = outlook(preview_plan(dataset, Progress()), stored)
+    if found.state == "failed" and (last := stored.last_build()):
+        failed = {check.name for check in last.checks if check.outcome == "failed"}
+        # The user's checks may rest on more than the table, such as a service that was down.
+        if failed <= set(dataset.checks.custom):
+            return Outlook("unpublished", f"{', '.join(sorted(failed))} failed last time.")
+    return found
+
+
+def survey_in_time(catalog: Path, names: Sequence[str]) -> Decision:
+    """Plan in a process that can be ended, well before Dagster would give up on the tick."""
+    limits = (os.environ.get(f"DAGSTER_{kind}GRPC_TIMEOUT_SECONDS") for kind in ("SCHEDULE_", ""))
+    seconds = int(next(filter(None, limits), 60)) / 2
+    deadline = time.monotonic() + seconds
+
+    def is_late() -> bool:
+        return time.monotonic() > deadline
+
+    with closing(WorkerProcess(usable_cpus())) as worker:
+        task = pickle.dumps(Survey(catalog, names))
+        outcome: Decision | Failure = worker.run(task, lambda count: None, None, is_late)
+    if not isinstance(outcome, Failure):
+        return outcome
+    cause = f"takes over {seconds:g} s" if is_late() else f"failed ({outcome.message})"
+    return Decision(True, f"Planning {cause}, so it is left to the run.")

@@ -1,15 +1,16 @@
 """What commands print. Results go to standard output; progress and errors to standard error."""
 
 import json
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import progress as bars
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from shardyard_assets.printable import printable, printable_line
 from shardyard_assets.progress import Advance, LineProgress, Progress, describe
 
 
@@ -21,12 +22,14 @@ def say_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def say_table(rows: Sequence[Sequence[str]], indent: str = "  ") -> None:
-    """The first column to the left, the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for first, *rest in rows:
-        cells = [cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True)]
-        say(indent + "  ".join([first.ljust(widths[0]), *cells]))
+def say_table(rows: Sequence[Sequence[str]], indent: str = "  ", left: int = 1) -> None:
+    """The first `left` columns to the left, the others to the right."""
+    rows = [[_printable(printable_line(c), sys.stdout.encoding) for c in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        cells = (row[at] + gap if at < left else gap + row[at] for at, gap in enumerate(gaps))
+        say((indent + "  ".join(cells)).rstrip())
 
 
 def complain(text: str, label: str = "error") -> None:
@@ -42,13 +45,13 @@ def counted(count: int, noun: str) -> str:
 def terminal_progress() -> Progress:
     if sys.stderr.isatty():
         return _BarProgress()
-    return LineProgress(lambda line: print(line, file=sys.stderr, flush=True))
+    return LineProgress(lambda line: print(printable(line), file=sys.stderr, flush=True))
 
 
 def _printable(text: str, encoding: str | None) -> str:
     """File names and captions may hold control codes, or letters that the terminal lacks."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
-    return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+    encoding = encoding or "utf-8"
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 class _Figures(bars.ProgressColumn):
@@ -65,5 +68,5 @@ class _BarProgress(Progress):
             _Figures(),
         )
         with bars.Progress(*columns, console=Console(stderr=True), transient=True) as shown:
-            task = shown.add_task(title, total=total, unit=unit)
+            task = shown.add_task(printable_line(title), total=total, unit=unit)
             yield lambda count: shown.advance(task, count)

@@ -50,7 +50,7 @@ def _simulate() -> xr.Dataset:
     from_island = np.hypot(lat - 0.3, (lon - np.pi) / 1.5)
     water = np.stack([from_island > 0.35, from_island > 0.5])
     time = {"units": "days since 2000-01-01 12:00", "calendar": "360_day"}
-    return xr.Dataset(
+    ocean = xr.Dataset(
         {
             "thetao": (("time", "lev", "y", "x"), np.where(water, states, np.nan).astype("f4")),
             "hfds": (("time", "y", "x"), np.where(water[0], fluxes, np.nan).astype("f4")),
@@ -64,3 +64,5 @@ def _simulate() -> xr.Dataset:
         },
         attrs={"title": "A synthetic ocean, made by Shardyard's demo"},
     )
+    ocean["thetao"].attrs["units"], ocean["hfds"].attrs["units"] = "degC", "W m-2"
+    return ocean

@@ -1,5 +1,6 @@
 """Recipes: how each kind of source becomes shards."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -46,7 +47,19 @@ def find_recipe(name: str, base: Path) -> type[Recipe[Any]]:
     return recipe
 
 
+def preview_module(name: str) -> str | None:
+    """The module `preview` in a built-in recipe's folder, if it has one."""
+    if name not in _BUILT_IN:
+        return None
+    module = f"{_BUILT_IN[name].rpartition('.')[0]}.preview"
+    return module if find_spec(module) else None
+
+
 def code_of(name: str, recipe: Recipe[Any]) -> dict[str, str]:
     """The hash of each module of the user's that goes into the recipe's shards."""
     references = [*recipe.user_code(), *([] if name in _BUILT_IN else [name])]
     return {k: v for each in references for k, v in code_hashes(each, recipe.base).items()}
+
+
+def built_in_names() -> list[str]:
+    return list(_BUILT_IN)

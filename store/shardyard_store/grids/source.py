@@ -81,6 +81,11 @@ class GridSource:
                     for (wanted, time, channel), _ in zip(fields, arrivals, strict=True):
                         then(wanted.out, time, channel)
 
+    def units(self) -> list[str]:
+        """Each channel's, or "" where its variable states none."""
+        variables = (track.pieces[0][0] for track in self._tracks)
+        return [str(v.file.data.variables[v.name].attrs.get("units", "")) for v in variables]
+
     def complete_times(self) -> NDArray[np.intp]:
         """The numbers of the times that every channel has."""
         return np.flatnonzero(np.all([track.piece >= 0 for track in self._tracks], axis=0))

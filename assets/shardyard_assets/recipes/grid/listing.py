@@ -113,6 +113,7 @@ def _outline(
         "latitudes": source.latitudes,
         "longitudes": source.longitudes,
         "calendar": source.times.calendar,
+        "units": source.units(),
         "mask": water,
         **{k: source.statistic(extras[k], k) if k in extras else None for k in ("means", "stds")},
         "seconds": np.asarray(source.times.seconds),

@@ -53,6 +53,9 @@ class GridRecipe(ScanningRecipe[GridParams]):
     ) -> dict[str, Any]:
         return merge_scans(summaries, facts)
 
+    def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {name: value for name, value in summary.items() if name != "units"}
+
     def build(self, job: ShardJob) -> pa.Table:
         from shardyard_assets.recipes.grid.span import Span
 

@@ -53,9 +53,8 @@ def merge_scans(
             mean[at], std[at] = moments.mean, moments.std
     grid = Grid(channels, source["latitudes"], source["longitudes"], mask, mean, std)
     grid.check(where)
-    return (
-        grid.to_tables() | Climatology.to_tables(climatologies) | {"calendar": source["calendar"]}
-    )
+    described = {name: source[name] for name in ("calendar", "units")}
+    return grid.to_tables() | Climatology.to_tables(climatologies) | described
 
 
 def _require_alike(source: Values, facts: Mapping[str, Values]) -> None:

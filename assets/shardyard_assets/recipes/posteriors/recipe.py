@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardyard_assets.boundaries import stable_runs
+from shardyard_assets.class_counts import class_counts
 from shardyard_assets.inputs import Input, Listing, SplitSource
 from shardyard_assets.recipes import ShardJob
 from shardyard_assets.recipes.posteriors import checks, dumps, motion, pictures
@@ -17,6 +18,7 @@ from shardyard_assets.recipes.posteriors.params import MOTION_PARAMS, Posteriors
 from shardyard_assets.recipes.posteriors.samples import Origin
 from shardyard_assets.recipes.posteriors.weights import find_weights
 from shardyard_assets.recipes.records.base import Record, RecordRecipe, release_fields
+from shardyard_assets.sample_hashes import MEDIA_HASH
 from shardyard_assets.shard_checks import SchemaError
 from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SourceError, UsageError
@@ -40,7 +42,7 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
     Params = PosteriorsParams
     unit = "inputs"
     derives = True
-    columns = checks.COLUMNS
+    columns = checks.COLUMNS | {MEDIA_HASH: pa.string()}
 
     def user_code(self) -> Sequence[str]:
         return [str(self.params.encoder)] if self.params.encoder_kind == "callable" else []
@@ -94,7 +96,8 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
         for origin, posterior in dumps.read_dump(job) if packing else self._encoded(job):
             moments = posterior.moments and Moments(*map(self._stored, posterior.moments))
             stored = replace(posterior, latent=self._stored(posterior.latent), moments=moments)
-            columns = checks.describe(stored)
+            media = origin.media_hash or origin.content_hash
+            columns = checks.describe(stored) | {MEDIA_HASH: media}
             yield Record(
                 origin.key, origin.source, origin.content_hash, stored.to_record(), columns
             )
@@ -112,7 +115,7 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
         kept = super().finish(_selected(summary, _IN_RELEASE), tables)
-        return kept | {"latents": checks.latent_statistics(tables)}
+        return kept | {"latents": checks.latent_statistics(tables)} | class_counts(tables)
 
     def _list_files(self, source: SplitSource, access: SourceAccess) -> tuple[str, Listing]:
         root, paths = access.paths(source)

@@ -1,0 +1,80 @@
+"""What changed since the release before."""
+
+import json
+from itertools import islice, pairwise
+
+from shardyard_assets.previews.content import Section
+from shardyard_assets.releases.diff import ReleaseDiff, diff_releases
+from shardyard_store.release import Release
+from shardyard_store.shards import SAMPLE_TABLE
+
+_TITLE = "changes"
+_KEYS = 3
+_MOST_MOVES = 250
+_MOST_SHARDS, _MOST_BYTES = 256, 16 << 20
+
+
+def changes(release: Release, previous: str | None) -> Section:
+    """Against `previous`, else against what was `latest` when this release was published."""
+    stored, version = release.dataset, release.manifest.version
+    previous = _published_over(release) if previous in (None, version) else previous
+    if previous is None:
+        return Section(_TITLE, notes=["No earlier release is known."])
+    if (manifest := stored.manifest(previous)) is None:
+        return Section(_TITLE, notes=[f"The release before, {previous}, has been removed."])
+    old = Release(stored, manifest)
+    if not _is_cheap(old, release):
+        return _by_counts(old, release)
+    return _by_samples(diff_releases(old, release, limit=_KEYS))
+
+
+def _published_over(release: Release) -> str | None:
+    log = release.dataset.pointers
+    for after, before in pairwise(islice(log.history(log.read()), _MOST_MOVES)):
+        if after.action == "publish" and after.latest == release.manifest.version != before.latest:
+            return before.latest
+    return None
+
+
+def _is_cheap(old: Release, new: Release) -> bool:
+    was, now = (
+        {(name, s.checksum): s for name, split in r.manifest.splits.items() for s in split.shards}
+        for r in (old, new)
+    )
+    shards = was | now
+    sizes = [shards[each].files[SAMPLE_TABLE].size for each in was.keys() ^ now.keys()]
+    return len(sizes) <= _MOST_SHARDS and sum(sizes) <= _MOST_BYTES
+
+
+def _by_counts(old: Release, new: Release) -> Section:
+    splits = [each.manifest.splits for each in (old, new)]
+    rows = [
+        [name, *(f"{each[name].samples if name in each else 0:,}" for each in splits)]
+        for name in splits[1] | splits[0]
+    ]
+    note = f"Too much differs to compare here. Run: shardyard diff {old.ref} {new.ref}"
+    return Section(_TITLE, ["split", "samples before", "samples now"], rows, notes=[note])
+
+
+def _by_samples(diff: ReleaseDiff) -> Section:
+    rows, notes = [], [f"Since {diff.old}."]
+    for name, (before, after) in diff.settings.items():
+        notes.append(f"{name}: {_setting(before)} -> {_setting(after)}")
+    if tables := [name for name in diff.tables if name != "class_counts"]:
+        notes.append(f"Tables that differ: {', '.join(tables)}")
+    for name, split in diff.splits.items():
+        kinds = {"Added": split.added, "Removed": split.removed, "Changed": split.changed}
+        numbers = [*(keys.count for keys in kinds.values()), split.unchanged]
+        shards = f"{split.shards - split.shared_shards:,} of {split.shards:,}"
+        rows.append([name, *(f"{number:,}" for number in numbers), shards])
+        notes += [
+            f"{kind} in {name}: {', '.join(keys.keys)}{', ...' * (keys.count > _KEYS)}"
+            for kind, keys in kinds.items()
+            if keys.count
+        ]
+    header = ["split", "added", "removed", "changed", "unchanged", "new shards"]
+    return Section(_TITLE, header, rows, notes=notes)
+
+
+def _setting(value: object) -> str:
+    return "the default" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,5 +1,6 @@
 """`shardyard init`"""
 
+import json
 import os
 import re
 import unicodedata
@@ -12,7 +13,14 @@ import typer
 from shardyard.commands.options import CatalogFile
 from shardyard.terminal import say
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.catalog.writing import EXAMPLE, NEW_CATALOG, add_entry, entry_lines
+from shardyard_assets.catalog.json_schema import catalog_schema
+from shardyard_assets.catalog.writing import (
+    EXAMPLE,
+    NEW_CATALOG,
+    SCHEMA_FILE,
+    add_entry,
+    entry_lines,
+)
 from shardyard_assets.sources.guess import Guess, guess_source
 from shardyard_assets.sources.splits import usual_split
 from shardyard_store.errors import UsageError
@@ -33,7 +41,7 @@ def init(
     ] = None,
     catalog: CatalogFile = None,
 ) -> None:
-    """Write a catalog and a workspace.yaml. If there is a catalog, add SOURCE to it."""
+    """Write a catalog, its JSON Schema and a workspace.yaml, or add SOURCE to the catalog."""
     path = catalog_path(catalog)
     guess = guess_source(Path(os.path.abspath(source))) if source else None
     try:
@@ -43,6 +51,8 @@ def init(
             say(f"Wrote {path}")
         if write_workspace(path.parent):
             say(f"Wrote {path.parent / 'workspace.yaml'}")
+        if _write_schema(path.parent / SCHEMA_FILE):
+            say(f"Wrote {path.parent / SCHEMA_FILE}, from which editors complete the catalog")
         if source and guess:
             name = _add(path, source, guess)
             first = "fill in the commented lines, then " if guess.to_fill_in else ""
@@ -57,6 +67,15 @@ def write_workspace(folder: Path) -> bool:
     if (folder / "workspace.yaml").exists():
         return False
     (folder / "workspace.yaml").write_text(WORKSPACE)
+    return True
+
+
+def _write_schema(path: Path) -> bool:
+    """Also where an older Shardyard has left one."""
+    data = json.dumps(catalog_schema(), indent=1).encode() + b"\n"
+    if path.exists() and path.read_bytes() == data:
+        return False
+    path.write_bytes(data)
     return True
 
 

@@ -25,7 +25,7 @@ from shardyard_loaders.ranks import (
 )
 from shardyard_loaders.read_ahead import Plan
 from shardyard_loaders.schedule import Schedule
-from shardyard_loaders.state import SavedState, describe
+from shardyard_loaders.state import SavedState, describe, describe_place
 from shardyard_loaders.workers.processes import can_have_processes
 from shardyard_store.errors import UsageError
 
@@ -176,6 +176,7 @@ class Loader:
         self._current_pass = None
         self._progress.restore(saved.place)
         self._loaded = saved
+        self._agreement.forget_start(self._ranks)
 
     def close(self) -> None:
         """End the workers. Batches stay valid, and a later pass starts new workers."""
@@ -212,6 +213,7 @@ class Loader:
             self._loaded = None
         self._abandon_deliveries()
         self._progress.begin_pass(self._schedule)
+        self._agreement.begin_pass(self._ranks, describe_place(self._progress.place))
         self._current_pass = object()
         return self._current_pass
 
@@ -253,6 +255,7 @@ class _Pass(Iterator[Batch]):
         self._loader = loader
         self._token: object = None
         self._over = False
+        self._taken = 0
 
     def __next__(self) -> Batch:
         loader = self._loader
@@ -266,7 +269,10 @@ class _Pass(Iterator[Batch]):
                 "This pass was ended by a newer one, or by load_state_dict. "
                 "A loader has one place: for two passes at once, make two loaders."
             )
+        if self._taken == 1:
+            loader._agreement.check_start(loader._ranks)
         batch = loader._next_batch()
+        self._taken += 1
         self._over = loader._progress.place.over
         return batch
 

@@ -79,6 +79,9 @@ class Agreement:
         self._description = description
         self._prefix: str | None = None
         self._checked = False
+        self._start = ""
+        """Where this rank has told the others that its pass began."""
+        self._start_checked = False
 
     def announce(self, ranks: Ranks) -> bool:
         """Tell the other ranks. False if `ranks` are not those of a process group."""
@@ -106,6 +109,36 @@ class Agreement:
                     "loaders, in the same order, on every rank."
                 )
         self._checked = True
+
+    def begin_pass(self, ranks: Ranks, start: str) -> None:
+        """Only the first pass of several batches is compared. Later, ranks may drift apart."""
+        self._tell_start(ranks, "" if self._start_checked else start)
+
+    def forget_start(self, ranks: Ranks) -> None:
+        self._start_checked = False
+        self._tell_start(ranks, "")
+
+    def check_start(self, ranks: Ranks) -> None:
+        """After a step of training, by which the next rank has begun too. It is not waited for."""
+        if self._start_checked or not self._start:
+            return
+        self._start_checked = True
+        other = (ranks.rank + 1) % ranks.world_size
+        key, theirs = f"{self._prefix}/start/{other}", ""
+        with suppress(RuntimeError):  # see `check`
+            theirs = bytes(_store().get(key)).decode() if _store().check([key]) else ""
+        if theirs not in ("", self._start):
+            raise UsageError(
+                f"The ranks' loaders are at different places. Rank {ranks.rank} began at "
+                f"{self._start}; rank {other} at {theirs}. Call load_state_dict and set_epoch "
+                "alike on every rank."
+            )
+
+    def _tell_start(self, ranks: Ranks, start: str) -> None:
+        if self._checked and start != self._start and ranks == _group():
+            self._start = start
+            with suppress(RuntimeError):  # see `check`
+                _store().set(f"{self._prefix}/start/{ranks.rank}", start)
 
     def _gather(self, world_size: int) -> dict[int, str]:
         store, deadline = _store(), time.monotonic() + _PATIENCE

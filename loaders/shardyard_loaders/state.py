@@ -162,6 +162,11 @@ def describe(schedule: Schedule, datasets: Sequence[Dataset], batch_size: int) -
     return ", ".join([*sources, f"batch_size={batch_size}", *settings])
 
 
+def describe_place(place: Place) -> str:
+    positions = " and ".join(map(str, place.positions))
+    return f"epoch {place.epoch}, step {place.step} (position {positions})"
+
+
 def check_same_data(saved: SavedSource, dataset: Dataset) -> None:
     what = f"The state of '{saved.name}'" if saved.name else "The state"
     arguments, data = dict(saved.arguments), saved.arguments.get("data")

@@ -4,11 +4,15 @@ import json
 import pickle
 import warnings
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import torch
 
 from shardyard_loaders import Loader, Mix, Rollout, Windows
+from shardyard_loaders.buffers import FreshBuffers
+from shardyard_loaders.datasets.base import Request
+from shardyard_loaders.remote import RemoteFile
 
 GLOBAL_BATCH = 4
 EPOCHS = 2
@@ -37,6 +41,30 @@ def check_conformance(dataset, **options):
             assert all(loader.state_dict() == json.loads(states[-1]) for loader in ranks)
     if not isinstance(dataset, Mix) and not options:
         _check_as_a_sequence(dataset)
+
+
+def check_remote(open_remote, local):
+    """The batches of `local`. `open_remote` gives its remote twin, with nothing cached."""
+    for shuffle, world_size, workers in ((True, 1, 2), ("blocks", 2, 0)):
+        settings = {"seed": 5, "shuffle": shuffle, "workers": 0}
+        expected, states = _unbroken(local, settings)
+        remote = pickle.loads(pickle.dumps(open_remote()))
+        assert (remote.remote, remote.version) == (True, local.version)
+        ranks = _ranks(remote, world_size, settings | {"workers": workers})
+        for loader in ranks:
+            loader.load_state_dict(json.loads(states[1]))
+        assert_same_batches(_take(ranks, len(expected) - 1), expected[1:])
+    _check_as_a_sequence(remote)
+    _check_all_is_read_ahead(remote)
+
+
+def _check_all_is_read_ahead(dataset):
+    """A range that `ranges` leaves out is still read, but training then waits for it."""
+    request = Request(np.arange(3), np.arange(3, dtype=np.uint64), len(dataset))
+    with mock.patch.object(RemoteFile, "read", autospec=True, side_effect=RemoteFile.read) as read:
+        dataset.read(request, FreshBuffers())
+    used = {(call.args[0].key, call.args[1]) for call in read.call_args_list}
+    assert set() < used <= {each.address for each in dataset.ranges(request.indices, request.seeds)}
 
 
 def assert_same_batches(found, expected):

@@ -60,6 +60,27 @@ def disagreement(dataset, **options):
         return str(error)
 
 
+def resumed(dataset, rank, loading):
+    """Rank 0 looks at a batch first. Then the ranks in `loading` load a state, and all train."""
+    loader = Loader(dataset, 1, workers=0)
+    start = loader.state_dict()
+    loader.set_epoch(3)
+    later = loader.state_dict()
+    loader.load_state_dict(start)
+    if rank == 0:
+        next(iter(loader))
+    if rank in loading:
+        loader.load_state_dict(later)
+    next(batches := iter(loader))
+    dist.barrier()
+    try:
+        next(batches)
+    except ShardyardError as error:
+        return str(error)
+    finally:
+        dist.barrier()
+
+
 def short_scenarios(root, rank):
     seen = {
         "ten, training": reduced_in_every_step(Images(root / "10"), 1),
@@ -69,6 +90,11 @@ def short_scenarios(root, rank):
         "3": reduced_in_every_step(Images(root / "21", limit=3), 4, shuffle=False),
         "versions": disagreement(Images(root / ("10" if rank == 1 else "21"))),
         "seeds": disagreement(Images(root / "21"), seed=rank),
+        "weights": disagreement(
+            Mix({n: (Images(root / "21"), 1 + rank * (n == "a")) for n in "ab"})
+        ),
+        "one resumed": resumed(Images(root / "21"), rank, loading=[0]),
+        "all resumed": resumed(Images(root / "21"), rank, loading=range(4)),
     }
     shared = Loader(Images(root / "21"), 1, workers=0)
     if rank == 0:  # neither may wait for the others

@@ -1,5 +1,6 @@
 import random
-from functools import partial
+import tempfile
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from shardyard_loaders.datasets import KINDS
 from tests import grids
 from tests.helpers import Project
 from tests.loaders import data
-from tests.loaders.conformance import check_conformance
+from tests.loaders.conformance import check_conformance, check_remote
 from tests.loaders.records import build_records
 from tests.posteriors import set_dump, write_dump
 from tests.scenes import build_houses, write_legacy
@@ -63,6 +64,15 @@ def arrow(folder):
 def trajectories(folder):
     data.write_trajectories(folder, data.frames([7, 2, 6]))
     return Trajectories(folder, context_size=2, transform=noisy)
+
+
+def released_trajectories(folder):
+    rows = data.frames([7, 2, 6])
+    samples = {f"{n:02d}": {"png": row.pop("image")} for n, row in enumerate(rows)}
+    data.write_release(
+        folder, "walks", [samples], {"task": "none"}, dict(zip(samples, rows, strict=True))
+    )
+    return Trajectories("walks", store=folder, context_size=2, action_stats=data.ACTION_STATS)
 
 
 def samples(folder, **options):
@@ -113,6 +123,7 @@ DATASETS = {
     "Samples: bytes": samples,
     "Samples: transform": lambda folder: samples(folder, transform=measured),
     "Trajectories: arrow": trajectories,
+    "Trajectories: release": released_trajectories,
     "Posteriors: release": partial(posteriors, built=True, resample=False),
     "Posteriors: release, resampled": partial(posteriors, built=True, resample=True),
     "Posteriors: dump": partial(posteriors, built=False, resample=False),
@@ -124,15 +135,59 @@ DATASETS = {
 }
 
 
+AUGMENTED = {"size": 8, "crop": "random", "flip": True}
+# Each with its options beside those that a saved state names.
+REMOTE = {
+    "Images: release": AUGMENTED,
+    "Images: tars": AUGMENTED,
+    "Records: release": {},
+    "Scenes: release": {"n_pts": 700, "augment": True},
+    "Samples: bytes": {},
+    "Trajectories: release": {"action_stats": data.ACTION_STATS},
+    "Posteriors: release": {},
+    "Posteriors: release, resampled": {"resample": True},
+    "Windows: release": {},
+    "Rollout: release": {},
+}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A dataset of the table, and its folder."""
+
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp("conformance")
+        return DATASETS[name](folder), folder
+
+    return make
+
+
 @pytest.mark.parametrize("name", DATASETS)
-def test_dataset(name, tmp_path):
-    dataset = DATASETS[name](tmp_path)
+def test_dataset(name, made):
+    dataset, _ = made(name)
     assert type(dataset) is KINDS[name.partition(":")[0]]
     check_conformance(dataset)
 
 
+@pytest.mark.parametrize("name", REMOTE)
+def test_remote_dataset(name, made, tmp_path, bucket, monkeypatch):
+    dataset, folder = made(name)
+    (kind, arguments), options = dataset.identity, REMOTE[name]
+    [store] = [path.parent for path in folder.rglob("datasets")] or [folder]
+    local = KINDS[kind](**arguments | options, store=store)
+    place = {"store" if "release" in name else "data": bucket.upload(store)}
+
+    def with_empty_cache():
+        monkeypatch.setenv("SHARDYARD_CACHE", tempfile.mkdtemp(dir=tmp_path))
+        return KINDS[kind](**arguments | options | place)
+
+    check_remote(with_empty_cache, local)
+
+
 def test_every_dataset_class_is_checked():
-    assert {name.partition(":")[0] for name in DATASETS} == set(KINDS)
+    for table in (DATASETS, REMOTE):
+        assert {name.partition(":")[0] for name in table} == set(KINDS)
 
 
 @pytest.mark.parametrize("steps_per_epoch", [None, 5])

@@ -53,6 +53,9 @@ def check_disagreement(seen, root):
     for rank in seen:
         assert all(text in rank["versions"] for text in (*versions, "NAME@VERSION"))
         assert "seed=0" in rank["seeds"]
+        assert "weight 1.0" in rank["weights"]
+        assert rank["all resumed"] is None
+    assert all("at epoch 3, step 0" in seen[rank]["one resumed"] for rank in (0, -1))
     assert (len(seen[0]["peek"]), seen[0]["alone"]) == (1, 21)
     assert seen[0]["lonely"].startswith(f"Only 1 of {len(seen)} ranks")
     assert all("rank 0 has" in rank["late"] for rank in seen[1:])

@@ -33,6 +33,8 @@ class PreprocessedPosteriorDataset(Posteriors):
     serve `inv_transform` only: loading never normalises.
     """
 
+    _annotations = ("captions", "tokens")
+
     def __init__(
         self,
         posterior_dir: str | os.PathLike[str],

@@ -12,7 +12,8 @@ from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Re
 from shardyard_loaders.datasets.posteriors_noise import resampled
 from shardyard_loaders.datasets.posteriors_storage import open_posteriors
 from shardyard_loaders.datasets.records_storage import Row
-from shardyard_loaders.order import draw_many
+from shardyard_loaders.order import Indices, Seeds, draw_many
+from shardyard_loaders.remote import Range
 from shardyard_loaders.storage.opening import Location
 from shardyard_store.errors import SampleError, UsageError
 from shardyard_store.formats.dump import other_channels
@@ -36,6 +37,7 @@ class Posteriors(Dataset):
     """
 
     backend = "threads"
+    _annotations: tuple[str, ...] = ("captions", "label")
 
     def __init__(
         self,
@@ -68,6 +70,11 @@ class Posteriors(Dataset):
         self.latent_std = _per_channel(latents.get("std"))
         identity = Identity("Posteriors", records.arguments)
         super().__init__(identity, records.version, len(records), limit=limit)
+        self.remote = records.remote
+
+    def ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
+        values = ("mean", "logvar") if self.resample else ("latent",)
+        return self._records.ranges(indices, (*values, *self._annotations))
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         return self._read_rows(self._rows(request), request, buffers)
@@ -78,7 +85,7 @@ class Posteriors(Dataset):
     def _rows(self, request: Request) -> list[Row]:
         if self._in_place:
             return request.each(self._usable_row, lambda _, row, seed: row)
-        return list(map(self._records.row, request.indices.tolist()))
+        return self._records.rows(request.indices)
 
     def _usable_row(self, index: int) -> Row:
         row = self._records.row(index)

@@ -1,4 +1,4 @@
-"""Records of numbers, arrays and text, read from mapped Arrow files."""
+"""Records of numbers, arrays and text, read from Arrow files."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,6 +16,8 @@ from shardyard_loaders.datasets.records_storage import (
     released_records,
 )
 from shardyard_loaders.datasets.transforms import borrowed_generators, call_seeded
+from shardyard_loaders.order import Indices, Seeds
+from shardyard_loaders.remote import Range
 from shardyard_loaders.storage.base import located
 from shardyard_loaders.storage.opening import Location
 from shardyard_store.errors import SampleError, UsageError, nearest_hint
@@ -62,11 +64,15 @@ class Records(Dataset):
                 raise UsageError(f"{storage.title} has no field '{name}'. {hint}")
         identity = Identity("Records", storage.arguments)
         super().__init__(identity, storage.version, len(storage), limit=limit, transform=transform)
+        self.remote = storage.remote
+
+    def ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
+        return self._storage.ranges(indices, self._fields)
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         if self.transform:
             return self._read_transformed(request, buffers)
-        rows = [self._storage.row(index) for index in request.indices.tolist()]
+        rows = self._storage.rows(request.indices)
         batch: Batch = {"key": [row.key for row in rows]}
         for name, field in self._fields.items():
             values = [row.get(name) for row in rows]

@@ -3,7 +3,7 @@
 import glob
 import os
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
@@ -11,18 +11,21 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from shardyard_loaders.datasets.base import Origin
+from shardyard_loaders.datasets.records_released import RemoteRecords, released_shards
+from shardyard_loaders.order import Indices
+from shardyard_loaders.remote import Range, in_parallel
 from shardyard_loaders.storage.files import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
-from shardyard_loaders.storage.opening import Location
+from shardyard_loaders.storage.opening import Location, url_error
 from shardyard_store.errors import SourceError, StoreError, UsageError
-from shardyard_store.formats.arrow import map_table
 from shardyard_store.formats.record_fields import (
     Fields,
     fields_from_json,
     fields_to_json,
     join_fields,
 )
-from shardyard_store.formats.records import RECORDS_FILE, RecordFile
+from shardyard_store.formats.record_index import RECORD_INDEX
+from shardyard_store.formats.records import RECORDS_FILE, RecordColumns, RecordFile
 from shardyard_store.hashing import hash_json
 from shardyard_store.manifest import VERSION_LENGTH
 from shardyard_store.release import Release
@@ -33,7 +36,7 @@ _MOST_MAPPED = 8192
 
 
 class RecordShard(Protocol):
-    def open(self) -> RecordFile: ...
+    def open(self) -> RecordColumns: ...
 
     def check(self) -> None:
         """Before each read: touching the mapping of a file that has shrunk would be fatal."""
@@ -43,7 +46,7 @@ class RecordShard(Protocol):
 
 
 class Row(NamedTuple):
-    file: RecordFile
+    file: RecordColumns
     number: int
 
     @property
@@ -70,7 +73,8 @@ class RecordStorage:
     fields: Fields
     shards: Sequence[RecordShard]
     counts: Sequence[int]
-    _mapped: dict[int, RecordFile] = field(default_factory=dict, init=False)
+    remote: bool = False
+    _mapped: dict[int, RecordColumns] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self._starts = [0, *accumulate(self.counts)]
@@ -85,26 +89,45 @@ class RecordStorage:
 
     def row(self, index: int) -> Row:
         number = bisect_right(self._starts, index) - 1
-        shard = self.shards[number]
-        shard.check()
-        if (file := self._mapped.get(number)) is None:
-            file = shard.open()
-            if len(file) != self.counts[number]:
-                raise StoreError(f"{file.path} is damaged. Delete it, and build it again.")
-            if len(self._mapped) < _MOST_MAPPED:
-                self._mapped[number] = file
+        self.shards[number].check()
+        file = self._mapped.get(number)
+        if file is None:
+            file = self._open(number)
         return Row(file, index - self._starts[number])
+
+    def rows(self, indices: Indices) -> list[Row]:
+        if self.remote:  # each shard's index takes a request
+            numbers = {bisect_right(self._starts, index) - 1 for index in indices.tolist()}
+            in_parallel(self._open, numbers - self._mapped.keys())
+        return list(map(self.row, indices.tolist()))
+
+    def ranges(self, indices: Indices, names: Collection[str]) -> list[Range]:
+        """What reading these fields of these records will ask of a remote store."""
+        return [
+            each
+            for file, row in self.rows(indices)
+            if isinstance(file, RemoteRecords)
+            for each in file.remote_ranges(row, names)
+        ]
 
     def origin(self, index: int) -> Origin:
         row, shard = self.row(index), self.shards[bisect_right(self._starts, index) - 1]
         return Origin(row.key, row.shard, shard.source(row.number))
+
+    def _open(self, number: int) -> RecordColumns:
+        file = self.shards[number].open()
+        if len(file) != self.counts[number]:
+            raise StoreError(f"{file.path} is damaged. Delete it, and build it again.")
+        if len(self._mapped) < _MOST_MAPPED:
+            self._mapped[number] = file
+        return file
 
 
 def is_ref(data: object) -> bool:
     if not isinstance(data, str | os.PathLike):
         raise UsageError(f"A dataset's first argument is a REF or a path, not {data!r}.")
     if "://" in str(data):
-        raise UsageError(f"{data} is a URL. Only local files can be read in place.")
+        raise url_error(str(data))
     return isinstance(data, str) and "/" not in data
 
 
@@ -118,14 +141,17 @@ def released_records(release: Release, split: str | None) -> RecordStorage:
             f"{release.ref} was made by the recipe '{manifest.recipe}', and holds no records. "
             "Read it with the dataset class of that recipe."
         )
-    ref, root = release.ref, release.dataset.folder.where(release.dataset.prefix)
+    if not all(RECORD_INDEX in shard.files for shard in shards):
+        raise StoreError(f"{release.ref} has no index of its records. Run `shardyard build`.")
+    ref = release.ref
     return RecordStorage(
         title=ref,
         version=manifest.version,
         arguments={"data": ref, "split": split},
         fields=fields_from_json(manifest.tables["fields"]),
-        shards=[_Released(ref, root, s.folder, s.files[RECORDS_FILE].size) for s in shards],
+        shards=released_shards(release, shards),
         counts=[shard.samples for shard in shards],
+        remote=release.dataset.folder.local("") is None,
     )
 
 
@@ -138,8 +164,11 @@ def records_in_place(data: Location, split: str | None) -> RecordStorage:
         place = subfolder
     elif split not in (None, "train", os.path.basename(place)):
         raise UsageError(f"{place} has no subfolder '{split}'. To read its files, leave split out.")
-    paths = paths_at(place)
-    paths = [path for path in paths if path.suffix == ".arrow" and path.name != SAMPLE_TABLE]
+    paths = [
+        path
+        for path in paths_at(place)
+        if path.suffix == ".arrow" and path.name not in (SAMPLE_TABLE, RECORD_INDEX)
+    ]
     if not paths:
         raise SourceError(f"There are no .arrow files at {place}. Check the path and the split.")
     stamps = [Stamp.of(str(path)) for path in paths]
@@ -186,24 +215,6 @@ def storage_from(
 ) -> RecordStorage:
     fields = fields_from_json(merged["fields"])
     return RecordStorage(title, merged["version"], arguments, fields, shards, merged["counts"])
-
-
-class _Released(NamedTuple):
-    ref: str
-    root: str
-    folder: str
-    size: int
-
-    def open(self) -> RecordFile:
-        path = f"{self.root}/{self.folder}/{RECORDS_FILE}"
-        DataFile(path, self.size, release=self.ref).check()
-        return RecordFile(path)
-
-    def check(self) -> None:
-        """A store replaces its files, and never shortens one."""
-
-    def source(self, row: int) -> str:
-        return str(map_table(f"{self.root}/{self.folder}/{SAMPLE_TABLE}")["source"][row].as_py())
 
 
 class _InPlace(NamedTuple):

@@ -56,7 +56,7 @@ class Rollout(GridDataset):
         )
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
-        batch = self._read_steps(request.indices.tolist(), 1, 1, buffers)
+        batch = self._read_steps(request.indices, buffers)
         return {name: each if name == "key" else each[:, 0] for name, each in batch.items()}
 
     def _first_time(self, index: int) -> int:

@@ -12,12 +12,15 @@ from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
 from shardyard_loaders.datasets.records_storage import Row
 from shardyard_loaders.datasets.scenes_storage import open_scenes
+from shardyard_loaders.order import Indices, Seeds
+from shardyard_loaders.remote import Range
 from shardyard_loaders.storage.opening import Location
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.hoho.scenes import (
     ABSENT,
     CAMERA_POINT,
     POINT_FIELDS,
+    STORED_FIELDS,
     TENSOR_FIELDS,
     WIREFRAME_FIELDS,
 )
@@ -72,9 +75,13 @@ class Scenes(Dataset):
             )
         identity = Identity("Scenes", storage.arguments)
         super().__init__(identity, storage.version, len(storage), limit=limit)
+        self.remote = storage.remote
+
+    def ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
+        return self._storage.ranges(indices, STORED_FIELDS)
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
-        rows = [self._storage.row(index) for index in request.indices.tolist()]
+        rows = self._storage.rows(request.indices)
         batch: Batch = {"key": [row.key for row in rows]}
         for name, field in TENSOR_FIELDS.items():
             shape = rows[0].get(name).shape

@@ -83,7 +83,7 @@ class Windows(GridDataset):
         )
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
-        return self._read_steps(request.indices.tolist(), self._steps, self._stride, buffers)
+        return self._read_steps(request.indices, buffers)
 
     def _first_time(self, index: int) -> int:
         return index

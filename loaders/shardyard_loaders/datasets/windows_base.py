@@ -3,7 +3,7 @@
 import math
 import operator
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal, SupportsIndex
@@ -14,7 +14,10 @@ import torch
 from shardyard_loaders.arguments import check_choice
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Backend, Batch, Dataset, Identity, Origin
+from shardyard_loaders.datasets.windows_remote import RemoteStates
 from shardyard_loaders.datasets.windows_storage import Opening
+from shardyard_loaders.order import Indices, Seeds
+from shardyard_loaders.remote import Range
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.grids.grid import Floats, States
 from shardyard_store.hashing import hash_json
@@ -64,6 +67,8 @@ class GridDataset(Dataset):
     """Samples that are runs of a grid's times, with `hist` + 1 of them folded into the channels."""
 
     backend: Backend = "threads"
+    _steps = 1
+    _stride = 1
 
     def __init__(
         self,
@@ -92,6 +97,7 @@ class GridDataset(Dataset):
         if not inputs.opening.is_release:
             self.backend = "processes"  # normalising takes many short calls, which need the GIL
         super().__init__(identity, version, length, limit=limit)
+        self.remote = any(isinstance(each.states, RemoteStates) for each in (inputs, labels))
 
     @property
     def prognostic(self) -> tuple[str, ...]:
@@ -148,6 +154,18 @@ class GridDataset(Dataset):
         )
         return torch.where(water, values * std[:, None, None] + mean[:, None, None], fill)
 
+    def ranges(self, indices: Indices, seeds: Seeds) -> Iterator[Range]:
+        times = self._times_of(indices)
+        parts: dict[Kind, Indices] = {
+            "prognostic": times[:, :-1],
+            "boundary": times[:, :-1],
+            "label": times[:, 1:],
+        }
+        for kind, part in parts.items():
+            states, channels = self._side(kind)
+            if isinstance(states, RemoteStates):
+                yield from states.ranges(channels, np.unique(part).tolist())
+
     def origin(self, index: int) -> Origin:
         states, time = self._inputs.states, self._first_time(index)
         return Origin(states.times.key(time), *states.origin(time))
@@ -160,13 +178,16 @@ class GridDataset(Dataset):
     @abstractmethod
     def _first_time(self, index: int) -> int: ...
 
-    def _read_steps(
-        self, indices: Sequence[int], steps: int, stride: int, buffers: Buffers
-    ) -> Batch:
+    def _times_of(self, indices: Indices) -> Indices:
+        """(sample, step, offset), with one step more for the last label."""
+        firsts = np.array([self._first_time(index) for index in indices.tolist()])
+        offsets = np.arange((self._steps + 1) * self._width).reshape(-1, self._width)
+        times: Indices = firsts[:, None, None] + self._stride * offsets
+        return times
+
+    def _read_steps(self, indices: Indices, buffers: Buffers) -> Batch:
         """Tensors of (sample, step, channels, H, W)."""
-        firsts = np.array([self._first_time(index) for index in indices])
-        offsets = stride * np.arange((steps + 1) * self._width).reshape(steps + 1, self._width)
-        times = firsts[:, None, None] + offsets
+        times = self._times_of(indices)
         if self._labels is self._inputs:
             # Each step's label is the next one's input, so one buffer holds both.
             states = self._gather("prognostic", times, buffers)
@@ -175,7 +196,7 @@ class GridDataset(Dataset):
             prognostic = self._gather("prognostic", times[:, :-1], buffers)
             label = self._gather("label", times[:, 1:], buffers)
         return {
-            "key": [self._inputs.states.times.key(time) for time in firsts.tolist()],
+            "key": [self._inputs.states.times.key(time) for time in times[:, 0, 0].tolist()],
             "prognostic": prognostic,
             "boundary": self._gather("boundary", times[:, :-1], buffers),
             "label": label,

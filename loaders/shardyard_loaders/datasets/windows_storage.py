@@ -3,12 +3,14 @@
 import glob
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from shardyard_loaders.datasets.windows_remote import RemoteStates
+from shardyard_loaders.storage.opening import url_error
 from shardyard_store.errors import SourceError, UsageError, needs_extra
 from shardyard_store.grids.channels import Names
 from shardyard_store.grids.grid import Mask, States
@@ -26,7 +28,7 @@ class Opening:
 
     data: Any
     split: str | None = None
-    store: str | os.PathLike[str] | None = None
+    store: str | os.PathLike[str] | None = field(default=None, repr=False)  # it may hold a login
     prognostic: Names = None
     boundary: Names = None
     means: Statistics | None = None
@@ -63,10 +65,10 @@ class Opening:
         release = open_release(self.data, self.store)
         splits = list(release.manifest.splits)
         split = self.split or (splits[0] if len(splits) == 1 else "train")
-        states = ReleasedStates(
-            release, split, self.prognostic, self.boundary, self.start, self.end
-        )
-        pinned = replace(self, data=release.ref, split=split, store=release.dataset.folder.location)
+        folder = release.dataset.folder
+        kind = RemoteStates if folder.local("") is None else ReleasedStates
+        states = kind(release, split, self.prognostic, self.boundary, self.start, self.end)
+        pinned = replace(self, data=release.ref, split=split, store=folder.address)
         return pinned, states
 
     def _open_in_place(self) -> tuple["Opening", States]:
@@ -91,7 +93,7 @@ class Opening:
             raise UsageError(f"A dataset's first argument is a REF or a path, not {self.data!r}.")
         given = os.fspath(self.data)
         if "://" in given:
-            raise UsageError(f"{given} is a URL. Only local files can be read in place.")
+            raise url_error(given)
         if self.split not in (None, "train") and "{split}" not in given:
             raise UsageError(f"{given} has no split '{self.split}'. Pass start= and end= instead.")
         return _place(given.replace("{split}", self.split or "train"))

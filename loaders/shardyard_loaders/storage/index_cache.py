@@ -8,17 +8,19 @@ import fcntl
 import json
 import os
 import sys
+import threading
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_loaders.ranks import available_cpus
+from shardyard_loaders.remote import in_parallel
 from shardyard_loaders.workers.base import Inline, Ticket, Workers
 from shardyard_loaders.workers.processes import Processes, can_have_processes
 from shardyard_store.errors import SourceError, StoreError
@@ -53,8 +55,10 @@ Summary = dict[str, Any]
 
 
 class IndexCache:
-    def __init__(self) -> None:
+    def __init__(self, *, remote: bool = False) -> None:
+        """Remote files are read in many threads, and go on being read if the cache is full."""
         self._folder = cache_folder() / "indexes"
+        self._remote = remote
 
     def path(self, stamps: Sequence[Stamp], suffix: str) -> Path:
         return self._folder / f"{hash_json([_FORMAT, stamps])[:40]}.{suffix}"
@@ -84,21 +88,25 @@ class IndexCache:
             return known
         with self._turn(path):
             if (known := _read(path)) is None:
-                known = merge(_in_parallel(title, stamps, summarise))
-                self.write(path, json.dumps(known).encode())
+                each = _in_threads if self._remote else _in_processes
+                known = merge(each(title, stamps, summarise))
+                with self.if_possible():
+                    self.write(path, json.dumps(known).encode())
         return known
+
+    def if_possible(self) -> AbstractContextManager[None]:
+        return suppress(StoreError) if self._remote else nullcontext()
 
     @contextmanager
     def _turn(self, path: Path) -> Iterator[None]:
         """Have a node's other ranks wait for this one's work. Without locks they only repeat it."""
-        with self._explained():
-            descriptor = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            with suppress(OSError):
-                fcntl.lockf(descriptor, fcntl.LOCK_EX)  # unlike flock, no child inherits it
+        with ExitStack() as stack:
+            with self.if_possible(), self._explained():
+                descriptor = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+                stack.callback(os.close, descriptor)
+                with suppress(OSError):
+                    fcntl.lockf(descriptor, fcntl.LOCK_EX)  # unlike flock, no child inherits it
             yield
-        finally:
-            os.close(descriptor)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -134,7 +142,23 @@ def _read(path: Path) -> Summary | None:
     return None
 
 
-def _in_parallel(
+def _in_threads(
+    title: str, stamps: Sequence[Stamp], summarise: Callable[[Stamp], Summary]
+) -> list[Summary]:
+    large = sum(stamp.size for stamp in stamps) >= _WORTH_WORKERS
+    progress, lock = _progress(title, len(stamps), announce=large), threading.Lock()
+    next(progress)
+
+    def job(stamp: Stamp) -> Summary:
+        summary = summarise(stamp)
+        with lock:
+            next(progress, None)
+        return summary
+
+    return in_parallel(job, stamps)
+
+
+def _in_processes(
     title: str, stamps: Sequence[Stamp], summarise: Callable[[Stamp], Summary]
 ) -> list[Summary]:
     def job(stamp: Stamp, buffers: object) -> Summary:

@@ -9,12 +9,25 @@ from typing import Any
 
 from shardyard_loaders.storage.arrow_in_place import ArrowInPlace
 from shardyard_loaders.storage.base import Storage
+from shardyard_loaders.storage.places import (
+    absolute,
+    is_file,
+    is_folder,
+    is_url,
+    is_web,
+    matches,
+    names_in,
+    subfolders,
+    web_files,
+)
 from shardyard_loaders.storage.release import ReleasedTars
-from shardyard_loaders.storage.tars_in_place import TarsInPlace
+from shardyard_loaders.storage.tars_in_place import LocalTars, TarsInPlace
+from shardyard_loaders.storage.tars_remote import RemoteTars
 from shardyard_store.braces import BRACES, expand_braces
 from shardyard_store.errors import SourceError, UsageError, nearest_hint
 from shardyard_store.formats.saved_dataset import is_saved_dataset, saved_splits
 from shardyard_store.release import open_release
+from shardyard_store.secrets import without_secrets
 
 Location = str | os.PathLike[str]
 Data = Location | Sequence[Location]
@@ -37,34 +50,49 @@ def open_storage(data: Data, split: str | None, store: Location | None) -> Stora
     return storage
 
 
+def url_error(url: str, problem: str = "is a URL") -> UsageError:
+    return UsageError(
+        f"{without_secrets(url)} {problem}, and only tars can be read in place from a URL. If it "
+        "is a store, pass the dataset's name, and the URL as store=."
+    )
+
+
 def _open_in_place(data: Data, split: str | None) -> Storage[Any]:
     given = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise UsageError(f"A dataset's first argument is a REF, a path or paths; not {data!r}.")
     places = [_split_of(os.fspath(each), split) for each in given]
+    remote = {is_url(place) for place in places}
+    if len(remote) > 1:
+        raise UsageError("A dataset's paths must be all local or all URLs. Use a Mix for both.")
+    shown = [without_secrets(place) if is_url(place) else place for place in places]
     arguments: dict[str, Any] = {}
     if len(places) <= _MOST_PATHS_SAVED:  # a saved state stays small
-        arguments["data"] = places[0] if len(places) == 1 else places
-    if len(places) == 1 and is_saved_dataset(Path(places[0])):
+        arguments["data"] = shown[0] if len(places) == 1 else shown
+    if len(places) == 1 and _is_saved(places[0]):
         return ArrowInPlace(Path(places[0]), arguments)
-    title = places[0] + (f" and {len(places) - 1} more" if len(places) > 1 else "")
-    return TarsInPlace([path for place in places for path in _tars(place)], title, arguments)
+    title = shown[0] + (f" and {len(places) - 1} more" if len(places) > 1 else "")
+    paths = [path for place in places for path in _tars(place)]
+    return TarsInPlace(RemoteTars(paths) if any(remote) else LocalTars(paths), title, arguments)
 
 
 def _split_of(given: str, split: str | None) -> str:
     """The absolute place of a split: the subfolder of its name, if the data is laid out so."""
-    if "://" in given:
-        raise UsageError(f"{given} is a URL. Only local files can be read in place.")
-    place = os.path.abspath(os.path.expanduser(given))
+    place = absolute(given)
     if "{split}" in place:
         return place.replace("{split}", split or "train")
-    if not os.path.isdir(place):
-        if split and os.path.lexists(place):
+    if not is_folder(place):
+        if split and is_web(place):
+            raise UsageError(
+                f"{without_secrets(place)} has no split '{split}'. "
+                "Put {split} in it, or drop split."
+            )
+        if split and is_file(place):
             raise UsageError(f"{place} is one file, so it has no split '{split}'. Leave split out.")
         if split and (glob.has_magic(place) or BRACES.search(place)):
             raise UsageError(f"{place} has no split '{split}'. Put {{split}} in it, or drop split.")
         return place
-    if split and os.path.isdir(subfolder := os.path.join(place, split)):
+    if split and is_folder(subfolder := os.path.join(place, split)):
         return subfolder
     if _holds_data(place):
         if split == "train":
@@ -72,15 +100,16 @@ def _split_of(given: str, split: str | None) -> str:
         if split in (None, "train", os.path.basename(place)):
             return place
         raise UsageError(f"{place} has no subfolder '{split}'. To read its files, leave split out.")
-    subfolders = [os.path.join(place, name) for name in _names(place)]
-    splits = saved_splits(Path(place)) or [
-        os.path.basename(each) for each in subfolders if os.path.isdir(each) and _holds_data(each)
+    splits = ([] if is_url(place) else saved_splits(Path(place))) or [
+        os.path.basename(each) for each in subfolders(place) if _holds_data(each)
     ]
     if split is None and (len(splits) == 1 or "train" in splits):
         return os.path.join(place, "train" if "train" in splits else splits[0])
     if splits:
         hint = nearest_hint(split or "train", splits)
         raise UsageError(f"{place} has no split '{split or 'train'}'. {hint}")
+    if is_url(place):
+        raise url_error(place, "holds no tars")
     raise SourceError(
         f"{place} holds no tars, and was not written by save_to_disk. For a folder of images, "
         "run `shardyard init FOLDER` and `shardyard build`, then open the dataset by its name."
@@ -93,7 +122,7 @@ def _refuse_held_out(folder: str) -> None:
         return
     if _HELD_OUT.fullmatch(os.path.basename(folder)):
         raise UsageError(f"{folder} has no subfolder 'train'. To read its files, leave split out.")
-    for name in _names(folder):
+    for name in names_in(folder):
         if _TAR.search(name) and _HELD_OUT.search(name) and "train" not in name.lower():
             raise UsageError(
                 f"{folder} has no subfolder 'train', and '{name}' looks like another split. "
@@ -102,19 +131,25 @@ def _refuse_held_out(folder: str) -> None:
             )
 
 
+def _is_saved(place: str) -> bool:
+    return not is_url(place) and is_saved_dataset(Path(place))
+
+
 def _holds_data(folder: str) -> bool:
-    return is_saved_dataset(Path(folder)) or any(map(_TAR.search, _names(folder)))
+    return _is_saved(folder) or any(map(_TAR.search, names_in(folder)))
 
 
 def _tars(place: str) -> list[str]:
-    if os.path.isfile(place):
+    if is_web(place):
+        return sorted(web_files(place), key=_by_number)
+    if is_file(place):
         return [place]
-    if os.path.isdir(place):
-        found = [os.path.join(place, name) for name in _names(place) if _TAR.search(name)]
+    if is_folder(place):
+        found = [os.path.join(place, name) for name in names_in(place) if _TAR.search(name)]
     elif BRACES.search(place):
         found = [tar for each in expand_braces(place) for tar in _tars(each)]
     elif glob.has_magic(place):
-        found = [path for path in glob.glob(place, recursive=True) if _TAR.search(path)]
+        found = [path for path in matches(place) if _TAR.search(path)]
     else:
         raise SourceError(f"{place} does not exist. Check the path, or copy the missing file.")
     if not found:
@@ -123,13 +158,6 @@ def _tars(place: str) -> list[str]:
     present = set(found)
     kept = [tar for tar in found if tar == (plain := _TAR.sub(".tar", tar)) or plain not in present]
     return sorted(kept, key=_by_number)
-
-
-def _names(folder: str) -> list[str]:
-    try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except OSError as error:
-        raise SourceError(f"Cannot read {folder}: {error.strerror}.") from error
 
 
 def _by_number(path: str) -> tuple[str, str]:

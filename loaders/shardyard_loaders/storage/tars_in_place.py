@@ -5,12 +5,12 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import pyarrow as pa
 
+from shardyard_loaders.remote import RemoteFile
 from shardyard_loaders.storage.base import Description
 from shardyard_loaders.storage.files import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
@@ -18,25 +18,69 @@ from shardyard_loaders.storage.tars import Tar, TarStorage, usual_roles
 from shardyard_store.errors import SourceError, StoreError, UsageError
 from shardyard_store.formats.arrow import map_table, table_to_bytes
 from shardyard_store.formats.tar_index import MOST_SUFFIXES, TarIndex, common_suffixes
-from shardyard_store.formats.tar_scan import scan_tar
+from shardyard_store.formats.tar_scan import ScannedTar, scan_tar
 from shardyard_store.hashing import hash_bytes, hash_json
 from shardyard_store.manifest import VERSION_LENGTH
 from shardyard_store.text import decode_text
 
 
+class Tars(Protocol):
+    """Some tars, each in the state in which it was found."""
+
+    stamps: list[Stamp]
+    remote: bool
+
+    @property
+    def names(self) -> list[str]:
+        """Relative to the last folder that they share."""
+
+    @property
+    def folder(self) -> Path | None: ...
+
+    def scan(self, stamp: Stamp) -> ScannedTar: ...
+
+    def file(self, stamp: Stamp, index: TarIndex) -> DataFile | RemoteFile: ...
+
+    def beside(self, name: str) -> tuple[str, bytes] | None:
+        """The place and content of a file in the tars' folder, or in the one above."""
+
+
+class LocalTars:
+    remote = False
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.stamps = [Stamp.of(path) for path in paths]
+        self.folder = Path(os.path.commonpath({os.path.dirname(path) for path in paths}))
+
+    @property
+    def names(self) -> list[str]:
+        return [os.path.relpath(stamp.path, self.folder) for stamp in self.stamps]
+
+    def scan(self, stamp: Stamp) -> ScannedTar:
+        with unchanged(stamp):
+            return scan_tar(stamp.path)
+
+    def file(self, stamp: Stamp, index: TarIndex) -> DataFile:
+        return DataFile(stamp.path, stamp.size, modified=stamp.modified)
+
+    def beside(self, name: str) -> tuple[str, bytes] | None:
+        for path in (self.folder / name, self.folder.parent / name):
+            if os.path.isfile(path):
+                return str(path), _read(path)
+        return None
+
+
 class TarsInPlace(TarStorage):
-    def __init__(self, paths: Sequence[str], title: str, arguments: dict[str, Any]) -> None:
-        self._cache = IndexCache()
-        self._stamps = [Stamp.of(path) for path in paths]
-        root = os.path.commonpath({os.path.dirname(path) for path in paths})
-        summary = self._cache.summary(
-            title, self._stamps, partial(_summarise, self._cache), partial(self._merge, root)
-        )
+    def __init__(self, tars: Tars, title: str, arguments: dict[str, Any]) -> None:
+        self.remote = tars.remote
+        self._tars = tars
+        self._cache = IndexCache(remote=tars.remote)
+        self._uncached: dict[Stamp, pa.Table] = {}
+        summary = self._cache.summary(title, tars.stamps, self._summarise, self._merge)
         self._names: list[str] = summary["suffixes"]
-        folder = Path(root)
-        task = "".join(_layout_lines(folder, "dataset_type.txt")).lower()
+        task = "".join(self._layout_lines("dataset_type.txt")).lower()
         roles = usual_roles(self._names, multilabel=task == "multilabel")
-        classes = _layout_lines(folder, "classnames.txt") if "label" in roles else []
+        classes = self._layout_lines("classnames.txt") if "label" in roles else []
         description = Description(
             title=title,
             version=summary["version"],
@@ -45,7 +89,7 @@ class TarsInPlace(TarStorage):
             classes={roles["label"]: classes} if classes else {},
             captions_by_line=task == "retrieval",
             passed_over=summary["passed_over"],
-            folder=folder,
+            folder=tars.folder,
         )
         super().__init__(description, summary["counts"])
 
@@ -67,15 +111,35 @@ class TarsInPlace(TarStorage):
         )
 
     def _open(self, shard: int) -> Tar:
-        stamp = self._stamps[shard]
-        file = DataFile(stamp.path, stamp.size, modified=stamp.modified)
-        return Tar(shard, file, TarIndex(_index(self._cache, stamp)))
+        stamp = self._tars.stamps[shard]
+        index = TarIndex(self._index(stamp))
+        return Tar(shard, self._tars.file(stamp, index), index)
 
-    def _merge(self, root: str, summaries: list[Summary]) -> Summary:
-        files = [
-            [os.path.relpath(stamp.path, root), stamp.size, summary["digest"]]
-            for stamp, summary in zip(self._stamps, summaries, strict=True)
-        ]
+    def _index(self, stamp: Stamp) -> pa.Table:
+        if stamp in self._uncached:
+            return self._uncached[stamp]
+        path = self._cache.path([stamp], "arrow")
+        with suppress(StoreError):  # not there yet, or cleared away, or cut short
+            return map_table(path)
+        index = _with_summary(self._tars.scan(stamp))
+        with self._cache.if_possible():
+            self._cache.write(path, table_to_bytes(index))
+            return map_table(path)
+        self._uncached[stamp] = index
+        return index
+
+    def _summarise(self, stamp: Stamp) -> Summary:
+        summary: Summary = json.loads(self._index(stamp).schema.metadata[b"summary"])
+        return summary
+
+    def _layout_lines(self, name: str) -> list[str]:
+        """A file of CLIP_benchmark's layout."""
+        found = self._tars.beside(name)
+        return _lines(*found) if found else []
+
+    def _merge(self, summaries: list[Summary]) -> Summary:
+        tars = zip(self._tars.names, self._tars.stamps, summaries, strict=True)
+        files = [[name, stamp.size, summary["digest"]] for name, stamp, summary in tars]
         suffixes = Counter(suffix for summary in summaries for suffix in summary["suffixes"])
         return {
             "version": hash_json(files)[:VERSION_LENGTH],
@@ -85,17 +149,7 @@ class TarsInPlace(TarStorage):
         }
 
 
-def _summarise(cache: IndexCache, stamp: Stamp) -> Summary:
-    summary: Summary = json.loads(_index(cache, stamp).schema.metadata[b"summary"])
-    return summary
-
-
-def _index(cache: IndexCache, stamp: Stamp) -> pa.Table:
-    path = cache.path([stamp], "arrow")
-    with suppress(StoreError):  # not there yet, or cleared away, or cut short
-        return map_table(path)
-    with unchanged(stamp):
-        scanned = scan_tar(stamp.path)
+def _with_summary(scanned: ScannedTar) -> pa.Table:
     index = scanned.index
     summary = {
         "count": len(index),
@@ -103,10 +157,7 @@ def _index(cache: IndexCache, stamp: Stamp) -> pa.Table:
         "passed_over": scanned.passed_over,
         "digest": _digest(index),
     }
-    cache.write(
-        path, table_to_bytes(index.replace_schema_metadata({"summary": json.dumps(summary)}))
-    )
-    return map_table(path)
+    return index.replace_schema_metadata({"summary": json.dumps(summary)})
 
 
 def _digest(index: pa.Table) -> str:
@@ -118,16 +169,19 @@ def _digest(index: pa.Table) -> str:
     return hash_json([index["key"].to_pylist(), suffixes.dictionary.to_pylist(), hashes])
 
 
-def _layout_lines(folder: Path, name: str) -> list[str]:
-    """A file of CLIP_benchmark's layout, which lies beside the tars or beside their folder."""
-    for path in (folder / name, folder.parent / name):
-        if os.path.isfile(path):
-            return read_lines(path)
-    return []
-
-
 def read_lines(path: Path) -> list[str]:
+    return _lines(str(path), _read(path))
+
+
+def _read(path: Path) -> bytes:
     try:
-        return [line.strip() for line in decode_text(path.read_bytes()).rstrip().split("\n")]
-    except (OSError, ValueError) as error:
+        return path.read_bytes()
+    except OSError as error:
         raise SourceError(f"Cannot read {path}: {error}.") from error
+
+
+def _lines(where: str, data: bytes) -> list[str]:
+    try:
+        return [line.strip() for line in decode_text(data).rstrip().split("\n")]
+    except ValueError as error:
+        raise SourceError(f"Cannot read {where}: {error}.") from error

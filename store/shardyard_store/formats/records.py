@@ -28,13 +28,18 @@ from shardyard_store.formats.record_fields import (
 )
 
 RECORDS_FILE = "records.arrow"
+SMALL_SHARE = 64
+"""What is less than this part of a record is too little to be read by itself."""
 
 _MARK = {b"shardyard": b"records"}
 _BOOLEANS = {b"dtype": b"bool"}
 _BATCH_BYTES = 32 << 20
 _VALUE_OVERHEAD = 128  # of a Python object, so that tiny records fill a batch too
+_WORTH_A_BATCH = 64 << 10
+_FEW_FIELDS = 3
 
 Column = Callable[[int], Any]
+Reader = Callable[[pa.Array, pa.Field], Column]
 
 
 class RecordWriter:
@@ -62,13 +67,14 @@ class RecordWriter:
                 fields[name], row[name] = stored_value(value)
             except ValueError as error:
                 raise FieldError(f"Cannot store the field {name!r} of '{key}': {error}") from None
-            self._size += _size(row[name]) + _VALUE_OVERHEAD
+        sizes = list(map(_size, row.values()))
+        self._size += sum(sizes) + _VALUE_OVERHEAD * len(sizes)
         if self._first is None:
             self._first, self.fields = key, fields
         self.fields = join_fields(self.fields, fields, f"'{self._first}'", f"'{key}'")
         self._keys.append(key)
         self._rows.append(row)
-        if self._size >= _BATCH_BYTES:
+        if self._size >= _BATCH_BYTES or _is_wide(sizes):
             self._flush()
 
     def finish(self) -> None:
@@ -89,17 +95,14 @@ class RecordWriter:
         self._keys, self._rows, self._size = [], [], 0
 
 
-class RecordFile:
-    """A mapped file of records. A value takes about a microsecond to find, and is not copied."""
+class RecordColumns:
+    """Records by row. A value takes about a microsecond to find, and is not copied."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
-        table = map_table(path)
-        if table.schema.metadata != _MARK:
-            raise StoreError(f"{path} is an Arrow file, but not one of Shardyard's records.")
+    def __init__(self, path: str, table: pa.Table, reader: Reader) -> None:
+        self.path = path
         self._batches = table.to_batches()
         self._starts = [0, *accumulate(map(len, self._batches))]
-        self._columns = [_Columns(batch) for batch in self._batches]
+        self._columns = [_Columns(batch, reader) for batch in self._batches]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -122,6 +125,16 @@ class RecordFile:
     def keys(self) -> list[str]:
         return [key for batch in self._batches for key in batch["key"].to_pylist()]
 
+
+class RecordFile(RecordColumns):
+    """A mapped file of records."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        table = map_table(path)
+        if table.schema.metadata != _MARK:
+            raise StoreError(f"{path} is an Arrow file, but not one of Shardyard's records.")
+        super().__init__(os.fspath(path), table, column_reader)
+
     def fields(self) -> Fields:
         """As the writer had them. This reads every array's shape."""
         fields: Fields = {}
@@ -134,11 +147,12 @@ class RecordFile:
 class _Columns(dict[str, Column]):
     """One record batch's columns, each made ready when it is first read."""
 
-    def __init__(self, batch: pa.RecordBatch) -> None:
+    def __init__(self, batch: pa.RecordBatch, reader: Reader) -> None:
         self._batch = batch
+        self._reader = reader
 
     def __missing__(self, name: str) -> Column:
-        self[name] = column = _reader(self._batch[name], self._batch.schema.field(name))
+        self[name] = column = self._reader(self._batch[name], self._batch.schema.field(name))
         return column
 
 
@@ -146,6 +160,12 @@ def _size(value: Any) -> int:
     if isinstance(value, list):
         return sum(len(each) + _VALUE_OVERHEAD for each in value)
     return value.nbytes if isinstance(value, np.ndarray) else len(value)
+
+
+def _is_wide(sizes: Sequence[int]) -> bool:
+    """Whether a record has many large fields. In a batch of its own, one request gets them all."""
+    total = sum(sizes)
+    return total >= _WORTH_A_BATCH and sum(n * SMALL_SHARE > total for n in sizes) > _FEW_FIELDS
 
 
 def _to_arrow(field: Field, values: Sequence[Any]) -> pa.Array:
@@ -166,19 +186,19 @@ def _to_arrow(field: Field, values: Sequence[Any]) -> pa.Array:
     return pa.StructArray.from_arrays([data, shapes], ["data", "shape"])
 
 
-def _reader(array: pa.Array, field: pa.Field) -> Column:
+def column_reader(array: pa.Array, field: pa.Field) -> Column:
     if pa.types.is_struct(array.type):
         data, shape = array.field("data"), array.field("shape")
         values = _numbers(data.values, as_booleans=field.metadata == _BOOLEANS)
-        bounds, lengths, rank = _longs(data), _longs(shape.values), shape.type.list_size
+        bounds, lengths, rank = longs(data), longs(shape.values), shape.type.list_size
         return lambda row: values[bounds[row] : bounds[row + 1]].reshape(
             lengths[row * rank : (row + 1) * rank].tolist()
         )
     if pa.types.is_large_list(array.type):
-        text, bounds = _reader(array.values, field), _longs(array)
+        text, bounds = column_reader(array.values, field), longs(array)
         return lambda row: [text(each) for each in range(bounds[row], bounds[row + 1])]
     if pa.types.is_large_string(array.type) or pa.types.is_large_binary(array.type):
-        content, bounds = memoryview(array.buffers()[2] or b""), _longs(array)
+        content, bounds = memoryview(array.buffers()[2] or b""), longs(array)
         if pa.types.is_large_binary(array.type):
             return lambda row: bytes(content[bounds[row] : bounds[row + 1]])
         return lambda row: str(content[bounds[row] : bounds[row + 1]], "utf-8")
@@ -190,9 +210,9 @@ def _field_of(batch: pa.RecordBatch, name: str) -> Field:
     if pa.types.is_struct(array.type):
         shapes = _numbers(array.field("shape").values).reshape(len(array), -1)
         bounds = zip(shapes.min(axis=0).tolist(), shapes.max(axis=0).tolist(), strict=True)
-        first = _reader(array, batch.schema.field(name))(0)
+        first = column_reader(array, batch.schema.field(name))(0)
         return Field(first.dtype.name, tuple(low if low == high else None for low, high in bounds))
-    return stored_value(_reader(array, batch.schema.field(name))(0))[0]
+    return stored_value(column_reader(array, batch.schema.field(name))(0))[0]
 
 
 def _numbers(array: pa.Array, *, as_booleans: bool = False) -> npt.NDArray[Any]:
@@ -206,6 +226,6 @@ def _numbers(array: pa.Array, *, as_booleans: bool = False) -> npt.NDArray[Any]:
     return np.frombuffer(buffer, dtype, len(array))
 
 
-def _longs(array: pa.Array) -> memoryview:
+def longs(array: pa.Array) -> memoryview:
     """Offsets or int64 values, as a memoryview, which is indexed faster than NumPy."""
     return memoryview(array.buffers()[1] or b"").cast("q")

@@ -7,17 +7,16 @@ off between two members for a whole one.
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
 
 import pyarrow as pa
 
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar_index import IndexBuilder
 
-_BLOCK = 512
-_END = bytes(_BLOCK)
+BLOCK = 512
+_END = bytes(BLOCK)
 _LONGEST_EXTENSION = 1 << 20
 _FILES, _HARD_LINK, _SPARSE = b"0\x007", ord("1"), ord("S")
 _WITHOUT_CONTENT = b"123456"
@@ -32,6 +31,9 @@ _COMPRESSIONS = {
 _NOT_DATA = re.compile(r"(?:^|/)__MACOSX/|^__[^/]*__(?:$|/)")
 _AGAIN = "Copy or download it again."
 
+Read = Callable[[int, int], bytes]
+"""Gives the bytes at an offset, of a size; fewer only where the file ends."""
+
 
 @dataclass(frozen=True)
 class ScannedTar:
@@ -43,8 +45,11 @@ class ScannedTar:
 def compression(path: str | os.PathLike[str]) -> str | None:
     """`gzip`, `bzip2`, `xz` or `zstd` by the file's first bytes, or None."""
     with open(path, "rb") as file:
-        first = file.read(_BLOCK)
-    if len(first) == _BLOCK and _is_header(first):
+        return _compression(file.read(BLOCK))
+
+
+def _compression(first: bytes) -> str | None:
+    if len(first) == BLOCK and _is_header(first):
         return None
     return next((name for magic, name in _COMPRESSIONS.items() if first.startswith(magic)), None)
 
@@ -61,38 +66,45 @@ def split_name(name: str) -> tuple[str, str] | None:
 def scan_tar(path: str | os.PathLike[str], *, shown_as: str | None = None) -> ScannedTar:
     """Group a tar's members into samples, in the order in which their keys first appear."""
     where = shown_as or os.fspath(path)
+    try:
+        with open(path, "rb", buffering=0) as file:
+            descriptor = file.fileno()
+            length = os.fstat(descriptor).st_size
+            return scan_with(lambda at, size: os.pread(descriptor, size, at), length, where)
+    except OSError as error:
+        raise SourceError(f"Cannot read {where}: {error.strerror}.") from error
+
+
+def scan_with(read: Read, length: int, where: str) -> ScannedTar:
+    if kind := _compression(read(0, BLOCK)):
+        raise SourceError(
+            f"{where} is compressed with {kind}, so it cannot be read in place. Unpack it, "
+            "or build it with the `tars` recipe, which unpacks it into the store."
+        )
     samples: dict[str, dict[str, tuple[int, int]]] = {}
     passed_over = 0
     try:
-        if kind := compression(path):
-            raise SourceError(
-                f"{where} is compressed with {kind}, so it cannot be read in place. Unpack it, "
-                "or build it with the `tars` recipe, which unpacks it into the store."
-            )
-        with open(path, "rb", buffering=0) as file:
-            for name, span in _members(file):
-                if span is None or (parts := split_name(name)) is None:
-                    passed_over += 1
-                    continue
-                key, suffix = parts
-                sample = samples.setdefault(key, {})
-                if suffix in sample:
-                    raise SourceError(
-                        f"{where}: the key '{key}' has the member '{suffix}' twice (letter case "
-                        "is ignored). Write the tar again, with a key of its own for each sample."
-                    )
-                sample[suffix] = span
-    except _Damage as damage:
+        for name, span in members(read, length, where):
+            if span is None or (parts := split_name(name)) is None:
+                passed_over += 1
+                continue
+            key, suffix = parts
+            sample = samples.setdefault(key, {})
+            if suffix in sample:
+                raise SourceError(
+                    f"{where}: the key '{key}' has the member '{suffix}' twice (letter case "
+                    "is ignored). Write the tar again, with a key of its own for each sample."
+                )
+            sample[suffix] = span
+    except Damage as damage:
         raise SourceError(f"{where} {damage}{_last_sample(samples)} {_AGAIN}") from None
-    except OSError as error:
-        raise SourceError(f"Cannot read {where}: {error.strerror}.") from error
     index = IndexBuilder()
     for key, sample in samples.items():
         index.add(key, [(suffix, *span) for suffix, span in sample.items()])
     return ScannedTar(index.table(), passed_over)
 
 
-class _Damage(Exception):
+class Damage(Exception):
     """Its text follows the tar's name."""
 
 
@@ -107,17 +119,16 @@ def _last_sample(samples: dict[str, dict[str, tuple[int, int]]]) -> str:
     return f" Its last key is '{last}', with {', '.join(list(samples[last])[:5])}."
 
 
-def _members(file: BinaryIO) -> Iterator[tuple[str, tuple[int, int] | None]]:
+def members(
+    read: Read, length: int, where: str, position: int = 0
+) -> Iterator[tuple[str, tuple[int, int] | None]]:
     """Each member's name, with the offset and size of its content if it is a file."""
-    descriptor = file.fileno()
-    length = os.fstat(descriptor).st_size
     spans: dict[bytes, tuple[int, int]] = {}
     extended: dict[bytes, bytes] = {}
-    position = 0
-    while (header := os.pread(descriptor, _BLOCK, position)) != _END:
-        if len(header) < _BLOCK or not _is_header(header):
+    while (header := read(position, BLOCK)) != _END:
+        if len(header) < BLOCK or not _is_header(header):
             raise _no_header(header, position)
-        kind, start = header[156], position + _BLOCK
+        kind, start = header[156], position + BLOCK
         describes_next = kind in _PAX or kind in (_LONG_NAME, _LONG_LINK, _PAX_GLOBAL)
         name = extended.get(b"path") or _name(header)
         text = name.decode("utf-8", "backslashreplace")
@@ -128,20 +139,20 @@ def _members(file: BinaryIO) -> Iterator[tuple[str, tuple[int, int] | None]]:
             if size < 0 or (describes_next and size > _LONGEST_EXTENSION):
                 raise ValueError(f"it claims a size of {size:,} bytes")
             if size > length - start:
-                raise _Damage(
+                raise Damage(
                     f"is truncated or damaged: the member '{text}' claims {size:,} bytes, "
                     f"but only {length - start:,} follow."
                 )
             if describes_next:
-                extended.update(_extension(kind, os.pread(descriptor, size, start)))
+                extended.update(_extension(kind, read(start, size)))
         except ValueError as error:
-            raise _Damage(f"has a damaged header at byte {position:,}: {error}.") from None
-        position = start + size + -size % _BLOCK
+            raise Damage(f"has a damaged header at byte {position:,}: {error}.") from None
+        position = start + size + -size % BLOCK
         if describes_next:
             continue
         if kind == _SPARSE or (extended and any(b"GNU.sparse" in each for each in extended)):
             raise SourceError(
-                f"{file.name}: '{text}' is a sparse file. Write the tar again without --sparse."
+                f"{where}: '{text}' is a sparse file. Write the tar again without --sparse."
             )
         span = None
         if kind in _FILES and not name.endswith(b"/"):
@@ -150,29 +161,29 @@ def _members(file: BinaryIO) -> Iterator[tuple[str, tuple[int, int] | None]]:
             span = spans.get(extended.get(b"linkpath") or header[157:257].partition(b"\0")[0])
         yield text, span
         extended = {}
-    _check_end(descriptor, position)
+    _check_end(read, position)
 
 
-def _no_header(block: bytes, position: int) -> _Damage:
+def _no_header(block: bytes, position: int) -> Damage:
     if position == 0:
-        return _Damage("is not a tar." if block else "is empty (0 bytes).")
-    if len(block) < _BLOCK:
-        return _Damage("is truncated: it stops before a tar's end mark.")
-    return _Damage(f"has a damaged header at byte {position:,}.")
+        return Damage("is not a tar." if block else "is empty (0 bytes).")
+    if len(block) < BLOCK:
+        return Damage("is truncated: it stops before a tar's end mark.")
+    return Damage(f"has a damaged header at byte {position:,}.")
 
 
-def _check_end(descriptor: int, end: int) -> None:
+def _check_end(read: Read, end: int) -> None:
     """Other readers stop at the first empty block, and silently lose whatever follows it."""
     position = end
-    while chunk := os.pread(descriptor, 1 << 20, position):
+    while chunk := read(position, 1 << 20):
         position += len(chunk)
         if chunk.count(0) != len(chunk):
-            raise _Damage(
+            raise Damage(
                 f"has data after its end mark at byte {end:,}: a part of it was zeroed, or tars "
                 "were joined with `cat` in place of `tar --concatenate`."
             )
         if position - end > 4 << 20:
-            raise _Damage(f"holds only zeros after byte {end:,}, as an unfinished download does.")
+            raise Damage(f"holds only zeros after byte {end:,}, as an unfinished download does.")
 
 
 def _is_header(block: bytes) -> bool:

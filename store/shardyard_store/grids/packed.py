@@ -7,6 +7,7 @@ depend on no library's version, and a training node needs none.
 import json
 import os
 import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from shardyard_store.grids.times import UNITS, Times
 
 VARIABLE = "fields"
 DIMENSIONS = ("time", "channel", "lat", "lon")
+CHECKSUMS = "crc32"
+"""The sample table's column with the CRC-32 of each channel of a time's chunk."""
 Described = tuple[Sequence[str], NDArray[Any]]
 """An array, after the names of its dimensions."""
 
@@ -37,6 +40,10 @@ def chunk_to_write(folder: Path, time: int) -> Path:
 
 def write_state(folder: Path, time: int, state: Floats) -> None:
     chunk_to_write(folder, time).write_bytes(np.ascontiguousarray(state, "<f4").data)
+
+
+def checksums(state: Floats) -> list[int]:
+    return [zlib.crc32(np.ascontiguousarray(field, "<f4").data) for field in state]
 
 
 def map_state(path: str | os.PathLike[str], shape: Sequence[int]) -> Floats:

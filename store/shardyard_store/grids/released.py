@@ -5,25 +5,38 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from shardyard_store.arrays import ArrayFiles
 from shardyard_store.errors import UsageError
-from shardyard_store.formats.arrow import map_table
 from shardyard_store.grids.channels import Names, choose_channels
 from shardyard_store.grids.grid import Floats, Grid, Targets
 from shardyard_store.grids.packed import chunk_name, map_state, unusable_chunk
 from shardyard_store.grids.times import Date, Times
 from shardyard_store.release import Release
-from shardyard_store.shards import SAMPLE_TABLE
+from shardyard_store.shards import SAMPLE_TABLE, Shard
 
 # A chunk that stays mapped is copied with no page faults, but its page tables cost 0.2% of it.
 _MOST_MAPPED_BYTES = 128 << 30
 _MOST_MAPPED = 8192
 
 
+class Place(NamedTuple):
+    """Where one time lies."""
+
+    shard: Shard
+    table: pa.Table
+    """The shard's sample table."""
+    row: int
+    path: str
+
+
 class ReleasedStates:
+    """Its chunks are mapped, so `read` needs a store on a disk."""
+
     def __init__(
         self,
         release: Release,
@@ -46,16 +59,17 @@ class ReleasedStates:
         whole = Grid.from_tables(ArrayFiles.of_releases(stored).load(tables))
         self._choose(whole, prognostic, boundary)
 
-        places, seconds, sources = [], [], []
-        for shard in self._split.shards:
-            folder = stored.shard_path(shard)
-            table = map_table(folder / SAMPLE_TABLE)
-            places += [(shard.id, f"{folder}/{chunk_name(at)}") for at in range(shard.samples)]
-            seconds.append(table["seconds"].to_numpy())
-            sources += table["source"].to_pylist()
-        times = Times(tables["calendar"], np.concatenate(seconds))
+        self._stored = stored
+        samples = self._sample_tables()
+        seconds = np.concatenate([table["seconds"].to_numpy() for table in samples])
+        times = Times(tables["calendar"], seconds)
         part = times.between(start, end, self.title)
-        self.times, self._places, self._sources = times[part], places[part], sources[part]
+        self.times = times[part]
+        self._places = [
+            Place(shard, table, at, stored.folder.where(stored.shard_file(shard, chunk_name(at))))
+            for shard, table in zip(self._split.shards, samples, strict=True)
+            for at in range(shard.samples)
+        ][part]
         self._size = 4 * whole.mask.size
         most = max(1, min(_MOST_MAPPED, _MOST_MAPPED_BYTES // self._size))
         self._map = lru_cache(most)(partial(map_state, shape=whole.mask.shape))
@@ -68,8 +82,13 @@ class ReleasedStates:
                 np.copyto(target[ours], state[packed])
 
     def origin(self, time: int) -> tuple[str, str]:
-        source = self._sources[time]
-        return self._places[time][0], self._split.source if source == "." else source
+        shard, table, row, _ = self._places[time]
+        source = table["source"][row].as_py()
+        return shard.id, self._split.source if source == "." else source
+
+    def _sample_tables(self) -> list[pa.Table]:
+        names = [self._stored.shard_file(shard, SAMPLE_TABLE) for shard in self._split.shards]
+        return self._stored.folder.map(self._stored.folder.table, names)
 
     def _choose(self, whole: Grid, prognostic: Names, boundary: Names) -> None:
         """What is not named is as it was built, less what the other list has taken."""
@@ -85,7 +104,7 @@ class ReleasedStates:
         )
 
     def _state(self, time: int) -> Floats:
-        path = self._places[time][1]
+        path = self._places[time].path
         # Touching the mapping of a file that has shrunk or gone stale would kill the process.
         with suppress(OSError):
             if os.stat(path).st_size == self._size:

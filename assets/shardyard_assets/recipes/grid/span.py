@@ -73,7 +73,7 @@ class Span:
         grid = Grid.from_tables(job.summary)
         normalize = Normalizer(self._source, grid, Climatology.from_tables(job.summary))
         water = np.count_nonzero(grid.mask)
-        missing = []
+        missing, checksums = [], []
         states = zip(self._states(grid.mask), job.inputs(), strict=True)
         for at, ((time, state), item) in enumerate(states):
             if hash_array(state) != item.digest:
@@ -81,6 +81,7 @@ class Span:
             check_states(state, grid, f"{self._source.file_at(time)}, at {item.key}")
             missing.append(water - sum(normalize(f, time, c) for c, f in enumerate(state)))
             packed.write_state(job.folder, at, state)
+            checksums.append(packed.checksums(state))
         packed.write_description(job.folder, grid, self._times)
         return pa.table(
             {
@@ -89,6 +90,7 @@ class Span:
                 "content_hash": [each.digest for each in self._inputs],
                 "seconds": self._times.seconds,
                 "missing": pa.array(missing, pa.int64()),
+                packed.CHECKSUMS: pa.array(checksums, pa.list_(pa.uint32())),
             }
         )
 

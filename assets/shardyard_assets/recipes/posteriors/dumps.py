@@ -9,6 +9,7 @@ from shardyard_assets.inputs import Listing
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.posteriors.samples import Origin
 from shardyard_assets.source_cache import SourceCache, unreadable_error
+from shardyard_store.arrays import hash_array
 from shardyard_store.errors import SampleError
 from shardyard_store.formats import dump
 from shardyard_store.formats.posteriors import Posterior
@@ -44,7 +45,9 @@ def read_dump(job: ShardJob) -> Iterator[tuple[Origin, Posterior]]:
         except SampleError as error:
             job.reject(each.key, each.source, str(error))
             continue
-        yield Origin(each.key, each.source, job.digest(each)), posterior
+        # A file also holds its own name and a random draw, so copies of a clip never hash alike.
+        media = hash_array(posterior.moments.mean if posterior.moments else posterior.latent)
+        yield Origin(each.key, each.source, job.digest(each), media), posterior
 
 
 def _channels(path: Path) -> int | None:

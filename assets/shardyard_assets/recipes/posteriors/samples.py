@@ -14,6 +14,8 @@ class Origin:
     key: str
     source: str
     content_hash: str
+    media_hash: str = ""
+    """Where files with the same content differ in their bytes."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from shardyard_assets.recipes.interface import P, Recipe
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.shard_checks import SchemaError
+from shardyard_store.formats.arrow import table_to_bytes
 from shardyard_store.formats.record_fields import (
     FieldError,
     Fields,
@@ -19,6 +20,7 @@ from shardyard_store.formats.record_fields import (
     fields_to_json,
     join_fields,
 )
+from shardyard_store.formats.record_index import RECORD_INDEX, index_records
 from shardyard_store.formats.records import RECORDS_FILE, RecordFile, RecordWriter
 
 if TYPE_CHECKING:
@@ -62,6 +64,8 @@ class RecordRecipe(Recipe[P]):
                     {name: getattr(record, name) for name in _IDENTITY} | {**record.columns}
                 )
             writer.finish()
+        index = index_records(job.folder / RECORDS_FILE)
+        (job.folder / RECORD_INDEX).write_bytes(table_to_bytes(index))
         table = pa.Table.from_pylist(rows, pa.schema({**_IDENTITY, **self.columns}))
         # The shard's fields, stored once, travel with its table to the release's checks.
         fields = [json.dumps(fields_to_json(writer.fields))]

@@ -8,14 +8,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any
+from typing import Any, ClassVar
 
+import pyarrow as pa
 from pydantic import JsonValue
 
 from shardyard_assets.inputs import Listing, SplitSource
 from shardyard_assets.recipes import Params, ShardJob
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
 from shardyard_assets.recipes.records.tars import TarSample, all_present, generator_for, samples_of
+from shardyard_assets.sample_hashes import MEDIA_HASH, hash_members
 from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.user_code import Reference, code_hashes, describe_error, load_object
 from shardyard_store.errors import SourceError, UsageError
@@ -36,6 +38,7 @@ class RecordsParams(Params):
 class RecordsRecipe(RecordRecipe[RecordsParams]):
     Params = RecordsParams
     unit = "tars"
+    columns: ClassVar[Mapping[str, pa.DataType]] = {MEDIA_HASH: pa.string()}
 
     def user_code(self) -> Sequence[str]:
         return [self.params.function]
@@ -68,7 +71,8 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
                     reason = f"{self.params.function} returned None for '{sample.key}'"
                     job.reject(sample.key, sample.source, reason)
                 elif isinstance(fields, Mapping):
-                    yield Record(sample.key, sample.source, sample.content_hash(), fields)
+                    content, media = hash_members(sample.members)
+                    yield Record(sample.key, sample.source, content, fields, {MEDIA_HASH: media})
                 else:
                     raise UsageError(
                         f"{self.params.function} returned a {type(fields).__name__} for "

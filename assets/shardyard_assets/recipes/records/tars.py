@@ -8,9 +8,9 @@ import numpy as np
 
 from shardyard_assets.inputs import Input, Listing
 from shardyard_assets.recipes.job import ShardJob, file_of
+from shardyard_assets.sample_hashes import hash_members
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar_samples import open_tar
-from shardyard_store.hashing import hash_bytes, hash_json
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class TarSample:
     members: Mapping[str, bytes]
 
     def content_hash(self) -> str:
-        return hash_json({suffix: hash_bytes(data) for suffix, data in self.members.items()})
+        return hash_members(self.members)[0]
 
 
 def all_present(listing: Listing) -> Listing:

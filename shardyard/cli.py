@@ -5,7 +5,25 @@ import sys
 
 import typer
 
-from shardyard.commands import build, convert, demo, export, fetch, init, plan, status, trace, ui
+from shardyard.commands import (
+    build,
+    convert,
+    copy,
+    demo,
+    diff,
+    export,
+    fetch,
+    gc,
+    init,
+    plan,
+    rollback,
+    show,
+    status,
+    tag,
+    trace,
+    ui,
+    verify,
+)
 from shardyard.terminal import complain
 from shardyard_store.errors import ShardyardError, UsageError
 
@@ -25,6 +43,13 @@ for command in (
     build.build,
     status.status,
     ui.ui,
+    show.show,
+    verify.verify,
+    diff.diff,
+    tag.tag,
+    rollback.rollback,
+    gc.gc,
+    copy.copy,
     export.export,
     convert.convert,
     trace.trace,

@@ -98,6 +98,13 @@ def test_a_killed_task_is_named_and_only_its_shard_is_redone(project, engine, ve
     assert not list(project.store.rglob("*.pkl"))
 
 
+def test_workers_build_the_same_version_into_s3(bucket, tmp_path, engine, version):
+    project = words(Project(tmp_path / "project", store=bucket.url), engine)
+    status, report, err = build(project)
+    assert (status, report["built"], report["version"]) == (0, 4, version), err
+    assert sum(name.endswith("records.arrow") for name in bucket.names()) == 4
+
+
 def test_cancelling_a_build_ends_its_work(project, engine):
     on_sample(words(project, engine), "0a", STALL)
     process = project.spawn("build", "--no-dagster")

@@ -44,14 +44,18 @@ def bare(jpegs: Sequence[bytes]) -> Contender:
 
 
 def stock_webdataset(folder: Path, workers: int) -> Contender:
+    return partial(_count, stock_loader(sorted(map(str, folder.glob("*.tar"))), workers))
+
+
+def stock_loader(tars: Sequence[str], workers: int) -> Iterable[Any]:
     dataset = (
-        webdataset.WebDataset(sorted(map(str, folder.glob("*.tar"))), shardshuffle=100)
+        webdataset.WebDataset(tars, shardshuffle=100)
         .shuffle(1000)
         .decode("pil")
         .to_tuple("jpg", "cls")
         .map_tuple(_resize_and_to_tensor)
     )
-    return partial(_count, DataLoader(dataset, BATCH, num_workers=workers, persistent_workers=True))
+    return DataLoader(dataset, BATCH, num_workers=workers, persistent_workers=True)
 
 
 def _resize_and_to_tensor(image: Image.Image) -> torch.Tensor:
@@ -66,7 +70,11 @@ def _resize_and_to_tensor(image: Image.Image) -> torch.Tensor:
 
 def tuned_litdata(jpegs: Sequence[bytes], folder: Path, workers: int) -> Contender:
     """Shuffled, from its own format, decoding straight into the shared memory of each batch."""
-    from litdata import StreamingDataLoader, StreamingDataset
+    write_litdata(jpegs, folder)
+    return partial(_count, litdata_loader(str(folder), workers))
+
+
+def write_litdata(jpegs: Sequence[bytes], folder: Path) -> None:
     from litdata.streaming import Cache
 
     folder.mkdir()
@@ -75,14 +83,19 @@ def tuned_litdata(jpegs: Sequence[bytes], folder: Path, workers: int) -> Contend
         cache[number] = {"jpg": data, "cls": number % 1000}
     cache.done()
     cache.merge()
-    loader = StreamingDataLoader(
-        StreamingDataset(str(folder), shuffle=True),
+
+
+def litdata_loader(location: str, workers: int, **options: Any) -> Iterable[Any]:
+    from litdata import StreamingDataLoader, StreamingDataset
+
+    loader: Iterable[Any] = StreamingDataLoader(
+        StreamingDataset(location, shuffle=True, **options),
         batch_size=BATCH,
         num_workers=workers,
         persistent_workers=True,
         collate_fn=_decode_to_shared_memory,
     )
-    return partial(_count, loader)
+    return loader
 
 
 def _decode_to_shared_memory(samples: list[dict[str, Any]]) -> tuple[torch.Tensor, torch.Tensor]:

@@ -50,11 +50,15 @@ class Stretch(NamedTuple):
 class Cache:
     """The cache as one dataset sees it. No failure of its disk is ever raised."""
 
-    def __init__(self, folder: Path, limit: int, identities: Collection[str]) -> None:
+    def __init__(self, folder: Path, limit: int, keys: Collection[str]) -> None:
         self._folder = folder
-        self._room = Room(folder, limit, list(map(key_of, identities)))
+        self._arguments = (folder, limit, keys)
+        self._room = Room(folder, limit, keys)
         self._paused_until = 0.0
         self._verified: dict[str, tuple[int, int]] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Cache, self._arguments
 
     def holds(self, key: str, first: int, wanted: Sequence[tuple[int, int | None]]) -> list[bool]:
         """For the sizes and checksums of consecutive ranges, whether each seems to be here."""
@@ -175,7 +179,7 @@ class Cache:
                 _warned.add(self._folder)
                 log.warning(
                     "Cannot write to the cache %s: %s. Training goes on, but fetches the same "
-                    "bytes again. Set SHARDYARD_CACHE to a folder that can be written and has room.",
+                    "bytes again. Set SHARDYARD_CACHE to a writable folder that has room.",
                     self._folder,
                     error.strerror,
                 )

@@ -4,8 +4,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -57,16 +56,8 @@ class RemoteFiles:
     """
 
     def __init__(self, identities: Iterable[str], release: str | None) -> None:
-        self._identities = list(identities)
         self._release = release
-        self._settings = (cache_folder() / "remote", cache_limit())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "cache"}
-
-    @cached_property
-    def cache(self) -> Cache:
-        return Cache(*self._settings, self._identities)
+        self.cache = Cache(cache_folder() / "remote", cache_limit(), list(map(key_of, identities)))
 
     def open(self, folder: Place, name: str, identity: str, count: int) -> "RemoteFile":
         """A file of `count` ranges."""

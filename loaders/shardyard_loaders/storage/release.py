@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 
@@ -34,6 +35,7 @@ class ReleasedTars(TarStorage):
         self._stored = release.dataset
         self._source = release.split(split).source
         self._shards = shards
+        self._places: dict[int, TarPlace] = {}
         # Behind a URL, looking for a tar costs a request, so that waits until it is read.
         self.remote = self._stored.folder.local("") is None
         if not self.remote:
@@ -58,6 +60,9 @@ class ReleasedTars(TarStorage):
             tables=manifest.tables,
         )
         super().__init__(description, (shard.samples for shard in shards))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_places": {}}
 
     @property
     def names(self) -> Sequence[str]:
@@ -87,9 +92,10 @@ class ReleasedTars(TarStorage):
 
     def _open(self, shard: int) -> Tar:
         listed = self._shards[shard]
-        place = self._find(listed)
+        place = self._places.get(shard) or self._find(listed)
         file: DataFile | RemoteFile
         if self._files and place.folder.local(place.name) is None:
+            self._places[shard] = place  # of very many shards, some are opened again and again
             index = self._index(listed)
             file = self._files.open(place.folder, place.name, _identity(listed), index.member_count)
             return Tar(shard, file, index)

@@ -1,0 +1,95 @@
+"""Requests for ranges, against a server on loopback that answers with given bytes."""
+
+import shutil
+import socketserver
+import ssl
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from shardyard_store.errors import StoreError
+from shardyard_store.folders import http
+from shardyard_store.folders.patience import TryAgain
+
+PARTIAL = b"HTTP/1.1 206 Partial\r\nContent-Range: bytes 2-5/10\r\n"
+PLAIN = PARTIAL + b"content-LENGTH: 4\r\n\r\n2345"
+
+
+@contextmanager
+def answering(answer, *, once=False, context=None):
+    """Yields the URL of a file, and the connections that were made."""
+    connections = []
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            connections.append(self.client_address)
+            with suppress(OSError):
+                end = context.wrap_socket(self.request, True) if context else self.request
+                with end:
+                    while request := end.recv(1 << 16):
+                        for byte in PLAIN if b"/moved" in request else answer:
+                            end.sendall(bytes([byte]))
+                        if once:
+                            return
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            scheme = "https" if context else "http"
+            yield f"{scheme}://127.0.0.1:{server.server_address[1]}/file", connections
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("once", [False, True])
+def test_a_connection_is_used_again_unless_the_server_has_closed_it(once):
+    with answering(PLAIN, once=once) as (url, connections):
+        assert [http.get(url, 2, 4).data for _ in range(3)] == [b"2345"] * 3
+    assert len(connections) == (3 if once else 1)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        PARTIAL + b"Transfer-Encoding: chunked\r\n\r\n1\r\n2\r\n3\r\n345\r\n0\r\n\r\n",
+        PARTIAL + b"Connection: close\r\n\r\n2345",
+        b"HTTP/1.0 200 OK\r\nContent-Length: 10\r\n\r\n0123456789",
+        b"HTTP/1.1 302 Found\r\nLocation: /moved\r\nConnection: close\r\nContent-Length: 0\r\n\r\n",
+    ],
+)
+def test_other_ways_to_answer(answer):
+    with answering(answer, once=True) as (url, _):
+        assert http.get(url, 2, 4).data == b"2345"
+
+
+@pytest.mark.parametrize(
+    "answer", [PLAIN[:-1], PLAIN[:20], PLAIN.replace(b"2-5", b"3-6"), b"no HTTP\r\n\r\n", b""]
+)
+def test_a_broken_answer_is_no_data(answer):
+    with answering(answer, once=True) as (url, _), pytest.raises(TryAgain):
+        http.get(url, 2, 4)
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it needs openssl")
+@pytest.mark.parametrize(
+    ("name", "trusted"), [("IP:127.0.0.1", True), ("IP:127.0.0.1", False), ("DNS:other.test", True)]
+)
+def test_a_certificate_must_be_trusted_and_the_server_s_own(tmp_path, monkeypatch, name, trusted):
+    key, certificate = tmp_path / "key", tmp_path / "certificate"
+    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
+    options = ["-addext", f"subjectAltName={name}", "-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    if trusted:
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+    with answering(PLAIN, context=context) as (url, connections):
+        if trusted and name.startswith("IP"):
+            assert [http.get(url, 2, 4).data for _ in range(2)] == [b"2345"] * 2
+            assert len(connections) == 1
+        else:
+            with pytest.raises(StoreError, match="is not trusted"):
+                http.get(url, 2, 4)

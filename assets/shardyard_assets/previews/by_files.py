@@ -71,12 +71,14 @@ def _member_values(sampler: Sampler, samples: list[TarSample], suffix: str) -> t
     sizes = [sample.members[suffix].size for sample in samples]
     with suppress(SampleError):
         arrays = list(map(decode_npy, heads))
-        (dtype, rank), *others = {(each.dtype, each.ndim) for each in arrays}
+        (dtype, _), *others = {(each.dtype, each.ndim) for each in arrays}
         if dtype.kind in "biuf" and not others:
-            return f"{dtype} {arrays[0].shape}" if rank else str(dtype), arrays
+            sides = zip(*(each.shape for each in arrays), strict=True)
+            shape = tuple(side[0] if len(set(side)) == 1 else None for side in sides)
+            return _kind(Field(dtype.name, shape)), arrays
     with suppress(ValueError):
         if max(sizes) <= 18:
-            return "whole number", list(map(int, heads))
+            return "number", list(map(int, heads))
     with suppress(ValueError):
         # Not `decode`, as the cut may fall inside a letter.
         texts = [codecs.getincrementaldecoder("utf-8")().decode(head) for head in heads]

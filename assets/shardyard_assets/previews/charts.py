@@ -46,7 +46,7 @@ def range_of(values: Any, margin: float = 0.05) -> Range:
 
 def ticks(low: float, high: float, most: float, *, whole: bool = False) -> list[tuple[float, str]]:
     """Round values in the range, with just enough digits to tell them apart."""
-    rough = (high - low) / max(2, most)
+    rough = (high - low) / max(4, most)
     power = 10.0 ** math.floor(math.log10(rough))
     step = max(next(k * power for k in (1, 2, 5, 10, 20) if k * power >= rough), whole)
     values = [n * step for n in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]

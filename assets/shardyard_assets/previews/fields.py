@@ -1,5 +1,6 @@
 """A panel for each field of some samples, chosen by what the field holds."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from PIL import Image
 
 from shardyard_assets.previews.canvas import Box, Canvas, grid_of
 from shardyard_assets.previews.charts import curves, figure, heat_maps, histogram, titled
-from shardyard_assets.previews.colours import FAINT, PANEL
+from shardyard_assets.previews.colours import FAINT, PALE_BLUE, PANEL
 from shardyard_assets.previews.content import Section
 from shardyard_assets.previews.sampler import Sampler, spread
 from shardyard_assets.printable import printable_line
@@ -63,6 +64,8 @@ def _panels(name: str, values: Sequence[Any]) -> list[Panel]:
         return [_spread_of(name, [len(each) for each in values], "bytes")]
     if isinstance(first, str | list):
         texts = [each if isinstance(each, str) else " | ".join(map(str, each)) for each in values]
+        if 2 * len(counts := Counter(texts)) <= len(texts):
+            return [Panel(name, "% of samples", partial(_categories, counts))]
         unit = "characters" if isinstance(first, str) else "items"
         examples = Panel(name, "examples", partial(_examples, texts))
         return [examples, _spread_of(name, [len(each) for each in values], unit)]
@@ -109,6 +112,17 @@ def _images(arrays: Sequence[Any], canvas: Canvas, box: Box) -> None:
         x, y = box.left + at % 3 * width, box.top + at // 3 * height
         pixels = array if array.shape[2] == 3 else array.transpose(1, 2, 0)
         canvas.paste(Image.fromarray(pixels), Box(x, y, x + width - 4, y + height - 4))
+
+
+def _categories(counts: Counter[str], canvas: Canvas, box: Box) -> None:
+    usual = counts.most_common(int(box.height // 22))
+    for row, (text, count) in enumerate(usual):
+        bar = Box(box.left, box.top + 22 * row, box.right - 36, box.top + 22 * row + 19)
+        canvas.fill(bar, PANEL)
+        canvas.fill(bar.inset(right=bar.width * (1 - count / usual[0][1])), PALE_BLUE)
+        y = bar.middle[1]
+        canvas.text((bar.left + 5, y), text or "(empty)", size=11, most=bar.width - 10)
+        canvas.text((box.right, y), f"{100 * count / counts.total():.1f}", FAINT, 11, "rm")
 
 
 def _examples(texts: Sequence[str], canvas: Canvas, box: Box) -> None:

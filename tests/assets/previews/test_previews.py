@@ -102,6 +102,18 @@ def test_a_contact_sheet_shows_each_image_and_the_classes_are_counted(project, i
     assert first_batch(preview)["image"].shape == (1, 3, 8, 8)
 
 
+def test_of_many_classes_the_largest_and_the_smallest_are_listed(project):
+    project.data.mkdir()
+    rows = [{"image": f"{n}.png", "labels": [f"c{k:02}" for k in range(n + 1)]} for n in range(25)]
+    for row in rows:
+        write_image(project.data / row["image"])
+    (project.data / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    preview = built(project, recipe="images", source="data/train.jsonl")
+    expected = [[f"c{k:02}", str(25 - k)] for k in [*range(10), *range(15, 25)]]
+    assert [row[:2] for row in fact(preview, "classes").rows] == expected
+    assert ["1", "c00, c01", "24x16"] in preview.drawn.shown.rows
+
+
 def test_changes_are_against_the_release_before_even_later_on(project):
     paint(project, {"blue": 2, "red": 2})
     first = built(project, recipe="images", source="data/train")
@@ -215,7 +227,7 @@ def test_tars_without_images_show_their_members(project):
     preview = built(project, recipe="tars")
     assert preview.drawn.shown.rows == [
         ["txt", "text", "such as word "],
-        ["npy", "int64 (3,)", "1 to 5, mean 3"],
+        ["npy", "int64 (3)", "1 to 5, mean 3"],
         ["bin", "bytes", "9,001 to 9,005 bytes"],
     ]
     assert len(first_batch(preview)["bin"]) == 1

@@ -73,8 +73,8 @@ def draw(sampler: Sampler) -> Drawn:
     canvas.legend(Box(MARGIN, bottom + 4, WIDTH, bottom + 16), [("land, or masked", NO_VALUE)])
 
     header = ["channel", "units", "min", "max", "mean", "std", "water"]
-    note = f"{height:,} x {width:,} cells. Min and max are at {key}; mean and std normalise them."
-    clipped = "The colours span the 1st to the 99th percentile."
+    note = f"{height:,} x {width:,} cells. Min and max are those at {key}."
+    clipped = "Mean and std are the release's. Colours span the 1st to the 99th percentile."
     section = Section("channels", header, table, 2, [note, clipped])
     arguments = {} if sampler.samples >= _USUAL_WINDOW else {"hist": 0, "steps": 1}
     return Drawn(canvas.image, section, "Windows" if sampler.samples > 1 else None, arguments)

@@ -103,7 +103,7 @@ def _draw_view(canvas: Canvas, box: Box, scene: Mapping[str, Any], view: Array, 
         canvas.line(corners[edge], INK if kept[number : number + 1].all() else _REMOVED, 1.5)
 
     canvas.text((box.left + 6, box.top + 10), name, FAINT, 10)
-    metres, text = ticks(0, 0.4 * box.width / per_metre, 3)[1]
+    metres, text = ticks(0, 0.5 * box.width / per_metre, 4)[1]
     x, y = box.left + 8, box.bottom - 10
     canvas.line([(x, y), (x + metres * per_metre, y)], FAINT, 1.5)
     canvas.text((x + metres * per_metre + 5, y), f"{text} m", FAINT, 10)

@@ -165,7 +165,8 @@ def _repairs(
 ) -> list[str]:
     current = [shard for shard in shards if shard.record]
     arrays = ArrayFiles.of_releases(stored).files(summary).values() if current else ()
-    required, others = list(arrays), []
+    required = list(arrays)
+    others: list[str] = []
     if dataset.recipe.reads_source_in_place:
         for each in (each for shard in current for each in shard.part.inputs):
             # Readers of a remote store go to the source for a tar that the store lacks.

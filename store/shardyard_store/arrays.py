@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardyard_store.documents import FETCHES
 from shardyard_store.errors import StoreError
 from shardyard_store.folders import Folder
 from shardyard_store.formats.arrow import table_to_bytes
@@ -68,8 +69,11 @@ class ArrayFiles:
         """`document` with a mapped, read-only array for each reference, checked by its hash."""
         values = dict(document)
         for name, file in self.files(document).items():
-            array = _from_table(self.folder.table(file))
-            if array is None or hash_array(array) != document[name][_MARK]:
+            for _ in range(FETCHES):
+                array = _from_table(self.folder.table(file))
+                if array is not None and hash_array(array) == document[name][_MARK]:
+                    break
+            else:
                 where = self.folder.where(file)
                 raise StoreError(f"{where} is damaged. `shardyard build` makes it again.")
             values[name] = array

@@ -114,7 +114,7 @@ def test_a_slow_build_does_not_replace_a_newer_release(project):
     newer = project.build()["version"]
     report = finish(slow)
     assert not report.published
-    assert "Another build moved `latest`" in report.warnings[0]
+    assert "Another command moved `latest`" in report.warnings[0]
     assert project.release().manifest.version == newer
     assert project.release(f"pets@{report.version}").split("train").samples == 20
 

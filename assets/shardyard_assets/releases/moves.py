@@ -168,7 +168,8 @@ def _require_usable(
 
     suspect = stored.folder.map(is_suspect, files)
     unsure = [file for file, each in zip(files, suspect, strict=True) if each]
-    if problem := unsure and next(filter(None, read_files(unsure, progress)), None):
+    problems = read_files(unsure, progress) if unsure else []
+    if problem := next((each for each in problems if each), None):
         ref = f"{stored.name}@{version}"
         raise StoreError(f"{ref} is damaged. {problem}. `shardyard verify {ref}` tells more.")
 

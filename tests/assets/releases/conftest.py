@@ -1,0 +1,11 @@
+from contextlib import closing
+
+import pytest
+
+from tests.assets.remote.server import Server
+
+
+@pytest.fixture
+def server():
+    with closing(Server()) as started:
+        yield started

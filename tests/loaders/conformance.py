@@ -12,7 +12,7 @@ import torch
 from shardyard_loaders import Loader, Mix, Rollout, Windows
 from shardyard_loaders.buffers import FreshBuffers
 from shardyard_loaders.datasets.base import Request
-from shardyard_loaders.remote import RemoteFile
+from shardyard_loaders.remote.cache import Cache
 
 GLOBAL_BATCH = 4
 EPOCHS = 2
@@ -61,9 +61,9 @@ def check_remote(open_remote, local):
 def _check_all_is_read_ahead(dataset):
     """A range that `ranges` leaves out is still read, but training then waits for it."""
     request = Request(np.arange(3), np.arange(3, dtype=np.uint64), len(dataset))
-    with mock.patch.object(RemoteFile, "read", autospec=True, side_effect=RemoteFile.read) as read:
+    with mock.patch.object(Cache, "read", autospec=True, side_effect=Cache.read) as read:
         dataset.read(request, FreshBuffers())
-    used = {(call.args[0].key, call.args[1]) for call in read.call_args_list}
+    used = {call.args[1:3] for call in read.call_args_list}
     assert set() < used <= {each.address for each in dataset.ranges(request.indices, request.seeds)}
 
 

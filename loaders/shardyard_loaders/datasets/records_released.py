@@ -40,7 +40,7 @@ class _Local(NamedTuple):
         except OSError as error:
             raise StoreError(f"Cannot read {path}: {error}.") from error
         index = map_table(self._path(RECORD_INDEX))
-        return IndexedRecords(path, index, lambda _, at, size, crc: content[at : at + size])
+        return IndexedRecords(path, index, content)
 
     def check(self) -> None:
         """A store replaces its files, and never shortens one."""

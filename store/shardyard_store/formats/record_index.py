@@ -63,9 +63,9 @@ def count_ranges(index: pa.Table) -> int:
 
 
 class IndexedRecords(RecordColumns):
-    """The records of the file at `path`, of which `read` gives just what is asked for."""
+    """The records of the file at `path`. `content` is its mapping, or reads ranges of it."""
 
-    def __init__(self, path: str, index: pa.Table, read: Read) -> None:
+    def __init__(self, path: str, index: pa.Table, content: memoryview | Read) -> None:
         if _COUNT not in (index.schema.metadata or {}):
             raise StoreError(f"The index of {path} is damaged. Delete it, and build it again.")
         self._places = {
@@ -76,13 +76,13 @@ class IndexedRecords(RecordColumns):
 
         def reader(array: pa.Array, field: pa.Field) -> Column:
             if _KIND in (field.metadata or {}):
-                return _ranged_reader(array, field.metadata[_KIND].decode(), read)
+                return _ranged_reader(array, field.metadata[_KIND].decode(), content)
             return column_reader(array, field)
 
         super().__init__(path, index, reader)
 
     def ranges(self, row: int, names: Iterable[str]) -> Iterator[Sequence[int]]:
-        """What `get` will pass to `read` for these fields."""
+        """What `get` will ask of `content` for these fields."""
         for name in names:
             if name in self._places and (place := self._places[name](row))[2]:
                 yield place
@@ -133,13 +133,25 @@ def _places_reader(array: pa.Array) -> Callable[[int], Sequence[int]]:
     return lambda row: numbers[bounds[row] : bounds[row] + 4].tolist()
 
 
-def _ranged_reader(array: pa.Array, kind: str, read: Read) -> Column:
+def _ranged_reader(array: pa.Array, kind: str, content: memoryview | Read) -> Column:
     bounds, numbers = longs(array), longs(array.values)
     dtype = None if kind in (TEXT, BYTES, _TEXTS) else np.dtype(kind)
+    if dtype is not None and isinstance(content, memoryview):
+        # In one call, which takes half the time. Arrays of a field have one rank, so one width.
+        width = bounds[1]
+        return lambda row: np.ndarray(
+            numbers[row * width + 4 : (row + 1) * width].tolist(),
+            dtype,
+            content,
+            numbers[row * width + 1],
+        )
 
     def value(row: int) -> Any:
         number, offset, size, crc, *lengths = numbers[bounds[row] : bounds[row + 1]].tolist()
-        data = read(number, offset, size, crc) if size else b""
+        if isinstance(content, memoryview):
+            data: Any = content[offset : offset + size]
+        else:
+            data = content(number, offset, size, crc) if size else b""
         if dtype is not None:
             return np.frombuffer(data, dtype).reshape(lengths)
         if kind == _TEXTS:

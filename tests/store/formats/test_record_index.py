@@ -13,7 +13,7 @@ from shardyard_store.formats.record_index import IndexedRecords, count_ranges, i
 from tests.store.formats.test_records import columns, write
 
 
-def indexed(path, rows):
+def indexed(path, rows, mapped=False):
     """The index as a store holds it, and a reader that gets only checked bytes."""
     write(path, rows)
     content = path.read_bytes()
@@ -24,15 +24,15 @@ def indexed(path, rows):
         assert zlib.crc32(data) == crc
         return data
 
-    return index, IndexedRecords("r.arrow", index, read)
+    return index, IndexedRecords("r.arrow", index, memoryview(content) if mapped else read)
 
 
-@given(st.data(), st.sampled_from([1, 600, 1 << 20]))
-def test_any_records_read_back_by_their_ranges(tmp_path_factory, data, batch_bytes):
+@given(st.data(), st.sampled_from([1, 600, 1 << 20]), st.booleans())
+def test_any_records_read_back_by_their_ranges(tmp_path_factory, data, batch_bytes, mapped):
     kinds = data.draw(st.dictionaries(st.sampled_from("abcé"), columns()))
     rows = data.draw(st.lists(st.fixed_dictionaries(kinds), max_size=10))
     with mock.patch.object(records, "_BATCH_BYTES", batch_bytes):
-        index, file = indexed(tmp_path_factory.mktemp("records") / "r.arrow", rows)
+        index, file = indexed(tmp_path_factory.mktemp("records") / "r.arrow", rows, mapped)
     assert file.keys() == [f"k{n}" for n in range(len(rows))]
     for number, row in enumerate(rows):
         for name, value in row.items():

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import dagster as dg
 import pytest
@@ -183,3 +184,18 @@ def test_file_names_stay_text_in_markdown():
     name = "![x](y) <img src=z> *a* _b_ `c`"
     [paragraph] = [token for token in MarkdownIt().parse(as_markdown(name)) if token.children]
     assert [(token.type, token.content) for token in paragraph.children] == [("text", name)]
+
+
+def test_a_step_keeps_its_connections_and_commits_each_event(project, instance):
+    from dagster._core.storage.event_log.sqlite import sqlite_event_log
+
+    made = mock.patch.object(
+        sqlite_event_log, "create_engine", wraps=sqlite_event_log.create_engine
+    )
+    with internals.kept_connections(instance):
+        with made as create_engine:
+            for key in "abc":
+                instance.report_runless_asset_event(dg.AssetMaterialization(RAW, partition=key))
+        assert 0 < create_engine.call_count <= 2  # the run's database, and the index
+        with open_instance(project.catalog) as other:
+            assert other.get_materialized_partitions(RAW) == set("abc")

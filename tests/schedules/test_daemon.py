@@ -47,7 +47,9 @@ def test_a_tick_rebuilds_what_is_affected_and_the_next_is_skipped(project, insta
     project.shard_files()[list(before).index(deleted)].unlink()
     stamps = {name: file_stamps(project, name) for name in ("pets", "keys")}
 
-    ui = project.spawn("ui", "--port", free_port())
+    # Or a busy machine would leave a plan to a second run.
+    patient = os.environ | {"DAGSTER_SCHEDULE_GRPC_TIMEOUT_SECONDS": "400"}
+    ui = project.spawn("ui", "--port", free_port(), env=patient)
     try:
         deadline = time.monotonic() + 600
         # On a busy machine a tick may first find the run still going.

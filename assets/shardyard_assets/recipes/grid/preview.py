@@ -98,7 +98,8 @@ def _nearest(centres: Array, count: int) -> Array:
     """The cell under each of `count` pixels. Cells may be uneven, and in any order."""
     order, (low, high) = np.argsort(centres, kind="stable"), _edges(centres)
     borders = (centres[order][1:] + centres[order][:-1]) / 2
-    return order[np.searchsorted(borders, low + (np.arange(count) + 0.5) / count * (high - low))]
+    pixels = low + (np.arange(count) + 0.5) / count * (high - low)
+    return np.asarray(order[np.searchsorted(borders, pixels)])
 
 
 def _draw_map(canvas: Canvas, box: Box, field: Array, latitudes: Array, longitudes: Array) -> None:

@@ -94,7 +94,7 @@ def _draw_view(canvas: Canvas, box: Box, scene: Mapping[str, Any], view: Array, 
 
     canvas.fill(box, PANEL)
     colours, dots, inner = list(_TIERS.values()), on_page(points), box.inset(2, 18, 2, 18)
-    inside = ((dots >= inner[:2]) & (dots <= inner[2:])).all(axis=1)
+    inside = np.asarray(((dots >= inner[:2]) & (dots <= inner[2:])).all(axis=1))
     for at in np.argsort(points[:, 2], kind="stable"):
         if inside[at]:
             canvas.dot(dots[at], colours[tiers[at]], 1.1)

@@ -25,7 +25,7 @@ from shardyard_store.formats.record_fields import (
     join_fields,
 )
 from shardyard_store.formats.record_index import RECORD_INDEX
-from shardyard_store.formats.records import RECORDS_FILE, RecordColumns, RecordFile
+from shardyard_store.formats.records import RecordColumns, RecordFile
 from shardyard_store.hashing import hash_json
 from shardyard_store.manifest import VERSION_LENGTH
 from shardyard_store.release import Release
@@ -136,13 +136,11 @@ def released_records(release: Release, split: str | None) -> RecordStorage:
     if split is None:
         split = next(iter(manifest.splits)) if len(manifest.splits) == 1 else "train"
     shards = [shard for shard in release.split(split).shards if shard.samples]
-    if "fields" not in manifest.tables or not all(RECORDS_FILE in s.files for s in shards):
+    if "fields" not in manifest.tables or not all(RECORD_INDEX in s.files for s in shards):
         raise UsageError(
             f"{release.ref} was made by the recipe '{manifest.recipe}', and holds no records. "
             "Read it with the dataset class of that recipe."
         )
-    if not all(RECORD_INDEX in shard.files for shard in shards):
-        raise StoreError(f"{release.ref} has no index of its records. Run `shardyard build`.")
     ref = release.ref
     return RecordStorage(
         title=ref,

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardyard_loaders.remote import Range, RemoteFiles, in_parallel
-from shardyard_store.errors import StoreError
 from shardyard_store.grids.channels import Names
 from shardyard_store.grids.grid import Targets
 from shardyard_store.grids.packed import CHECKSUMS, chunk_name
@@ -46,15 +45,13 @@ class RemoteStates(ReleasedStates):
 
     def read(self, channels: Sequence[int], targets: Targets) -> None:
         for time, target in targets.items():
-            for field, (file, *place) in zip(target, self.ranges(channels, [time]), strict=True):
-                field[...] = np.frombuffer(file.read(*place), "<f4").reshape(field.shape)
+            for field, each in zip(target, self.ranges(channels, [time]), strict=True):
+                data = each.file.read(each.number, each.offset, each.size, each.checksum)
+                field[...] = np.frombuffer(data, "<f4").reshape(field.shape)
 
     def _sample_tables(self) -> list[pa.Table]:
         return in_parallel(self._sample_table, self._split.shards)
 
     def _sample_table(self, shard: Shard) -> pa.Table:
         name = self._stored.shard_file(shard, SAMPLE_TABLE)
-        table = self._files.table(self._stored.folder, name, shard.files[SAMPLE_TABLE])
-        if CHECKSUMS not in table.schema.names:
-            raise StoreError(f"{self.title} has no checksums of its chunks. Run `shardyard build`.")
-        return table
+        return self._files.table(self._stored.folder, name, shard.files[SAMPLE_TABLE])

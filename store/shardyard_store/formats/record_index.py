@@ -124,7 +124,7 @@ def _spans(array: pa.Array) -> Iterator[tuple[int, int, list[int]]]:
 
 
 def _kind_of(value: Any) -> str:
-    kinds = {str: TEXT, bytes: BYTES, list: _TEXTS}
+    kinds: dict[type, str] = {str: TEXT, bytes: BYTES, list: _TEXTS}
     return kinds.get(type(value)) or str(value.dtype.name)
 
 

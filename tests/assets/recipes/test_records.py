@@ -195,7 +195,7 @@ def test_compressed_tars(project, codec):
     project.build()
     assert rows(project)["a"]["words"] == 2
     [shard] = project.release("words").split("train").shards
-    assert set(shard.files) == {"records.arrow", "samples.arrow"}
+    assert set(shard.files) == {"records.arrow", "ranges.arrow", "samples.arrow"}
 
     path.write_bytes(path.read_bytes()[:-12])
     assert f"a.tar.{codec} is truncated" in failure(project)

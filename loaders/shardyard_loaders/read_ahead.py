@@ -117,11 +117,13 @@ class ReadAhead:
         # In a mix, the other sources' steps lie between those of a run.
         sources = len(plan.run_steps)
         horizon = steps + (max(plan.run_steps) - 1) * (1 if sources == 1 else 4 * sources)
+        # From a standing start, the first batches do not share the network with all the others.
+        reach = steps if self._told else 1
         while (after := known[0][1]) is not None:
             known.extend(islice(coming, max(0, horizon - len(known))))
-            allowed = steps
-            if known[steps - 1][1] is None:
-                allowed = min(steps, past_the_end + sum(each is not None for _, each in known))
+            allowed, reach = reach, min(steps, 2 * reach)
+            if known[allowed - 1][1] is None:
+                allowed = min(allowed, past_the_end + sum(each is not None for _, each in known))
             news = [share for share, _ in islice(known, len(self._told), None)]
             self._told.extend(news)
             ticket = self._workers.submit(_Order(afresh, news, allowed, plan.run_steps))

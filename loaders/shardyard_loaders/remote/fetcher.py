@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ from shardyard_loaders.shares import Share
 _REQUESTS_AT_ONCE = 128
 _PLANS_AT_ONCE = 8
 """Planning a batch may wait for the indexes of its shards."""
+_GATHER_SECONDS = 0.01
+"""Adding ten replies to the cache costs little more than adding one."""
 _BYTES_AHEAD = 128 << 20
 _MOST_BYTES_HELD = 1 << 30
 """Past this, a request no longer takes in the rest of a run."""
@@ -189,6 +192,7 @@ class Fetcher:
     def _settle(self) -> None:
         while not self._closed:
             arrived = [self._outcomes.get()]
+            time.sleep(_GATHER_SECONDS)
             arrived += [self._outcomes.get() for _ in range(self._outcomes.qsize())]
             self._finish([each for each in arrived if each])
 

@@ -53,6 +53,6 @@ class _Packed(Parcel):
 
     @cached_property
     def _spans(self) -> dict[Address, tuple[int, int]]:
-        spans: dict[Address, tuple[int, int]]
-        spans = pickle.loads(os.pread(self._file.descriptor, *self._table))
+        table = os.pread(self._file.descriptor, *self._table)
+        spans: dict[Address, tuple[int, int]] = pickle.loads(table)
         return spans

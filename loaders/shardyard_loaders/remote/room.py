@@ -192,7 +192,7 @@ class Room:
                     with suppress(FileNotFoundError):
                         status = each.stat(follow_symlinks=False)
                         size = on_disk(status.st_size)
-                        entries.append(_Entry(status.st_mtime, each.name, *match.groups(), size))
+                        entries.append(_Entry(status.st_mtime, each.name, match[1], match[2], size))
         return entries, _BLOCK + sum(each.size for each in entries)
 
     def _evictable(self, entries: list[_Entry]) -> tuple[list[_Entry], list[_Entry]]:

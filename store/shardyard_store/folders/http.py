@@ -67,7 +67,7 @@ def get(url: str, offset: int, size: int | None, headers: Mapping[str, str] = {}
         try:
             return _piece(reply, offset, size)
         finally:
-            if not reply.isclosed():
+            if not reply.isclosed():  # type: ignore[attr-defined]
                 reply.close()  # what is left of the body would be taken for the next reply
             reply.release_conn()
     except urllib3.exceptions.HTTPError as error:

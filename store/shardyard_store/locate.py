@@ -1,5 +1,6 @@
 """Finding the catalog, the store and the node's cache."""
 
+import io
 import os
 import re
 from pathlib import Path
@@ -23,7 +24,9 @@ def catalog_path(given: str | os.PathLike[str] | None = None) -> Path:
 def read_catalog_tree(path: Path) -> yaml.Node | None:
     """The catalog's YAML, with line numbers, and with each value still as it was typed."""
     try:
-        node: yaml.Node | None = yaml.compose(decode_text(path.read_bytes()), yaml.SafeLoader)
+        # From a stream, YAML's errors quote no line, which might hold a secret.
+        text = io.StringIO(decode_text(path.read_bytes()))
+        node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except FileNotFoundError:
         raise UsageError(
             f"There is no catalog at {path}. Write one with `shardyard init SOURCE`, "

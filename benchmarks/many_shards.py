@@ -47,7 +47,7 @@ WORK = {
 # Each page, and what it shows once its data has come.
 PAGES = {
     "asset page": ("assets/words/shards", "dagster/partition_row_count"),
-    "its partitions": ("assets/words/shards?view=partitions", "Materialized ({count:,})"),
+    "its partitions": ("assets/words/shards?view=partitions", "Materialized ({count})"),
     "lineage": ("locations/shardyard/asset-groups/words", "100% filled"),
 }
 NOISE = 1.2

@@ -91,8 +91,11 @@ def _placed(reject: Reject, origins: Mapping[str, str]) -> Reject:
 
 
 def _sample_table(stored: StoredDataset, shards: Sequence[Shard]) -> pa.Table:
-    names = [stored.shard_file(shard, SAMPLE_TABLE) for shard in shards]
-    tables = stored.folder.map(stored.folder.table, names)
+    def read(shard: Shard) -> pa.Table:
+        name = stored.shard_file(shard, SAMPLE_TABLE)
+        return stored.folder.table(name, shard.files[SAMPLE_TABLE].sha256)
+
+    tables = stored.folder.map(read, shards)
     return pa.concat_tables(tables, promote_options="default")
 
 

@@ -44,8 +44,10 @@ def open_instance(catalog: Path) -> Iterator[dg.DagsterInstance]:
             # Two first builds would both create Dagster's tables. The store never relies on this.
             with suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            if os.listdir(home) == ["shardyard.lock"]:
-                (home / "dagster.yaml").write_text(_SETTINGS)
+            draft = home / "dagster.yaml.draft"  # an empty dagster.yaml would turn telemetry on
+            if set(os.listdir(home)) <= {"shardyard.lock", draft.name}:
+                draft.write_text(_SETTINGS)
+                draft.replace(home / "dagster.yaml")
             instance = dg.DagsterInstance.local_temp(str(home), {"compute_logs": _NO_CAPTURE})
             fail_killed_runs(instance)
     with _explained(home), instance:

@@ -103,7 +103,7 @@ class Build:
             self._close = weakref.finalize(self, stack.pop_all().close)
         self.records = {s.part.id: s.record for s in self.plan.shards if s.record}
         self._failures: dict[str, Failure] = {}
-        self._built = 0
+        self._built: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -154,11 +154,21 @@ class Build:
             for shard in self.plan.shards
             if shard.part.id not in self.records
         }
+        damaged = self._stored.damaged()
+        for name in self.records.keys() - self._built:
+            if self.records[name].shard.mark in damaged:
+                absent[name] = "`verify` found it damaged while this build ran. Build again."
+                del self.records[name]
         return check_release(self.plan, self._stored, self.records, absent)
 
     def release(self, candidate: Candidate) -> BuildReport:
         """Publish `candidate` if it passed its checks."""
         version = candidate.manifest.version if candidate.manifest else None
+        if candidate.manifest and self.plan.repairs and not self._access.may_fetch:
+            raise StoreError(
+                f"{self.plan.repairs[0]} is missing or damaged, so nothing was published. "
+                f"Run `shardyard build {self._stored.name}`."
+            )
         if candidate.manifest and not self._lease.held_throughout():
             self._require_files(candidate.manifest)
         checked = candidate.checks[0].outcome == "passed"  # all shards are present
@@ -243,8 +253,8 @@ class Build:
         return BuildReport(
             dataset=self.plan.dataset.name,
             samples=sum(shard.samples for shard in made),
-            built=self._built,
-            reused=len(made) - self._built,
+            built=len(self._built),
+            reused=len(made) - len(self._built),
             failed=len(self._failures),
             rejected=sum(shard.rejected for shard in made),
             errors=(*errors, *tracebacks[:1]),
@@ -311,7 +321,7 @@ class Build:
                             self._cache.learn(each.file, digest)
                     self.records[part.id] = outcome.record
                     self._repaired([outcome.record.shard.mark])
-                    self._built += 1
+                    self._built.add(part.id)
                     yield ShardResult(part, outcome.record, reason=reason)
         finally:
             with suppress(StoreError):  # it only saves time, and must hide no other failure

@@ -2,12 +2,13 @@
 
 import json
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from shardyard_store.errors import StoreError
 from shardyard_store.folders import Folder
+from shardyard_store.hashing import hash_json
 
 FORMAT = 1
 FETCHES = 3
@@ -23,10 +24,16 @@ class Frozen(BaseModel):
 class Document(Frozen):
     """One JSON file of a store."""
 
+    sealed: ClassVar[bool] = False
+    """Whether its file carries a checksum, because nothing else would reveal a flipped digit."""
+
     format: int = FORMAT
 
     def to_bytes(self) -> bytes:
-        return json.dumps(self.model_dump(mode="json"), indent=1).encode() + b"\n"
+        value = self.model_dump(mode="json")
+        if self.sealed:
+            value["checksum"] = hash_json(value)[:16]
+        return json.dumps(value, indent=1).encode() + b"\n"
 
     @classmethod
     def read(cls, folder: Folder, name: str, /, **expected: Any) -> Self | None:
@@ -67,6 +74,8 @@ class Document(Frozen):
                 f"{where} has store format {found}, and this Shardyard knows formats up to "
                 f"{FORMAT}. Upgrade Shardyard to use this store."
             )
+        if cls.sealed and value.pop("checksum", None) != hash_json(value)[:16]:
+            raise DamagedError(where, "its checksum does not match")
         try:
             return cls.model_validate(value)
         except ValidationError as error:

@@ -13,10 +13,13 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Literal, Self
 
 from shardyard_store.errors import StoreError
 from shardyard_store.folders import Folder, LocalFolder
+from shardyard_store.hashing import hash_json
 from shardyard_store.processes import has_ended, this_process
 
 DOWNLOADS = "_downloads"
@@ -28,7 +31,7 @@ LIFETIMES: dict[str, float] = {"use": 600, "gc": 120}
 """Seconds after its last renewal. That of `gc` is short, since builds wait for it."""
 
 _FOLDER = "leases"
-_NAME = re.compile(rf"{_FOLDER}/(use|gc)\.([\w-]+)\.([^./]+\.\d+)\.[0-9a-f]{{12}}")
+_NAME = re.compile(rf"{_FOLDER}/(use|gc)\.([\w-]+)\.([^./]+\.\d+)\.([0-9a-f]{{8}})[0-9a-f]+")
 
 
 @dataclass(frozen=True)
@@ -37,16 +40,27 @@ class Holder:
     kind: str
     scope: str
     process: str
+    machine: str
     modified: float
 
     def is_live(self, now: float) -> bool:
-        return now - self.modified < LIFETIMES[self.kind] and not has_ended(self.process)
+        ended = self.machine == this_machine() and has_ended(self.process)
+        return now - self.modified < LIFETIMES[self.kind] and not ended
+
+
+@cache
+def this_machine() -> str:
+    """Machines made from one image may share a host name, and nothing but a bucket."""
+    try:
+        return hash_json(Path("/proc/sys/kernel/random/boot_id").read_text())[:8]
+    except OSError:
+        return hash_json(uuid.getnode())[:8]
 
 
 def holders(folder: Folder) -> list[Holder]:
     """All leases in a store, live or not."""
     found = ((_NAME.fullmatch(entry.name), entry) for entry in folder.walk(_FOLDER))
-    return [Holder(entry.name, m[1], m[2], m[3], entry.modified) for m, entry in found if m]
+    return [Holder(each.name, m[1], m[2], m[3], m[4], each.modified) for m, each in found if m]
 
 
 class _Announcement:
@@ -56,7 +70,7 @@ class _Announcement:
         self._folder = folder
         self._kind = kind
         self._scopes = scopes
-        owner = f"{this_process()}.{uuid.uuid4().hex[:12]}"
+        owner = f"{this_process()}.{this_machine()}{uuid.uuid4().hex[:12]}"
         self._names = [f"{_FOLDER}/{kind}.{scope}.{owner}" for scope in dict.fromkeys(scopes)]
         self._pid = os.getpid()
         self._closed = threading.Event()
@@ -79,7 +93,7 @@ class _Announcement:
     def lapsed(self) -> bool:
         """Whether the other side may at some time have taken this lease for a dead one."""
         since = max(now - then for now, then in zip(_clocks(), self._renewed, strict=True))
-        self._lapsed |= since > LIFETIMES[self._kind] / 2
+        self._lapsed |= since > LIFETIMES[self._kind] / 2 or self._closed.is_set()
         return self._lapsed
 
     def renew(self) -> None:

@@ -69,11 +69,15 @@ class Manifest(Document):
 class Rejects(Document):
     """A release's rejected samples by split. They lie beside the manifest, which stays small."""
 
+    sealed = True
+
     splits: dict[str, list[Reject]]
 
 
 class LastBuild(Document):
     """How the newest build of a dataset ended, published or not."""
+
+    sealed = True
 
     finished: str
     version: str | None

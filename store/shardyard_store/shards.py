@@ -53,6 +53,8 @@ class Shard(Frozen):
 class ShardRecord(Document):
     """Written last: a shard exists once its record does."""
 
+    sealed = True
+
     shard: Shard
     made_from: dict[str, Any]
     """The parts of the fingerprint, from which a plan tells what has changed."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from shardyard_assets.releases.garbage import (
     Heap,
@@ -14,11 +15,11 @@ from shardyard_assets.releases.garbage import (
 )
 from shardyard_assets.releases.retention import Policy, kept_releases, kept_versions
 from shardyard_store.errors import StoreError
+from shardyard_store.folders import Entry, Folder
+from shardyard_store.folders.patience import only_while
 from shardyard_store.leases import DOWNLOADS, Turn, holders, turn_to_collect
 from shardyard_store.store import Store
 
-_AT_ONCE = 200
-"""Files to remove between two looks at the lease."""
 _NO_SCOPE = "_none"
 
 
@@ -108,8 +109,12 @@ class _Collector:
                 self.result.bytes[heap.kind] += sum(entry.size for entry in heap.files)
             if self._dry_run:
                 continue
-            for start in range(0, len(heap.files), _AT_ONCE):
-                turn.require_held()
-                heap.folder.remove([entry.name for entry in heap.files[start : start + _AT_ONCE]])
+            heap.folder.map(partial(_remove_file, heap.folder, turn), heap.files)
             for tree in heap.trees:
                 shutil.rmtree(heap.folder.work.path(tree), ignore_errors=True)
+
+
+def _remove_file(folder: Folder, turn: Turn, entry: Entry) -> None:
+    """A removal that is tried again after an outage could hit what a build has since put there."""
+    with only_while(turn.require_held):
+        folder.remove([entry.name])

@@ -122,7 +122,8 @@ def _name_in_target(file: ReleaseFile) -> str:
 
 
 def _send(file: CheckedFile, folder: Folder, name: str) -> None:
-    if (path := file.folder.local(file.name)) and not folder.local(name):
+    # A source's tar, which gets another name, could change between its check and its upload.
+    if name == file.name and (path := file.folder.local(name)) and not folder.local(name):
         file.check()
         folder.put(path, name)
         return

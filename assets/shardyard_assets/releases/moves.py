@@ -39,7 +39,7 @@ def tag_release(stored: StoredDataset, pin: str, tag: str, progress: Progress) -
         if not move.changed:
             return None
         if tag == "latest":
-            _require_usable(stored, version, progress, in_place_of=previous)
+            _require_kept(stored, version, lease, progress, in_place_of=previous)
             others = [each for each in current.rolled_back if each != version]
             return {"latest": version, "rolled_back": others, "leaving": None}
         if previous:
@@ -47,10 +47,10 @@ def tag_release(stored: StoredDataset, pin: str, tag: str, progress: Progress) -
                 f"The tag '{tag}' is taken by {stored.name}@{previous}. Choose another, or first "
                 f"run `shardyard tag {stored.name} {tag} --remove`."
             )
-        _require_usable(stored, version, progress, in_place_of=version)
+        _require_kept(stored, version, lease, progress, in_place_of=version)
         return {"tags": current.tags | {tag: version}}
 
-    with Lease(stored.folder, stored.name):
+    with Lease(stored.folder, stored.name) as lease:
         stored.pointers.change("tag", decide)
     return move
 
@@ -100,7 +100,7 @@ def rolling_back(stored: StoredDataset, pin: str | None, progress: Progress) -> 
             )
         target, passed = _way_back(stored, current, wanted)
         try:
-            _require_usable(stored, target, progress, in_place_of=left)
+            _require_kept(stored, target, lease, progress, in_place_of=left)
         except StoreError as error:
             raise StoreError(
                 f"Nothing was rolled back. {error} To go back to another release, run "
@@ -109,7 +109,7 @@ def rolling_back(stored: StoredDataset, pin: str | None, progress: Progress) -> 
         changed = True
         return {"latest": target, "rolled_back": [*current.rolled_back, *passed], "leaving": left}
 
-    with Lease(stored.folder, stored.name):
+    with Lease(stored.folder, stored.name) as lease:
         made = stored.pointers.change("rollback", decide)
     yield Move(str(made.latest), made.leaving, changed)
     if made.leaving:
@@ -146,6 +146,20 @@ def _require_tag(tag: str) -> None:
         )
     if tag.lower() == "latest":
         raise UsageError(f"The tag '{tag}' is too much like `latest`. Choose another.")
+
+
+def _require_kept(
+    stored: StoredDataset,
+    version: str,
+    lease: Lease,
+    progress: Progress,
+    *,
+    in_place_of: str | None,
+) -> None:
+    """`gc` may have taken the release if this process stood still while it read the files."""
+    _require_usable(stored, version, progress, in_place_of=in_place_of)
+    if not lease.held_throughout():
+        _require_usable(stored, version, progress, in_place_of=version)
 
 
 def _require_usable(

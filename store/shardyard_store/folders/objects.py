@@ -53,7 +53,7 @@ class ObjectFolder(RemoteFolder):
 
     def walk(self, folder: str) -> Iterator[Entry]:
         root, top = self._path(""), self._path(folder)
-        for path, info in self._call(lambda c: c.find(top, detail=True), missing={}).items():
+        for path, info in self._call(lambda client: _find(client, top), missing={}).items():
             if info["type"] == "file" and path.startswith(f"{top}/") and not path.endswith("/"):
                 yield Entry(path.removeprefix(f"{root}/"), info["size"], _modified(info))
 
@@ -136,13 +136,22 @@ class ObjectFolder(RemoteFolder):
             if code == "NoSuchBucket":
                 raise self._no_bucket() from None
             if isinstance(error, FileNotFoundError):
-                raise
+                if self._is_absent_object(error):
+                    raise
+                raise StoreError(
+                    f"The client of {self} needs {error.filename}, which does not exist."
+                ) from None
             if status in PASSING_STATUS or status == _CONFLICT or code in _PASSING_CODES:
                 wait = retry_after(headers)
                 raise TryAgain(f"it answers {status}", wait, answered=True) from None
             if status or isinstance(error, PermissionError) or any(w in kind for w in _OF_LOGINS):
                 raise self._refused(status, kind) from None
             raise TryAgain(f"a request failed ({kind})") from None
+
+    def _is_absent_object(self, error: FileNotFoundError) -> bool:
+        """Not so a file of the client's own, such as a token that is being rotated."""
+        top = self.location.rpartition("/")[2]
+        return not isinstance(error.filename, str) or top in Path(error.filename).parts
 
     def _refused(self, status: int, kind: str) -> StoreError:
         if status == 507 or "Full" in kind or "Quota" in kind:
@@ -183,6 +192,22 @@ class ObjectFolder(RemoteFolder):
 
 _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
 _OF_LOGINS = ("Credential", "Auth", "Token", "Profile")
+
+
+def _find(client: Any, top: str) -> Any:
+    """Where a client has no `find` of its own, fsspec's takes an unreadable folder for empty."""
+    find = getattr(client, "_find", client.find)
+    if find.__module__ not in ("fsspec.spec", "fsspec.asyn"):
+        return client.find(top, detail=True)
+    found, waiting = {}, [top]
+    while waiting:
+        with suppress(FileNotFoundError):
+            for info in client.ls(folder := waiting.pop(), detail=True):
+                if info["type"] != "directory":
+                    found[info["name"]] = info
+                elif (name := info["name"].rstrip("/")) != folder:
+                    waiting.append(name)
+    return found
 
 
 def _answer(error: BaseException | None) -> tuple[int, str, Mapping[str, str]]:

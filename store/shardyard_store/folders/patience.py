@@ -4,8 +4,9 @@ import math
 import os
 import random
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ _FEWEST_TRIES = 3
 PASSING_STATUS = (408, 425, 429, 500, 502, 503, 504)
 
 _reached: set[str] = set()
+_condition: ContextVar[Callable[[], None]] = ContextVar("condition", default=lambda: None)
 _jitter = random.SystemRandom()  # the global generator is seeded for the user's transform
 
 
@@ -46,10 +48,22 @@ def silence() -> float:
     return min(_LONGEST_SILENCE, timeout() / 4)
 
 
+@contextmanager
+def only_while(require: Callable[[], None]) -> Iterator[None]:
+    """`require` is called now and before each try in this thread, and ends them by raising."""
+    require()
+    token = _condition.set(require)
+    try:
+        yield
+    finally:
+        _condition.reset(token)
+
+
 def persist(attempt: Callable[[], R], location: str, cure: str) -> R:
     """Call `attempt` until it raises no TryAgain, or until the timeout since it first did."""
     tries, first_failure = 0, 0.0
     while True:
+        _condition.get()()
         try:
             result = attempt()
         except TryAgain as failure:

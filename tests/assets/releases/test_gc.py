@@ -19,7 +19,7 @@ from shardyard_assets.releases.verify import verify_release
 from shardyard_loaders import Samples, Windows
 from shardyard_store import ShardyardError, leases
 from shardyard_store.folders import LocalFolder
-from shardyard_store.leases import Lease, turn_to_collect
+from shardyard_store.leases import Lease, this_machine, turn_to_collect
 from shardyard_store.processes import this_process
 from shardyard_store.store import Store
 from tests import grids
@@ -276,7 +276,8 @@ def test_a_writer_waits_for_a_live_gc_only(tmp_path):
         waiting.result(60)
     (tmp_path / f"leases/gc.web.elsewhere-1.7.{'a' * 12}").touch()
     age(tmp_path, 121)
-    (tmp_path / f"leases/gc.web.{this_process().partition('.')[0]}.{2**30}.{'a' * 12}").touch()
+    ended = f"{this_process().partition('.')[0]}.{2**30}.{this_machine()}"
+    (tmp_path / f"leases/gc.web.{ended}{'a' * 12}").touch()
     write()
 
 

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -103,7 +104,7 @@ def serving(folder: Path) -> Iterator[Servers]:
         proxy = multiprocessing.Process(target=_run_proxy, args=(endpoint, far), daemon=True)
         proxy.start()
         try:
-            os.environ.update(client_environment(near.recv()), AWS_ALLOW_HTTP="true")  # for LitData
+            os.environ.update(client_environment(near.recv()))
             bucket = Bucket(endpoint, None, "benchmark")  # type: ignore[arg-type]
             yield Servers(bucket, psutil.Process().children(), near)
         finally:
@@ -117,17 +118,17 @@ def compare(bench: Bench, servers: Servers, width: int, height: int) -> Iterator
     bench.release("photos", tars)
     url = servers.bucket.upload(bench.root / "store", "store")
 
-    def ours(store: str | Path, shuffle: Shuffle) -> Epoch:
+    def ours(store: str | Path, shuffle: Shuffle, limit: int | None = None) -> Epoch:
         def epoch() -> Iterator[int]:
-            dataset = Images("photos", store=store, size=SIZE)
+            dataset = Images("photos", store=store, size=SIZE, limit=limit)
             with Loader(dataset, BATCH, shuffle=shuffle, workers=bench.workers) as loader:
                 yield from (len(batch["key"]) for batch in loader)
 
         return epoch
 
     epochs = {LOCAL: ours(bench.root / "store", True), BLOCKS: ours(url, "blocks")}
-    epochs |= {FULL: ours(url, True), WARM: ours(url, True)}
-    # Stock webdataset is slow enough for a quarter of the tars to tell its rate.
+    # The slow ones read a quarter of the data, which takes as long.
+    epochs |= dict.fromkeys((FULL, WARM), ours(url, True, bench.samples // 4))
     some = sorted(tars.iterdir())[::4]
     for path in some:
         servers.bucket.put(f"tars/{path.name}", path.read_bytes())
@@ -145,7 +146,8 @@ def compare(bench: Bench, servers: Servers, width: int, height: int) -> Iterator
             if name in (LOCAL, BLOCKS, FULL) or number == 0:
                 if name != WARM:
                     shutil.rmtree(cache, ignore_errors=True)
-                results[name].append(servers.measure(epoch))
+                results[name].append(last := servers.measure(epoch))
+                print(f"{name}: {last.run.per_second:,.0f} a second", file=sys.stderr)
     work = f"{width}x{height}"
     _print(
         f"{work}, {len(jpegs):,} JPEGs of {sum(map(len, jpegs)) / len(jpegs) / 1e3:.0f} kB", results
@@ -157,6 +159,10 @@ def compare(bench: Bench, servers: Servers, width: int, height: int) -> Iterator
 
 
 def _litdata_options() -> dict[str, str]:
+    from litdata.streaming import downloader
+
+    # The server has no TLS, and LitData has no public setting for its fast client.
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")
     keys = {name.lower(): os.environ[name] for name in names}
     return keys | {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]}
@@ -186,7 +192,7 @@ def main() -> None:
     parser.add_argument("--only", choices=_WORKS, nargs="+", default=list(_WORKS))
     parser.add_argument("--samples", type=int, default=8192)
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--peers", action="store_true", help="needs benchmarks/peers.sh")
     given = parser.parse_args()
     if not find_minio():

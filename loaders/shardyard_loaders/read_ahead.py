@@ -116,11 +116,11 @@ class ReadAhead:
         past_the_end = max(1, plan.steps_in_data // _PART_OF_NEXT_EPOCH)
         # In a mix, the other sources' steps lie between those of a run.
         sources = len(plan.run_steps)
-        horizon = steps + (max(plan.run_steps) - 1) * (1 if sources == 1 else 4 * sources)
+        in_runs = (max(plan.run_steps) - 1) * (1 if sources == 1 else 4 * sources)
         # From a standing start, the first batches do not share the network with all the others.
         reach = steps if self._told else 1
         while (after := known[0][1]) is not None:
-            known.extend(islice(coming, max(0, horizon - len(known))))
+            known.extend(islice(coming, max(0, reach + in_runs + 1 - len(known))))
             allowed, reach = reach, min(steps, 2 * reach)
             if known[allowed - 1][1] is None:
                 allowed = min(allowed, past_the_end + sum(each is not None for _, each in known))

@@ -39,7 +39,7 @@ from tests.assets.releases.history import (
     start,
     with_releases,
 )
-from tests.helpers import wait_for, write_classes, write_image
+from tests.helpers import Project, wait_for, write_classes, write_image
 
 EVERYTHING = Policy(keep=0, grace=0)
 
@@ -295,7 +295,9 @@ def test_a_lease_is_renewed_and_a_gc_that_stood_still_stops(tmp_path, monkeypatc
             turn.require_held()
 
 
-def test_two_builds_at_once_with_gc_running(project):
+@pytest.mark.parametrize(("in_s3", "edits"), [(False, (1, 0, 2, 1, 0, 1, 2, 0)), (True, (1, 0))])
+def test_two_builds_at_once_with_gc_running(request, tmp_path, in_s3, edits):
+    project = Project(tmp_path, store=request.getfixturevalue("bucket").url if in_s3 else None)
     with_releases(project, 1)
     [dataset] = load_catalog(project.catalog).select()
     stop, removed = threading.Event(), []
@@ -307,7 +309,7 @@ def test_two_builds_at_once_with_gc_running(project):
     with ThreadPoolExecutor(3) as pool:
         collecting = pool.submit(keep_collecting)
         try:
-            for number in (1, 0, 2, 1, 0, 1, 2, 0):  # each time, to shards that may be going
+            for number in edits:  # each time, to shards that may be going
                 edit(project, number)
                 builds = [pool.submit(build_dataset, dataset, Progress()) for _ in range(2)]
                 assert [(b.result().errors, b.result().published) for b in builds] == [

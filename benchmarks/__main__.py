@@ -23,7 +23,7 @@ BENCHMARKS = {
     "grids": "{scratch} --rounds 3",
     "scale": "--rounds 5",
     "remote": "",
-    "many_shards": "",
+    "many_shards": ".shardyard/many-shards",
 }
 
 

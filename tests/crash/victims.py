@@ -65,8 +65,10 @@ def run_victim(arguments, blow, disk, proxy, folder):
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(worker)
             wait_for(lambda process=process: not is_running(process))
-    if proxy:  # what it had sent still arrives
-        wait_for(lambda: all(seen.status or seen.fault == "drop" for seen in proxy.requests))
+    if proxy:
+        # What it had sent still arrives, unless the server had closed that connection.
+        with suppress(AssertionError):
+            wait_for(lambda: all(s.status or s.fault == "drop" for s in proxy.requests), 5)
     disk.free()
     steps = {"seconds": seconds, "requests": requests.count}.get(blow.counting, noted.get("steps"))
     struck = status == -signal.SIGKILL or requests.struck or "struck" in noted

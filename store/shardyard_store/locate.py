@@ -93,6 +93,8 @@ def _explain_syntax(path: Path, error: yaml.MarkedYAMLError) -> str:
         cure = " Indent with spaces, not tabs."
     elif "mapping values" in problem:
         cure = " Check the indentation, and that a plain space follows each colon above."
+    elif "'@'" in problem or "alias" in f"{error.context} {problem}":
+        cure = " Quote a value that starts with '*' or '@', as in schedule: \"*/5 * * * *\"."
     elif "{" in problem or "scalar" in problem or "alphabetic" in problem:
         cure = " Check the indentation, and quote a value that holds '{', '*' or ': '."
     line = f", line {mark.line + 1}" if mark else ""

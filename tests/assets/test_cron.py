@@ -81,6 +81,9 @@ def test_schedules_are_on_from_the_start(project, text, cron, timezone):
     [
         ('schedule: "0 3 * *"', 5, "five fields"),
         ('schedule: "0 0 3 * * *"', 5, "five fields"),
+        ("schedule: */5 * * * *", 5, "Quote a value that starts with '*' or '@'"),
+        ("schedule: * * * * *", 5, "Quote a value that starts with '*' or '@'"),
+        ("verify: @daily", 5, "Quote a value that starts with '*' or '@'"),
         ("schedule: nightly", 5, "five fields"),
         ("schedule: true", 5, "five fields"),
         ('verify: "0 24 * * *"', 5, "the hour '24' should be from 0 to 23"),

@@ -37,13 +37,22 @@ def test_a_missing_extra_gives_the_install_line(project, command):
 
 
 def test_odd_names_and_a_broken_entry_leave_the_definitions_whole(project):
-    entry = {"recipe": "images", "source": "data"}
-    names = ["my-pets", "2024", "import", "context", "My_Pets"]
-    project.write_catalog(**dict.fromkeys(names, entry), wrong={"recipe": "imagez"})
+    entry = {"recipe": "images", "source": "data", "schedule": "@daily", "verify": "@daily"}
+    names = ["my-pets", "2024", "import", "context", "build", "verify", "My_Pets", "my_pets"]
+    (project.root / "faulty.py").write_text(
+        "from shardyard_assets.recipes.records.recipe import RecordsRecipe\n"
+        "class Own(RecordsRecipe):\n    def __init__(self, *given): 1 / 0\n"
+    )
+    project.write_catalog(
+        **dict.fromkeys(names, entry),
+        **{name: {"recipe": "imagez"} for name in ("wrong", "wrong-too", "wrong_too")},
+        own=entry | {"recipe": "faulty:Own", "params": {"function": "a:b"}},
+    )
     definitions = load_definitions(project.catalog)
     dg.Definitions.validate_loadable(definitions)
     graph = definitions.resolve_asset_graph()
-    assert len(graph.get_all_asset_keys()) == 4 * 3 + 2
+    assert len(graph.get_all_asset_keys()) == 6 * 3 + 6
+    assert "ZeroDivisionError" in graph.get(dg.AssetKey(["own", "release"])).description
     assert "Did you mean 'images'" in graph.get(dg.AssetKey(["wrong", "release"])).description
 
 

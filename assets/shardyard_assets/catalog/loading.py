@@ -22,6 +22,7 @@ from shardyard_assets.engines import EngineSettings
 from shardyard_assets.inputs import SplitSource
 from shardyard_assets.recipes import Recipe, find_recipe
 from shardyard_assets.settings import SplitSettings
+from shardyard_assets.user_code import describe_error
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.locate import catalog_path, read_catalog_tree, resolve_location
 
@@ -152,13 +153,21 @@ def _load_dataset(
     engine, checks = settings.engine or engine, settings.checks
     if parent and "max_shrink" not in checks.model_fields_set:
         checks = checks.model_copy(update={"max_shrink": 1})  # its parent's shrink was accepted
+    try:
+        recipe = recipe_class(entry.child("params").validate(recipe_class.Params), base)
+        splits = tuple(_splits(settings, entry, parent, recipe_class.Split))
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:  # a user's recipe must not take the others with it
+        cause = describe_error(error, base)
+        raise entry.child("recipe").error(f"{settings.recipe} raised {cause}.") from error
     return Dataset(
         name=name,
         store=store,
         recipe_name=settings.recipe,
-        recipe=recipe_class(entry.child("params").validate(recipe_class.Params), base),
+        recipe=recipe,
         revision=settings.revision,
-        splits=tuple(_splits(settings, entry, parent, recipe_class.Split)),
+        splits=splits,
         parent=parent.name if parent else None,
         checks=checks,
         engine=engine.model_copy(update={"folder": resolve_location(engine.folder, base)}),

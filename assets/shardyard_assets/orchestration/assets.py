@@ -12,6 +12,7 @@ from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
 from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS, Names, code_version
 from shardyard_assets.release_checks import RELEASE_CHECKS
+from shardyard_store.hashing import hash_json
 
 # A run costs seconds, and a partition within one costs hundredths; the engine works in parallel.
 _PARTITIONS_PER_RUN = 1000
@@ -33,7 +34,7 @@ def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefiniti
 
     # One step for both: events are no outputs, so Dagster would skip a second step.
     @dg.multi_asset(
-        name=f"{names.group}_shards",
+        name=names.step("shards"),
         group_name=names.group,
         specs=[
             dg.AssetSpec(
@@ -61,7 +62,7 @@ def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefiniti
         yield from closed_with_run(context, steps.materialise_shards(context, dataset.name, load))
 
     @dg.multi_asset(
-        name=f"{names.group}_release",
+        name=names.step("release"),
         group_name=names.group,
         specs=[
             dg.AssetSpec(
@@ -90,7 +91,12 @@ def broken_asset(name: str, problem: str) -> dg.AssetsDefinition:
     """Stands in for a dataset whose entry in the catalog is wrong, and says how."""
     names = Names(name)
 
-    @dg.asset(key=names.release, group_name=names.group, description=as_markdown(problem))
+    # With a hash, since what is wrong with it may be that `a-b` and `a_b` make one name here.
+    @dg.multi_asset(
+        name=names.step(f"broken_{hash_json(name)[:8]}"),
+        group_name=names.group,
+        specs=[dg.AssetSpec(names.release, description=as_markdown(problem))],
+    )
     def broken() -> None:
         raise dg.Failure(f"{problem} Then reload the definitions.")
 

@@ -25,7 +25,7 @@ def build_op(
     """A plain op, since an asset job can cover only one range of partitions, and no release."""
 
     @dg.op(
-        name=f"{Names(name).group}_build",
+        name=Names(name).step("build"),
         ins={"parent": dg.In(dg.Nothing)},
         out=dg.Out(dg.Nothing),
         required_resource_keys=set(RESOURCES),
@@ -58,14 +58,14 @@ def refresh_job(
 
 
 def verify_job(name: str, load: steps.Load) -> dg.JobDefinition:
-    group = Names(name).group
+    names = Names(name)
 
-    @dg.op(name=f"{group}_verify")
+    @dg.op(name=names.step("verify"))
     def verify(context: dg.OpExecutionContext) -> None:
         steps.verify_latest(context, name, load)
 
     description = f"Reads every byte of the latest release of `{name}` against its checksum."
-    return _job(f"{VERIFY_PREFIX}{group}", description, [name], verify)
+    return _job(f"{VERIFY_PREFIX}{names.group}", description, [name], verify)
 
 
 def _job(

@@ -44,6 +44,10 @@ class Names:
     def release(self) -> dg.AssetKey:
         return dg.AssetKey([self.dataset, "release"])
 
+    def step(self, work: str) -> str:
+        """Dagster refuses a step that has a job's name, as `build_build` would."""
+        return f"{self.group}__{work}"
+
     @property
     def partitions(self) -> str:
         return f"{self.group}_shards"

@@ -10,6 +10,7 @@ import pyarrow as pa
 from shardyard_assets.inputs import Input, Listing, SplitSource
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.recipes.secret_params import with_secrets_hashed
 from shardyard_assets.settings import Settings, SplitSettings
 from shardyard_assets.source_access import SourceAccess
 
@@ -27,7 +28,10 @@ class Params(Settings):
 
     def for_version(self) -> dict[str, Any]:
         # Without the defaults, a parameter that a later Shardyard adds makes nothing stale.
-        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(self.not_in_version))
+        given = self.model_dump(
+            mode="json", exclude_defaults=True, exclude=set(self.not_in_version)
+        )
+        return dict(with_secrets_hashed(given))
 
     def for_fingerprint(self) -> dict[str, Any]:
         return {k: v for k, v in self.for_version().items() if k not in self.not_in_fingerprint}
@@ -40,7 +44,8 @@ class Recipe(ABC, Generic[P]):
     """Lists a source, groups it into shards, and builds one shard.
 
     `build`, `schema` and `read_back` run in a worker, on a recipe made anew. Import heavy libraries
-    inside them: the module is also imported whenever the catalog is read.
+    inside them: the module is also imported whenever the catalog is read. The members that
+    docs/records.md lists are public; the others serve the built-in recipes, and may change.
     """
 
     Params: ClassVar[type[Params]] = Params

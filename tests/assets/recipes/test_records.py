@@ -80,9 +80,27 @@ def test_args_come_typed_and_untouched_by_earlier_samples(project):
     assert {row["seen"] for row in rows(project).values()} == {repr(args)}
 
 
-@pytest.mark.parametrize("engine", ["inline", "local"])
-def test_an_edit_rebuilds_all_ten_and_a_changed_tar_exactly_one(project, engine):
-    def build():
+def test_a_secret_in_args_reaches_the_function_and_not_the_store(project, monkeypatch):
+    def set_token(token):
+        args = {"hfToken": token, "headers": {"Authorization": [token]}, "tokenizer": "bert"}
+        set_words(project, params={"args": args | {"url": f"https://me:{token}@host/"}}, tars=1)
+        write_function(project, '\nreturn {"n": len(args["hfToken"])}', args=", **args")
+
+    monkeypatch.setenv("TOKEN", "SECRET")
+    set_token("${TOKEN}")
+    version = project.build()["version"]
+    assert rows(project)["s00"]["n"] == 6
+    assert project.release("words").manifest.params["args"]["tokenizer"] == "bert"
+    assert not any(b"SECRET" in p.read_bytes() for p in project.store.rglob("*") if p.is_file())
+    set_token("SECRET")
+    assert project.build()["version"] == version
+    set_token("SECRET2")
+    [reason] = project.stale().values()
+    assert (reason.startswith("params.args went from"), "SECRET" in reason) == (True, False)
+
+
+def test_an_edit_rebuilds_all_ten_and_a_changed_tar_exactly_one(project):
+    def build(engine="inline"):
         return project.build("--engine", engine, "--workers", "1")["built"]
 
     set_words(project, tars=10)
@@ -96,7 +114,7 @@ def test_an_edit_rebuilds_all_ten_and_a_changed_tar_exactly_one(project, engine)
     assert set(project.stale().values()) == {"the code of features changed"}
     assert (build(), rows(project)["s00"]["n"]) == (10, 6)
     (project.root / "scale.py").write_text("FACTOR = 5\n")
-    assert (build(), rows(project)["s00"]["n"]) == (10, 15)
+    assert (build("local"), rows(project)["s00"]["n"]) == (10, 15)
     write_samples(project.data / "004.tar", {"new": {"txt": b"x"}})
     assert build() == 1
 

@@ -1,0 +1,35 @@
+"""Keeping credentials among a recipe's `params` out of the store and the UI.
+
+It goes by names and values, not by whether a `${VAR}` gave them, so that equal parameters give
+equal versions however they were typed.
+"""
+
+import re
+from typing import Any
+
+from shardyard_store.hashing import hash_json
+from shardyard_store.secrets import without_secrets
+
+_NAMES_A_SECRET = re.compile(
+    r"(token|secret|password|passwd|credentials?|auth|authorization"
+    r"|(api|access|account|private|secret)[-_]?key)$",
+    re.IGNORECASE,
+)
+
+
+def with_secrets_hashed(value: Any, is_secret: bool = False) -> Any:
+    """A hash stands for each such text, so that a change of it still makes shards stale."""
+    if isinstance(value, dict):
+        return {
+            name: with_secrets_hashed(each, is_secret or bool(_NAMES_A_SECRET.search(name)))
+            for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return [with_secrets_hashed(each, is_secret) for each in value]
+    if isinstance(value, str) and (is_secret or _is_url_with_login(value)):
+        return f"(hidden, {hash_json(value)[:16]})"
+    return value
+
+
+def _is_url_with_login(text: str) -> bool:
+    return "://" in text and without_secrets(text) != text

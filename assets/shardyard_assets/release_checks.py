@@ -78,7 +78,7 @@ def not_empty(tables: Mapping[str, pa.Table]) -> Check:
     if empty := [split for split, table in tables.items() if not table.num_rows]:
         message = f"Every sample of the split '{empty[0]}' is rejected."
         return Check(name="not_empty", outcome="failed", message=message)
-    return _passed("not_empty", "Every split has samples.")
+    return _passed("not_empty")
 
 
 def keys_unique(tables: Mapping[str, pa.Table]) -> Check:
@@ -92,7 +92,7 @@ def keys_unique(tables: Mapping[str, pa.Table]) -> Check:
     if lines:
         message = f"Keys must be unique in a split, and {len(lines):,} repeat.{listed(lines)}"
         return Check(name="keys_unique", outcome="failed", message=message)
-    return _passed("keys_unique", "Every key is unique in its split.")
+    return _passed("keys_unique")
 
 
 def leakage(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
@@ -108,7 +108,7 @@ def leakage(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
             twin = theirs["key"][pc.index(theirs["content_hash"], row["content_hash"]).as_py()]
             lines.append(f"'{row['key']}' in {first} equals '{twin}' in {second}")
     if not total:
-        return _passed("leakage", "No two splits hold equal content.")
+        return _passed("leakage")
     message = f"Splits share content in {total:,} of their samples.{listed(lines, total)}"
     return _found("leakage", mode, message)
 
@@ -128,7 +128,7 @@ def duplicates(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
             more = f" and {len(keys) - 2:,} more" if len(keys) > 2 else ""
             lines.append(f"{split}: '{keys[0]}' equals '{keys[1]}'{more}")
     if not groups:
-        return _passed("duplicates", RELEASE_CHECKS["duplicates"])
+        return _passed("duplicates")
     message = (
         f"{copies:,} {'samples repeat' if copies > 1 else 'sample repeats'} the content of another "
         f"in the same split.{listed(lines, groups)}\n"
@@ -148,7 +148,7 @@ def not_shrunk(
     ]
     if not lines:
         # No counts: they would differ at the next build, which would then rewrite the manifest.
-        return _passed("not_shrunk", RELEASE_CHECKS["not_shrunk"])
+        return _passed("not_shrunk")
     message = (
         f"It has shrunk against `latest` by more than max_shrink, {max_shrink:g}.{listed(lines)}\n"
         f"Restore the source or, if this is wanted, run `shardyard build {name} --allow-shrink`."
@@ -157,23 +157,28 @@ def not_shrunk(
 
 
 def recipe_checks(
-    check: Callable[[Mapping[str, pa.Table]], Sequence[str]], tables: Mapping[str, pa.Table]
+    check: Callable[[Mapping[str, pa.Table]], Sequence[str] | bool], tables: Mapping[str, pa.Table]
 ) -> Check:
     try:
         warnings = check(tables)
     except ShardyardError as error:
         return Check(name="recipe_checks", outcome="failed", message=str(error))
+    if isinstance(warnings, bool):  # as a catalog's check would; False must not pass in silence
+        message = f"The recipe's `check` returned {warnings}. It should return a list of warnings."
+        return Check(name="recipe_checks", outcome="failed", message=message)
+    if isinstance(warnings, str):
+        warnings = [warnings]
     if warnings:
         return Check(name="recipe_checks", outcome="warned", message="\n".join(warnings))
-    return _passed("recipe_checks", RELEASE_CHECKS["recipe_checks"])
+    return _passed("recipe_checks")
 
 
 def describe_reject(split: str, reject: Reject) -> str:
     return f"{split}, {reject.source}: {reject.reason}"
 
 
-def _passed(name: str, message: str) -> Check:
-    return Check(name=name, outcome="passed", message=message)
+def _passed(name: str, message: str = "") -> Check:
+    return Check(name=name, outcome="passed", message=message or RELEASE_CHECKS[name])
 
 
 def _found(name: str, mode: Strictness, message: str) -> Check:

@@ -124,6 +124,27 @@ def test_equal_content_under_other_names_is_found_for_every_recipe(project, writ
     assert {outcomes(project)[name]["outcome"] for name in ("leakage", "duplicates")} == {"warned"}
 
 
+def test_latents_repeat_where_the_images_of_their_tars_do(project):
+    splits = {"train": {10: 1, 11: 2, 12: 2}, "test": {20: 1, 21: 3}}
+    (project.root / "pixels.py").write_text("def load(): return lambda x: (x, x * 0)")
+    latents = {"recipe": "posteriors", "from": "images", "params": {"encoder": "pixels:load"}}
+    images = tars(project, splits) | {"source": "data/{split}", "splits": list(splits)}
+    project.write_catalog(images=images, pets=latents)
+    assert project.try_build().status == 0
+    found = outcomes(project)
+    assert "'20' in test equals '10' in train" in found["leakage"]["message"]
+    assert "train: '11' equals '12'" in found["duplicates"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "outcome", "message"),
+    [(None, "passed", "nothing"), ("Odd.", "warned", "Odd."), (False, "failed", "returned False")],
+)
+def test_a_recipes_check_may_answer_loosely(answer, outcome, message):
+    check = release_checks.recipe_checks(lambda tables: answer, {})
+    assert (check.outcome, message in check.message) == (outcome, True)
+
+
 def test_duplicates_are_counted_and_named_across_shards(project):
     project.with_pets()
     for copy in ("cat/009", "dog/003", "dog/008"):

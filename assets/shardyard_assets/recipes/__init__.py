@@ -6,11 +6,10 @@ from pkgutil import resolve_name
 from typing import Any
 
 from shardyard_assets.inputs import Input, Listing, SplitSource
-from shardyard_assets.recipes.interface import Params, Recipe, ScanningRecipe
+from shardyard_assets.recipes.interface import Params, Recipe
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_assets.settings import SplitSettings
 from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.user_code import code_hashes, load_object
+from shardyard_assets.user_code import code_hashes, load_object, require_name
 from shardyard_store.errors import UsageError, nearest_hint
 
 __all__ = [
@@ -18,10 +17,8 @@ __all__ = [
     "Listing",
     "Params",
     "Recipe",
-    "ScanningRecipe",
     "ShardJob",
     "SourceAccess",
-    "SplitSettings",
     "SplitSource",
 ]
 
@@ -58,6 +55,8 @@ def preview_module(name: str) -> str | None:
 def code_of(name: str, recipe: Recipe[Any]) -> dict[str, str]:
     """The hash of each module of the user's that goes into the recipe's shards."""
     references = [*recipe.user_code(), *([] if name in _BUILT_IN else [name])]
+    for each in recipe.user_code():
+        require_name(each, recipe.base)
     return {k: v for each in references for k, v in code_hashes(each, recipe.base).items()}
 
 

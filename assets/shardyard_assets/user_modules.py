@@ -1,0 +1,121 @@
+"""Which of the user's modules a `module:callable` rests on, found without running any of them."""
+
+import ast
+import importlib
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import resolve_name
+from pathlib import Path
+
+from shardyard_store.errors import UsageError
+from shardyard_store.hashing import hash_bytes
+
+LIBRARY_FOLDERS = {"site-packages", "shardyard_assets", "shardyard_loaders", "shardyard_store"}
+_MOST_JOINS = 4
+
+
+def find_modules(
+    reference: str, base: Path, added: Sequence[str] = ()
+) -> dict[str, tuple[Path, str]]:
+    """Each one's file and hash. `added` is the folders that they may put on `sys.path`."""
+    named = reference.partition(":")[0]
+    importlib.invalidate_caches()
+    found: dict[str, tuple[Path, str]] = {}
+    waiting, seen = [named], set()
+    while waiting:
+        if (name := waiting.pop()) in seen:
+            continue
+        seen.add(name)
+        if "." in name:
+            waiting.append(name.rpartition(".")[0])
+        spec = _find(name, [str(base), *added, *sys.path])
+        if not spec or not spec.origin:
+            continue
+        path = Path(spec.origin)
+        if name == named or is_own(path, base):
+            try:
+                code = path.read_bytes()
+            except OSError as error:
+                raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+            # A checkout with Windows line ends holds the same code.
+            found[name] = (path, hash_bytes(code.replace(b"\r\n", b"\n")))
+            if path.suffix == ".py":
+                tree = _parsed(code, path)
+                waiting += _imports(tree, spec.parent or "")
+                if b"sys.path" in code and (more := _named_folders(tree, path, base) - {*added}):
+                    return find_modules(reference, base, [*added, *sorted(more)])
+    if named not in found:
+        raise UsageError(f"There is no module '{named}' in {base}, and none is installed.")
+    return dict(sorted(found.items()))
+
+
+def _find(name: str, path: Sequence[str]) -> ModuleSpec | None:
+    """Find a module without importing the packages above it."""
+    spec = None
+    for part in name.split("."):
+        spec = PathFinder.find_spec(part, path) or (None if spec else _find_by_hook(part))
+        if not spec:
+            return None
+        # A namespace package's own list would look for `part` on the global path.
+        places = spec.submodule_search_locations
+        path = list(places or ()) if spec.origin else [str(Path(each, part)) for each in path]
+    if spec:
+        spec.name = name
+    return spec
+
+
+def _find_by_hook(name: str) -> ModuleSpec | None:
+    """`pip install -e` may add a finder of its own, and nothing to `sys.path`."""
+    specs = (each.find_spec(name, None) for each in sys.meta_path if hasattr(each, "find_spec"))
+    return next((spec for spec in specs if spec and spec.has_location), None)
+
+
+def _named_folders(tree: ast.AST, path: Path, base: Path) -> set[str]:
+    """The user's folders that a module can reach from its own by joining its strings.
+
+    This stands in for running the module. A folder too many at worst rebuilds shards needlessly.
+    """
+    values = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    steps = [".", *(each.strip("/") for each in values if isinstance(each, str))]
+    steps += [each for each in values if isinstance(each, str) and os.path.isabs(each)]
+    folders = {str(each) for each in path.parents}
+    for _ in range(_MOST_JOINS):
+        joined = {os.path.normpath(os.path.join(each, step)) for each in folders for step in steps}
+        folders = {e for e in joined if os.path.isdir(e) and is_own(Path(e, path.name), base)}
+    return folders
+
+
+def is_own(path: Path, base: Path) -> bool:
+    """Under `base`, and no library: an environment, or Shardyard's clone, may lie there too."""
+    if not path.is_relative_to(base):
+        return False
+    prefixes = [each for each in (sys.prefix, sys.base_prefix) if not base.is_relative_to(each)]
+    folders = path.relative_to(base).parts[:-1]
+    return not any(map(path.is_relative_to, prefixes)) and LIBRARY_FOLDERS.isdisjoint(folders)
+
+
+def _parsed(code: bytes, path: Path) -> ast.AST:
+    try:
+        return ast.parse(code, str(path))
+    except SyntaxError as error:
+        raise UsageError(f"{path}, line {error.lineno}: {error.msg}.") from error
+
+
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
+    """Every module that a module may import, inside functions too."""
+    for node in ast.walk(tree):
+        with suppress(ImportError):  # a relative import that leaves its package
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package).rstrip(".")
+                yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+            elif (
+                isinstance(node, ast.Call)
+                and ast.unparse(node.func).endswith(("import_module", "__import__"))
+                and isinstance(first := next(iter(node.args), None), ast.Constant)
+            ):
+                yield resolve_name(str(first.value), package)

@@ -15,7 +15,7 @@ from shardyard_assets.previews.content import Drawn
 from shardyard_assets.previews.fields import MOST_FIELDS, Size, draw_fields
 from shardyard_assets.previews.ranges import ArrowRanges, TooLargeError
 from shardyard_assets.previews.sampler import BUDGET, Sampler
-from shardyard_assets.previews.tar_samples import MOST_TEXT, TarSample, locate
+from shardyard_assets.previews.tar_samples import MOST_TEXT, LocatedSample, locate
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.formats.record_fields import Field, fields_from_json
@@ -55,7 +55,7 @@ def _kind(field: Field) -> str:
     return f"{field.dtype} ({lengths})" if lengths else field.dtype
 
 
-def _members(sampler: Sampler, samples: list[TarSample]) -> Drawn:
+def _members(sampler: Sampler, samples: list[LocatedSample]) -> Drawn:
     """Tars with no images. Whatever cannot be understood is shown by its size."""
     counts = Counter(suffix for sample in samples for suffix in sample.members)
     fields, kinds = {}, dict.fromkeys(counts, "")
@@ -65,7 +65,7 @@ def _members(sampler: Sampler, samples: list[TarSample]) -> Drawn:
     return Drawn(*draw_fields(sampler, fields, len(samples), kinds), "Samples")
 
 
-def _member_values(sampler: Sampler, samples: list[TarSample], suffix: str) -> tuple[str, Any]:
+def _member_values(sampler: Sampler, samples: list[LocatedSample], suffix: str) -> tuple[str, Any]:
     most = _MOST_MEMBER if suffix.endswith("npy") else MOST_TEXT
     heads = sampler.folder.map(lambda sample: sample.read(suffix, most), samples)
     sizes = [sample.members[suffix].size for sample in samples]

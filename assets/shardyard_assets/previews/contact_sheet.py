@@ -12,7 +12,7 @@ from shardyard_assets.previews.content import Drawn, Section
 from shardyard_assets.previews.sampler import Sampler
 from shardyard_assets.previews.tar_samples import (
     MOST_TEXT,
-    TarSample,
+    LocatedSample,
     Thumbnail,
     affordable,
     thumbnail,
@@ -30,7 +30,7 @@ def sheet_count(sampler: Sampler) -> int:
     return 15 if sampler.tables.get("task") == "retrieval" or "txt" in suffixes else 24
 
 
-def contact_sheet(sampler: Sampler, samples: Sequence[TarSample]) -> Drawn:
+def contact_sheet(sampler: Sampler, samples: Sequence[LocatedSample]) -> Drawn:
     samples = affordable(samples)
     thumbnails = sampler.folder.map(lambda each: thumbnail(each, len(samples)), samples)
     labels = sampler.folder.map(lambda each: _label(each, sampler.tables), samples)
@@ -73,7 +73,7 @@ def size_argument(thumbnails: Sequence[Thumbnail]) -> dict[str, object]:
     return {"size": size[0] if size[0] == size[1] else size[::-1]}
 
 
-def _label(sample: TarSample, tables: Any) -> str:
+def _label(sample: LocatedSample, tables: Any) -> str:
     classes = tables.get("classes") or ()
 
     def name(number: int) -> str:

@@ -31,7 +31,7 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TarSample:
+class LocatedSample:
     key: str
     tar: TarPlace
     members: dict[str, Member]
@@ -63,10 +63,10 @@ class Thumbnail(NamedTuple):
     problem: str = ""
 
 
-def locate(sampler: Sampler, places: Iterable[Place]) -> list[TarSample]:
+def locate(sampler: Sampler, places: Iterable[Place]) -> list[LocatedSample]:
     stored, source = sampler.release.dataset, sampler.release.split(sampler.split).source
 
-    def find(place: Place) -> TarSample:
+    def find(place: Place) -> LocatedSample:
         index, row = sampler.open(place.shard, INDEX_FILE), (place.row, place.row + 1)
         [key], [members] = index.column("key", *row), index.column("members", *row)
         sums = index.column("crc32", *row)[0] if "crc32" in index.schema.names else None
@@ -74,12 +74,12 @@ def locate(sampler: Sampler, places: Iterable[Place]) -> list[TarSample]:
             m["suffix"]: Member(int(m["offset"]), int(m["size"]), None if sums is None else sums[n])
             for n, m in enumerate(members)
         }
-        return TarSample(key, find_tar(stored, source, place.shard), found)
+        return LocatedSample(key, find_tar(stored, source, place.shard), found)
 
     return sampler.folder.map(find, places)
 
 
-def affordable(samples: Sequence[TarSample]) -> list[TarSample]:
+def affordable(samples: Sequence[LocatedSample]) -> list[LocatedSample]:
     """As many as the budget allows, still evenly spaced; and at least one."""
     for count in range(len(samples), 0, -1):
         chosen = [samples[at] for at in spread(count, len(samples))]
@@ -88,7 +88,7 @@ def affordable(samples: Sequence[TarSample]) -> list[TarSample]:
     return chosen
 
 
-def thumbnail(sample: TarSample, among: int) -> Thumbnail:
+def thumbnail(sample: LocatedSample, among: int) -> Thumbnail:
     """One of `among`, which share the time for decoding."""
     if (suffix := sample.image_suffix) is None:
         return Thumbnail(None, None, "no image")

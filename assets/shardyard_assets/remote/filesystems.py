@@ -15,20 +15,9 @@ from shardyard_assets.remote.files import (
 )
 from shardyard_assets.remote.retries import with_retries
 from shardyard_store.errors import ShardyardError, SourceError, UsageError, needs_extra
+from shardyard_store.folders.fsspec_replies import is_about_login, stamp_of
 from shardyard_store.hashing import hash_json
 from shardyard_store.secrets import without_secrets
-
-_MARKS = (
-    "ETag",
-    "etag",
-    "md5Hash",
-    "generation",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "modify",
-    "created",
-)
 
 
 @dataclass(frozen=True)
@@ -41,13 +30,13 @@ class FsspecTransport:
     def probe(self) -> tuple[str, int | None]:
         with _explained(self.shown):
             info = self.listed or self.filesystem.info(self.path)
-        return f"{_mark(info)} {info['size']}", info["size"]
+        return stamp_of(info) or f" {info['size']}", info["size"]
 
     @contextmanager
     def open(self, offset: int) -> Iterator[Reply]:
         with _explained(self.shown):
             before = self._info()
-        stamp = f"{_mark(before)} {before['size']}" if _mark(before) else ""
+        stamp = stamp_of(before)
         yield Reply(offset, before["size"], stamp, self._chunks(offset, before), stamp)
 
     def _chunks(self, offset: int, before: Mapping[str, Any]) -> Iterator[bytes]:
@@ -55,7 +44,7 @@ class FsspecTransport:
             file.seek(offset)
             yield from iter(lambda: file.read(1 << 22), b"")
             # Each block is a request of its own, so the file could have changed between two.
-            if _mark(self._info()) != _mark(before):
+            if stamp_of(self._info()) != stamp_of(before):
                 raise PassingError(f"{self.shown} changed during its download.")
 
     def _info(self) -> Mapping[str, Any]:
@@ -114,10 +103,6 @@ def _endpoint(options: Mapping[str, Any]) -> list[str]:
     return [str(flat.get(name)) for name in ("endpoint_url", "host", "port", "account_name")]
 
 
-def _mark(info: Mapping[str, Any]) -> str:
-    return next((str(info[name]) for name in _MARKS if info.get(name)), "")
-
-
 @contextmanager
 def _explained(shown: str) -> Iterator[None]:
     """A client's own message may quote credentials, so only its kind is passed on."""
@@ -131,6 +116,6 @@ def _explained(shown: str) -> Iterator[None]:
         raise UsageError(f"The `storage_options` do not suit {shown}. Check their names.") from None
     except Exception as error:
         kind = type(error).__name__
-        if isinstance(error, PermissionError) or "Credential" in kind or "Auth" in kind:
+        if isinstance(error, PermissionError) or is_about_login(kind):
             raise DeniedError.of(shown, kind) from None
         raise PassingError(f"Reading {shown} failed ({kind}).") from None

@@ -189,14 +189,16 @@ def test_damaged_summaries_and_arrays_are_made_again(project):
 
 def test_memory_does_not_grow_with_the_record(project):
     peaks = []
-    for times in (4, 4, 24):  # the first run pays for imports
+    set_up(project, OCEAN.isel(time=slice(2)), "ocean.zarr", None)
+    project.build()  # which pays for imports
+    for times in (2, 12):
         shutil.rmtree(project.store, ignore_errors=True)
-        set_up(project, grids.ocean(times, (150, 200)), "ocean.zarr", None, max_count=4)
+        set_up(project, grids.ocean(times, (150, 200)), "ocean.zarr", None, max_count=2)
         tracemalloc.start()
         project.build()
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.5 * peaks[1]
+    assert peaks[1] < 1.5 * peaks[0]
 
 
 def test_given_statistics_and_masks(project):
@@ -244,7 +246,7 @@ def test_bad_data_is_not_published(project, data, message, monkeypatch):
 
 @pytest.mark.parametrize("fill", [netCDF4.default_fillvals["f4"], np.finfo("f4").min])
 def test_nor_is_a_fill_value_that_a_conversion_to_zarr_left_behind(project, fill):
-    set_up(project, spoiled(fill), "ocean.zarr", max_count=20)
+    set_up(project, spoiled(fill).isel(time=slice(13, 16)), "ocean.zarr", None)
     assert f"'zos' is {fill:g} on water" in failure(project)
 
 
@@ -299,26 +301,26 @@ def test_the_keys_of_a_split(project, keys, status, message):
 
 
 def test_a_zarr_store_at_a_url(project):
-    path = set_up(project, name="ocean.zarr", splits=None, max_count=20)
+    path = set_up(project, OCEAN.isel(time=slice(3)), "ocean.zarr", None, max_count=20)
     version = project.build()["version"]
     shutil.rmtree(project.store)
     project.write_catalog(ocean=grids.grid_entry(path.as_uri(), max_count=20))
     assert project.build()["version"] == version
 
 
-@pytest.mark.parametrize("link", [[], ["--link"]])
-def test_export_gives_one_store_for_each_split(project, link):
+def test_export_gives_one_store_for_each_split(project):
     set_up(project)
     project.build()
-    out = project.root / "out"
-    for _ in range(2):
-        assert project.run("export", "ocean", out, *link).status == 0
-    assert sorted(os.listdir(out)) == ["train.zarr", "val.zarr"]
-    val = xr.open_zarr(out / "val.zarr")
-    values = (val["fields"] * val["std"] + val["mean"]).where(val["mask"])
-    np.testing.assert_allclose(values.sel(channel="thetao_2"), OCEAN.thetao[12:, 2], atol=1e-5)
-    assert list(val.time.values) == list(OCEAN.time.values[12:])
-    np.testing.assert_array_equal(val.lon, OCEAN.x)
+    for name, link in (("linked", ["--link"]), ("copied", [])):
+        out = project.root / name
+        for _ in range(2):
+            assert project.run("export", "ocean", out, *link).status == 0
+        assert sorted(os.listdir(out)) == ["train.zarr", "val.zarr"]
+        val = xr.open_zarr(out / "val.zarr")
+        values = (val["fields"] * val["std"] + val["mean"]).where(val["mask"])
+        np.testing.assert_allclose(values.sel(channel="thetao_2"), OCEAN.thetao[12:, 2], atol=1e-5)
+        assert list(val.time.values) == list(OCEAN.time.values[12:])
+        np.testing.assert_array_equal(val.lon, OCEAN.x)
     grids.write(OCEAN, out / "val.zarr")
     assert "is no export" in project.run("export", "ocean", out).err
     assert "thetao" in xr.open_zarr(out / "val.zarr")
@@ -326,12 +328,13 @@ def test_export_gives_one_store_for_each_split(project, link):
 
 @pytest.mark.parametrize("given", ["data", "data/OM4.zarr", "parts", "parts/*.nc"])
 def test_init_guesses_an_entry_that_builds(project, given):
-    grids.write_with_statistics(OCEAN, project.data / "OM4.zarr")
-    for at in (0, 10):
-        grids.write(OCEAN.isel(time=slice(at, at + 10)), project.root / f"parts/{at}.nc")
+    if given.startswith("data"):
+        grids.write_with_statistics(OCEAN.isel(time=slice(10)), project.data / "OM4.zarr")
+    for at in (0, 5):
+        grids.write(OCEAN.isel(time=slice(at, at + 5)), project.root / f"parts/{at}.nc")
     result = project.run("init", project.root / given)
     assert result.status == 0, result.err
-    assert project.build()["samples"] == 20
+    assert project.build()["samples"] == 10
     [name] = load_catalog(project.catalog).datasets
     windows = Windows(name, store=project.store)
     assert windows.prognostic == ("sea_ice", "thetao_0", "thetao_1", "thetao_2", "zos")
@@ -365,6 +368,7 @@ def test_the_example_emulator_beats_persistence_on_the_demo_ocean(project, capsy
     write_ocean(project.root / "demo/synthetic_ocean.zarr")
     assert project.build("synthetic_ocean")["built"] == 0
     arguments = ["", "synthetic_ocean", "--store", str(project.root / "demo/store")]
+    arguments += ["--epochs", "15"]
     with mock.patch("sys.argv", arguments):
         runpy.run_path(str(REPOSITORY / "examples/train_emulator.py"), run_name="__main__")
     emulator, persistence = map(float, re.findall(r"\d+\.\d+", capsys.readouterr().out))

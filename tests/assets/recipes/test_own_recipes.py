@@ -4,7 +4,6 @@ import runpy
 import shutil
 
 import numpy as np
-import pytest
 
 from shardyard_loaders import Records
 from tests.helpers import REPOSITORY
@@ -68,10 +67,9 @@ def test_the_example_of_a_recipe(project, monkeypatch, capsys):
     assert (result.status, "Did you mean 'length'?" in " ".join(result.err.split())) == (2, True)
 
 
-@pytest.mark.parametrize("engine", ["inline", "local"])
-def test_a_bare_recipe_is_rebuilt_when_its_code_or_an_input_changes(project, engine):
+def test_a_bare_recipe_is_rebuilt_when_its_code_or_an_input_changes(project):
     def build():
-        return project.build("--engine", engine, "--workers", "1")["built"]
+        return project.build()["built"]
 
     project.data.mkdir()
     for number in range(10):

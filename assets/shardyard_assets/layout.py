@@ -10,6 +10,7 @@ from shardyard_assets.boundaries import shard_id
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.inputs import Input
 from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.sources.splits import stray_rows
 from shardyard_store.errors import SourceError
 
 
@@ -53,4 +54,4 @@ def lay_out(dataset: Dataset, access: SourceAccess) -> Layout:
         passed_over += listing.passed_over
         warnings += listing.warnings
         facts[source.split] = listing.facts
-    return Layout(parts, passed_over, facts, warnings)
+    return Layout(parts, passed_over, facts, warnings + stray_rows(facts.values()))

@@ -22,6 +22,7 @@ from shardyard_assets.recipes.images.summary import Offer, settle
 from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.sources import SourceOptions, list_source, torchvision_names
 from shardyard_assets.sources.request import Task
+from shardyard_assets.sources.splits import split_in_name, stray_rows, usual_split
 from shardyard_store.errors import (
     SampleError,
     ShardyardError,
@@ -89,6 +90,10 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
         with progress.stage("converting", len(listing.inputs), "samples") as advance:
             count = write_shards(samples, layout, split, limits, advance)
         lines = [report(layout, count, layout.commit(description), description)]
+    lines += stray_rows([listing.facts])
+    named = split_in_name(Path(source.location).name) or ""
+    if "division" not in listing.facts and usual_split(named) not in (None, usual_split(split)):
+        lines.append(f"The source is named like the split '{named}'. If so, pass --split {named}.")
     if listing.passed_over:
         count, first = len(listing.passed_over), listing.passed_over[0]
         lines.append(
@@ -108,6 +113,9 @@ def _source(dataset: str) -> str:
     """A bare name is CLIP_benchmark's if that is installed, for its class names and templates."""
     if os.path.exists(os.path.expanduser(dataset)) or re.search(r"[:.*?\[{]|^[/~]", dataset):
         return dataset
+    top, slash, _ = dataset.partition("/")
+    if slash and top not in ("wds", "tfds", "vtab", "sugar_crepe"):
+        raise UsageError(f"There is no file or folder '{dataset}'. Correct --dataset.")
     # Its builder makes ImageNet-W only from a model's own transform.
     if find_spec("clip_benchmark") and dataset != "imagenet-w":
         return f"clip_benchmark:{dataset}"

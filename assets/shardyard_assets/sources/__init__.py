@@ -2,7 +2,8 @@
 
 Each offers `list_samples(request)`, and `forms` picks among them. A sample is an `Input` whose
 `fields` may hold `label`, `labels` or `captions`. A listing's `facts` may hold the source's own
-`classes`, `class_count` and `templates`, and whether it `has_other_splits`.
+`classes`, `class_count` and `templates`, whether it `has_other_splits`, and the `division` of its
+rows among them.
 """
 
 from pathlib import Path

@@ -1,6 +1,7 @@
 """Parquet and Arrow files with the images inside, as the `datasets` library writes them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,18 @@ import pyarrow as pa
 
 from shardyard_assets.files import file_input, source_file
 from shardyard_assets.inputs import Input, Listing
-from shardyard_assets.sources.columns import Columns
+from shardyard_assets.sources.columns import Columns, split_column
 from shardyard_assets.sources.named_files import confined
 from shardyard_assets.sources.request import Request, SourceOptions
-from shardyard_assets.sources.spool import Contents, Item, keyed, spooled
+from shardyard_assets.sources.splits import split_in_cell
+from shardyard_assets.sources.spool import (
+    Contents,
+    Item,
+    Spool,
+    split_listing,
+    split_names,
+    spooled,
+)
 from shardyard_store.errors import SampleError, SourceError, needs_extra
 from shardyard_store.formats.saved_dataset import map_stream
 
@@ -23,6 +32,7 @@ _BATCH = 64
 def list_samples(request: Request) -> Listing:
     inputs: list[Input] = []
     places: list[str] = []
+    splits: list[Sequence[str] | None] = []
     classes = []
     options = request.options
     for path in request.paths:
@@ -32,15 +42,29 @@ def list_samples(request: Request) -> Listing:
         for number, each in enumerate(part.inputs):
             inputs.append(_beside(path, each, request) if "file" in each.fields else each)
             places.append(f"{name.removesuffix(path.suffix)}/{number:09d}")
+        splits += part.splits
         classes.append(part.facts["classes"])
         if classes[-1] != classes[0]:
             raise SourceError(
                 f"{request.path} and {path} name different classes, so their labels do not mean "
                 "the same. Write them again from one dataset."
             )
-    return Listing(
-        keyed(inputs, places, insist=bool(options.key_column)), [], {"classes": classes[0]}
-    )
+    whole = Spool(inputs, splits, {"classes": classes[0]})
+    return split_listing(whole, places, request, request.title)
+
+
+def splits_in(paths: Sequence[Path]) -> list[str]:
+    """The splits that the files' rows name. Of Parquet, only that column is read."""
+    cells = []
+    for path in paths:
+        try:
+            if name := split_column(_open(path)[0].names):
+                batches = _open(path, [name])[1]
+                values = {x for batch in batches for x in batch[name].to_pylist()}
+                cells += [(name, split_in_cell(each)) for each in values]
+        except (OSError, pa.ArrowException) as error:
+            raise _damaged(path, error) from error
+    return sorted(set(split_names(cells)) - {""})
 
 
 def read_parquet(path: Path) -> pa.Table:
@@ -81,12 +105,12 @@ def _read(path: Path, options: SourceOptions) -> Contents:
     return {"classes": classes}, _items(path, batches, columns)
 
 
-def _open(path: Path) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+def _open(path: Path, only: list[str] | None = None) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     if path.suffix.lower() == ".parquet":
         import pyarrow.parquet
 
         file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-        return file.schema_arrow, file.iter_batches(_BATCH)
+        return file.schema_arrow, file.iter_batches(_BATCH, columns=only)
     with pa.memory_map(str(path)) as mapped:
         is_stream = mapped.read(6) != b"ARROW1"
         table = map_stream(path) if is_stream else pa.ipc.open_file(mapped).read_all()
@@ -101,11 +125,12 @@ def _holds_bytes(kind: pa.DataType) -> bool:
 
 def _items(path: Path, batches: Iterator[pa.RecordBatch], columns: Columns) -> Iterator[Item]:
     used = dict.fromkeys(
-        filter(None, (columns.image, columns.label, columns.key, *columns.captions))
+        filter(None, (columns.image, columns.label, columns.key, columns.split, *columns.captions))
     )
     try:
         for batch in batches:
-            yield from (_item(row, columns) for row in batch.select(list(used)).to_pylist())
+            for row in batch.select(list(used)).to_pylist():
+                yield replace(_item(row, columns), split=columns.split_of(row))
     except (OSError, pa.ArrowException) as error:
         raise _damaged(path, error) from error
 

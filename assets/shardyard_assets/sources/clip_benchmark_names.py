@@ -5,14 +5,21 @@ from typing import Any
 from shardyard_assets.inputs import Listing
 from shardyard_assets.sources.python_datasets import leave_files_unread, list_dataset
 from shardyard_assets.sources.request import Request
-from shardyard_store.errors import needs_extra
+from shardyard_store.errors import SourceError, needs_extra
 
 
 def list_samples(request: Request) -> Listing:
-    return list_dataset(request, lambda: leave_files_unread(_make(request)))
+    return list_dataset(
+        request, lambda: leave_files_unread(_make(request)), again=not request.access.offline
+    )
 
 
 def _make(request: Request) -> Any:
+    if request.access.offline:  # for many names, its builder ignores `download=False`
+        raise SourceError(
+            f"{request.source.source} has not been fetched, and CLIP_benchmark may download "
+            "whenever it runs. Run `shardyard fetch` first, or leave out --offline."
+        )
     with needs_extra("clip-benchmark", "A CLIP_benchmark dataset"):
         from clip_benchmark.datasets.builder import build_dataset, get_dataset_default_task
 
@@ -21,6 +28,4 @@ def _make(request: Request) -> Any:
     # For classification the builder insists on class names, which captions come without. A
     # `wds/` folder may hold either, and brings its own names whatever the task.
     task = "zeroshot_retrieval" if name.startswith("wds/") else get_dataset_default_task(name)
-    return build_dataset(
-        name, root=str(root), split=request.split, task=task, download=not request.access.offline
-    )
+    return build_dataset(name, root=str(root), split=request.split, task=task, download=True)

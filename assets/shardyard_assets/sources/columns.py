@@ -9,6 +9,7 @@ from typing import Any
 
 from shardyard_assets.sources.labels import as_label
 from shardyard_assets.sources.request import SourceOptions
+from shardyard_assets.sources.splits import split_in_cell
 from shardyard_store.errors import SampleError, SourceError, nearest_hint
 
 # Names are compared by their letters and digits alone, in lower case.
@@ -34,6 +35,12 @@ def simplified(name: str) -> str:
 def role_of(name: str) -> str | None:
     simple = simplified(name)
     return next((role for role, names in _USUAL.items() if re.fullmatch(names, simple)), None)
+
+
+def split_column(names: Sequence[str]) -> str | None:
+    """`split` goes before `subset` and `set`, which may mean something else beside it."""
+    found = [name for name in names if role_of(name) == "split"]
+    return min(found, key=lambda name: simplified(name) != "split", default=None)
 
 
 @dataclass(frozen=True)
@@ -77,8 +84,8 @@ class Columns:
             separators = re.escape(options.label_separator)
         elif task == "multilabel" or _PLURAL.fullmatch(simplified(label or "")):
             separators = "[,;|]"
-        key, split = (next(iter(table.candidates(role)), None) for role in ("key", "split"))
-        return cls(image, label, tuple(captions), key, split, separators)
+        key = next(iter(table.candidates("key")), None)
+        return cls(image, label, tuple(captions), key, split_column(names), separators)
 
     def fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """Raises SampleError for a cell that is no label or caption."""
@@ -86,6 +93,9 @@ class Columns:
         if self.captions:
             fields["captions"] = [text for name in self.captions for text in _texts(row.get(name))]
         return fields
+
+    def split_of(self, row: Mapping[str, Any]) -> tuple[str, str] | None:
+        return (self.split, split_in_cell(row[self.split])) if self.split else None
 
     def _labels(self, cell: object) -> dict[str, Any]:
         if isinstance(cell, str):

@@ -12,8 +12,17 @@ from shardyard_assets.patterns import match_local
 from shardyard_assets.progress import Progress
 from shardyard_assets.recipes.grid.guess import guess_grid
 from shardyard_assets.recipes.posteriors.guess import MOTION_LINES, dump_splits, motion_splits
+from shardyard_assets.recipes.scenes.guess import scene_splits, version_lines
 from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.sources import archives, contents, extraction, forms, karpathy, listings
+from shardyard_assets.sources import (
+    archives,
+    arrow_files,
+    contents,
+    extraction,
+    forms,
+    karpathy,
+    listings,
+)
 from shardyard_assets.sources.columns import UnclearColumn
 from shardyard_assets.sources.request import Request, SourceOptions
 from shardyard_assets.sources.splits import split_in_name, usual_split
@@ -43,6 +52,8 @@ def guess_source(path: Path) -> Guess:
         return Guess("posteriors", _named(splits), MOTION_LINES)
     if splits := dump_splits(path):
         return Guess("posteriors", _named(splits))
+    if splits := scene_splits(path):
+        return Guess("scenes", _named(splits), params=version_lines(path))
     with TemporaryDirectory() as scratch:
         access = SourceAccess(Store(scratch).dataset("guess"), Progress(), may_fetch=False)
         # Which column is the label does not matter yet, and a build will ask if it is unclear.
@@ -80,6 +91,8 @@ def _splits(request: Request, source: Path, outline: Path) -> dict[str, Path]:
     if kind == "archive":
         _write_outline(request, outline)
         return _splits(archives.inside(request, outline), source, outline)
+    if kind == "table" and not request.unpacked_to:
+        return dict.fromkeys(arrow_files.splits_in(request.paths), source)
     if kind in ("listing", "karpathy"):
         try:
             names = (listings if kind == "listing" else karpathy).rows_by_split(path, request)

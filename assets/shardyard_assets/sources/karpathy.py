@@ -1,6 +1,7 @@
 """Karpathy's caption files, such as `dataset_coco.json`, in which each image names its split."""
 
 import posixpath
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +9,29 @@ from shardyard_assets.inputs import Listing
 from shardyard_assets.sources.json_files import entries, read_document
 from shardyard_assets.sources.named_files import Mention, named_inputs
 from shardyard_assets.sources.request import Request
-from shardyard_assets.sources.splits import choose_split
+from shardyard_assets.sources.splits import choose_rows
 from shardyard_store.errors import SourceError
 
 _FLICKR_FOLDERS = ("flickr30k-images", "flickr30k_images", "Flicker8k_Dataset", "Images")
 
 
 def list_samples(request: Request) -> Listing:
-    inputs, divided = [], False
-    for path in request.paths:
-        groups = rows_by_split(path, request)
-        divided |= len(groups) > 1
+    inputs = []
+    files = {path: rows_by_split(path, request) for path in request.paths}
+    counts: Counter[str] = Counter()
+    for groups in files.values():
+        counts.update({name: len(rows) for name, rows in groups.items()})
+    divided = len(counts) > 1
+    if divided and request.split != "restval":  # it is no misspelling, and most leave it out
+        del counts["restval"]
+    chosen, facts = choose_rows(request.split, counts, request.title)
+    for path, groups in files.items():
         mentions = [
             Mention(name, {"captions": captions}, f"images[{index}] of {path.name}")
-            for name, captions, index in groups[choose_split(request.split, groups, path)]
+            for name, captions, index in groups.get(chosen) or groups.get("", [])
         ]
         inputs += named_inputs(request, path, mentions, [request.split, *_FLICKR_FOLDERS])
-    return Listing(inputs, facts={"has_other_splits": divided})
+    return Listing(inputs, facts=facts | {"has_other_splits": divided})
 
 
 def rows_by_split(path: Path, request: Request) -> dict[str, list[Any]]:

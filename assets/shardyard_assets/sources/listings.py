@@ -15,7 +15,7 @@ from shardyard_assets.sources.json_files import read_values
 from shardyard_assets.sources.labels import GAP
 from shardyard_assets.sources.named_files import Mention, named_inputs
 from shardyard_assets.sources.request import Request, SourceOptions
-from shardyard_assets.sources.splits import choose_split, split_in_name, usual_split
+from shardyard_assets.sources.splits import choose_rows, split_in_cell, split_in_name, usual_split
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.tar_writer import safe_key
 from shardyard_store.hashing import hash_json
@@ -27,11 +27,15 @@ Rows = Sequence[tuple[str, dict[str, Any]]]
 
 
 def list_samples(request: Request) -> Listing:
-    inputs, divided = [], False
-    for path in request.paths:
-        groups = rows_by_split(path, request)
-        divided |= len(groups) > 1
-        rows = groups[choose_split(request.split, groups, path)] if groups else []
+    inputs = []
+    files = {path: rows_by_split(path, request) for path in request.paths}
+    counts: Counter[str] = Counter()
+    for groups in files.values():
+        counts.update({name: len(rows) for name, rows in groups.items()})
+    chosen, facts = choose_rows(request.split, counts, request.title)
+    for path, groups in files.items():
+        if not (rows := groups.get(chosen) or groups.get("")):
+            continue
         mentions = [
             Mention(name, fields, f"{place} of {path.name}", problem)
             for name, fields, place, problem in rows
@@ -46,7 +50,7 @@ def list_samples(request: Request) -> Listing:
             else each
             for each in found
         ]
-    return Listing(inputs, facts={"has_other_splits": divided})
+    return Listing(inputs, facts=facts)
 
 
 def rows_by_split(path: Path, request: Request) -> dict[str, list[Any]]:
@@ -57,7 +61,7 @@ def rows_by_split(path: Path, request: Request) -> dict[str, list[Any]]:
         path,
         lambda: _parse(path, options, is_metadata),
         "listing",
-        2,
+        3,
         options.for_columns(),
         is_metadata,
     )
@@ -126,10 +130,8 @@ def _parse(path: Path, options: SourceOptions, is_metadata: bool) -> dict[str, l
         except SampleError as error:
             fields, problem = {}, str(error)
         split = ""
-        if columns.split:
-            cell = row.get(columns.split)
-            if not (split := "" if cell is None else str(cell).strip().lower()):
-                raise SourceError(f"{path}, {place} has no '{columns.split}'. Fill it in.")
+        if columns.split and not (split := split_in_cell(row.get(columns.split))):
+            raise SourceError(f"{path}, {place} has no '{columns.split}'. Fill it in.")
         groups.setdefault(split, []).append((name, fields, place, problem))
     return _by_top_folder(groups[""]) if is_metadata and "" in groups else groups
 

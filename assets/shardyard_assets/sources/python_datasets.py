@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,14 @@ from shardyard_assets.sources.columns import Columns
 from shardyard_assets.sources.labels import as_label, plain
 from shardyard_assets.sources.python_values import as_image, iterate, names_of
 from shardyard_assets.sources.request import Request
-from shardyard_assets.sources.spool import Contents, Item, keyed, spooled
+from shardyard_assets.sources.spool import Contents, Item, split_listing, spooled
 from shardyard_assets.user_code import describe_error
 from shardyard_store.errors import SampleError, ShardyardError, SourceError
 from shardyard_store.formats.image_writer import encode_pixels
 
 
-def list_dataset(request: Request, make: Callable[[], Any]) -> Listing:
+def list_dataset(request: Request, make: Callable[[], Any], *, again: bool = True) -> Listing:
+    """Without `again`, what an earlier run gave is used, if there is any."""
     title, options = request.source.source, request.options
 
     def read() -> Contents:
@@ -34,16 +34,16 @@ def list_dataset(request: Request, make: Callable[[], Any]) -> Listing:
 
     identity = [title, request.split, options.dataset_root, options.for_columns()]
     with redirect_stdout(sys.stderr):  # what a dataset prints must not spoil `--json`
-        listing = spooled(request, title, identity, read, again=True)
-    labels = [each.fields.get("label") for each in listing.inputs]
+        spool = spooled(request, title, identity, read, again=again)
+    labels = [each.fields.get("label") for each in spool.inputs]
     sentences = {label for label in labels if isinstance(label, str) and " " in label}
-    if not options.task and not listing.facts["classes"] and 2 * len(sentences) > len(labels) > 1:
+    if not options.task and not spool.facts["classes"] and 2 * len(sentences) > len(labels) > 1:
         raise SourceError(
             f"{title} gives texts such as '{min(sentences)}', which may be captions or class "
             "names. Set `task` in the dataset's `params` to retrieval or classification."
         )
     places = (f"{number:09d}" for number in range(len(labels)))
-    return replace(listing, inputs=keyed(listing.inputs, places, insist=bool(options.key_column)))
+    return split_listing(spool, places, request, title)
 
 
 def leave_files_unread(dataset: Any) -> Any:
@@ -93,12 +93,13 @@ def _columns(row: Mapping[str, Any], request: Request) -> Columns:
 
 
 def _item(value: Any, request: Request) -> Item:
-    name = ""
+    name, split = "", None
     try:
         if isinstance(value, Mapping):
             columns = _columns(value, request)
             row = {key: plain(cell) for key, cell in value.items() if key != columns.image}
             name = str(row[columns.key]) if columns.key and row[columns.key] is not None else ""
+            split = columns.split_of(row)
             image, fields = value[columns.image], columns.fields(row)
         elif not isinstance(value, tuple | list):
             image, fields = value, {}
@@ -109,9 +110,9 @@ def _item(value: Any, request: Request) -> Item:
                 f"{request.source.source} gives {len(value)} values a sample. Give an image, an "
                 "(image, label or captions) pair, or a dict."
             )
-        return Item(_stored(image, request.source.base), fields, name)
+        return Item(_stored(image, request.source.base), fields, name, split=split)
     except SampleError as error:
-        return Item(id=name, problem=str(error))
+        return Item(id=name, problem=str(error), split=split)
 
 
 def _target(target: Any, task: str | None) -> dict[str, Any]:

@@ -68,6 +68,11 @@ class Request:
         """What the names of the source's files are relative to."""
         return self.path if len(self.paths) == 1 and self.path.is_dir() else self.root
 
+    @property
+    def title(self) -> str:
+        """The paths, as a message names them."""
+        return f"{self.path}" + f" with {len(self.paths) - 1:,} more" * (len(self.paths) > 1)
+
     @cached_property
     def contents(self) -> tuple[list[str], list[str]]:
         """The names of all files, and of all folders, that the paths stand for."""

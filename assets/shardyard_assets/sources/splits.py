@@ -1,8 +1,9 @@
 """The words by which people name splits."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from shardyard_store.errors import SourceError, nearest_hint
 
@@ -29,7 +30,7 @@ def split_in_name(name: str) -> str | None:
     return next((word for word in re.split(r"[^A-Za-z0-9]+", name) if usual_split(word)), None)
 
 
-def choose_split(wanted: str, offered: Collection[str], where: Path) -> str:
+def choose_split(wanted: str, offered: Collection[str], where: Path | str) -> str:
     """The source's name for the split `wanted`: `valid` for `val`, say, or `train2017`."""
     if wanted in offered:
         return wanted
@@ -40,6 +41,39 @@ def choose_split(wanted: str, offered: Collection[str], where: Path) -> str:
     if len(offered) == 1 and not (usual and usual_split(next(iter(offered)))):
         return next(iter(offered))
     raise SourceError(
-        f"{where} has no one split for '{wanted}'. Name the split as the source does. "
-        f"{nearest_hint(wanted, alike or offered)}"
+        f"{where} has {'several splits' if alike else 'no split'} for '{wanted}'. "
+        f"Name the split as the source does. {nearest_hint(wanted, alike or offered)}"
     )
+
+
+def split_in_cell(cell: object) -> str:
+    return "" if cell is None else str(cell).strip().lower()
+
+
+def choose_rows(wanted: str, counts: Mapping[str, int], where: str) -> tuple[str, dict[str, Any]]:
+    """Which of a column's values means the split `wanted`, and the listing's facts about that.
+
+    `counts` has the number of rows for each value. Those of '' name no split, and belong to any.
+    """
+    named = {name: count for name, count in counts.items() if name}
+    if not named:
+        return "", {}
+    chosen = choose_split(wanted, named, where)
+    division = {"where": where, "counts": named, "chosen": chosen}
+    return chosen, {"has_other_splits": len(named) > 1, "division": division}
+
+
+def stray_rows(facts: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Warnings of rows that no split takes, unless they are a usual split, left out as a whole."""
+    divisions = [each["division"] for each in facts if "division" in each]
+    taken = {(each["where"], each["chosen"]) for each in divisions}
+    kinds = {(where, usual_split(name)) for where, name in taken}
+    warnings = (
+        f"{where}: {count:,} {'row has' if count == 1 else 'rows have'} the split '{name}', "
+        "which is not read. Correct the spelling, or ask for that split too."
+        for where, counts in ((each["where"], each["counts"]) for each in divisions)
+        for name, count in counts.items()
+        if (where, name) not in taken
+        and (not usual_split(name) or (where, usual_split(name)) in kinds)
+    )
+    return list(dict.fromkeys(warnings))

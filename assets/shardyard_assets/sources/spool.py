@@ -2,15 +2,19 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from shardyard_assets.files import file_input, keys_for, portable, source_file
 from shardyard_assets.inputs import Input, Listing
 from shardyard_assets.progress import Advance
+from shardyard_assets.sources.columns import simplified
 from shardyard_assets.sources.request import Request
+from shardyard_assets.sources.splits import choose_rows, usual_split
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_bytes
 
@@ -25,28 +29,36 @@ class Item:
     id: str = ""
     """What the source calls it, if anything."""
     problem: str = ""
+    split: tuple[str, str] | None = None
+    """The column that may tell its split, and the value there."""
 
 
 Contents = tuple[Mapping[str, Any], Iterable[Item]]
 """A source's facts, and its items."""
 
 
+@dataclass(frozen=True)
+class Spool:
+    inputs: list[Input]
+    """One for each item, with its id, if it has one, in place of a key."""
+    splits: list[Sequence[str] | None]
+    facts: Mapping[str, Any]
+
+
 def spooled(
     request: Request, title: str, identity: object, read: Callable[[], Contents], *, again: bool
-) -> Listing:
-    """An input for each item, with its id, if it has one, in place of a key."""
-
+) -> Spool:
     def fill(folder: Path) -> str:
         with request.access.progress.stage(f"reading {title}", None, "samples") as advance:
             return _write(folder, *read(), advance)
 
     why = f"a build must read {title} first"
-    folder = request.access.unpacked.folder(["spool", 1, identity], fill, why=why, again=again)
+    folder = request.access.unpacked.folder(["spool", 2, identity], fill, why=why, again=again)
     images = source_file(folder / _IMAGES)
-    inputs = []
+    inputs, splits = [], []
     with open(folder / _ROWS, "rb") as rows:
         facts = json.loads(next(rows))
-        for number, (name, where, fields, problem) in enumerate(map(json.loads, rows)):
+        for number, (name, where, fields, problem, split) in enumerate(map(json.loads, rows)):
             origin = f"row {number} of {title}"
             sample = Input(name, name, None, fields, problem=problem, origin=origin)
             if isinstance(where, str):
@@ -56,7 +68,8 @@ def spooled(
             elif where:
                 sample = sample._replace(file=images, span=(where[0], where[1]), digest=where[2])
             inputs.append(sample)
-    return Listing(inputs, facts=facts)
+            splits.append(split)
+    return Spool(inputs, splits, facts)
 
 
 def _write(folder: Path, facts: Mapping[str, Any], items: Iterable[Item], advance: Advance) -> str:
@@ -73,12 +86,33 @@ def _write(folder: Path, facts: Mapping[str, Any], items: Iterable[Item], advanc
             where: object = str(item.image) if isinstance(item.image, Path) else None
             if isinstance(item.image, bytes):
                 where = images.tell(), images.write(item.image), hash_bytes(item.image)
-            add_row([item.id, where, item.fields, item.problem])
+            add_row([item.id, where, item.fields, item.problem, item.split])
             advance(1)
     return whole.hexdigest()
 
 
-def keyed(inputs: Sequence[Input], places: Iterable[str], *, insist: bool) -> list[Input]:
+def split_listing(spool: Spool, places: Iterable[str], request: Request, title: str) -> Listing:
+    """The items of the request's split. `places` has a stand-in key for every item."""
+    names = split_names(spool.splits)
+    is_divided = any(names)
+    for each, cell in zip(spool.inputs, spool.splits, strict=True):
+        if is_divided and cell and not cell[1]:
+            raise SourceError(f"The '{cell[0]}' is blank in {each.origin}. Fill it in.")
+    chosen, facts = choose_rows(request.split, Counter(names), title)
+    wanted = [name in (chosen, "") for name in names]
+    inputs, insist = list(compress(spool.inputs, wanted)), bool(request.options.key_column)
+    inputs = _keyed(inputs, compress(places, wanted), insist=insist)
+    return Listing(inputs, facts={**spool.facts, **facts})
+
+
+def split_names(cells: Sequence[Sequence[str] | None]) -> list[str]:
+    """A `subset` or `set` with no word for a split in it tells where samples came from."""
+    distinct = {(cell[0], cell[1]) for cell in cells if cell}
+    columns = {name for name, x in distinct if simplified(name) == "split" or usual_split(x)}
+    return [cell[1] if cell and cell[0] in columns else "" for cell in cells]
+
+
+def _keyed(inputs: Sequence[Input], places: Iterable[str], *, insist: bool) -> list[Input]:
     """Keys from the ids if every input has its own, or the user insists; else from `places`."""
     ids = [each.key for each in inputs]
     if insist:

@@ -382,3 +382,14 @@ def test_a_scene_with_a_bad_member_is_rejected(name, change, words):
 def test_a_scene_with_a_useless_model_is_rejected(edits, words):
     with pytest.raises(SampleError, match=words):
         record_of(raw(small_scene(0), **edited_model(small_scene(0), **edits)), use_depth=False)
+
+
+def test_a_view_with_no_t_and_no_pose_in_the_model_is_skipped():
+    scene = small_scene(0)
+    decoded = decode_wds_sample(raw(scene))
+    stated = decoded["image_ids"][decoded["pose_only_in_colmap"].index(False)]
+    before, after = (
+        featurise(decode_wds_sample(raw(scene, **{"colmap.zip": None} | gone)), ScenesParams())
+        for gone in ({}, {f"t_{stated}.npy": None})
+    )
+    assert after.skipped_views == before.skipped_views + 1

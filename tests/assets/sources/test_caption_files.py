@@ -74,4 +74,4 @@ def test_karpathy_splits(project):
     build(project, path, ["train", "test"])
     assert captions(project) == {"val2014/0": ["train"], "val2014/3": ["train"]}
     assert captions(project, "test") == {"val2014/1": ["test"]}
-    assert "no one split for 'val'" in failure(project, path, ["val"])
+    assert "no split for 'val'" in failure(project, path, ["val"])

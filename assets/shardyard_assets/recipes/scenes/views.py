@@ -101,7 +101,7 @@ def posed_views(
 
 
 def _stated_camera(name: str, matrix: Any, rotation: Any, shift: Any) -> PosedImage | None:
-    if not (np.any(matrix) and np.any(rotation)):
+    if not all(map(np.any, (matrix, rotation, shift))):  # zeros stand for a missing member
         return None
     matrix, rotation, shift = (np.asarray(each, np.float64) for each in (matrix, rotation, shift))
     (fx, _, cx), (_, fy, cy), _ = matrix.tolist()

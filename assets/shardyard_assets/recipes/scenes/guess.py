@@ -1,0 +1,42 @@
+"""Telling HoHo's tars, or legacy shards, by their looks, for `shardyard init`."""
+
+import tarfile
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from shardyard_assets.files import visible
+from shardyard_assets.sources.splits import usual_split
+from shardyard_store.formats.hoho.names import parse_shard_name
+
+_MEMBERS_SEEN = 300
+
+
+def scene_splits(path: Path) -> dict[str, Path]:
+    """Each split's source, if `path` is a copy of the dataset, a part of one, or a cache."""
+    for top in (path, path / "data"):
+        folders = (each for each in visible(top) if usual_split(each.name))
+        if found := {each.name: each for each in folders if _holds_scenes(each)}:
+            return found
+    if _holds_scenes(path):
+        return {path.name if usual_split(path.name) else "train": path}
+    return {name.partition(".")[0]: path for name in _legacy_names(path)}
+
+
+def version_lines(path: Path) -> tuple[str, ...]:
+    """The parameter that picks a folder's legacy shards: the newest, if it has several versions."""
+    versions = {name.split(".")[1] for name in _legacy_names(path)}
+    return (f"cache_version: {max(versions, key=lambda x: (len(x), x))}",) if versions else ()
+
+
+def _legacy_names(folder: Path) -> list[str]:
+    return [each.name for each in visible(folder) if parse_shard_name(each.name)]
+
+
+def _holds_scenes(path: Path) -> bool:
+    if first := next((each for each in [*visible(path), path] if each.suffix == ".tar"), None):
+        # The other guesses say why a tar cannot be read.
+        with suppress(OSError, tarfile.TarError), tarfile.open(first, "r:") as tar:
+            members = islice(tar, _MEMBERS_SEEN)
+            return any(each.name.lower().endswith(".wf_vertices.npy") for each in members)
+    return False

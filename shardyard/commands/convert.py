@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from shardyard.terminal import say, terminal_progress
+from shardyard_store.errors import UsageError
 
 
 def convert(
@@ -15,23 +16,46 @@ def convert(
         typer.Option(
             "--dataset",
             "-d",
-            help="Any source of the `images` recipe, or a torchvision or CLIP_benchmark name.",
+            metavar="SOURCE",
+            help="A folder, listing, table, archive or pattern; or a torchvision or "
+            "CLIP_benchmark name.",
         ),
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")],
-    split: Annotated[str, typer.Option("--split", "-s", help="The split to convert.")] = "test",
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
+    ],
+    split: Annotated[
+        str, typer.Option("--split", "-s", metavar="SPLIT", help="The split to convert.")
+    ] = "test",
     dataset_root: Annotated[
-        Path, typer.Option("--dataset-root", "-r", help="Where a named dataset keeps its files.")
+        Path,
+        typer.Option(
+            "--dataset-root", "-r", metavar="DIR", help="Where a named dataset keeps its files."
+        ),
     ] = Path("data"),
     retrieval: Annotated[bool, typer.Option("--retrieval", help="Samples have captions.")] = False,
     multilabel: Annotated[
         bool, typer.Option("--multilabel", help="Samples have several labels each.")
     ] = False,
-    image_format: Annotated[str, typer.Option(help="webp (lossless), png, jpg or keep.")] = "webp",
-    max_count: Annotated[int, typer.Option(min=1, help="Samples that fill a shard.")] = 10_000,
-    max_size: Annotated[int, typer.Option(min=1, help="Bytes that fill a shard.")] = 1_000_000_000,
+    image_format: Annotated[
+        str,
+        typer.Option(
+            metavar="FORMAT",
+            help="webp (lossless), png, jpg, or keep, which is best for JPEGs.",
+            autocompletion=lambda: ["webp", "png", "jpg", "keep"],
+        ),
+    ] = "webp",
+    max_count: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Samples that fill a shard.")
+    ] = 10_000,
+    max_size: Annotated[
+        str, typer.Option(metavar="BYTES", help="The size that fills a shard, such as 500MB.")
+    ] = "1GB",
 ) -> None:
-    """Convert one split of an image dataset for CLIP_benchmark, with no catalog."""
+    """Convert one split of an image dataset for CLIP_benchmark, with no catalog.
+
+    For example: shardyard convert -d data/pets -s test -o out --image-format keep
+    """
     from shardyard_assets.convert.command import convert_source
 
     flags = Namespace(
@@ -43,6 +67,17 @@ def convert(
         multilabel=multilabel,
         image_format=image_format,
         max_count=max_count,
-        max_size=max_size,
+        max_size=_byte_count(max_size),
     )
     say(convert_source(flags, terminal_progress()))
+
+
+def _byte_count(text: str) -> int:
+    from pydantic import TypeAdapter, ValidationError
+
+    from shardyard_assets.settings import ByteCount
+
+    try:
+        return int(TypeAdapter(ByteCount).validate_python(text))
+    except ValidationError:
+        raise UsageError(f"--max-size {text} should be a size, such as 500MB or 1000.") from None

@@ -8,8 +8,6 @@ from rich.filesize import decimal
 
 from shardyard.commands.options import AsJson, CatalogFile, Ref, release_of
 from shardyard.terminal import counted, say, say_json, terminal_progress
-from shardyard_assets.releases.copying import copy_release
-from shardyard_store.store import Store
 
 
 def copy(
@@ -19,6 +17,9 @@ def copy(
     as_json: AsJson = False,
 ) -> None:
     """Copy a release to another store, sending only what is missing there."""
+    from shardyard_assets.releases.copying import copy_release
+    from shardyard_store.store import Store
+
     release, target = release_of(ref, catalog), Store(store)
     name, _, pin = ref.partition("@")
     report = copy_release(release, pin, target, terminal_progress())

@@ -12,20 +12,21 @@ from typing import Annotated
 
 import typer
 
-from shardyard.commands.build import build
-from shardyard.commands.init import write_workspace
 from shardyard.terminal import say
-from shardyard_assets.catalog import load_catalog
 from shardyard_store.errors import ShardyardError, UsageError, needs_extra
 from shardyard_store.locate import CATALOG_NAME
 
 
 def demo(
     folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="Where the demo's files go.")
+        Path, typer.Argument(metavar="DIR", help="Where the demo's files go.")
     ] = Path("shardyard-demo"),
 ) -> None:
     """Build the demo catalog offline, then train briefly on two ranks."""
+    from shardyard.commands.build import build
+    from shardyard.commands.init import write_workspace
+    from shardyard_assets.catalog import load_catalog
+
     with needs_extra("demo", "The demo"):
         from shardyard.demo import vae
         from shardyard.demo.digits import write_digits

@@ -7,7 +7,6 @@ import typer
 
 from shardyard.commands.options import CatalogFile, Ref, release_of
 from shardyard.terminal import say, terminal_progress
-from shardyard_assets.export import export_release
 
 
 def export(
@@ -16,7 +15,13 @@ def export(
     link: Annotated[bool, typer.Option("--link", help="Make hard links, not copies.")] = False,
     catalog: CatalogFile = None,
 ) -> None:
-    """Lay a release out for other tools: images for CLIP_benchmark, posteriors as .pt files."""
+    """Lay a release out for other tools.
+
+    Images take CLIP_benchmark's layout, posteriors become .pt files, and a grid becomes one Zarr
+    store for each split.
+    """
+    from shardyard_assets.export import export_release
+
     release = release_of(ref, catalog)
     advice = export_release(release, folder, terminal_progress(), link=link)
     say("\n".join([f"Exported {release.ref} to {folder}", *advice]))

@@ -5,12 +5,13 @@ from rich.filesize import decimal
 
 from shardyard.commands.options import AsJson, CatalogFile, Names
 from shardyard.terminal import complain, counted, say, say_json, terminal_progress
-from shardyard_assets.catalog import load_catalog
-from shardyard_assets.fetch import fetch_dataset
 
 
 def fetch(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
     """Only download, so that `build --offline` needs no network."""
+    from shardyard_assets.catalog import load_catalog
+    from shardyard_assets.fetch import fetch_dataset
+
     found = {}
     for dataset in load_catalog(catalog).select(names or ()):
         report = fetch_dataset(dataset, terminal_progress())

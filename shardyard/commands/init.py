@@ -37,11 +37,14 @@ load_from:
 
 def init(
     source: Annotated[
-        Path | None, typer.Argument(help="A dataset's folder, file or pattern.")
+        Path | None, typer.Argument(metavar="SOURCE", help="A dataset's folder, file or pattern.")
     ] = None,
     catalog: CatalogFile = None,
 ) -> None:
-    """Write a catalog, its JSON Schema and a workspace.yaml, or add SOURCE to the catalog."""
+    """Write a catalog, its JSON Schema and a workspace.yaml, or add SOURCE to the catalog.
+
+    The recipe and the splits are guessed from what SOURCE holds.
+    """
     path = catalog_path(catalog)
     guess = guess_source(Path(os.path.abspath(source))) if source else None
     try:
@@ -103,7 +106,7 @@ def _add(path: Path, source: Path, guess: Guess) -> str:
 
 
 def _name_for(source: Path) -> str:
-    name = source.name if source.is_dir() else source.name.partition(".")[0]
+    name = source.name.removesuffix(".zarr") if source.is_dir() else source.name.partition(".")[0]
     if _says_nothing(name) or not source.exists():
         name = next(
             (x.name for x in source.parents if x.exists() and not _says_nothing(x.name)), ""

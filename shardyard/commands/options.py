@@ -1,27 +1,46 @@
 """The arguments that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardyard_assets.catalog import load_catalog
-from shardyard_store.release import Release, open_release
+from shardyard.commands.completion import complete_name, complete_ref
+
+if TYPE_CHECKING:
+    from shardyard_store.release import Release
 
 Names = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[NAME]...", help="Datasets of the catalog. By default, all of them."),
+    typer.Argument(
+        metavar="NAME",
+        help="Datasets of the catalog. By default, all of them.",
+        autocompletion=complete_name,
+    ),
 ]
 CatalogFile = Annotated[
     Path | None,
     typer.Option(
-        "--catalog", help="The catalog. By default SHARDYARD_CATALOG, or ./shardyard.yaml."
+        "--catalog",
+        metavar="FILE",
+        help="The catalog. By default SHARDYARD_CATALOG, or ./shardyard.yaml.",
     ),
 ]
-Ref = Annotated[str, typer.Argument(metavar="REF", help="NAME, NAME@VERSION or NAME@TAG.")]
+Ref = Annotated[
+    str,
+    typer.Argument(
+        metavar="REF", help="NAME, NAME@VERSION or NAME@TAG.", autocompletion=complete_ref
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def release_of(ref: str, catalog: Path | None) -> Release:
+def release_of(ref: str, catalog: Path | None) -> "Release":
     """In the store of the catalog that is named, else wherever a loader would look."""
-    return open_release(ref, load_catalog(catalog).store if catalog else None)
+    from shardyard_store.release import open_release
+
+    if not catalog:
+        return open_release(ref, None)
+    from shardyard_assets.catalog import load_catalog
+
+    return open_release(ref, load_catalog(catalog).store)

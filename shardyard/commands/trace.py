@@ -8,7 +8,6 @@ import typer
 
 from shardyard.commands.options import AsJson, CatalogFile
 from shardyard.terminal import counted, say, say_json
-from shardyard_assets.catalog import load_catalog
 from shardyard_store.errors import UsageError
 
 
@@ -32,7 +31,9 @@ def trace(
             f"{state} is not JSON ({error}). Write it with json.dump(loader.state_dict(), file)."
         ) from error
     if catalog and not store:
-        store = next((each.store for each in load_catalog(catalog).datasets.values()), None)
+        from shardyard_assets.catalog import load_catalog
+
+        store = load_catalog(catalog).store
 
     from shardyard_loaders.trace import next_step  # it imports torch, which takes seconds
 

@@ -1,0 +1,145 @@
+"""The README and the guides, followed from top to bottom in an empty folder."""
+
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import webdataset
+import yaml
+
+from shardyard_loaders import Loader
+from shardyard_store.release import open_release
+from tests.docs.pages import GUIDES, PAGES, blocks_of
+from tests.helpers import run_cli, write_classes
+from tests.loaders.launching import torchrun
+
+
+class Reader:
+    """Does what a page says, in this process where it can."""
+
+    def __init__(self):
+        self.names = {}
+        self.printed = []
+
+    def follow(self, page):
+        for block in blocks_of(page):
+            if not block.runs:
+                continue
+            if block.file or block.language == "yaml":
+                Path(block.file or "shardyard.yaml").write_text(block.text)
+            elif block.language == "python":
+                exec(compile(block.text, block.where, "exec"), self.names)
+            elif block.language == "sh":
+                for program, *arguments in block.commands:
+                    getattr(self, program)(*arguments)
+        return self
+
+    def shardyard(self, *arguments):
+        has_slurm = os.environ.get("SHARDYARD_TEST_SLURM")
+        if arguments[0] == "build" and not (
+            has_slurm and "slurm" in Path("shardyard.yaml").read_text()
+        ):
+            arguments += ("--engine", "inline")  # workers would cost their imports
+        result = run_cli(*arguments)
+        assert result.status == 0, result.err
+        self.printed.append(result.out)
+
+    def python(self, flag, code, *arguments):
+        with mock.patch("sys.argv", [flag, *arguments]), mock.patch("sys.path", ["", *sys.path]):
+            if flag == "-m":
+                runpy.run_module(code, run_name="__main__")
+            else:
+                exec(code, {})
+
+    def torchrun(self, flag, ranks, *script):
+        assert flag == "--nproc-per-node"
+        done = torchrun(int(ranks), *script)
+        assert done.returncode == 0, done.stderr
+        self.printed.append(done.stdout)
+
+    def make(self, *arguments):
+        """The demo and the tests have tests of their own."""
+
+
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, threads would spin on these tiny tensors
+    sys.modules.pop("my_vae", None)
+    yield (reader := Reader())
+    torch.set_num_threads(threads)
+    sys.modules.pop("my_vae", None)
+    for each in reader.names.values():
+        if isinstance(each, Loader):
+            each.close()
+
+
+def counts(ref):
+    splits = open_release(ref).manifest.splits
+    return {name: sum(shard.samples for shard in split.shards) for name, split in splits.items()}
+
+
+def mixed(reader):
+    assert reader.printed[0].count("loss") == 3
+    assert json.loads(Path("loader.json").read_text())["global_batch"] == 16
+    assert reader.printed[1].count(".tar") == 16
+    assert counts("web@v1") == {"train": 192}
+
+
+def cached(reader):
+    assert counts("houses") == {"train": 8, "validation": 4}
+    assert reader.names["loss"].isfinite()
+    assert Path("houses.png").exists()
+
+
+def dumped(reader):
+    assert counts("motion") == counts("dump") == {"train": 48, "val": 6, "test": 6}
+    assert reader.names["loss"].isfinite()
+
+
+def emulated(reader):
+    assert counts("ocean") == {"train": 72, "val": 36}
+    assert reader.names["emulator"] < 0.75 * reader.names["persistence"]
+
+
+def converted(reader):
+    for folder in ("out", "exported", "labelled", "captioned"):
+        assert Path(folder, "test/nshards.txt").read_text() == "1\n"
+        assert len(list(webdataset.WebDataset(f"{folder}/test/0.tar", shardshuffle=False))) == 30
+    assert "--num_workers 1" in reader.printed[0]
+    assert "a coloured {c}." in Path("exported/zeroshot_classification_templates.txt").read_text()
+    assert Path("labelled/classnames.txt").read_text() == Path("out/classnames.txt").read_text()
+
+
+OUTCOMES = {
+    "mix-image-tars": mixed,
+    "scene-features": cached,
+    "posteriors": dumped,
+    "ocean-windows": emulated,
+    "clip-benchmark": converted,
+}
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda page: page.stem)
+def test_a_guide_leads_to_what_it_promises(reader, guide):
+    OUTCOMES[guide.stem](reader.follow(guide))
+
+
+def test_the_readme_shows_what_init_writes_and_trains_on_it(reader):
+    for split, each in (("train", 40), ("test", 2)):
+        write_classes(Path("data/pets", split), each=each)
+    reader.shardyard("init", "data/pets")
+    shown = blocks_of(PAGES[0], "yaml")[0].text
+    assert yaml.safe_load(Path("shardyard.yaml").read_text()) == yaml.safe_load(shown)
+    reader.shardyard("build")
+    names = reader.follow(PAGES[0]).names
+    assert names["images"].shape == (64, 3, 224, 224)
+    assert json.loads(json.dumps(names["state"])) == names["state"]

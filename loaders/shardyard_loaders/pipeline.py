@@ -50,7 +50,7 @@ class Reader:
         dataset = self.datasets[share.source]
         request = Request(share.indices, share.seeds, len(dataset), self.shuffled, self.skip)
         with at_hand(parcel):
-            batch = dataset.read(request, buffers)
+            batch = dataset._read(request, buffers)
         if share.empty:
             batch = {name: values[:0] for name, values in batch.items()}
         if name := self.names[share.source]:
@@ -77,7 +77,7 @@ class Pipeline:
             self._workers = Processes(reader, workers)
         elif workers:
             self._workers = Threads(reader, workers)
-            self._read_inline = {n for n, each in enumerate(reader.datasets) if each.transform}
+            self._read_inline = {n for n, each in enumerate(reader.datasets) if each._transform}
         if self._read_inline:
             warnings.warn(
                 "A transform draws from the global generators, which threads share with training, "
@@ -85,7 +85,7 @@ class Pipeline:
                 stacklevel=2,
             )
         self._ahead: ReadAhead | None = None
-        if any(each.remote for each in reader.datasets):
+        if any(each._remote for each in reader.datasets):
             self._ahead = ReadAhead(reader.datasets, apart=isinstance(self._workers, Processes))
         self._mover = Mover(device) if device else None
 

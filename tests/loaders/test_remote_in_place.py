@@ -113,7 +113,7 @@ def test_no_secret_is_shown_or_saved_and_a_new_signature_finds_the_index(tars, t
         dataset = Images(signed)
         state = Loader(dataset, 2).state_dict()
         assert state["sources"][0]["arguments"] == {"data": f"{url}/{{0..2}}.tar"}
-        shown = [repr(dataset), repr(dataset.origin(0)), json.dumps(state), repr(next_step(state))]
+        shown = [repr(dataset), repr(dataset._origin(0)), json.dumps(state), repr(next_step(state))]
         indexes = set((tmp_path / "cache/indexes").iterdir())
         Images(f"{signed}2")
         assert set((tmp_path / "cache/indexes").iterdir()) == indexes

@@ -279,3 +279,13 @@ def test_held_out_tars_never_pass_for_the_training_split(tmp_path):
     with pytest.raises(ShardyardError, match="no subfolder 'train'"):
         Images(tmp_path / "val", "train")
     assert all_keys(Images(tmp_path / "val", "val")) == ["d"]
+
+
+def test_a_tar_that_is_named_twice_is_refused(tmp_path):
+    with tarfile.open(tmp_path / "0.tar", "w") as tar:
+        tar.addfile(tarfile.TarInfo("a.txt"))
+    with pytest.raises(ShardyardError, match=r"0\.tar is named twice\."):
+        Samples([tmp_path, tmp_path / "0.tar"])
+    (tmp_path / "latest.tar").symlink_to("0.tar")
+    with pytest.raises(ShardyardError, match=r"latest\.tar is named twice, also as .*0\.tar"):
+        Samples(tmp_path)

@@ -73,7 +73,20 @@ def _open_in_place(data: Data, split: str | None) -> Storage[Any]:
         return ArrowInPlace(Path(places[0]), arguments)
     title = shown[0] + (f" and {len(places) - 1} more" if len(places) > 1 else "")
     paths = [path for place in places for path in _tars(place)]
+    _require_distinct(paths)
     return TarsInPlace(RemoteTars(paths) if any(remote) else LocalTars(paths), title, arguments)
+
+
+def _require_distinct(paths: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for path in paths:
+        if (target := path if is_url(path) else os.path.realpath(path)) in seen:
+            also = "" if seen[target] == path else f", also as {seen[target]}"
+            raise UsageError(
+                f"{without_secrets(path) if is_url(path) else path} is named twice{also}. Name it "
+                "once. To see some data more often, give it a weight in a Mix."
+            )
+        seen[target] = path
 
 
 def _split_of(given: str, split: str | None) -> str:

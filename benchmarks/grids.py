@@ -138,7 +138,7 @@ def main() -> None:
         ):
             opened = datasets[name]()
             loader = stack.enter_context(Loader(opened, 1, workers=1, backend=backend))
-            contenders[name if backend == opened.backend else f"{name}, {backend}"] = epoch_of(
+            contenders[name if backend == opened._backend else f"{name}, {backend}"] = epoch_of(
                 loader
             )
         contenders |= {"memory copy": memory_copy(), "xarray": plain_xarray(folder)}

@@ -26,7 +26,8 @@ CASES = {
     263: ((40, 196), 1024, 2, (6, 3)),
 }
 LOADERS: dict[str, dict[str, Any]] = {
-    "Posteriors": {"workers": 1},
+    "Posteriors": {},
+    "Posteriors, one thread": {"workers": 1},
     "Posteriors, workers=0": {"workers": 0},
     "Posteriors, processes": {"workers": 1, "backend": "processes"},
 }

@@ -63,7 +63,8 @@ class Loader:
         drop_last: Whether to leave out a last, short global batch. It defaults to `shuffle`.
         steps_per_epoch: Cuts an endless stream of full batches into epochs of this length.
         rank: With `world_size`. They default to the process group's, else to torchrun's.
-        workers: 0 reads in the caller's thread. It defaults to this rank's share of the CPUs.
+        workers: 0 reads in the caller's thread. It defaults to this rank's share of the CPUs, or
+            to 0 for tiny batches of local data.
         backend: It defaults to the one that suits the dataset.
         device: Where batches are delivered. They are copied there ahead of their use.
         on_error: "skip" replaces an undecodable sample with another, and counts it in `stats`.
@@ -99,15 +100,17 @@ class Loader:
         check_choice("on_error", on_error, "raise", "skip")
         if steps_per_epoch is not None:
             steps_per_epoch = whole_number("steps_per_epoch", steps_per_epoch, least=1)
-        sources = dataset.datasets if isinstance(dataset, Mix) else {"": dataset}
-        weights = dataset.weights if isinstance(dataset, Mix) else None
+        sources = dataset._datasets if isinstance(dataset, Mix) else {"": dataset}
+        weights = dataset._weights if isinstance(dataset, Mix) else None
         self.dataset = dataset
         self.batch_size = whole_number("batch_size", batch_size, least=1)
-        self.workers = (
-            default_workers() if workers is None else whole_number("workers", workers, least=0)
-        )
-        self.backend: Backend = backend or _best_backend(sources)
+        self._backend: Backend = backend or _best_backend(sources)
         self._device = parse_device(device)
+        if workers is None:
+            # Only workers keep a batch ready to be copied to a device ahead of its use.
+            inline = not (backend or self._device) and _best_inline(sources, self.batch_size)
+            workers = 0 if inline else default_workers()
+        self._workers = whole_number("workers", workers, least=0)
         self._given_ranks = (rank, world_size)
         self._reader = Reader(
             tuple(sources), tuple(sources.values()), bool(shuffle), skip=on_error == "skip"
@@ -237,7 +240,7 @@ class Loader:
 
     def _start_deliveries(self) -> Generator[Delivery, None, None]:
         if self._pipeline is None or self._pipeline.owner != os.getpid():
-            self._pipeline = Pipeline(self._reader, self.backend, self.workers, self._device)
+            self._pipeline = Pipeline(self._reader, self._backend, self._workers, self._device)
         plan = Plan(self._schedule, self._progress.place, *self._ranks)
         self._deliveries = self._pipeline.run(plan)
         return self._deliveries
@@ -277,6 +280,10 @@ class _Pass(Iterator[Batch]):
         return batch
 
 
+def _best_inline(sources: Mapping[str, Dataset], batch_size: int) -> bool:
+    return all(not each._remote and each._is_tiny(batch_size) for each in sources.values())
+
+
 def _best_backend(sources: Mapping[str, Dataset]) -> Backend:
-    wanted = any(each.backend == "processes" or each.transform for each in sources.values())
+    wanted = any(each._backend == "processes" or each._transform for each in sources.values())
     return "processes" if wanted and can_have_processes() else "threads"

@@ -19,7 +19,7 @@ class Mix:
     def __init__(self, sources: Mapping[str, Dataset | tuple[Dataset, float]]) -> None:
         if not isinstance(sources, Mapping) or not sources:
             raise UsageError("Mix needs at least one source, as in Mix({'name': (dataset, 1.0)}).")
-        self.datasets: dict[str, Dataset] = {}
+        self._datasets: dict[str, Dataset] = {}
         weights = {}
         for name, source in sources.items():
             if not isinstance(name, str) or not name:
@@ -32,16 +32,16 @@ class Mix:
                     f"The source '{name}' is a {type(dataset).__name__}. Give a Shardyard "
                     "dataset, such as Images, or a pair of one and its weight."
                 )
-            self.datasets[name] = dataset
+            self._datasets[name] = dataset
         if weights and (unweighted := [name for name in sources if name not in weights]):
             raise UsageError(
                 f"The source '{unweighted[0]}' has no weight. Give one to every source, or to none."
             )
-        self.weights: dict[str, float] | None = weights or None
+        self._weights: dict[str, float] | None = weights or None
 
     def __repr__(self) -> str:
-        weights = self.weights
-        sources = {n: (each, weights[n]) if weights else each for n, each in self.datasets.items()}
+        datasets, weights = self._datasets, self._weights
+        sources = {n: (each, weights[n]) if weights else each for n, each in datasets.items()}
         return f"Mix({sources})"
 
 

@@ -49,8 +49,8 @@ class SavedState(Frozen):
                 weight=schedule.weights[number] if schedule.weights else None,
                 start=place.starts[number],
                 position=place.positions[number],
-                kind=dataset.identity.kind,
-                arguments=dataset.identity.arguments,
+                kind=dataset._identity.kind,
+                arguments=dataset._identity.arguments,
             )
             for number, dataset in enumerate(datasets)
         ]
@@ -181,7 +181,7 @@ def check_same_data(saved: SavedSource, dataset: Dataset) -> None:
         )
     # A release's version covers all its splits. Data in place may have moved, split and all.
     same_split = not str(data).endswith(f"@{saved.version}") or (
-        arguments.get("split") == dataset.identity.arguments.get("split")
+        arguments.get("split") == dataset._identity.arguments.get("split")
     )
     if saved.samples != len(dataset) or not same_split:
         options = ", ".join(f"{name}={v!r}" for name, v in arguments.items() if name != "data")

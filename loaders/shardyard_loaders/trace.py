@@ -44,7 +44,7 @@ def next_step(state: Mapping[str, Any], store: Location | None = None) -> NextSt
         raise UsageError(f"The loader state is damaged: {error}.") from error
     check_same_data(source, dataset)
     indices, _ = schedule.stream(step.source).at(step.position, np.arange(step.samples))
-    samples = [dataset.origin(index) for index in indices.tolist()]
+    samples = [dataset._origin(index) for index in indices.tolist()]
     return NextStep(
         place.epoch, place.step, source.name or None, repr(dataset), dataset.version, samples
     )

@@ -140,6 +140,6 @@ def test_keys_that_we_write_read_back_whatever_dots_their_files_have(project):
     project.write_catalog(web={"recipe": "images", "source": "data"})
     project.build()
     released = opened(project)
-    assert sorted(released.origin(n).source for n in range(3)) == sorted(names)
+    assert sorted(released._origin(n).source for n in range(3)) == sorted(names)
     in_place = Images(project.shard_files("web"))
     assert [item["key"] for item in in_place] == [item["key"] for item in released]

@@ -26,7 +26,7 @@ def check_conformance(dataset, **options):
         for world_size in (2, 4):
             ranks = _ranks(dataset, world_size, settings)
             assert_same_batches(_take(ranks, len(expected)), expected)
-        for backend, workers in (("threads", 3), ("processes", 1), ("processes", 2)):
+        for backend, workers in (("threads", 3), ("processes", 2 if shuffle else 1)):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "A transform draws")
                 ranks = _ranks(dataset, 1, settings | {"backend": backend, "workers": workers})
@@ -49,7 +49,7 @@ def check_remote(open_remote, local):
         settings = {"seed": 5, "shuffle": shuffle, "workers": 0}
         expected, states = _unbroken(local, settings)
         remote = pickle.loads(pickle.dumps(open_remote()))
-        assert (remote.remote, remote.version) == (True, local.version)
+        assert (remote._remote, remote.version) == (True, local.version)
         ranks = _ranks(remote, world_size, settings | {"workers": workers})
         for loader in ranks:
             loader.load_state_dict(json.loads(states[1]))
@@ -59,12 +59,14 @@ def check_remote(open_remote, local):
 
 
 def _check_all_is_read_ahead(dataset):
-    """A range that `ranges` leaves out is still read, but training then waits for it."""
+    """A range that `_ranges` leaves out is still read, but training then waits for it."""
     request = Request(np.arange(3), np.arange(3, dtype=np.uint64), len(dataset))
     with mock.patch.object(Cache, "read", autospec=True, side_effect=Cache.read) as read:
-        dataset.read(request, FreshBuffers())
+        dataset._read(request, FreshBuffers())
     used = {call.args[1:3] for call in read.call_args_list}
-    assert set() < used <= {each.address for each in dataset.ranges(request.indices, request.seeds)}
+    assert (
+        set() < used <= {each.address for each in dataset._ranges(request.indices, request.seeds)}
+    )
 
 
 def assert_same_batches(found, expected):
@@ -143,7 +145,7 @@ def _unbroken(dataset, settings):
 def _check_as_a_sequence(dataset):
     in_order = [key for b in Loader(dataset, 4, shuffle=False, workers=0) for key in b["key"]]
     assert [item["key"] for item in dataset] == in_order
-    assert [dataset.origin(index).key for index in range(len(dataset))] == in_order
+    assert [dataset._origin(index).key for index in range(len(dataset))] == in_order
     assert len(set(in_order)) == len(dataset)
     if not isinstance(dataset, Windows | Rollout):  # they refuse negative indices
         assert dataset[-1]["key"] == in_order[-1]

@@ -173,7 +173,7 @@ def test_dataset(name, made):
 @pytest.mark.parametrize("name", REMOTE)
 def test_remote_dataset(name, made, tmp_path, bucket, monkeypatch):
     dataset, folder = made(name)
-    (kind, arguments), options = dataset.identity, REMOTE[name]
+    (kind, arguments), options = dataset._identity, REMOTE[name]
     [store] = [path.parent for path in folder.rglob("datasets")] or [folder]
     local = KINDS[kind](**arguments | options, store=store)
     place = {"store" if "release" in name else "data": bucket.upload(store)}
@@ -208,8 +208,8 @@ def test_substitutes(tmp_path):
 
 
 class Careless(Images):
-    def read(self, request, buffers):
-        return super().read(request, buffers) | {"row": torch.arange(len(request))}
+    def _read(self, request, buffers):
+        return super()._read(request, buffers) | {"row": torch.arange(len(request))}
 
 
 def test_the_check_fails_a_dataset_whose_rows_depend_on_their_batch(tars):

@@ -200,7 +200,7 @@ def test_a_slurm_job_without_ranks_is_warned(images, monkeypatch):
 def test_workers_default_to_the_ranks_share_of_cpus(images, monkeypatch, cpus, local, workers):
     monkeypatch.setattr(ranks, "available_cpus", lambda: cpus)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local))
-    assert Loader(images, 2).workers == workers
+    assert Loader(images, 2)._workers == workers
 
 
 @pytest.mark.parametrize(

@@ -124,3 +124,13 @@ def test_a_ref_unless_a_folder_has_its_name(project, monkeypatch):
     assert Dataset("latents").file_paths[:3] == ["0.pt", "1.pt", "10.pt"]
     write_dump(project.root / "latents", 2)
     assert len(Dataset("latents")) == 2
+
+
+@pytest.mark.parametrize("limit", [None, 4, 6])
+def test_file_paths_follow_the_samples_across_shards(project, monkeypatch, limit):
+    monkeypatch.setattr("shardyard_loaders.datasets.posteriors_storage._PACKED_TOGETHER", 4)
+    monkeypatch.setenv("SHARDYARD_STORE", str(project.store))
+    names = sorted(f"{key}.pt" for key in write_dump(project.data))[:limit]
+    set_dump(project, params={"max_count": 4, "logvar_range": [-30, 30]}).build()
+    assert Dataset("latents", limit).file_paths == names
+    assert Dataset(project.data, limit).file_paths == [str(project.data / name) for name in names]

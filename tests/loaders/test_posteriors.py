@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -182,3 +183,23 @@ def test_wrong_places(project):
     write_dump(project.root / "dump", 1)
     with pytest.raises(UsageError, match="no subfolder 'val'"):
         Posteriors(project.root / "dump", "val")
+
+
+def test_only_tiny_local_batches_are_read_without_workers_by_default(project, opened):
+    write_dump(project.data)
+    save_sample(project.data / "1.pt", steps=15_000)  # which makes 66 kB a sample on average
+    dataset = opened()
+
+    def threads_started(batch_size, **options):
+        before = set(threading.enumerate())
+        with Loader(dataset, batch_size, steps_per_epoch=1, **options) as loader:
+            next(iter(loader))
+            return sum("worker" in each.name for each in set(threading.enumerate()) - before)
+
+    assert threads_started(4) == 0
+    assert threads_started(4, workers=3) == 3
+    assert threads_started(11) > 0
+    assert threads_started(4, backend="threads") > 0
+    assert threads_started(4, device="meta") > 0
+    dataset._remote = True
+    assert Loader(dataset, 4)._workers > 0

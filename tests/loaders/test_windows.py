@@ -140,6 +140,22 @@ def test_both_orders_of_normalising_and_masking(source, first, fill):
         windows.denormalize(windows[5]["boundary"])
 
 
+def test_denormalize_guesses_no_kind_where_the_shape_fits_two(built):
+    data = built.data / "ocean.zarr"
+    rollout = Rollout(data, prognostic=["zos", "thetao_0"], boundary=["hfds"], hist=1)
+    item = rollout[0]
+    # Two times of one forcing channel look like one time of the state.
+    for values in (item["boundary"], item["label"][:2], item["boundary"].repeat(3, 1, 1)):
+        with refused("may be a label or a boundary tensor"):
+            rollout.denormalize(values)
+    np.testing.assert_allclose(rollout.denormalize(item["label"])[0], OCEAN.zos[2], atol=1e-5)
+    forcing = rollout.denormalize(item["boundary"], "boundary")
+    np.testing.assert_allclose(forcing, OCEAN.hfds[:2], atol=1e-5)
+    windows = Windows(data, **CHANNELS, labels="ocean", store=built.store)
+    with refused("may be a label or a prognostic tensor"):
+        windows.denormalize(windows[0]["prognostic"])
+
+
 def test_each_distinct_time_is_read_once(built, monkeypatch):
     windows, reads = Windows(built.data / "ocean.zarr", **CHANNELS), Counter()
     read = ZarrVariable.read

@@ -48,6 +48,7 @@ class PreprocessedPosteriorDataset(Posteriors):
         if "length" not in self._records.fields:
             raise UsageError(f"{posterior_dir} holds image latents. Read it with Posteriors.")
         self.posterior_dir = posterior_dir
+        self.resample = self._resample
         self.mean = mean
         self.std = std
         self.total_samples = len(self)
@@ -55,9 +56,9 @@ class PreprocessedPosteriorDataset(Posteriors):
     @cached_property
     def file_paths(self) -> list[str]:
         """Each sample's file. For a release, that is relative to the source it was built from."""
-        return [self.origin(index).source for index in range(len(self))]
+        return self._records.sources(len(self))
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         rows = self._rows(request)
         tokens = chosen([row.get("tokens") for row in rows], request)
         return self._read_rows(rows, request, buffers) | {"tokens": list(map(json.loads, tokens))}

@@ -60,17 +60,17 @@ class InferenceDataset(torch.utils.data.Dataset[Example]):
         masked_fill_value: float,
         long_rollout: bool,
     ) -> None:
-        self.rollout = Rollout(
+        self._rollout = Rollout(
             _opening(src, prognostic_var_names, boundary_var_names),
             hist=hist,
             normalize_before_mask=normalize_before_mask,
             masked_fill_value=masked_fill_value,
         )
-        self.hist = hist
-        self.ctx = self.rollout.context
+        self._hist = hist
+        self.ctx = self._rollout.context
 
     def __len__(self) -> int:
-        return len(self.rollout)
+        return len(self._rollout)
 
     def __getitem__(self, index: int | slice) -> Example:
         windows: Sequence[Any] = [index]
@@ -79,7 +79,7 @@ class InferenceDataset(torch.utils.data.Dataset[Example]):
                 raise IndexError(f"{index} is negative. Windows are counted from the start.")
             if not (windows := range(len(self))[index]):
                 raise IndexError(f"{index} holds none of the {len(self)} windows.")
-        items = [self.rollout[window] for window in windows]
+        items = [self._rollout[window] for window in windows]
         state, boundary, label = (torch.stack([each[k] for each in items]) for k in _TENSORS)
         return state, boundary, label
 
@@ -100,15 +100,15 @@ class InferenceDataset(torch.utils.data.Dataset[Example]):
         """The times of the labels of `num_steps` windows, as an xarray array."""
         if not 0 <= start_step < len(self):
             raise IndexError(f"Window {start_step} is outside a dataset of {len(self)}.")
-        first = (start_step + 1) * (self.hist + 1)
-        return self.get_coords_dict()["time"][first : first + num_steps * (self.hist + 1)]
+        first = (start_step + 1) * (self._hist + 1)
+        return self.get_coords_dict()["time"][first : first + num_steps * (self._hist + 1)]
 
     def get_coords_dict(self) -> dict[str, Any]:
         with needs_extra("grids", "Returning coordinates as xarray arrays"):
             import xarray as xr
 
         lat, lon = (each.numpy() for each in self.ctx.output_resolution_cpu)
-        coordinates = xr.Dataset(coords={"time": self.rollout.times, "lat": lat, "lon": lon})
+        coordinates = xr.Dataset(coords={"time": self._rollout.times, "lat": lat, "lon": lon})
         return {str(name): coordinates[name] for name in coordinates.coords}
 
     def to(self, device: Device) -> Self:
@@ -177,14 +177,14 @@ class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
             masked_fill_value=masked_fill_value,
         )
         self.id = f"TorchTrainDataset_{uuid.uuid4().hex}"
-        self.hist, self.steps, self.stride = hist, steps, stride
+        self._hist = hist
         self.ctx = self.windows.context
         grids = [self.ctx.input_resolution_cpu, self.ctx.output_resolution_cpu]
         self.prognostic_srcs = [
             _Source((len(lat), len(lon))) for lat, lon in grids[: 1 if dst is None else 2]
         ]
-        self.num_prognostic_channels = (hist + 1) * len(self.windows.prognostic)
-        self.num_boundary_channels = (hist + 1) * len(self.windows.boundary)
+        self._num_prognostic_channels = (hist + 1) * len(self.windows.prognostic)
+        self._num_boundary_channels = (hist + 1) * len(self.windows.boundary)
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -193,21 +193,21 @@ class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
         start = time.perf_counter()
         item, raw = self.windows[index], RawTrainData(self.id)
         for step in zip(*(item[name] for name in _TENSORS), strict=True):
-            width = self.hist + 1
+            width = self._hist + 1
             raw.insert(*(each.unflatten(0, (width, len(each) // width)) for each in step))
         raw.load_stats = LoadStats(time.perf_counter() - start)
         return raw
 
     def to_train_data(self, raw_train_data: RawTrainData, device: Device) -> TrainData:
         """From a stack of items to a batch, with the times folded into the channels."""
-        batch = self.empty_batch()
+        batch = self._empty_batch()
         for step in raw_train_data.raw_data:
             batch.append(*(each.flatten(-4, -3) for each in step))
         batch.load_stats = raw_train_data.load_stats
         return batch.to(device)
 
-    def empty_batch(self) -> TrainData:
-        return TrainData(self.num_prognostic_channels, self.num_boundary_channels, self.ctx)
+    def _empty_batch(self) -> TrainData:
+        return TrainData(self._num_prognostic_channels, self._num_boundary_channels, self.ctx)
 
 
 class TrainDataLoader:
@@ -258,8 +258,8 @@ class TrainDataLoader:
 
     def _from_tensors(self, tensors: dict[str, Any], seconds: float) -> TrainData:
         read = self._loader.dataset
-        windows = read.datasets[tensors["source"]] if isinstance(read, Mix) else read
-        batch = self._only([d for d in self.datasets if d.windows is windows]).empty_batch()
+        windows = read._datasets[tensors["source"]] if isinstance(read, Mix) else read
+        batch = self._only([d for d in self.datasets if d.windows is windows])._empty_batch()
         for step in zip(*(tensors[name].unbind(1) for name in _TENSORS), strict=True):
             batch.append(*step)
         batch.load_stats = LoadStats(seconds)
@@ -274,7 +274,7 @@ class TrainDataLoader:
 
 def _opening(source: Any, prognostic: Names, boundary: Names) -> Opening:
     if isinstance(source, GridDataset):
-        return replace(source.opening, prognostic=prognostic, boundary=boundary)
+        return replace(source._opening, prognostic=prognostic, boundary=boundary)
     if not hasattr(source, "masks"):
         exists = isinstance(source, str) and (is_zarr(Path(source)) or is_netcdf(Path(source)))
         return Opening(Path(source) if exists else source, None, None, prognostic, boundary)

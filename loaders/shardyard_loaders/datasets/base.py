@@ -99,14 +99,14 @@ class Request:
 class Dataset(torch.utils.data.Dataset[Batch], ABC):
     """A fixed sequence of samples, read a batch at a time.
 
-    `read` may run in several threads at once, and in processes that got the dataset by a fork or
+    `_read` may run in several threads at once, and in processes that got the dataset by a fork or
     by pickle. So open files lazily, and leave them out of the pickle.
+
+    The members with an underscore are for this package's loader, and may change.
     """
 
-    backend: Backend = "processes"
+    _backend: Backend = "processes"
     """The kind of workers that measures best."""
-    remote = False
-    """Whether any of its bytes lie behind a URL."""
 
     def __init__(
         self,
@@ -116,51 +116,58 @@ class Dataset(torch.utils.data.Dataset[Batch], ABC):
         *,
         limit: int | None,
         transform: Callable[[Any], Any] | None = None,
+        remote: bool = False,
     ) -> None:
         check_callable("transform", transform)
         if limit is not None:
             limit = whole_number("limit", limit, least=1)
             identity = Identity(identity.kind, identity.arguments | {"limit": limit})
-        self.identity = identity
+        self._identity = identity
         self.version = version
-        self.transform = transform
+        self._transform = transform
+        self._remote = remote
+        """Whether any of its bytes lie behind a URL."""
         self._length = min(length, limit or length)
 
     @abstractmethod
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         """The batch for a request of at least one sample, its large tensors from `buffers`.
 
         Each row must depend on its own index and seed alone. Raise SampleError for a sample that
         was read but cannot be decoded, and any other error where bytes cannot be read.
         """
 
-    def ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
-        """The remote bytes that `read` will ask for. It may wait for indexes, as `read` may."""
+    def _ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
+        """The remote bytes that `_read` will ask for. It may wait for indexes, as that may."""
         return ()
 
     @abstractmethod
-    def origin(self, index: int) -> Origin: ...
+    def _origin(self, index: int) -> Origin: ...
+
+    def _is_tiny(self, batch_size: int) -> bool:
+        """Whether such a batch costs less to read than to take over from a worker."""
+        return False
 
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, index: SupportsIndex) -> Batch:
         request = Request(np.array([self._number(index)]), _draw_seed(), self._length)
-        if self.remote and not has_parcel():
-            with at_hand(fetch_now(self.ranges(request.indices, request.seeds))):
-                batch = self.read(request, FreshBuffers())
+        if self._remote and not has_parcel():
+            with at_hand(fetch_now(self._ranges(request.indices, request.seeds))):
+                batch = self._read(request, FreshBuffers())
         else:
-            batch = self.read(request, FreshBuffers())
+            batch = self._read(request, FreshBuffers())
         return {name: values[0] for name, values in batch.items()}
 
     def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[Batch]:
         """torch's DataLoader asks for a batch's items together, so they can be fetched at once."""
-        if not self.remote or not len(indices):
+        if not self._remote or not len(indices):
             return [self[index] for index in indices]
         with torch.random.fork_rng(devices=[]):  # each item will draw the same seed again
             seeds = np.concatenate([_draw_seed() for _ in indices])
         numbers = np.array([operator.index(index) for index in indices]) % self._length
-        with at_hand(fetch_now(self.ranges(numbers, seeds))):
+        with at_hand(fetch_now(self._ranges(numbers, seeds))):
             return [self[index] for index in indices]
 
     def _number(self, index: SupportsIndex) -> int:
@@ -170,7 +177,7 @@ class Dataset(torch.utils.data.Dataset[Batch], ABC):
         return number % self._length
 
     def __repr__(self) -> str:
-        kind, arguments = self.identity
+        kind, arguments = self._identity
         shown = (repr(v) if name == "data" else f"{name}={v!r}" for name, v in arguments.items())
         return f"{kind}({', '.join(shown)})"
 

@@ -70,7 +70,7 @@ class Framing:
     def pixels(self, picture: Picture, seed: int, into: Pixels | None) -> Pixels:
         """The framed image. It is `into` itself wherever that saves a copy."""
         pixels = picture.decode(into, self.size if self.draft else None)
-        if self.size and pixels.shape[:2] != self.size:
+        if pixels is not into and self.size and pixels.shape[:2] != self.size:
             pixels = cover(pixels, *self.size, seed if self.crop == "random" else None)
         if self.flip and draw(seed, _FLIP) & 1:
             # Ten times as fast as copying NumPy's reversed view.

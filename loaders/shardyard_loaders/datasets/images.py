@@ -71,15 +71,19 @@ class Images(Dataset):
         if self._image not in (None, "image"):  # without it, the data might not open again
             identity = Identity("Images", about.arguments | {"columns": {"image": self._image}})
         super().__init__(
-            identity, about.version, len(self._storage), limit=limit, transform=transform
+            identity,
+            about.version,
+            len(self._storage),
+            limit=limit,
+            transform=transform,
+            remote=self._storage.remote,
         )
-        self.remote = self._storage.remote
 
-    def ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
+    def _ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
         names = {self._image, *(column.stored for column in self._columns)}
         return self._storage.ranges(indices.tolist(), names)
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         self._storage.open_all(request.indices)
         canvas = Canvas(self._framing, len(request), buffers)
 
@@ -91,7 +95,7 @@ class Images(Dataset):
                 raise located(error, sample) from error
             return values
 
-        with borrowed_generators(self.transform):
+        with borrowed_generators(self._transform):
             keys, *others = zip(*request.each(self._fetch, build), strict=True)
         batch = {"key": list(keys), "image": canvas.images}
         names = (name for column in self._columns for name in column.names)
@@ -99,9 +103,8 @@ class Images(Dataset):
             batch[name] = collate(name, values, keys, buffers)
         return batch
 
-    def origin(self, index: int) -> Origin:
-        sample = self._storage.sample(index)
-        return Origin(sample.key, sample.shard, self._storage.source(index))
+    def _origin(self, index: int) -> Origin:
+        return Origin(*self._storage.origin(index))
 
     def _fetch(self, index: int) -> _Fetched:
         sample = self._storage.sample(index)

@@ -21,6 +21,8 @@ from shardyard_store.formats.posteriors import Floats
 
 _CAPTION, _NOISE = range(2)
 _CLEARED_WHOLE = 1 << 18
+# As stored, with the moments. Below this, handing a batch between threads is much of its cost.
+_TINY_BATCH_BYTES = 1 << 19
 
 
 class Posteriors(Dataset):
@@ -36,7 +38,7 @@ class Posteriors(Dataset):
         resample: Draw mean + exp(logvar / 2) * noise at every read, in place of the stored draw.
     """
 
-    backend = "threads"
+    _backend = "threads"
     _annotations: tuple[str, ...] = ("captions", "label")
 
     def __init__(
@@ -61,7 +63,7 @@ class Posteriors(Dataset):
         self._records = records
         self._in_place = storage.in_place
         self._channels: int = latents["channels"]
-        self.resample = bool(resample)
+        self._resample = bool(resample)
         self.config = storage.tables.get("config", {})
         """What a dump's `meta_info.pt` has under that name."""
         self.classes: list[str] = storage.tables.get("classes", [])
@@ -69,18 +71,22 @@ class Posteriors(Dataset):
         """Of each channel, over the training split's stored draws. None for a dump in place."""
         self.latent_std = _per_channel(latents.get("std"))
         identity = Identity("Posteriors", records.arguments)
-        super().__init__(identity, records.version, len(records), limit=limit)
-        self.remote = records.remote
+        super().__init__(
+            identity, records.version, len(records), limit=limit, remote=records.remote
+        )
 
-    def ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
-        values = ("mean", "logvar") if self.resample else ("latent",)
+    def _ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
+        values = ("mean", "logvar") if self._resample else ("latent",)
         return self._records.ranges(indices, (*values, *self._annotations))
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         return self._read_rows(self._rows(request), request, buffers)
 
-    def origin(self, index: int) -> Origin:
+    def _origin(self, index: int) -> Origin:
         return self._records.origin(index)
+
+    def _is_tiny(self, batch_size: int) -> bool:
+        return batch_size * self._records.size <= _TINY_BATCH_BYTES * len(self._records)
 
     def _rows(self, request: Request) -> list[Row]:
         if self._in_place:
@@ -91,7 +97,7 @@ class Posteriors(Dataset):
         row = self._records.row(index)
         if (channels := row.get("latent").shape[1]) != self._channels:
             problem = row.get("problem") or other_channels(channels, self._channels)
-            raise SampleError(f"{self.origin(index).source}: {problem}")
+            raise SampleError(f"{self._origin(index).source}: {problem}")
         return row
 
     def _read_rows(self, rows: Sequence[Row], request: Request, buffers: Buffers) -> Batch:
@@ -104,10 +110,10 @@ class Posteriors(Dataset):
                 return [row.get(name) for row in rows]  # this names the damaged file
 
         fields = self._records.fields
-        values = column("mean" if self.resample else "latent")
+        values = column("mean" if self._resample else "latent")
         steps = max(map(len, values))
         latent = buffers.empty((len(rows), steps, *values[0].shape[1:]), torch.float32)
-        if self.resample:
+        if self._resample:
             draws = resampled(values, column("logvar"), draw_many(request.seeds, _NOISE))
             _pad_into(latent.numpy().reshape(len(rows), -1), draws)
         else:

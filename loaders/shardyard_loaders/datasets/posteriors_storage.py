@@ -94,7 +94,10 @@ def _in_place(folder: Path, limit: int | None) -> PosteriorStorage:
     shards = [run for run, _ in runs.values()]
     fields = fields_from_json(merged["fields"])
     arguments, counts = {"data": str(folder)}, [run.files for run in shards]
-    records = RecordStorage(str(folder), merged["version"], arguments, fields, shards, counts)
+    size = sum(stamp.size for stamp in runs)
+    records = RecordStorage(
+        str(folder), merged["version"], arguments, fields, shards, counts, size=size
+    )
     latents = {name: merged[name] for name in ("channels", "without_moments")}
     return PosteriorStorage(records, {"config": config, "latents": latents}, True)
 
@@ -123,8 +126,9 @@ class _Run(NamedTuple):
     def check(self) -> None:
         """The cache replaces its files, and never shortens one."""
 
-    def source(self, row: int) -> str:
-        return os.path.join(self.folder, os.fsdecode(self.open().get("file", row)))
+    def sources(self, rows: range) -> list[str]:
+        file = self.open()
+        return [os.path.join(self.folder, os.fsdecode(file.get("file", row))) for row in rows]
 
 
 def _stamps(folder: Path, names: Sequence[str]) -> list[Stamp]:

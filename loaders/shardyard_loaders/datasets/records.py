@@ -9,18 +9,13 @@ import torch
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
 from shardyard_loaders.datasets.collate import collate
-from shardyard_loaders.datasets.records_storage import (
-    Row,
-    is_ref,
-    records_in_place,
-    released_records,
-)
-from shardyard_loaders.datasets.transforms import borrowed_generators, call_seeded
+from shardyard_loaders.datasets.records_in_place import records_in_place
+from shardyard_loaders.datasets.records_storage import Row, is_ref, released_records
+from shardyard_loaders.datasets.transforms import borrowed_generators, transformed_item
 from shardyard_loaders.order import Indices, Seeds
 from shardyard_loaders.remote import Range
-from shardyard_loaders.storage.base import located
 from shardyard_loaders.storage.opening import Location
-from shardyard_store.errors import SampleError, UsageError, nearest_hint
+from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.formats.record_fields import Field
 from shardyard_store.release import open_release
 
@@ -63,14 +58,20 @@ class Records(Dataset):
                 hint = nearest_hint(str(name), storage.fields)
                 raise UsageError(f"{storage.title} has no field '{name}'. {hint}")
         identity = Identity("Records", storage.arguments)
-        super().__init__(identity, storage.version, len(storage), limit=limit, transform=transform)
-        self.remote = storage.remote
+        super().__init__(
+            identity,
+            storage.version,
+            len(storage),
+            limit=limit,
+            transform=transform,
+            remote=storage.remote,
+        )
 
-    def ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
+    def _ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
         return self._storage.ranges(indices, self._fields)
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
-        if self.transform:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
+        if self._transform:
             return self._read_transformed(request, buffers)
         rows = self._storage.rows(request.indices)
         batch: Batch = {"key": [row.key for row in rows]}
@@ -79,11 +80,11 @@ class Records(Dataset):
             batch[name] = stack(values, field, buffers) if field.stacks else [*map(_own, values)]
         return batch
 
-    def origin(self, index: int) -> Origin:
+    def _origin(self, index: int) -> Origin:
         return self._storage.origin(index)
 
     def _read_transformed(self, request: Request, buffers: Buffers) -> Batch:
-        with borrowed_generators(self.transform):
+        with borrowed_generators(self._transform):
             items, untouched = zip(*request.each(self._storage.row, self._transformed), strict=True)
         keys = [item["key"] for item in items]
         batch = {}
@@ -96,18 +97,11 @@ class Records(Dataset):
 
     def _transformed(self, _: int, row: Row, seed: int) -> tuple[dict[str, Any], set[str]]:
         """The item, and the names of the ragged fields that came back as they went in."""
-        assert self.transform is not None
+        assert self._transform is not None
         fields = {name: _own(row.get(name)) for name in self._fields}
-        try:
-            result = call_seeded(self.transform, {"key": row.key, **fields}, seed, row)
-        except SampleError as error:
-            raise located(error, row) from error
-        if not isinstance(result, Mapping):
-            raise UsageError(
-                f"The transform gave a {type(result).__name__} for '{row.key}', not a dict."
-            )
+        result = transformed_item(self._transform, {"key": row.key, **fields}, seed, row)
         ragged = (name for name, field in self._fields.items() if not field.stacks)
-        return {**result, "key": row.key}, {n for n in ragged if result.get(n) is fields[n]}
+        return result, {n for n in ragged if result.get(n) is fields[n]}
 
 
 def stack(values: Sequence[Any], field: Field, buffers: Buffers) -> torch.Tensor:

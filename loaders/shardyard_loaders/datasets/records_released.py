@@ -45,8 +45,8 @@ class _Local(NamedTuple):
     def check(self) -> None:
         """A store replaces its files, and never shortens one."""
 
-    def source(self, row: int) -> str:
-        return str(map_table(self._path(SAMPLE_TABLE))["source"][row].as_py())
+    def sources(self, rows: range) -> list[str]:
+        return _sources(map_table(self._path(SAMPLE_TABLE)), rows)
 
     def _path(self, name: str) -> str:
         return f"{self.root}/{self.folder}/{name}"
@@ -69,9 +69,9 @@ class _Remote(NamedTuple):
     def check(self) -> None:
         """Each range is checked as it is read."""
 
-    def source(self, row: int) -> str:
+    def sources(self, rows: range) -> list[str]:
         table = self.files.table(self.store, f"{self.folder}/{SAMPLE_TABLE}", self.samples)
-        return str(table["source"][row].as_py())
+        return _sources(table, rows)
 
 
 def released_shards(release: Release, shards: Sequence[Shard]) -> Sequence[_Local | _Remote]:
@@ -92,6 +92,10 @@ def released_shards(release: Release, shards: Sequence[Shard]) -> Sequence[_Loca
         )
         for each in shards
     ]
+
+
+def _sources(samples: pa.Table, rows: range) -> list[str]:
+    return list(samples["source"].slice(rows.start, len(rows)).to_pylist())
 
 
 def _identity(shard: Shard) -> str:

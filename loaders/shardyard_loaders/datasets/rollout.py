@@ -8,8 +8,8 @@ from typing import Any
 from shardyard_loaders.arguments import whole_number
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Identity, Request
-from shardyard_loaders.datasets.windows_base import GridDataset, OpenStates, require_window_fits
-from shardyard_loaders.datasets.windows_storage import Opening, Statistics
+from shardyard_loaders.datasets.windows_base import GridDataset, require_window_fits
+from shardyard_loaders.datasets.windows_storage import Opening, OpenStates, Statistics
 from shardyard_store.grids.channels import Names
 from shardyard_store.grids.times import Date
 
@@ -55,7 +55,7 @@ class Rollout(GridDataset):
             limit=limit,
         )
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         batch = self._read_steps(request.indices, buffers)
         return {name: each if name == "key" else each[:, 0] for name, each in batch.items()}
 

@@ -6,13 +6,13 @@ from typing import Any
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
 from shardyard_loaders.datasets.collate import collate
-from shardyard_loaders.datasets.transforms import borrowed_generators, call_seeded
+from shardyard_loaders.datasets.transforms import borrowed_generators, transformed_item
 from shardyard_loaders.order import Indices, Seeds
 from shardyard_loaders.remote import Range
-from shardyard_loaders.storage.base import Sample, located
+from shardyard_loaders.storage.base import Sample
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.storage.tars import TarStorage
-from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.errors import UsageError
 
 
 class Samples(Dataset):
@@ -28,7 +28,7 @@ class Samples(Dataset):
             arrays and tensors are stacked. It may raise SampleError for `on_error` to handle.
     """
 
-    backend = "threads"  # reading releases the GIL, and bytes are costly to send between processes
+    _backend = "threads"  # reading releases the GIL, and bytes are costly to send between processes
 
     def __init__(
         self,
@@ -50,43 +50,40 @@ class Samples(Dataset):
         """The tar members that belong to no sample, such as folders and hidden files."""
         identity = Identity("Samples", about.arguments)
         super().__init__(
-            identity, about.version, len(self._storage), limit=limit, transform=transform
+            identity,
+            about.version,
+            len(self._storage),
+            limit=limit,
+            transform=transform,
+            remote=self._storage.remote,
         )
-        self.remote = self._storage.remote
 
-    def ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
+    def _ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
         return self._storage.ranges(indices.tolist(), None)
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         self._storage.open_all(request.indices)
-        with borrowed_generators(self.transform):
+        with borrowed_generators(self._transform):
             items = request.each(self._storage.sample, self._build)
         keys = [item["key"] for item in items]
-        names = dict.fromkeys(["key", *([] if self.transform else self._suffixes)])
+        names = dict.fromkeys(["key", *([] if self._transform else self._suffixes)])
         for item in items:
             names.update(item)
         return {
             name: collate(name, [item.get(name) for item in items], keys, buffers) for name in names
         }
 
-    def origin(self, index: int) -> Origin:
-        sample = self._storage.sample(index)
-        return Origin(sample.key, sample.shard, self._storage.source(index))
+    def _origin(self, index: int) -> Origin:
+        return Origin(*self._storage.origin(index))
 
     def _build(self, row: int, sample: Sample, seed: int) -> dict[str, Any]:
-        item = {_entry(name): sample.get(name) for name in sample.names()}
+        item = {name: sample.get(name) for name in sample.names()}
+        if "key" in item:
+            item[_entry("key")] = item["key"]
         item["key"] = sample.key
-        if self.transform is None:
+        if self._transform is None:
             return item
-        try:
-            result = call_seeded(self.transform, item, seed, sample)
-        except SampleError as error:
-            raise located(error, sample) from error
-        if not isinstance(result, Mapping):
-            raise UsageError(
-                f"The transform gave a {type(result).__name__} for '{sample.key}', not a dict."
-            )
-        return {**result, "key": sample.key}
+        return transformed_item(self._transform, item, seed, sample)
 
 
 def _entry(suffix: str) -> str:

@@ -64,28 +64,30 @@ class Scenes(Dataset):
             check_choice(name, value, True, False)
         if not (isinstance(jitter_sigma, int | float | np.number) and 0 <= jitter_sigma < math.inf):
             raise UsageError(f"jitter_sigma must be a number of at least 0, not {jitter_sigma!r}.")
-        self.augment, self.flip, self.yaw, self.jitter_sigma = augment, flip, yaw, jitter_sigma
+        self._augment, self._flip, self._yaw = augment, flip, yaw
+        self._jitter_sigma = jitter_sigma
         self._storage = storage = open_scenes(data, split, store, cache_version)
         stored = storage.fields["scene_xyz"].shape[0] or 0
-        self.n_pts = stored if n_pts is None else whole_number("n_pts", n_pts, least=1)
-        if self.n_pts > stored:
+        self._n_pts = stored if n_pts is None else whole_number("n_pts", n_pts, least=1)
+        if self._n_pts > stored:
             raise UsageError(
-                f"n_pts is {self.n_pts}, but {storage.title} stores {stored} points for each "
+                f"n_pts is {self._n_pts}, but {storage.title} stores {stored} points for each "
                 "scene. Ask for fewer, or build it with a larger n_pts."
             )
         identity = Identity("Scenes", storage.arguments)
-        super().__init__(identity, storage.version, len(storage), limit=limit)
-        self.remote = storage.remote
+        super().__init__(
+            identity, storage.version, len(storage), limit=limit, remote=storage.remote
+        )
 
-    def ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
+    def _ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
         return self._storage.ranges(indices, STORED_FIELDS)
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         rows = self._storage.rows(request.indices)
         batch: Batch = {"key": [row.key for row in rows]}
         for name, field in TENSOR_FIELDS.items():
             shape = rows[0].get(name).shape
-            shape = (self.n_pts, *shape[1:]) if name in POINT_FIELDS else shape
+            shape = (self._n_pts, *shape[1:]) if name in POINT_FIELDS else shape
             batch[name] = buffers.empty((len(rows), *shape), getattr(torch, field.given))
         arrays = {name: batch[name].numpy() for name in TENSOR_FIELDS}
         for number, (row, seed) in enumerate(zip(rows, request.seeds.tolist(), strict=True)):
@@ -100,27 +102,27 @@ class Scenes(Dataset):
             ]
         return batch
 
-    def origin(self, index: int) -> Origin:
+    def _origin(self, index: int) -> Origin:
         return self._storage.origin(index)
 
     def _fill(self, scene: Scene, row: Row, seed: int) -> None:
         for name in scene.keys() - POINT_FIELDS:
             scene[name][...] = row.get(name)
-        if not self.augment:
+        if not self._augment:
             for name in POINT_FIELDS:
-                scene[name][...] = row.get(name)[: self.n_pts]
+                scene[name][...] = row.get(name)[: self._n_pts]
             return
         rng = np.random.default_rng(seed)
-        chosen = _subsample(row.get("scene_type_ids"), self.n_pts, rng)
+        chosen = _subsample(row.get("scene_type_ids"), self._n_pts, rng)
         for name in POINT_FIELDS:
             scene[name][...] = row.get(name).take(chosen, axis=0)
         # Both are always drawn, so that switching one off leaves the other as it was.
         mirror, angle = rng.random() < 0.5, rng.uniform(0, math.tau)
         for points in (scene["scene_xyz"], scene["verts_gt"], scene["bbox_R"].T):
-            _move(points, self.flip and mirror, angle if self.yaw else 0)
-        if self.jitter_sigma:
-            noise = rng.standard_normal((self.n_pts, 3), np.float32)
-            scene["scene_xyz"] += noise * np.float32(self.jitter_sigma)
+            _move(points, self._flip and mirror, angle if self._yaw else 0)
+        if self._jitter_sigma:
+            noise = rng.standard_normal((self._n_pts, 3), np.float32)
+            scene["scene_xyz"] += noise * np.float32(self._jitter_sigma)
 
 
 def _subsample(kinds: npt.NDArray[Any], count: int, rng: np.random.Generator) -> npt.NDArray[Any]:

@@ -7,16 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from shardyard_loaders.datasets.records_storage import (
-    RecordStorage,
-    is_ref,
+from shardyard_loaders.datasets.records_in_place import (
     merge_summaries,
     paths_at,
     records_in_place,
-    released_records,
     storage_from,
     summarise_file,
 )
+from shardyard_loaders.datasets.records_storage import RecordStorage, is_ref, released_records
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_loaders.storage.opening import Location
 from shardyard_store.errors import SourceError, StoreError, UsageError
@@ -99,8 +97,8 @@ class _Legacy(NamedTuple):
     def check(self) -> None:
         """The cache replaces its files, and never shortens one."""
 
-    def source(self, row: int) -> str:
-        return self.stamp.path
+    def sources(self, rows: range) -> list[str]:
+        return [self.stamp.path] * len(rows)
 
 
 def _summarise(stamp: Stamp) -> Summary:

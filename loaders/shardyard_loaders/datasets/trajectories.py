@@ -60,33 +60,39 @@ class Trajectories(Dataset):
         action_stats: Location | Mapping[str, Any] | None = None,
         metric_waypoint_spacing: float | None = None,
     ) -> None:
-        self.context_size = whole_number("context_size", context_size, least=1)
-        self.len_traj_pred = whole_number("len_traj_pred", len_traj_pred, least=1)
+        self._context_size = whole_number("context_size", context_size, least=1)
+        self._len_traj_pred = whole_number("len_traj_pred", len_traj_pred, least=1)
         self._framing = Framing.of(size, dtype, transform)
         self._storage = open_storage(data, split, store)
         self._image = self._storage.image_name()
         about = self._storage.description
-        frames = self._cached_frames = _Frames.of(self._storage, self.context_size)
+        frames = self._cached_frames = _Frames.of(self._storage, self._context_size)
         self._scale = _Scale.of(about, action_stats, metric_waypoint_spacing)
         if not frames.samples:
             raise UsageError(
                 f"No trajectory in {about.title} has more than context_size={context_size} frames, "
                 "so there are no samples. Lower context_size."
             )
-        arguments = {"context_size": self.context_size, "action_stats": self._scale.as_json()}
+        arguments = {"context_size": self._context_size, "action_stats": self._scale.as_json()}
         identity = Identity("Trajectories", about.arguments | arguments)
-        super().__init__(identity, about.version, frames.samples, limit=limit, transform=transform)
-        self.remote = self._storage.remote
+        super().__init__(
+            identity,
+            about.version,
+            frames.samples,
+            limit=limit,
+            transform=transform,
+            remote=self._storage.remote,
+        )
 
-    def ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
+    def _ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
         frames, rows = self._frames, []
         for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
             _, now, ahead = frames.find(index)
             rows += frames.rows[self._shown(now, ahead, seed)].tolist()
         return self._storage.ranges(rows, {self._image})
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
-        frames, context = self._frames, self.context_size
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
+        frames, context = self._frames, self._context_size
         # One canvas, so that all frames are held to one size.
         canvas = Canvas(self._framing, len(request) * (context + 1), buffers)
 
@@ -108,7 +114,7 @@ class Trajectories(Dataset):
                     raise located(error, sample) from error
             return key, action, [offset / _TIME_SCALE]
 
-        with borrowed_generators(self.transform):
+        with borrowed_generators(self._transform):
             keys, actions, times = zip(*request.each(frames.find, build), strict=True)
         images = torch.unflatten(canvas.images, 0, (len(request), context + 1))
         return {
@@ -119,7 +125,7 @@ class Trajectories(Dataset):
             "rel_time": torch.tensor(times, dtype=torch.float32, device="cpu"),
         }
 
-    def origin(self, index: int) -> Origin:
+    def _origin(self, index: int) -> Origin:
         key, now, _ = self._frames.find(index)
         row = int(self._frames.rows[now])
         return Origin(key, self._storage.sample(row).shard, self._storage.source(row))
@@ -129,12 +135,12 @@ class Trajectories(Dataset):
 
     def _shown(self, now: int, ahead: int, seed: int) -> list[int]:
         """The context's frames, and then the target."""
-        offset = 1 + draw(seed, _OFFSET) % min(self.len_traj_pred, ahead)
-        return [*range(now - self.context_size + 1, now + 1), now + offset]
+        offset = 1 + draw(seed, _OFFSET) % min(self._len_traj_pred, ahead)
+        return [*range(now - self._context_size + 1, now + 1), now + offset]
 
     @property
     def _frames(self) -> "_Frames":
-        self._cached_frames = self._cached_frames or _Frames.of(self._storage, self.context_size)
+        self._cached_frames = self._cached_frames or _Frames.of(self._storage, self._context_size)
         return self._cached_frames
 
 

@@ -1,7 +1,7 @@
 """Running a user's transform so that its result depends on the sample's seed alone."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from shardyard_loaders.order import draw
-from shardyard_loaders.storage.base import Named
+from shardyard_loaders.storage.base import Named, located
+from shardyard_store.errors import SampleError, UsageError
 
 # Numbers in a sample's random sequence, clear of the first ones, which datasets draw themselves.
 _PYTHON, _NUMPY, _TORCH = range(1 << 62, (1 << 62) + 3)
@@ -46,3 +47,18 @@ def call_seeded(transform: Callable[[Any], Any], value: Any, seed: int, sample: 
     except Exception as error:
         error.add_note(f"The transform raised this on the key '{sample.key}' of {sample.shard}.")
         raise
+
+
+def transformed_item(
+    transform: Callable[[Any], Any], item: dict[str, Any], seed: int, sample: Named
+) -> dict[str, Any]:
+    """For transforms from a dict to a dict. The key stays the sample's, whatever they give."""
+    try:
+        result = call_seeded(transform, item, seed, sample)
+    except SampleError as error:
+        raise located(error, sample) from error
+    if not isinstance(result, Mapping):
+        raise UsageError(
+            f"The transform gave a {type(result).__name__} for '{sample.key}', not a dict."
+        )
+    return {**result, "key": sample.key}

@@ -9,8 +9,8 @@ from typing import Any
 from shardyard_loaders.arguments import whole_number
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Identity, Request
-from shardyard_loaders.datasets.windows_base import GridDataset, OpenStates, require_window_fits
-from shardyard_loaders.datasets.windows_storage import Opening, Statistics
+from shardyard_loaders.datasets.windows_base import GridDataset, require_window_fits
+from shardyard_loaders.datasets.windows_storage import Opening, OpenStates, Statistics
 from shardyard_store.errors import SourceError
 from shardyard_store.grids.channels import Names
 from shardyard_store.grids.times import Date
@@ -82,7 +82,7 @@ class Windows(GridDataset):
             limit=limit,
         )
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         return self._read_steps(request.indices, buffers)
 
     def _first_time(self, index: int) -> int:
@@ -93,7 +93,7 @@ def _open_labels(labels: Any, given: Opening, inputs: OpenStates) -> OpenStates:
     if _same(labels, given.data):
         return inputs  # with the statistics that were given for it
     if isinstance(labels, GridDataset):
-        opening = labels.opening
+        opening = labels._opening
     elif isinstance(labels, Opening):
         opening = labels
     elif isinstance(labels, dict):  # as a saved state has it

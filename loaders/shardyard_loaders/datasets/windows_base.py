@@ -15,10 +15,10 @@ from shardyard_loaders.arguments import check_choice
 from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Backend, Batch, Dataset, Identity, Origin
 from shardyard_loaders.datasets.windows_remote import RemoteStates
-from shardyard_loaders.datasets.windows_storage import Opening
+from shardyard_loaders.datasets.windows_storage import OpenStates
 from shardyard_loaders.order import Indices, Seeds
 from shardyard_loaders.remote import Range
-from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.errors import UsageError
 from shardyard_store.grids.grid import Floats, States
 from shardyard_store.hashing import hash_json
 from shardyard_store.manifest import VERSION_LENGTH
@@ -39,34 +39,10 @@ class GridContext:
         return replace(self, label_mask=self.label_mask.to(device))
 
 
-class OpenStates:
-    """States that pickle as the way to open them, and must then still be the same."""
-
-    def __init__(self, opening: Opening) -> None:
-        pinned, states = opening.open()
-        self.opening: Opening = pinned
-        self._version: str = states.version
-        self._states: States | None = states
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_states": None}
-
-    @property
-    def states(self) -> States:
-        if self._states is None:
-            _, states = self.opening.open()
-            if states.version != self._version:
-                raise SourceError(
-                    f"{states.title} has changed since the dataset was opened. Open it again."
-                )
-            self._states = states
-        return self._states
-
-
 class GridDataset(Dataset):
     """Samples that are runs of a grid's times, with `hist` + 1 of them folded into the channels."""
 
-    backend: Backend = "threads"
+    _backend: Backend = "threads"
     _steps = 1
     _stride = 1
 
@@ -87,7 +63,7 @@ class GridDataset(Dataset):
         if isinstance(fill, bool) or not isinstance(fill, Real):
             raise UsageError(f"masked_fill_value must be a number, not {masked_fill_value!r}.")
         self._inputs, self._labels = inputs, labels
-        self.opening = inputs.opening
+        self._opening = inputs.opening
         self._width = hist + 1
         self._normalize_first = normalize_before_mask
         self._fill = float(masked_fill_value)
@@ -95,9 +71,9 @@ class GridDataset(Dataset):
         if labels is not inputs:
             version = hash_json([version, labels.states.version])[:VERSION_LENGTH]
         if not inputs.opening.is_release:
-            self.backend = "processes"  # normalising takes many short calls, which need the GIL
-        super().__init__(identity, version, length, limit=limit)
-        self.remote = any(isinstance(each.states, RemoteStates) for each in (inputs, labels))
+            self._backend = "processes"  # normalising takes many short calls, which need the GIL
+        remote = any(isinstance(each.states, RemoteStates) for each in (inputs, labels))
+        super().__init__(identity, version, length, limit=limit, remote=remote)
 
     @property
     def prognostic(self) -> tuple[str, ...]:
@@ -129,15 +105,13 @@ class GridDataset(Dataset):
         """From (..., channels, H, W), at one time or several, to the source's units.
 
         Args:
-            kind: Whose statistics and mask apply. By default the label's, unless only the
-                prognostic input has this grid.
+            kind: Whose statistics and mask apply. It may be left out for a label or a prognostic
+                input, unless the shape also fits a tensor that has other statistics.
             fill: The value on land.
         """
         check_choice("kind", kind, "prognostic", "boundary", "label", None)
         values = torch.as_tensor(values)
-        if kind is None:
-            fits_label = values.shape[-2:] == self._labels.states.grid.mask.shape[1:]
-            kind = "label" if fits_label else "prognostic"
+        kind = kind or self._kind_of(values.shape)
         states, channels = self._side(kind)
         grid, count = states.grid, len(channels)
         shape = (count, *grid.mask.shape[1:])
@@ -154,7 +128,7 @@ class GridDataset(Dataset):
         )
         return torch.where(water, values * std[:, None, None] + mean[:, None, None], fill)
 
-    def ranges(self, indices: Indices, seeds: Seeds) -> Iterator[Range]:
+    def _ranges(self, indices: Indices, seeds: Seeds) -> Iterator[Range]:
         times = self._times_of(indices)
         parts: dict[Kind, Indices] = {
             "prognostic": times[:, :-1],
@@ -166,7 +140,7 @@ class GridDataset(Dataset):
             if isinstance(states, RemoteStates):
                 yield from states.ranges(channels, np.unique(part).tolist())
 
-    def origin(self, index: int) -> Origin:
+    def _origin(self, index: int) -> Origin:
         states, time = self._inputs.states, self._first_time(index)
         return Origin(states.times.key(time), *states.origin(time))
 
@@ -177,6 +151,31 @@ class GridDataset(Dataset):
 
     @abstractmethod
     def _first_time(self, index: int) -> int: ...
+
+    def _kind_of(self, shape: torch.Size) -> Kind:
+        """A tensor carries no names, so only its shape can tell; and a wrong guess goes unseen."""
+        on_input_grid = shape[-2:] == self._inputs.states.grid.mask.shape[1:]
+        if len(shape) < 3 or not on_input_grid:
+            return "label"
+        if self._labels is self._inputs:
+            kinds: list[Kind] = ["label"]
+        else:
+            same_grid = shape[-2:] == self._labels.states.grid.mask.shape[1:]
+            kinds = ["label", "prognostic"] if same_grid else ["prognostic"]
+        found, state, forcing = shape[-3], len(self.prognostic), len(self.boundary)
+        if found % state:
+            return kinds[0]  # it is none of them
+        # Items hold `hist` + 1 times, and are often cut into single ones.
+        usual_state = found in (state, state * self._width)
+        usual_forcing = found in (forcing, forcing * self._width)
+        if forcing and found % forcing == 0 and (usual_forcing or not usual_state):
+            kinds.append("boundary")
+        if len(kinds) > 1:
+            raise UsageError(
+                f"A tensor of shape {tuple(shape)} may be a {' or a '.join(kinds)} tensor, and "
+                f"their statistics differ. Say which, as in kind='{kinds[-1]}'."
+            )
+        return kinds[0]
 
     def _times_of(self, indices: Indices) -> Indices:
         """(sample, step, offset), with one step more for the last label."""

@@ -137,3 +137,27 @@ def _plain(value: object) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     return None if value is None else str(value)
+
+
+class OpenStates:
+    """States that pickle as the way to open them, and must then still be the same."""
+
+    def __init__(self, opening: Opening) -> None:
+        pinned, states = opening.open()
+        self.opening: Opening = pinned
+        self._version: str = states.version
+        self._states: States | None = states
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_states": None}
+
+    @property
+    def states(self) -> States:
+        if self._states is None:
+            _, states = self.opening.open()
+            if states.version != self._version:
+                raise SourceError(
+                    f"{states.title} has changed since the dataset was opened. Open it again."
+                )
+            self._states = states
+        return self._states

@@ -123,6 +123,11 @@ class Storage(ABC, Generic[Opened]):
     def table(self, columns: Sequence[str]) -> pa.Table:
         """Small columns, for all samples."""
 
+    def origin(self, index: int) -> tuple[str, str, str]:
+        """A sample's key, shard and source."""
+        sample = self.sample(index)
+        return sample.key, sample.shard, self.source(index)
+
     def ranges(
         self, indices: Sequence[int], names: Collection[str | None] | None
     ) -> Iterable[Range]:

@@ -2,6 +2,7 @@
 
 import zlib
 from abc import abstractmethod
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -30,9 +31,8 @@ class TarSample:
     __slots__ = ("_checked", "_file", "_index", "_members", "key")
 
     def __init__(self, tar: Tar, row: int) -> None:
-        _, self._file, self._index, self._checked = tar
-        self._members = self._index.members(row)
-        self.key = self._index.key(row)
+        _, self._file, index, self._checked = tar
+        self._index, self._members, self.key = index, index.members(row), index.key(row)
 
     @property
     def shard(self) -> str:
@@ -45,9 +45,10 @@ class TarSample:
         if (member := self._members.get(name)) is None:
             return None
         file, index = self._file, self._index
-        if isinstance(file, RemoteFile):
-            return file.read(member, *index.span(member), index.checksum(member))
-        data = file.read(*index.span(member))
+        offset, size = index.span(member)  # a call with `*` costs twice as much
+        if not isinstance(file, DataFile):
+            return file.read(member, offset, size, index.checksum(member))
+        data = file.read(offset, size)
         if self._checked and zlib.crc32(data) != index.checksum(member):
             raise file.changed(f": '{self.key}.{name}' holds other bytes")
         return data
@@ -63,28 +64,31 @@ class TarSample:
         elif name not in members:
             raise SampleError(f"its '{name}' is missing")
         if name.endswith("npy"):
-            file = None if self._checked or isinstance(self._file, RemoteFile) else self._file
-            return _StoredPixels(self, name, file, *self._index.span(members[name]))
+            return _StoredPixels(self, name)
         return EncodedImage(self.get(name) or b"", exif=exif)
 
+    def read_pixels(self, name: str, into: Pixels) -> bool:
+        """An array of just that shape needs one system call, and no further copy."""
+        file = self._file
+        if self._checked or not isinstance(file, DataFile):
+            return False  # its bytes must be compared with a checksum
+        offset, size = self._index.span(self._members[name])
+        expected = pixels_header(into.shape)
+        header = bytearray(len(expected))
+        fits = size == len(header) + into.size
+        return fits and file.read_into(offset, (header, into)) == size and header == expected
 
-class _StoredPixels(NamedTuple):
-    sample: TarSample
-    name: str
-    file: DataFile | None
-    """None where its bytes must be compared with a checksum."""
-    offset: int
-    size: int
+
+class _StoredPixels:
+    __slots__ = ("_name", "_sample")
+
+    def __init__(self, sample: TarSample, name: str) -> None:
+        self._sample, self._name = sample, name
 
     def decode(self, into: Pixels | None, at_least: tuple[int, int] | None) -> Pixels:
-        sample, name, file, offset, size = self
-        if into is not None and file is not None:
-            # An array of just that shape needs one system call, and no further copy.
-            expected = pixels_header(into.shape)
-            header = bytearray(len(expected))
-            fits = size == len(header) + into.size
-            if fits and file.read_into(offset, (header, into)) == size and header == expected:
-                return into
+        sample, name = self._sample, self._name
+        if into is not None and sample.read_pixels(name, into):
+            return into
         pixels = decode_npy(sample.get(name) or b"")
         if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or not pixels.size:
             raise SampleError(f"its '{name}' is {pixels.dtype} {pixels.shape}, not uint8 (H, W, 3)")
@@ -93,7 +97,10 @@ class _StoredPixels(NamedTuple):
 
 class TarStorage(Storage[Tar]):
     def sample(self, index: int) -> TarSample:
-        return TarSample(*self._locate(index))
+        # `_locate`, written out: its two calls are a measurable part of reading a raw image.
+        number = bisect_right(self._starts, index) - 1
+        tar = self._open_shards.get(number) or self._shard(number)
+        return TarSample(tar, index - self._starts[number])
 
     def ranges(
         self, indices: Sequence[int], names: Collection[str | None] | None

@@ -24,23 +24,23 @@ class Conditioned(Dataset):
     """Its batches have `key`, `image`, and what `condition` makes of the rest."""
 
     def __init__(self, inner: Dataset, condition: Condition, *, in_tars: bool = False) -> None:
-        self.in_tars = in_tars
+        self._in_tars = in_tars
         self._inner = inner
         self._condition = condition
         super().__init__(
-            inner.identity, inner.version, len(inner), limit=None, transform=inner.transform
+            inner._identity, inner.version, len(inner), limit=None, transform=inner._transform
         )
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         # Not the loader's on_error: in a mix, only the tars pass over a corrupt image.
-        batch = self._inner.read(replace(request, skip=self.in_tars), buffers)
+        batch = self._inner._read(replace(request, skip=self._in_tars), buffers)
         for name in _PICTURES:
             if name in batch:
                 batch[name] = _dense_floats(batch[name], buffers)
         return {"key": batch["key"], "image": batch["image"], **self._condition(batch)}
 
-    def origin(self, index: int) -> Origin:
-        return self._inner.origin(index)
+    def _origin(self, index: int) -> Origin:
+        return self._inner._origin(index)
 
 
 def as_pair(batch: Batch) -> tuple[torch.Tensor, Any]:
@@ -93,7 +93,7 @@ class CaptionedImages(Images):
 class Prompts(Dataset):
     """Texts with no images."""
 
-    backend = "threads"
+    _backend = "threads"
 
     def __init__(self, storage: Storage[Any]) -> None:
         self._storage = storage
@@ -103,7 +103,7 @@ class Prompts(Dataset):
             Identity("Prompts", about.arguments), about.version, len(storage), limit=None
         )
 
-    def read(self, request: Request, buffers: Buffers) -> Batch:
+    def _read(self, request: Request, buffers: Buffers) -> Batch:
         samples = [self._storage.sample(index) for index in request.indices.tolist()]
         return {
             "key": [sample.key for sample in samples],
@@ -111,7 +111,7 @@ class Prompts(Dataset):
             "text": [self._text.read(sample)[0] for sample in samples],
         }
 
-    def origin(self, index: int) -> Origin:
+    def _origin(self, index: int) -> Origin:
         sample = self._storage.sample(index)
         return Origin(sample.key, sample.shard, sample.shard)
 

@@ -49,10 +49,9 @@ class DataloaderResult:
         self._name = name
         self._steps: int | None = None
         self._loader = self._make_loader(None)
-        self.batch_size = settings.batch_size
-        self.is_iterable = isinstance(data, Mix) or data.in_tars
+        self.is_iterable = isinstance(data, Mix) or data._in_tars
         if isinstance(data, Mix):
-            self.dataset_size = sum(map(len, data.datasets.values()))
+            self.dataset_size = sum(map(len, data._datasets.values()))
         else:
             self.dataset = Pairs(data)
             self.dataset_size = len(data)
@@ -147,10 +146,10 @@ class MixedDataloader(DataloaderResult):
         for number, (child, weight) in enumerate(zip(children, self.weights, strict=True)):
             name, data = f"{number}:{child._name}", child._data
             if isinstance(data, Mix):  # its sources share its weight
-                shares = data.weights or {}
+                shares = data._weights or {}
                 for inner, share in shares.items():
                     part = weight * share / sum(shares.values())
-                    sources[f"{name}/{inner}"] = (data.datasets[inner], part)
+                    sources[f"{name}/{inner}"] = (data._datasets[inner], part)
             else:
                 sources[name] = (data, weight)
         settings = replace(

@@ -1,21 +1,23 @@
-"""Two launches: four ranks that are killed in mid-epoch, then two that go on from there."""
+"""Two launches: four ranks that are killed in mid-epoch, then two under torchrun that go on."""
 
 import json
+import signal
 
 import torch
 
 from shardyard_loaders import Images, Loader
 from tests.loaders import rank_scenarios
 from tests.loaders.data import flat_keys, write_tars
-from tests.loaders.launching import torchrun
+from tests.loaders.launching import forked, torchrun
 from tests.loaders.rank_scenarios import EPOCHS, GLOBAL_BATCH, digests, learn, new_model
 
 
 def test_real_ranks_agree_and_resume_on_fewer(tmp_path, subtests):
     for name, counts in (("10", [10]), ("21", [21]), ("uneven", [7, 50, 101])):
         write_tars(tmp_path / name, counts)
-    killed = torchrun(4, rank_scenarios.__file__, tmp_path, 4)
-    assert "SIGKILL" in killed.stderr, killed.stderr
+    script = [rank_scenarios.__file__, tmp_path, 4]
+    [killed] = forked(4, [script], imports=["torch._dynamo", "shardyard_loaders"])
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
     resumed = torchrun(2, rank_scenarios.__file__, tmp_path, 0)
     assert resumed.returncode == 0, resumed.stderr
 

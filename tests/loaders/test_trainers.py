@@ -6,17 +6,33 @@ import torch
 from shardyard_loaders import Images, Loader
 from tests.helpers import REPOSITORY
 from tests.loaders.data import keys, write_tars
-from tests.loaders.launching import torchrun
+from tests.loaders.launching import forked
+
+TRAINERS = ["ddp", "lightning", "accelerate"]
 
 
-@pytest.mark.parametrize("trainer", ["ddp", "lightning", "accelerate"])
-def test_an_example_stops_in_mid_epoch_and_resumes_on_two_ranks(trainer, tmp_path):
-    folder = write_tars(tmp_path / "data", [21])
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    """The data, and for each example a run that stops early and one that goes on from there."""
+    root = tmp_path_factory.mktemp("trainers")
+    folder = write_tars(root / "data", [21])
     (folder / "classnames.txt").write_text("".join(f"class {n}\n" for n in range(21)))
-    script = [REPOSITORY / f"examples/train_{trainer}.py", folder, tmp_path / "checkpoints"]
+    options = ["--epochs=3", "--global-batch=4"]
+    scripts = [
+        [REPOSITORY / f"examples/train_{trainer}.py", folder, root / trainer, *options, *stop]
+        for trainer in TRAINERS
+        for stop in (["--stop-after=7"], [])
+    ]
+    imports = ["torch._dynamo", "lightning", "accelerate", "shardyard_loaders"]
+    results = forked(2, scripts, imports=imports)
+    return folder, {trainer: results[2 * n : 2 * n + 2] for n, trainer in enumerate(TRAINERS)}
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_an_example_stops_in_mid_epoch_and_resumes_on_two_ranks(trainer, launched):
+    folder, results = launched
     runs = []
-    for stop in (["--stop-after=7"], []):
-        result = torchrun(2, *script, "--epochs=3", "--global-batch=4", *stop)
+    for result in results[trainer]:
         assert result.returncode == 0, result.stderr
         runs.append(re.findall(r"rank (\d) epoch (\d) loss \S+ from (\d+)", result.stdout))
     assert len(runs[0]) == 2 * 7

@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
     DAGSTER_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",  # idle threads spin, and slow the tests beside them
     HF_HUB_DISABLE_TELEMETRY="1",
     PYTHONPATH=str(Path(sitecustomize.__file__).parent),
     HF_ENDPOINT="http://127.0.0.1:9",

@@ -28,12 +28,20 @@ class Encoded:
 def encode_image(
     data: bytes, image_format: ImageFormat, frame: tuple[int, int] | None = None
 ) -> Encoded:
-    """Decode every pixel, which is the image's check, and bring it to `frame`'s height and width.
+    """Decode the image, which is its check, and bring it to `frame`'s height and width.
 
     `keep` keeps the bytes if WebDataset's readers know them and no pixel had to change.
     """
-    pixels = framed_pixels(data, None)
     suffix = suffix_if_kept(data) if image_format == "keep" else None
+    if (
+        suffix == "jpg"
+        and (shape := (image := EncodedImage(data)).shape)
+        and frame in (None, shape[:2])
+    ):
+        # Damage shows while the coefficients are read, and an eighth of the size reads them all.
+        image.decode(at_least=(1, 1))
+        return Encoded(suffix, data, shape[1], shape[0])
+    pixels = framed_pixels(data, None)
     if frame and pixels.shape[:2] != frame:
         pixels, suffix = _cover(pixels, *frame), None
     if suffix is None:

@@ -1,11 +1,12 @@
 """One GET of a range, over connections that stay open."""
 
+import logging
 import os
 import re
 import socket
 import ssl
 from collections.abc import Mapping
-from contextlib import suppress
+from contextvars import ContextVar
 from functools import lru_cache
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -15,7 +16,7 @@ import urllib3
 from shardyard_store.errors import StoreError
 from shardyard_store.folders.base import CHUNK
 from shardyard_store.folders.patience import PASSING_STATUS, TryAgain, retry_after, silence
-from shardyard_store.folders.ranges import Connections, Unusual
+from shardyard_store.folders.ranges import Connections, Unusual, UnusualFailure
 from shardyard_store.folders.remote import Piece
 
 _OPEN_CONNECTIONS = 256
@@ -28,6 +29,11 @@ _REDIRECTS_ONLY = urllib3.Retry(
 
 _unusual: set[str] = set()
 """The origins that have once given an answer which only urllib3 can read."""
+
+# urllib3 logs whole URLs, with their signatures. Others' requests are logged as before.
+_asking = ContextVar("asking", default=False)
+for _module in ("connection", "connectionpool", "poolmanager", "response", "util.retry"):
+    logging.getLogger(f"urllib3.{_module}").addFilter(lambda record: not _asking.get())
 
 
 class Refused(Exception):
@@ -52,9 +58,13 @@ def get(url: str, offset: int, size: int | None, headers: Mapping[str, str] = {}
     target = url[len(origin) :]
     usual = origin not in _unusual and _PLAIN_TARGET.fullmatch(target)  # urllib3 quotes the rest
     if size is not None and usual and (direct := _direct(os.getpid(), origin)):
-        with suppress(Unusual):
+        try:
             return _get_directly(direct, origin, target, asked, offset, size)
-        _unusual.add(origin)
+        except UnusualFailure:
+            pass
+        except Unusual:
+            _unusual.add(origin)
+    token = _asking.set(True)
     try:
         reply = _pool(os.getpid(), origin).request(
             "GET",
@@ -79,6 +89,8 @@ def get(url: str, offset: int, size: int | None, headers: Mapping[str, str] = {}
         if isinstance(cause, urllib3.exceptions.TimeoutError):
             raise TryAgain(f"{origin} does not answer in time") from None
         raise TryAgain(f"the connection to {origin} broke off") from None
+    finally:
+        _asking.reset(token)
 
 
 def _get_directly(

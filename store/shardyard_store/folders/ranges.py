@@ -4,6 +4,7 @@ A full shuffle makes one for each sample. Only a plain answer is read here: one 
 is the range, an error or a small whole file. For any other, the caller asks again through urllib3.
 """
 
+import re
 import socket
 import ssl
 from functools import cache
@@ -12,6 +13,8 @@ from typing import NamedTuple
 _MOST_IDLE = 256
 _LONGEST_HEAD = 1 << 16
 _LONGEST_OTHER = 1 << 20
+_STATUS = re.compile(r"HTTP/1\.([01]) (200|206|[45]\d\d)(?: |$)")
+_LONGEST_LENGTH = 19
 
 
 class Reply(NamedTuple):
@@ -23,6 +26,10 @@ class Reply(NamedTuple):
 
 class Unusual(Exception):
     """An answer that takes a whole HTTP client."""
+
+
+class UnusualFailure(Unusual):
+    """It says nothing of the server's other answers: S3 sends its errors in chunks."""
 
 
 class Connections:
@@ -88,20 +95,22 @@ def _exchange(connection: socket.socket, request: bytes, most: int) -> tuple[Rep
             raise Unusual
         start += _more(connection, _LONGEST_HEAD)
     first, *lines = start[:end].decode("latin-1").split("\r\n")
-    headers = {}
+    if not (found := _STATUS.match(first)):
+        raise Unusual
+    status = int(found[2])
+    headers: dict[str, str] = {}
     for line in lines:
         name, _, value = line.partition(":")
-        headers[name.lower()] = value.strip()
-    version, code, length = first[:9], first[9:12], headers.get("content-length", "")
+        name, value = name.lower(), value.strip()
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    length = headers.get("content-length", "")
     if (
-        version not in ("HTTP/1.1 ", "HTTP/1.0 ")
-        or not (code.isdecimal() and length.isdecimal())
-        or (code not in ("200", "206") and code < "400")
+        not (length.isdecimal() and len(length) <= _LONGEST_LENGTH)
         or "transfer-encoding" in headers
         or "content-encoding" in headers
-        or int(length) > (most if code == "206" else _LONGEST_OTHER)
+        or int(length) > (most if status == 206 else _LONGEST_OTHER)
     ):
-        raise Unusual
+        raise Unusual if status < 400 else UnusualFailure
     parts = [start[end + 4 :]]
     left = int(length) - len(parts[0])
     if left < 0:
@@ -109,8 +118,8 @@ def _exchange(connection: socket.socket, request: bytes, most: int) -> tuple[Rep
     while left:
         parts.append(_more(connection, left))
         left -= len(parts[-1])
-    stays_open = version == "HTTP/1.1 " and "close" not in headers.get("connection", "").lower()
-    return Reply(int(code), headers, b"".join(parts)), stays_open
+    stays_open = found[1] == "1" and "close" not in headers.get("connection", "").lower()
+    return Reply(status, headers, b"".join(parts)), stays_open
 
 
 def _more(connection: socket.socket, most: int) -> bytes:

@@ -18,11 +18,11 @@ from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.remote.fetcher import Fetcher
 from shardyard_loaders.remote.files import Range
 from shardyard_loaders.remote.parcels import Parcel
+from shardyard_loaders.remote.pool import Pool
 from shardyard_loaders.schedule import Place, Schedule
 from shardyard_loaders.shares import Share, shares
 from shardyard_loaders.workers.base import Ticket, Workers
 from shardyard_loaders.workers.processes import Processes
-from shardyard_loaders.workers.threads import Threads
 
 _SAMPLES_AHEAD = 2048
 _FEWEST_STEPS_AHEAD, _MOST_STEPS_AHEAD = 8, 256
@@ -75,7 +75,22 @@ class _Job:
 
 def _ranges(datasets: Sequence[Dataset], share: Share) -> Iterable[Range]:
     dataset = datasets[share.source]
-    return dataset.ranges(share.indices, share.seeds) if dataset.remote else ()
+    return dataset._ranges(share.indices, share.seeds) if dataset._remote else ()
+
+
+class _InThread:
+    """Unlike `Threads`, it does not hold up an exit while a store is not answering."""
+
+    def __init__(self, job: _Job) -> None:
+        self._job = job
+        self._thread = Pool(1, "shardyard-fetcher")
+        self._stop = weakref.finalize(self, _stop, job.start(), self._thread, os.getpid())
+
+    def submit(self, task: _Order) -> Ticket:
+        return self._thread.call(partial(self._job, task, None))
+
+    def close(self) -> None:
+        self._stop()
 
 
 class Fetching(NamedTuple):
@@ -91,14 +106,12 @@ class ReadAhead:
         job = _Job(datasets)
         self._told: deque[Share] = deque()
         """The shares that the fetcher knows of, and whose parcels are not yet ordered."""
-        self._workers: Workers = Processes(job, 1) if apart else Threads(job, 1)
-        self._stop = weakref.finalize(self, _stop, None if apart else job.start(), os.getpid())
+        self._workers: Workers = Processes(job, 1) if apart else _InThread(job)
 
     def run(self, plan: Plan) -> "Arrivals":
         return Arrivals(self._orders(plan))
 
     def close(self) -> None:
-        self._stop()
         self._workers.close()
 
     def _orders(self, plan: Plan) -> Iterator[Fetching]:
@@ -168,6 +181,7 @@ def _same(one: Share, other: Share) -> bool:
     )
 
 
-def _stop(fetcher: Fetcher | None, owner: int) -> None:
-    if fetcher and os.getpid() == owner:  # a forked child has a copy, but none of its threads
+def _stop(fetcher: Fetcher, thread: Pool, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child has a copy, but none of its threads
+        thread.close()
         fetcher.close()

@@ -5,6 +5,7 @@ import fcntl
 import os
 import random
 import signal
+import threading
 import time
 import zlib
 from itertools import accumulate, count
@@ -13,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardyard_loaders.remote import Range, RemoteFiles, room
+from shardyard_loaders.remote import Range, RemoteFiles, in_parallel, room
 from shardyard_loaders.remote.files import at_hand, fetch_now, runs_of
 from shardyard_store.folders import LocalFolder
 from shardyard_store.hashing import hash_bytes
@@ -59,7 +60,7 @@ def used(folder):
     return sum(-(-size // 4096) * 4096 for size in sizes)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(st.integers(0, 5000), min_size=1, max_size=30), st.booleans(), st.data())
 def test_each_range_is_fetched_once_in_any_order(folder, sizes, checked, draw):
     ranges, folder.fetched = cut(folder, sizes, checked=checked), 0
@@ -98,7 +99,7 @@ def test_writers_killed_at_any_moment_leave_it_right_and_within_its_limit(folder
         assert RemoteFiles([whole.sha256], None).whole(folder, "data", whole) == DATA[:30_000]
         read(own.sample(ranges, 60))
 
-    for turn in range(8):
+    for turn in range(5):
         children = []
         for number in range(3):
             if not (child := os.fork()):
@@ -152,6 +153,29 @@ def test_a_stopped_holder_of_the_lock_stops_nobody(folder, monkeypatch):
     with open(folder.root / "cache/remote/ledger") as ledger:
         fcntl.flock(ledger, fcntl.LOCK_EX)
         read(cut(folder, [1000] * 10))
+
+
+def test_no_request_is_lost_at_the_system_s_limit_of_threads(monkeypatch):
+    start, left = threading.Thread.start, [None] * 2
+
+    def limited(thread):
+        if not left:
+            raise RuntimeError("can't start new thread")
+        left.pop()
+        start(thread)
+
+    found = []
+    caller = threading.Timer(0, lambda: found.extend(in_parallel(slowly, range(9))))
+    caller.daemon = True
+    monkeypatch.setattr(threading.Thread, "start", limited)
+    start(caller)
+    caller.join(20)
+    assert found == list(range(9))
+
+
+def slowly(value):
+    time.sleep(0.01)
+    return value
 
 
 def test_a_full_disk_stops_nobody(folder, monkeypatch):

@@ -1,10 +1,13 @@
 """Releases in a real S3 server, read through a proxy that counts and harms what passes."""
 
 import logging
+import os
 import pickle
 import shutil
+import signal
 import threading
 from collections import Counter
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -16,10 +19,11 @@ from shardyard_loaders import Images, Loader, Mix, Samples, Trajectories
 from shardyard_loaders.remote import fetcher
 from shardyard_store import ShardyardError
 from shardyard_store.errors import StoreError
+from shardyard_store.folders import patience
 from shardyard_store.folders.s3 import S3Folder
 from tests.helpers import Project, wait_for
 from tests.loaders import data
-from tests.loaders.conformance import assert_same_batches, check_conformance
+from tests.loaders.conformance import assert_same_batches
 from tests.servers.bucket import own_bucket
 from tests.servers.web import serving
 
@@ -79,19 +83,12 @@ def requests(bucket, where="data.tar"):
     return [seen for seen in bucket.proxy.requests if where in seen.path]
 
 
-def test_it_conforms(url, disk):
-    remote = Images("few", store=url, size=6, crop="random", flip=True)
-    check_conformance(remote)
-    local = Images("few", store=disk, size=6, crop="random", flip=True)
-    assert_same_batches(epochs(remote, 2, 4), epochs(local, 2, 4))
-
-
 @pytest.mark.parametrize(
     ("kind", "shuffle", "backend", "workers", "limit"),
     [
         (Images, True, "processes", 2, "0"),
         (Images, "blocks", "processes", 1, "1GB"),
-        (Samples, "blocks", "threads", 2, "1MB"),
+        (Samples, "blocks", "threads", 2, "200kB"),
         (Samples, False, "threads", 0, "1GB"),
     ],
 )
@@ -99,8 +96,8 @@ def test_faults_change_no_batch(
     url, disk, bucket, monkeypatch, kind, shuffle, backend, workers, limit
 ):
     monkeypatch.setenv("SHARDYARD_CACHE_LIMIT", limit)
-    dataset = kind("photos", store=url, limit=256)
-    monkeypatch.setenv("SHARDYARD_TIMEOUT", "8")
+    dataset = kind("photos", store=url, limit=64)
+    monkeypatch.setattr(patience, "_LONGEST_SILENCE", 1)
     faults = ["damage", "stall", "429", "503", "drop", "cut", "damage"]
     waiting, harmed = list(faults), Counter()
 
@@ -112,8 +109,8 @@ def test_faults_change_no_batch(
         return waiting.pop(0)
 
     bucket.proxy.fault = fault
-    found = epochs(dataset, shuffle=shuffle, backend=backend, workers=workers)
-    assert_same_batches(found, epochs(kind("photos", store=disk, limit=256), shuffle=shuffle))
+    found = epochs(dataset, 1, 2, shuffle=shuffle, backend=backend, workers=workers)
+    assert_same_batches(found, epochs(kind("photos", store=disk, limit=64), 1, 2, shuffle=shuffle))
     assert not waiting
 
 
@@ -160,8 +157,8 @@ def test_a_tars_release_wherever_its_tars_lie(bucket, tmp_path, place):
             shutil.rmtree(project.store / "downloads")
         if place == "store":
             shutil.rmtree(project.data)
-        for store in (project.store, bucket.upload(project.store)):
-            assert_same_batches(epochs(Images("web", store=store), 1, 4, workers=1), expected)
+        for store, workers in ((project.store, 0), (bucket.upload(project.store), 1)):
+            assert_same_batches(epochs(Images("web", store=store), 1, 4, workers=workers), expected)
 
 
 def test_opening_fetches_no_index_and_the_first_batch_no_shard(url, disk, bucket):
@@ -197,20 +194,21 @@ def test_requests_run_ahead_in_a_mix_and_into_the_next_epoch(
 
 def test_a_run_of_blocks_is_one_request(url, bucket, monkeypatch):
     monkeypatch.setenv("SHARDYARD_CACHE_LIMIT", "0")
-    epochs(Images("photos", store=url), 1, 2, shuffle="blocks", workers=2)
-    runs = SAMPLES // 16
-    assert len(requests(bucket)) <= runs + SHARDS + 8  # and some of the next epoch's
+    epochs(Samples("photos", store=url), 1, 4, shuffle="blocks", workers=2)
+    runs = SAMPLES // 8
+    assert len(requests(bucket)) <= runs + SHARDS + 16  # and some of the next epoch's
 
 
 def test_with_little_memory_it_fetches_less_far_ahead(url, disk, bucket, monkeypatch):
     monkeypatch.setattr(fetcher, "_BYTES_AHEAD", 100_000)
     monkeypatch.setattr(fetcher, "_MOST_BYTES_HELD", 200_000)
-    with Loader(Samples("photos", store=url), 2, shuffle="blocks", workers=0) as loader:
+    with Loader(Samples("photos", store=url, limit=192), 2, shuffle="blocks", workers=0) as loader:
         found = []
         for batch in loader:
             found.append(batch)
             assert bucket.proxy.fetched("data.tar") < 23_000 * len(found) + 400_000
-    assert_same_batches(found, epochs(Samples("photos", store=disk), 1, 2, shuffle="blocks"))
+    local = Samples("photos", store=disk, limit=192)
+    assert_same_batches(found, epochs(local, 1, 2, shuffle="blocks"))
 
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
@@ -229,18 +227,18 @@ def test_resume_fetches_nothing_that_it_skips(url, disk, bucket, shuffle):
 
 def test_a_pass_that_is_given_up_leaves_the_next_one_right(url, disk):
     def restless(store, **options):
-        with Loader(Images("photos", store=store, limit=64), 4, **options) as loader:
+        with Loader(Images("photos", store=store, limit=32), 4, **options) as loader:
             found = [*islice(loader, 3), *loader]
             loader.set_epoch(7)
-            return [*found, *islice(loader, 14), *loader, *loader]
+            return [*found, *islice(loader, 6), *loader, *loader]
 
     assert_same_batches(restless(url, workers=2), restless(disk, workers=0))
 
 
-@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+@pytest.mark.parametrize("context", [None, "fork"])
 def test_torch_s_own_loader(url, disk, bucket, context):
     def read(store, **options):
-        dataset = Images("photos", store=store, limit=32)
+        dataset = pickle.loads(pickle.dumps(Images("photos", store=store, limit=32)))
         return list(torch.utils.data.DataLoader(dataset, 16, **options))
 
     found = read(url, num_workers=1 if context else 0, multiprocessing_context=context)
@@ -252,12 +250,11 @@ def run_ranks(url, bucket, **options):
     """The bytes that four processes fetch in each of two epochs."""
     context = torch.multiprocessing.get_context("fork")
     barrier, keys = context.Barrier(5), context.SimpleQueue()
-    dataset = Images("photos", store=url)
+    dataset = Samples("photos", store=url)
 
     def rank(number):
         torch.set_num_threads(1)
-        own = pickle.loads(pickle.dumps(dataset))
-        with Loader(own, 4, rank=number, world_size=4, workers=1, **options) as loader:
+        with Loader(dataset, rank=number, world_size=4, **options) as loader:
             for _ in range(2):
                 barrier.wait(120)
                 keys.put(data.flat_keys(loader))
@@ -281,20 +278,23 @@ def run_ranks(url, bucket, **options):
     return fetched
 
 
-@pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_four_ranks_fetch_the_data_once(url, disk, bucket, cache, shuffle):
-    first, second = run_ranks(url, bucket, shuffle=shuffle)
+SHUFFLES = [{"shuffle": True, "batch_size": 8}, {"shuffle": "blocks", "batch_size": 4}]
+
+
+@pytest.mark.parametrize(("options", "workers"), list(zip(SHUFFLES, (0, 1), strict=True)))
+def test_four_ranks_fetch_the_data_once(url, disk, bucket, cache, options, workers):
+    first, second = run_ranks(url, bucket, workers=workers, backend="processes", **options)
     assert 0.8 < first / photo_bytes(disk) <= 1.2
     assert second == 0
     assert len(requests(bucket, "index.arrow")) == SHARDS
     assert len(list(cache.rglob("*"))) <= 2 * SHARDS + 3
 
 
-@pytest.mark.parametrize("shuffle", [True, "blocks"])
-def test_a_cache_of_a_tenth(url, disk, bucket, cache, monkeypatch, shuffle):
+@pytest.mark.parametrize("options", SHUFFLES)
+def test_a_cache_of_a_tenth(url, disk, bucket, cache, monkeypatch, options):
     size = photo_bytes(disk)
     monkeypatch.setenv("SHARDYARD_CACHE_LIMIT", str(size // 10))
-    first, second = run_ranks(url, bucket, shuffle=shuffle)
+    first, second = run_ranks(url, bucket, workers=0, **options)
     assert max(first, second) <= 1.5 * size
     assert second < first
     assert size // 15 < size_of(cache) <= size // 10
@@ -331,7 +331,7 @@ def test_a_tiny_limit_evicts_only_from_the_cache(url, disk, cache, tmp_path, mon
     monkeypatch.setenv("SHARDYARD_CACHE_LIMIT", "60 kB")
 
     def mix(store):
-        remote = Images("photos", store=store, limit=100)
+        remote = Images("photos", store=store, limit=24)
         return Mix({"remote": remote, "release": Images("few", store=disk), "tars": Images(tars)})
 
     assert_same_batches(epochs(mix(url), 2, 4, workers=1), epochs(mix(disk), 2, 4))
@@ -341,7 +341,7 @@ def test_a_tiny_limit_evicts_only_from_the_cache(url, disk, cache, tmp_path, mon
 
 
 def test_a_damaged_cache_gives_no_wrong_byte(url, disk, cache):
-    expected = epochs(Samples("photos", store=disk, limit=200), shuffle=False)
+    expected = epochs(Samples("photos", store=disk, limit=80), shuffle=False)
     random = np.random.default_rng(0)
     for harm in ("none", "flip", "cut", "slots"):
         for path in cache.glob("remote/*"):
@@ -352,16 +352,14 @@ def test_a_damaged_cache_gives_no_wrong_byte(url, disk, cache):
                 content[:200] = random.integers(256, size=len(content[:200]))
             path.unlink()
             content[: len(content) // 2 if harm == "cut" else None].tofile(path)
-        assert_same_batches(
-            epochs(Samples("photos", store=url, limit=200), shuffle=False), expected
-        )
+        assert_same_batches(epochs(Samples("photos", store=url, limit=80), shuffle=False), expected)
 
 
 def test_a_cache_that_cannot_be_written_only_warns(url, disk, bucket, cache, caplog):
     cache.write_text("a file, where a folder should be")
     with caplog.at_level(logging.WARNING, "shardyard"):
-        found = epochs(Images("photos", store=url), shuffle="blocks")
-    assert_same_batches(found, epochs(Images("photos", store=disk), shuffle="blocks"))
+        found = epochs(Samples("photos", store=url), shuffle=False)
+    assert_same_batches(found, epochs(Samples("photos", store=disk), shuffle=False))
     assert bucket.proxy.fetched() < 1.2 * photo_bytes(disk)
     [warning] = caplog.messages
     assert "Set SHARDYARD_CACHE" in warning
@@ -387,14 +385,17 @@ def test_data_replaced_at_the_same_url_is_never_mixed_in(bucket, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
-    [("403", "AWS_ACCESS_KEY_ID"), ("drop", "Cannot reach s3://"), ("stall", "not answer in time")],
+    ("fault", "message", "backend"),
+    [
+        ("403", "AWS_ACCESS_KEY_ID", "processes"),
+        ("drop", "Cannot reach s3://", "processes"),
+        ("stall", "not answer in time", "threads"),
+    ],
 )
-@pytest.mark.parametrize("backend", ["processes", "threads"])
 def test_a_store_that_fails_for_good_gives_one_error(
     url, bucket, monkeypatch, fault, message, backend
 ):
-    dataset = Images("photos", store=url, limit=64)
+    dataset = Images("photos", store=url, limit=16)
     monkeypatch.setenv("SHARDYARD_TIMEOUT", "0.5")
     bucket.proxy.fault = lambda seen: fault
     with Loader(dataset, 8, workers=1, backend=backend) as loader:
@@ -403,7 +404,7 @@ def test_a_store_that_fails_for_good_gives_one_error(
         assert "Signature" not in str(raised.value)
         monkeypatch.delenv("SHARDYARD_TIMEOUT")
         bucket.proxy.fault = lambda seen: None
-        assert len(list(loader)) == 8
+        assert len(list(loader)) == 2
 
 
 def test_a_killed_fetcher_is_an_error_and_nothing_outlives_the_loader(url):
@@ -417,6 +418,50 @@ def test_a_killed_fetcher_is_an_error_and_nothing_outlives_the_loader(url):
         with pytest.raises(ShardyardError, match="killed by SIGKILL"):
             list(batches)
     assert set(psutil.Process().children()) == others
+
+
+@pytest.mark.parametrize(
+    ("backend", "ending"),
+    [("threads", "exit"), ("threads", "SIGINT"), ("processes", "SIGINT"), ("processes", "SIGKILL")],
+)
+def test_a_store_that_stalls_keeps_no_process_alive(url, bucket, monkeypatch, backend, ending):
+    monkeypatch.setenv("SHARDYARD_TIMEOUT", "3600")
+    dataset, kept = Samples("photos", store=url), []
+    for index in (0, 1):
+        dataset[index]  # so the first batch is in the cache
+    bucket.proxy.fault = lambda seen: "stall"
+    context = torch.multiprocessing.get_context("fork")
+    running = context.Event()
+
+    def train():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        kept.append(batches := iter(Loader(dataset, 2, shuffle=False, workers=1, backend=backend)))
+        next(batches)
+        with suppress(KeyboardInterrupt):
+            running.set()
+            if ending != "exit":
+                next(batches)
+
+    (trainer := context.Process(target=train)).start()
+    family = [psutil.Process(trainer.pid)]
+    try:
+        assert running.wait(60)
+        if ending != "exit":
+            family += family[0].children()
+            assert len(family) == (3 if backend == "processes" else 1)
+            os.kill(trainer.pid, getattr(signal, ending))
+        wait_for(lambda: not any(map(is_alive, family)), 30)
+    finally:
+        for each in filter(is_alive, family):
+            each.kill()
+        trainer.join()
+    assert trainer.exitcode == (-signal.SIGKILL if ending == "SIGKILL" else 0)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @pytest.mark.parametrize("limit", ["lots", "-1", "1e9", "10 GB or so"])

@@ -4,7 +4,7 @@ import os
 import uuid
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from unittest import mock
 
@@ -51,9 +51,21 @@ class Bucket:
         return f"{self.url}/{to}".rstrip("/")
 
 
+@cache
+def _models(search_path=None):
+    """Most of the time that a new client takes goes into reading these again."""
+    from botocore.loaders import create_loader
+
+    return create_loader(search_path)
+
+
 @contextmanager
 def own_bucket(endpoint):
     """Meanwhile, this process and those that it starts reach S3 through the bucket's proxy."""
     proxy = Proxy(endpoint)
-    with closing(proxy), mock.patch.dict(os.environ, client_environment(proxy.url)):
+    with (
+        closing(proxy),
+        mock.patch.dict(os.environ, client_environment(proxy.url)),
+        mock.patch("botocore.session.create_loader", _models),
+    ):
         yield Bucket(endpoint, proxy, uuid.uuid4().hex[:12])

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -32,8 +33,14 @@ class Pool:
             self._unfinished += 1
             self._queue.put(work)
             if self._started == 0:
-                self._started = 1
                 self._start()
+                self._started = 1
+
+    def call(self, function: Callable[[], R]) -> Future[R]:
+        """As `submit`, for work that has a result or may raise."""
+        future: Future[R] = Future()
+        self.submit(partial(_settle, future, function))
+        return future
 
     def close(self) -> None:
         """Drop the work that has not begun."""
@@ -52,11 +59,19 @@ class Pool:
                 grow = self._started < min(self._most, self._unfinished + 1) and not self._closed
                 self._started += grow
             if grow:
-                self._start()
+                with suppress(RuntimeError):  # at the system's limit, fewer threads do the work
+                    self._start()
             work()
             del work
             with self._lock:
                 self._unfinished -= 1
+
+
+def _settle(future: Future[R], function: Callable[[], R]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -64,18 +79,9 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     listed = list(items)
     if len(listed) < 2:
         return [function(each) for each in listed]
-
-    def call(item: T, future: Future[R]) -> None:
-        try:
-            future.set_result(function(item))
-        except BaseException as error:
-            future.set_exception(error)
-
     pool = Pool(min(_AT_ONCE, len(listed)), "shardyard-request")
-    futures: list[Future[R]] = [Future() for _ in listed]
     try:
-        for item, future in zip(listed, futures, strict=True):
-            pool.submit(partial(call, item, future))
+        futures = [pool.call(partial(function, item)) for item in listed]
         return [future.result() for future in futures]
     finally:
         pool.close()

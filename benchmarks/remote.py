@@ -1,6 +1,7 @@
 """`Images` from S3 with a cold cache and 30 ms added to every request, beside its local rate.
 
-Stock webdataset and, with --peers, LitData read from the same server. It needs `minio` on the PATH.
+Stock webdataset and, with --peers, LitData read from the same server. That is a stand-in which
+costs little CPU or, with --minio, a real one behind a proxy, which share the loader's cores.
 """
 
 import argparse
@@ -14,8 +15,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -27,19 +29,23 @@ from benchmarks import image_contenders as others
 from benchmarks.harness import Run, Target
 from benchmarks.image_contenders import BATCH, SIZE
 from benchmarks.images import Bench
+from benchmarks.remote_server import FileServer
 from shardyard_loaders import Images, Loader
 from shardyard_loaders.order import Shuffle
 from shardyard_store.folders.s3 import S3Folder
 from tests.servers.bucket import Bucket
-from tests.servers.minio import client_environment, find_minio, running_minio
+from tests.servers.minio import BUCKET, client_environment, find_minio, running_minio
 from tests.servers.proxy import Proxy
 
 LOCAL, FULL, BLOCKS = "Images, local", "Images, full shuffle", "Images, blocks"
 WARM = "Images, full shuffle, warm cache"
 STOCK, LITDATA = "webdataset, Pillow, ToTensor", "LitData"
 _DELAY = 0.03
-_DISTINCT = 512
-_WORKS = {"small": (SIZE, SIZE, 1.0), "resized": (500, 375, 0.375)}
+_STOCK_PART = 4
+"""webdataset reads every fourth tar, which takes it as long as all take the others."""
+_DISTINCT = 256
+_URL = f"s3://{BUCKET}"
+_WORKS = {"small": (SIZE, SIZE, 1.0), "resized": (500, 375, 0.25)}
 """Width, height, and the part of --samples."""
 
 Epoch = Callable[[], Iterable[int]]
@@ -51,13 +57,14 @@ class Measured:
     run: Run
     """Its CPU time is that of the loader alone."""
     first_batch: float
+    running: float
+    """Samples a second, after the first batch."""
     servers_cpu: float
     requests: int
 
 
 @dataclass(frozen=True)
 class Servers:
-    bucket: Bucket
     processes: list[psutil.Process]
     proxy: Connection
 
@@ -85,61 +92,75 @@ class Servers:
         run = harness.measure(read)
         servers = self.cpu_seconds() - before
         own = Run(run.samples, run.cpu_seconds - servers, arrivals[-1])
-        return Measured(own, arrivals[0], servers, self.requests())
+        running = (run.samples - BATCH) / (arrivals[-1] - arrivals[0])
+        return Measured(own, arrivals[0], running, servers, self.requests())
 
 
-def _run_proxy(upstream: str, parent: Connection) -> None:
-    proxy = Proxy(upstream, _DELAY)
-    parent.send(proxy.url)
-    while True:
+def _serve(start: Callable[[], FileServer | Proxy], parent: Connection) -> None:
+    server = start()
+    parent.send(server.url)
+    ended = multiprocessing.parent_process().sentinel  # type: ignore[union-attr]
+    while ended not in wait([parent, ended]):
         parent.recv()
-        parent.send(len(proxy.requests))
-        proxy.requests.clear()
+        parent.send(len(server.requests))
+        server.requests.clear()
 
 
 @contextmanager
-def serving(folder: Path) -> Iterator[Servers]:
-    with running_minio(folder) as endpoint:
+def serving(root: Path, *, minio: bool) -> Iterator[Servers]:
+    """Meanwhile, the folders in `root` are at `_URL`."""
+    with ExitStack() as stack:
+        start: Callable[[], FileServer | Proxy] = partial(FileServer, root, _DELAY)
+        if minio:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            endpoint = stack.enter_context(running_minio(Path(folder)))
+            for each in filter(Path.is_dir, root.iterdir()):
+                Bucket(endpoint, None, each.name).upload(each)  # type: ignore[arg-type]
+            start = partial(Proxy, endpoint, _DELAY)
         near, far = multiprocessing.Pipe()
-        proxy = multiprocessing.Process(target=_run_proxy, args=(endpoint, far), daemon=True)
-        proxy.start()
-        try:
-            os.environ.update(client_environment(near.recv()))
-            bucket = Bucket(endpoint, None, "benchmark")  # type: ignore[arg-type]
-            yield Servers(bucket, psutil.Process().children(), near)
-        finally:
-            proxy.kill()
+        server = multiprocessing.Process(target=_serve, args=(start, far), daemon=True)
+        with far:
+            server.start()
+        stack.callback(server.join)
+        stack.callback(server.kill)
+        os.environ.update(client_environment(near.recv()))
+        yield Servers(psutil.Process().children(), near)
 
 
-def compare(bench: Bench, servers: Servers, width: int, height: int) -> Iterator[Target]:
+def write_data(bench: Bench, width: int, height: int) -> str:
+    """Gives its description."""
     distinct = list(map(photos.as_jpeg, photos.crops(_DISTINCT, width, height)))
     jpegs = list(islice(cycle(distinct), bench.samples))
-    tars, cache = bench.tars(jpegs), bench.root / "cache"
+    tars = bench.tars(jpegs)
     bench.release("photos", tars)
-    url = servers.bucket.upload(bench.root / "store", "store")
+    for number, path in enumerate(sorted(tars.iterdir())):
+        if number % _STOCK_PART:
+            path.unlink()
+    if bench.peers:
+        others.write_litdata(jpegs, bench.root / "litdata")
+    return f"{len(jpegs):,} JPEGs of {sum(map(len, jpegs)) / len(jpegs) / 1e3:.0f} kB"
 
-    def ours(store: str | Path, shuffle: Shuffle, limit: int | None = None) -> Epoch:
+
+def compare(bench: Bench, servers: Servers, cache: Path) -> dict[str, list[Measured]]:
+    def ours(store: str | Path, shuffle: Shuffle) -> Epoch:
         def epoch() -> Iterator[int]:
-            dataset = Images("photos", store=store, size=SIZE, limit=limit)
+            dataset = Images("photos", store=store, size=SIZE)
             with Loader(dataset, BATCH, shuffle=shuffle, workers=bench.workers) as loader:
                 yield from (len(batch["key"]) for batch in loader)
 
         return epoch
 
-    epochs = {LOCAL: ours(bench.root / "store", True), BLOCKS: ours(url, "blocks")}
-    # The slow ones read a quarter of the data, which takes as long.
-    epochs |= dict.fromkeys((FULL, WARM), ours(url, True, bench.samples // 4))
-    some = sorted(tars.iterdir())[::4]
-    for path in some:
-        servers.bucket.put(f"tars/{path.name}", path.read_bytes())
-    signed = [S3Folder(servers.bucket.url).signed_url(f"tars/{path.name}") for path in some]
+    url = f"{_URL}/store"
+    epochs = {BLOCKS: ours(url, "blocks"), LOCAL: ours(bench.root / "store", True)}
+    epochs |= dict.fromkeys((FULL, WARM), ours(url, True))
+    # Signing makes the S3 client, whose imports belong to no run.
+    tars = S3Folder(f"{_URL}/tars")
+    signed = [tars.signed_url(path.name) for path in sorted(bench.root.glob("tars/*"))]
     epochs[STOCK] = lambda: _sizes(others.stock_loader(signed, bench.workers))
     if bench.peers:
-        others.write_litdata(jpegs, bench.root / "litdata")
-        chunks = servers.bucket.upload(bench.root / "litdata", "litdata")
+        chunks = f"{_URL}/litdata"
         options = {"cache_dir": str(cache), "storage_options": _litdata_options()}
         epochs[LITDATA] = lambda: _sizes(others.litdata_loader(chunks, bench.workers, **options))
-    Images("photos", store=url)  # the S3 client's imports belong to no run
     results: dict[str, list[Measured]] = {name: [] for name in epochs}
     for number in range(bench.rounds):
         for name, epoch in epochs.items():
@@ -148,10 +169,10 @@ def compare(bench: Bench, servers: Servers, width: int, height: int) -> Iterator
                     shutil.rmtree(cache, ignore_errors=True)
                 results[name].append(last := servers.measure(epoch))
                 print(f"{name}: {last.run.per_second:,.0f} a second", file=sys.stderr)
-    work = f"{width}x{height}"
-    _print(
-        f"{work}, {len(jpegs):,} JPEGs of {sum(map(len, jpegs)) / len(jpegs) / 1e3:.0f} kB", results
-    )
+    return results
+
+
+def _targets(work: str, results: Mapping[str, list[Measured]]) -> Iterator[Target]:
     runs = {name: [each.run for each in measured] for name, measured in results.items()}
     for name in (BLOCKS, FULL):
         title = f"{work} from S3, {name.removeprefix('Images, ')}"
@@ -176,9 +197,10 @@ def _print(title: str, results: Mapping[str, list[Measured]]) -> None:
     columns: dict[str, tuple[str, Callable[[Measured], float]]] = {
         "per second": (",.0f", lambda m: m.run.per_second),
         "first batch, s": (".2f", lambda m: m.first_batch),
+        "per second after it": (",.0f", lambda m: m.running),
         "requests": (",.0f", lambda m: m.requests),
         "loader's CPU, ms a sample": (".2f", lambda m: 1000 / m.run.per_cpu_second),
-        "server's and proxy's": (".2f", lambda m: 1000 * m.servers_cpu / m.run.samples),
+        "server's": (".2f", lambda m: 1000 * m.servers_cpu / m.run.samples),
     }
     rows = [
         [name, *(format(statistics.median(map(of, each)), form) for form, of in columns.values())]
@@ -190,23 +212,29 @@ def _print(title: str, results: Mapping[str, list[Measured]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=_WORKS, nargs="+", default=list(_WORKS))
-    parser.add_argument("--samples", type=int, default=8192)
+    parser.add_argument("--samples", type=int, default=12288)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--peers", action="store_true", help="needs benchmarks/peers.sh")
+    parser.add_argument("--minio", action="store_true", help="read from a real S3 server")
     given = parser.parse_args()
-    if not find_minio():
+    if given.minio and not find_minio():
         parser.error("put `minio` on the PATH: conda-forge has it as minio-server")
     torch.set_num_threads(1)
     harness.print_machine("torch", "simplejpeg", "webdataset", *["litdata"] * given.peers)
     targets: list[Target] = []
     for name in given.only:
         width, height, part = _WORKS[name]
-        with tempfile.TemporaryDirectory() as folder, serving(Path(folder, "minio")) as servers:
-            os.environ["SHARDYARD_CACHE"] = f"{folder}/cache"
-            sizes = (int(given.samples * part), given.workers, given.rounds)
-            bench = Bench(Path(folder), *sizes, given.peers, ExitStack())
-            targets += compare(bench, servers, width, height)
+        with tempfile.TemporaryDirectory() as folder:
+            root, cache = Path(folder, "served"), Path(folder, "cache")
+            os.environ["SHARDYARD_CACHE"] = str(cache)
+            sizes = (max(2 * BATCH, int(given.samples * part)), given.workers, given.rounds)
+            bench = Bench(root, *sizes, given.peers, ExitStack())
+            data = write_data(bench, width, height)
+            with serving(root, minio=given.minio) as servers:
+                results = compare(bench, servers, cache)
+        _print(f"{width}x{height}, {data}", results)
+        targets += _targets(f"{width}x{height}", results)
     harness.print_targets(targets)
 
 

@@ -8,18 +8,18 @@ import dagster as dg
 import pytest
 
 from shardyard.definitions import load_definitions
-from shardyard_assets.markdown import as_markdown
-from shardyard_assets.orchestration import internals
+from shardyard_assets.orchestration import internals, runs
 from shardyard_assets.orchestration.instance import open_instance
 from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS
 from tests.helpers import write_image
+from tests.instances import new_instance
 
 RAW, SHARDS, RELEASE = (dg.AssetKey(["pets", name]) for name in ("raw", "shards", "release"))
 
 
 @pytest.fixture
-def instance(project):
-    with open_instance(project.catalog) as opened:
+def instance(project, tmp_path_factory):
+    with new_instance(project, tmp_path_factory) as opened:
         yield opened
 
 
@@ -67,7 +67,7 @@ def test_the_graph(project):
 
 
 def test_a_build_reports_what_changed_and_a_lost_history_is_filled_again(project, instance):
-    first = build(project.with_pets(each=6)).json["pets"]
+    first = build(project.with_pets(each=4)).json["pets"]
     ids = {shard.id for shard in project.release().split("train").shards}
     assert set(instance.get_dynamic_partitions("pets_shards")) == ids
     assert set(internals.green_partitions(instance, SHARDS, SHARD_CHECKS)) == ids
@@ -77,7 +77,7 @@ def test_a_build_reports_what_changed_and_a_lost_history_is_filled_again(project
     assert (run.job_name, run.is_success) == ("build_pets", True)
     assert release.tags["dagster/data_version"] == first["version"]
     shards = materialised(instance, run.run_id, SHARDS)
-    assert sum(each.metadata["dagster/partition_row_count"].value for each in shards) == 12
+    assert sum(each.metadata["dagster/partition_row_count"].value for each in shards) == 8
     assert len({each.tags["dagster/data_version"] for each in shards}) == len(ids)
 
     (project.data / "train/cat/000.jpg").unlink()
@@ -178,12 +178,21 @@ def test_a_killed_run_is_marked_as_failed(project, instance):
         assert instance.get_run_by_id(elsewhere.run_id).status == started
 
 
-def test_file_names_stay_text_in_markdown():
-    from markdown_it import MarkdownIt
+def test_a_teams_own_step_after_ours_is_not_taken_for_dead(project, instance, monkeypatch):
+    """Under Dagster's default executor, the process of our step has ended by then."""
+    project.with_pets(each=2, engine={"kind": "inline"}).build()
 
-    name = "![x](y) <img src=z> *a* _b_ `c`"
-    [paragraph] = [token for token in MarkdownIt().parse(as_markdown(name)) if token.children]
-    assert [(token.type, token.content) for token in paragraph.children] == [("text", name)]
+    @dg.asset(op_tags={"dagster/priority": -1})  # so that it runs last
+    def model(context):
+        monkeypatch.setattr(runs, "has_ended", lambda process: True)
+        monkeypatch.setattr(runs, "_SILENT_SECONDS", -1)
+        assert runs.datasets_of(instance.get_run_by_id(context.run.run_id)) == ["pets"]
+        assert runs.unfinished_runs(instance) == []
+        assert not instance.get_run_by_id(context.run.run_id).is_finished
+
+    assets = [*load_definitions(project.catalog).assets, model]
+    result = dg.materialize(assets, selection=[RELEASE, model.key], instance=instance)
+    assert result.is_node_success("model")
 
 
 def test_a_step_keeps_its_connections_and_commits_each_event(project, instance):

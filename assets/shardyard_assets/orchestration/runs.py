@@ -13,6 +13,7 @@ from shardyard_store.processes import has_ended, this_process
 PROCESS_TAG = "shardyard/process"
 DATASETS_TAG = "shardyard/datasets"
 _ALIVE_TAG = ".dagster/shardyard_alive"  # the UI hides tags that start so
+_NO_PROCESS = "none"
 _BEAT_SECONDS = 60.0
 _SILENT_SECONDS = 15 * 60
 
@@ -30,17 +31,24 @@ def datasets_of(run: dg.DagsterRun) -> list[str]:
 
 
 @contextmanager
-def claimed(instance: dg.DagsterInstance, run_id: str, dataset: str) -> Iterator[None]:
-    """Mark the run as this process's, and give signs of life that other machines can see."""
+def claimed(
+    instance: dg.DagsterInstance, run_id: str, dataset: str, *, whole_run: bool = True
+) -> Iterator[None]:
+    """Mark the run as this process's, and give signs of life that other machines can see.
+
+    A run of assets may go on in other processes, and with a team's own steps, which give no such
+    signs. Without `whole_run`, the claim therefore ends with the block.
+    """
     run = instance.get_run_by_id(run_id)
     names = dict.fromkeys([*(datasets_of(run) if run else ()), dataset])
-    instance.add_run_tags(run_id, {PROCESS_TAG: this_process(), **dataset_tags(names)})
+    claim = {PROCESS_TAG: this_process()}
+    instance.add_run_tags(run_id, claim | dataset_tags(names))
     stop = threading.Event()
 
     def beat() -> None:
         while not stop.wait(_BEAT_SECONDS):
             with suppress(Exception):  # a busy database; many beats may be missed
-                instance.add_run_tags(run_id, {_ALIVE_TAG: str(time.time())})
+                instance.add_run_tags(run_id, claim | {_ALIVE_TAG: str(time.time())})
 
     thread = threading.Thread(target=beat, daemon=True)
     thread.start()
@@ -49,12 +57,15 @@ def claimed(instance: dg.DagsterInstance, run_id: str, dataset: str) -> Iterator
     finally:
         stop.set()
         thread.join()
+        if not whole_run:
+            instance.add_run_tags(run_id, {PROCESS_TAG: _NO_PROCESS})
 
 
 def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
-    """Those that wait or are alive."""
+    """Those that wait or are alive, unless Shardyard's steps in them are over."""
     fail_killed_runs(instance)
-    return list(instance.get_runs(dg.RunsFilter(statuses=[_Status.QUEUED, *_UNDER_WAY])))
+    runs = instance.get_runs(dg.RunsFilter(statuses=[_Status.QUEUED, *_UNDER_WAY]))
+    return [run for run in runs if run.tags.get(PROCESS_TAG) != _NO_PROCESS]
 
 
 def fail_killed_runs(instance: dg.DagsterInstance) -> None:
@@ -62,6 +73,8 @@ def fail_killed_runs(instance: dg.DagsterInstance) -> None:
     for record in instance.get_run_records(dg.RunsFilter(statuses=_UNDER_WAY)):
         run, heard = record.dagster_run, record.update_timestamp.timestamp()
         process = run.tags.get(PROCESS_TAG, "")
+        if process == _NO_PROCESS:
+            continue
         if has_ended(process):
             cause = "Its process was killed."
         elif datasets_of(run) and time.time() - heard > _SILENT_SECONDS:

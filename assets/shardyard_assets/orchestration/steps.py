@@ -10,7 +10,7 @@ from shardyard_assets.catalog import Dataset
 from shardyard_assets.orchestration.internals import kept_connections
 from shardyard_assets.orchestration.names import PENDING, Names
 from shardyard_assets.orchestration.reporting import Event, Reporter
-from shardyard_assets.orchestration.runs import claimed
+from shardyard_assets.orchestration.runs import DATASETS_TAG, claimed
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.release_checks import describe_reject
 from shardyard_assets.releases.verify import verify_release
@@ -24,7 +24,7 @@ Load = Callable[[], Dataset]
 
 def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load) -> Events:
     """`raw`, `shards` or only their checks, for the run's range of partitions."""
-    with _step(context.instance, context.run.run_id, name) as stack:
+    with _step(context, name) as stack:
         dataset = load()
         names, assets = Names(dataset.name), context.selected_asset_keys
         keys = set(context.partition_keys)
@@ -32,7 +32,7 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load)
             dataset, LineProgress(context.log.info), lambda _, key: key in keys or PENDING in keys
         )
         stack.enter_context(build)
-        add_partitions(context.instance, names, [shard.part.id for shard in build.plan.shards])
+        _add_partitions(context.instance, names, [shard.part.id for shard in build.plan.shards])
         if gone := keys - {shard.part.id for shard in build.selected} - {PENDING}:
             context.log.warning(f"The source no longer makes these shards: {sorted(gone)}")
         reporter = Reporter(context.instance, build.plan, assets)
@@ -58,11 +58,11 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load)
 
 
 def materialise_release(context: dg.AssetExecutionContext, name: str, load: Load) -> Events:
-    with _step(context.instance, context.run.run_id, name) as stack:
+    with _step(context, name) as stack:
         dataset = load()
         build = stack.enter_context(Build(dataset, LineProgress(context.log.info), may_fetch=False))
         ids = [shard.part.id for shard in build.plan.shards]
-        add_partitions(context.instance, Names(dataset.name), ids)
+        _add_partitions(context.instance, Names(dataset.name), ids)
         if dataset.parent and "dagster/backfill" in context.run.tags:
             # The backfill chose its partitions before the parent's new release made others.
             reporter = Reporter(context.instance, build.plan, None)
@@ -79,13 +79,13 @@ def build_and_release(
 ) -> Events:
     """Build what is stale and publish, in one step. Partitions that are green are left alone."""
     instance = context.instance
-    with _step(instance, context.run_id, name) as stack:
+    with _step(context, name) as stack:
         dataset = load()
         names = Names(dataset.name)
         try:
             build = stack.enter_context(Build(dataset, progress or LineProgress(context.log.info)))
             ids = [shard.part.id for shard in build.plan.shards]
-            add_partitions(instance, names, ids)
+            _add_partitions(instance, names, ids)
             for key in set(instance.get_dynamic_partitions(names.partitions)) - set(ids):
                 instance.delete_dynamic_partition(names.partitions, key)
             reporter = Reporter(instance, build.plan, None)
@@ -103,7 +103,7 @@ def build_and_release(
 
 
 def verify_latest(context: dg.OpExecutionContext, name: str, load: Load) -> None:
-    with _step(context.instance, context.run_id, name):
+    with _step(context, name):
         release = open_release(name, load().store)
         report = verify_release(release, LineProgress(context.log.info))
         if not report.ok:
@@ -112,7 +112,7 @@ def verify_latest(context: dg.OpExecutionContext, name: str, load: Load) -> None
         context.log_event(dg.AssetObservation(Names(name).release, metadata=found))
 
 
-def add_partitions(instance: dg.DagsterInstance, names: Names, ids: Sequence[str]) -> None:
+def _add_partitions(instance: dg.DagsterInstance, names: Names, ids: Sequence[str]) -> None:
     known = set(instance.get_dynamic_partitions(names.partitions))
     if new := [each for each in ids if each not in known]:
         instance.add_dynamic_partitions(names.partitions, new)
@@ -163,9 +163,16 @@ def _conclude(report: BuildReport, log: dg.DagsterLogManager) -> None:
 
 
 @contextmanager
-def _step(instance: dg.DagsterInstance, run_id: str, name: str) -> Iterator[ExitStack]:
+def _step(
+    context: dg.OpExecutionContext | dg.AssetExecutionContext, name: str
+) -> Iterator[ExitStack]:
+    instance, is_our_job = context.instance, DATASETS_TAG in context.job_def.run_tags
     try:
-        with claimed(instance, run_id, name), kept_connections(instance), ExitStack() as stack:
+        with (
+            claimed(instance, context.run.run_id, name, whole_run=is_our_job),
+            kept_connections(instance),
+            ExitStack() as stack,
+        ):
             yield stack
     except ShardyardError as error:
         raise dg.Failure(str(error)) from None

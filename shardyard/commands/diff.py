@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from shardyard.commands.completion import complete_ref
 from shardyard.commands.options import AsJson, CatalogFile, release_of
 from shardyard.terminal import counted, say, say_json
 from shardyard_assets.releases.diff import ReleaseDiff, diff_releases
@@ -14,8 +15,12 @@ _SHOWN = 10
 
 
 def diff(
-    old: Annotated[str, typer.Argument(metavar="REF", help="The earlier release.")],
-    new: Annotated[str, typer.Argument(metavar="REF", help="The later release.")],
+    old: Annotated[
+        str, typer.Argument(metavar="REF", help="The earlier release.", autocompletion=complete_ref)
+    ],
+    new: Annotated[
+        str, typer.Argument(metavar="REF", help="The later release.", autocompletion=complete_ref)
+    ],
     catalog: CatalogFile = None,
     as_json: AsJson = False,
 ) -> None:

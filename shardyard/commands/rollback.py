@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from shardyard.commands.completion import complete_ref
 from shardyard.commands.options import AsJson, CatalogFile
 from shardyard.terminal import say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
@@ -16,7 +17,11 @@ from shardyard_store.release import open_dataset
 def rollback(
     ref: Annotated[
         str,
-        typer.Argument(metavar="NAME", help="Or NAME@VERSION or NAME@TAG, to go back that far."),
+        typer.Argument(
+            metavar="NAME",
+            help="Or NAME@VERSION or NAME@TAG, to go back that far.",
+            autocompletion=complete_ref,
+        ),
     ],
     catalog: CatalogFile = None,
     as_json: AsJson = False,

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from shardyard.commands.completion import complete_tag
 from shardyard.commands.options import AsJson, CatalogFile, Ref
 from shardyard.terminal import say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
@@ -14,7 +15,10 @@ from shardyard_store.release import open_dataset
 
 def tag(
     ref: Ref,
-    tag: Annotated[str, typer.Argument(metavar="TAG", help="A new tag, or `latest`.")],
+    tag: Annotated[
+        str,
+        typer.Argument(metavar="TAG", help="A new tag, or `latest`.", autocompletion=complete_tag),
+    ],
     remove: Annotated[bool, typer.Option("--remove", help="Take the tag away.")] = False,
     catalog: CatalogFile = None,
     as_json: AsJson = False,

@@ -35,10 +35,17 @@ def open_release(ref: str, store: str | os.PathLike[str] | None = None) -> Relea
 
 
 def open_dataset(name: str, store: str | os.PathLike[str] | None = None) -> StoredDataset:
-    opened = Store(find_store(store))
+    slash = f" To read the folder in place, write it with a slash: './{name}'."
+    in_place = slash if os.path.exists(name) else ""
+    try:
+        opened = Store(find_store(store))
+    except UsageError as error:
+        raise UsageError(f"{error}{in_place}") from None
     dataset = opened.dataset(name)
     if not opened.exists:
-        raise StoreError(f"There is no store at {opened}. Run `shardyard build {name}` first.")
+        raise StoreError(
+            f"There is no store at {opened}. Run `shardyard build {name}` first.{in_place}"
+        )
     if opened.folder.size(dataset.pointers.entry(1)) is not None:
         return dataset  # with no listing, to which a reader may have no right
     names = opened.dataset_names() if opened.folder.listable else []
@@ -46,8 +53,7 @@ def open_dataset(name: str, store: str | os.PathLike[str] | None = None) -> Stor
         hint = f"{nearest_hint(name, names)} " if opened.folder.listable else ""
         raise UsageError(
             f"The store {opened} has no dataset '{name}'. {hint}"
-            f"If it is new, run `shardyard build {name}`. To read a folder in place, "
-            f"write it with a slash: './{name}'."
+            f"If it is new, run `shardyard build {name}`.{in_place}"
         )
     return dataset
 

@@ -67,7 +67,7 @@ def add_entry(path: Path, lines: list[str]) -> None:
 
 def _pattern(sources: Mapping[str, str]) -> str | None:
     split, source = next(iter(sources.items()))
-    if len(sources) == 1:
+    if len(set(sources.values())) == 1:
         return source
     for match in re.finditer(re.escape(split), source):
         pattern = f"{source[: match.start()]}{{split}}{source[match.end() :]}"

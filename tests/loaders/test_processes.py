@@ -11,8 +11,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from shardyard_loaders import Images, Loader
+from shardyard_loaders import Images, Loader, Samples
 from shardyard_store import ShardyardError
+from shardyard_store.formats.tar_scan import scan_tar
 from shardyard_store.formats.tar_writer import TarWriter
 from tests.helpers import wait_for
 from tests.loaders import process_scenarios
@@ -151,7 +152,7 @@ def test_5000_shards_under_a_limit_of_1024_open_files(tmp_path):
     assert run("many_shards", tmp_path) == {"processes": 5000, "threads": 5000, "kept": 1100}
 
 
-def test_private_memory_stays_flat_over_two_million_keys(tmp_path):
+def test_private_memory_stays_flat_over_two_million_keys(tmp_path, monkeypatch):
     # Links to one tar of empty members: each has an index of its own, but they take no room.
     with open(tmp_path / "0.tar", "wb") as file:
         tar = TarWriter(file)
@@ -160,6 +161,10 @@ def test_private_memory_stays_flat_over_two_million_keys(tmp_path):
         tar.finish()
     for shard in range(1, 100):
         os.link(tmp_path / "0.tar", tmp_path / f"{shard}.tar")
+    # They are one file, so one scan of its headers can fill the cache for all.
+    scanned = scan_tar(str(tmp_path / "0.tar"))
+    monkeypatch.setattr("shardyard_loaders.storage.tars_in_place.scan_tar", lambda path: scanned)
+    Samples(tmp_path)
     seen = run("private_memory", tmp_path)
     assert seen["samples"] == 2_000_000
     # A list of the keys alone would take 180 MB, and each worker would come to copy it.

@@ -18,6 +18,7 @@ from shardyard_store.processes import this_process
 from tests.assets.counting import set_words, tar_bytes
 from tests.assets.remote.server import Server
 from tests.helpers import wait_for, write_classes, write_image
+from tests.posteriors import write_dump
 from tests.schedules.family import set_family
 
 Status = dg.DagsterRunStatus
@@ -68,7 +69,7 @@ def test_all_descendants_follow_and_one_that_failed_catches_up(project, clock):
     set_family(project, {"grandchild": "first", "first": "pets", "second": "pets"})
     (broken := project.root / "break-first").touch()
     result = clock.run()
-    assert result.get_failed_step_keys() == {"first_build"}
+    assert result.get_failed_step_keys() == {"first__build"}
     assert parent_of(project, "second") == project.release().ref
     assert project.run("status", "--json").json["grandchild"]["version"] is None
     first_key = clock.request.run_key
@@ -121,6 +122,19 @@ def test_a_failed_check_is_run_again_when_it_might_pass(project, clock):
     assert not clock.run().success
 
 
+def test_a_threshold_that_is_widened_is_tried(project):
+    write_dump(project.data)
+    entry = {"recipe": "posteriors", "source": "data", "params": {"logvar_range": [-99, 99]}}
+    project.write_catalog(latents=entry)
+    project.build()
+    for limits, passes in (([98, 99], False), ([-98, 99], True)):
+        project.write_catalog(latents=entry | {"params": {"logvar_range": limits}})
+        survey = Survey(project.catalog, ["latents"])
+        assert survey.run(print).run
+        assert project.try_build().json["latents"]["published"] == passes
+        assert not survey.run(print).run
+
+
 def test_loading_the_definitions_runs_no_check(project):
     (project.root / "loud.py").write_text("open(__file__ + '.ran', 'w')")
     load_definitions(set_family(project, checks={"custom": "loud:check"}).catalog)
@@ -160,7 +174,7 @@ def test_verify_finds_damage_and_the_next_tick_repairs_it(project, clock):
     whole = tar.read_bytes()
     tar.write_bytes(whole[:600] + bytes([whole[600] ^ 1]) + whole[601:])
     assert "is current" in clock.skipped()
-    failure = clock.run("verify_pets").failure_data_for_node("pets_verify")
+    failure = clock.run("verify_pets").failure_data_for_node("pets__verify")
     assert tar.parent.name in failure.user_failure_data.description
     assert clock.run().success
     assert tar.read_bytes() == whole

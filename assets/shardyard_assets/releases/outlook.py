@@ -33,7 +33,8 @@ def basis_of(plan: Plan, records: Mapping[str, ShardRecord]) -> dict[str, str]:
     shards = (records[planned.part.id].shard for planned in plan.shards)
     parts = {
         "set of shards": [[shard.id, shard.fingerprint, shard.checksum] for shard in shards],
-        "params": dataset.recipe.params.for_version(),
+        # All of them: one that is no part of the version may be the threshold of a check.
+        "params": dataset.recipe.params.model_dump(mode="json", exclude_defaults=True),
         "code": code_of(dataset.recipe_name, dataset.recipe),
         "summary of the source": plan.summary,
         "location of the source": [[s.split, plan.parent or s.location] for s in dataset.splits],

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from shardyard_store.errors import ShardyardError, StoreError, UsageError
 from shardyard_store.folders.base import Entry, MissingError
+from shardyard_store.folders.fsspec_replies import TIMES, is_about_login, stamp_of
 from shardyard_store.folders.patience import PASSING_STATUS, TryAgain, retry_after
 from shardyard_store.folders.remote import Piece, RemoteFolder, Stat
 from shardyard_store.secrets import without_secrets
@@ -17,8 +18,6 @@ from shardyard_store.secrets import without_secrets
 R = TypeVar("R")
 
 _PROBE = "conditional-write-probe"
-_TIMES = ("LastModified", "mtime", "updated", "last_modified", "created")
-_MARKS = ("ETag", "etag", "generation", *_TIMES)
 _CONFLICT = 409  # S3's answer while another conditional write of the same name is under way
 
 # By process too: a client is no use after a fork, and must not be closed there either.
@@ -44,7 +43,7 @@ class ObjectFolder(RemoteFolder):
 
     def stat(self, name: str) -> Stat | None:
         info = self._call(lambda client: client.info(self._path(name)), missing=None)
-        return Stat(info["size"], _stamp(info)) if info and info["type"] == "file" else None
+        return Stat(info["size"], stamp_of(info)) if info and info["type"] == "file" else None
 
     def names(self, folder: str) -> list[str]:
         top = self._path(folder)
@@ -92,7 +91,7 @@ class ObjectFolder(RemoteFolder):
             data = client.cat_file(path, start=offset, end=end) if offset < end else b""
             if len(data) != max(0, end - offset):
                 raise TryAgain("it sends less or more than was asked for", answered=True)
-            return Piece(data, info["size"], _stamp(info))
+            return Piece(data, info["size"], stamp_of(info))
 
         path = self._path(name)
         try:
@@ -144,7 +143,7 @@ class ObjectFolder(RemoteFolder):
             if status in PASSING_STATUS or status == _CONFLICT or code in _PASSING_CODES:
                 wait = retry_after(headers)
                 raise TryAgain(f"it answers {status}", wait, answered=True) from None
-            if status or isinstance(error, PermissionError) or any(w in kind for w in _OF_LOGINS):
+            if status or isinstance(error, PermissionError) or is_about_login(kind):
                 raise self._refused(status, kind) from None
             raise TryAgain(f"a request failed ({kind})") from None
 
@@ -191,7 +190,6 @@ class ObjectFolder(RemoteFolder):
 
 
 _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
-_OF_LOGINS = ("Credential", "Auth", "Token", "Profile")
 
 
 def _find(client: Any, top: str) -> Any:
@@ -224,14 +222,9 @@ def _answer(error: BaseException | None) -> tuple[int, str, Mapping[str, str]]:
     return 0, "", {}
 
 
-def _stamp(info: Mapping[str, Any]) -> str:
-    mark = next((str(info[name]) for name in _MARKS if info.get(name)), "")
-    return mark and f"{mark} {info['size']}"
-
-
 def _modified(info: Mapping[str, Any]) -> float:
     """A file of unknown age counts as new, so that it is never collected for being old."""
-    for value in filter(None, map(info.get, _TIMES)):
+    for value in filter(None, map(info.get, TIMES)):
         with suppress(ValueError):
             value = datetime.fromisoformat(value) if isinstance(value, str) else value
             return value.timestamp() if isinstance(value, datetime) else float(value)

@@ -1,13 +1,17 @@
-"""A schedule under the real daemon, as `shardyard ui` starts it."""
+"""A schedule under the real daemon, on the workspace that `shardyard init` writes."""
 
 import os
-import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import dagster as dg
 import pytest
 
-from tests.helpers import free_port, write_classes, write_image
+from shardyard_assets.orchestration.instance import dagster_home
+from shardyard_assets.orchestration.server import end_session
+from tests.helpers import write_classes, write_image
 from tests.schedules.family import fingerprints, set_family
 
 
@@ -47,19 +51,24 @@ def test_a_tick_rebuilds_what_is_affected_and_the_next_is_skipped(project, insta
     project.shard_files()[list(before).index(deleted)].unlink()
     stamps = {name: file_stamps(project, name) for name in ("pets", "keys")}
 
+    assert project.run("init").status == 0
     # Or a busy machine would leave a plan to a second run.
     patient = os.environ | {"DAGSTER_SCHEDULE_GRPC_TIMEOUT_SECONDS": "400"}
-    ui = project.spawn("ui", "--port", free_port(), env=patient)
+    daemon = subprocess.Popen(
+        [Path(sys.executable).with_name("dagster-daemon"), "run", "-w", "workspace.yaml"],
+        cwd=project.root,
+        env=patient | {"DAGSTER_HOME": str(dagster_home(project.catalog))},
+        start_new_session=True,
+    )
     try:
         deadline = time.monotonic() + 600
         # On a busy machine a tick may first find the run still going.
         while not any("Nothing is stale" in (tick.skip_reason or "") for tick in ticks(instance)):
-            assert ui.poll() is None
+            assert daemon.poll() is None
             assert time.monotonic() < deadline, ticks(instance)
-            time.sleep(1)
+            time.sleep(2)
     finally:
-        os.killpg(ui.pid, signal.SIGINT)
-        ui.communicate(timeout=60)
+        end_session(daemon)
 
     first, *later = ticks(instance)
     assert (first.status.name, {tick.status.name for tick in later}) == ("SUCCESS", {"SKIPPED"})

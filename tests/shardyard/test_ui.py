@@ -6,8 +6,6 @@ import re
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
@@ -67,18 +65,19 @@ def node(page, asset):
     return page.locator("foreignObject").filter(has_text=re.compile(f"^{asset}"))
 
 
+@pytest.mark.waits
 def test_clicking_materialize_builds_and_a_broken_image_blocks(project, page, tmp_path):
     for name in ("good", "bad", "typed"):
         write_classes(project.data / name, each=5)
     broken = project.data / "bad/dog/004.jpg"
     broken.write_bytes(broken.read_bytes()[:700])
     shutil.make_archive(project.data / "packed", "gztar", project.data / "good")
-    entry = {"recipe": "images", "params": {"max_count": 4}, "engine": {"workers": 1}}
+    entry = {"recipe": "images", "params": {"max_count": 4}, "engine": {"kind": "inline"}}
     project.write_catalog(
         **{name: entry | {"source": f"data/{name}"} for name in ("good", "bad", "typed")},
         packed=entry | {"source": "data/packed.tar.gz"},
     )
-    assert project.run("build", "typed", "--engine", "inline").status == 0
+    assert project.run("build", "typed").status == 0
     pictures = Path(os.environ.get("SHARDYARD_TEST_PICTURES", tmp_path))
     port = free_port()
     url = f"http://127.0.0.1:{port}"
@@ -136,42 +135,6 @@ def test_clicking_materialize_builds_and_a_broken_image_blocks(project, page, tm
         os.killpg(ui.pid, signal.SIGINT)  # what Ctrl-C does
         _, err = ui.communicate(timeout=60)
     assert (ui.returncode, err, processes_of(project)) == (0, "", [])
-
-
-def test_dagster_dev_serves_the_workspace(project, tmp_path):
-    project.with_pets().run("init")
-    home = project.root / "home"
-    home.mkdir()
-    (home / "dagster.yaml").write_text("telemetry: {enabled: false}")
-    port = free_port()
-    command = [
-        "dagster",
-        "dev",
-        "-w",
-        "workspace.yaml",
-        "-h",
-        "127.0.0.1",
-        "-p",
-        port,
-    ]
-    with open(tmp_path / "log", "w") as log:
-        server = subprocess.Popen(
-            [sys.executable, "-m", *map(str, command)],
-            cwd=project.root,
-            env=os.environ | {"DAGSTER_HOME": str(home)},
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    try:
-        found = wait_for(lambda: partitions(f"http://127.0.0.1:{port}"), 200)
-    finally:
-        for process in psutil.Process(server.pid).children(recursive=True):
-            with suppress(psutil.Error):
-                process.kill()
-        server.kill()
-        server.wait()
-    assert sorted(found["pets"]) == sorted(project.stale())
 
 
 def test_a_taken_port_is_a_wrong_call(project):

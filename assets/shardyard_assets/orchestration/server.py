@@ -53,7 +53,7 @@ def serve(catalog: Path, module: str, port: int, on_ready: Callable[[str], objec
             if not ready and (ready := _answers(port)):
                 on_ready(f"http://{_HOST}:{port}")
     finally:
-        _end_session(server)
+        end_session(server)
         with open_instance(catalog):  # which marks the runs that were cut short
             pass
 
@@ -68,7 +68,7 @@ def _answers(port: int) -> bool:
         return probe.connect_ex((_HOST, port)) == 0
 
 
-def _end_session(leader: subprocess.Popen[bytes]) -> None:
+def end_session(leader: subprocess.Popen[bytes]) -> None:
     """Signalling `dagster dev` alone would leave its children running."""
     members = _members(leader.pid)
     with suppress(ProcessLookupError):

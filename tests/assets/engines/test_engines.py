@@ -1,6 +1,5 @@
 """What every engine promises, on real processes, a real Slurm and a real Dask cluster."""
 
-import json
 import os
 import re
 import signal
@@ -14,9 +13,10 @@ import pytest
 from shardyard.definitions import load_definitions
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.engines.slurm import sbatch_options
-from shardyard_assets.orchestration.instance import open_instance
 from tests.assets.counting import on_sample, set_words, write_tars
 from tests.helpers import Project, free_port, is_running, wait_for
+from tests.instances import new_instance
+from tests.servers.minio import find_minio
 
 # Its child keeps the worker's pipe open, as a pool of the user's would.
 DIE = "print('last words', flush=True); os.fork() or time.sleep(300); os.kill(os.getpid(), 9)"
@@ -79,15 +79,23 @@ def words(project, engine):
 
 
 def build(project, *options):
-    process = project.spawn("build", "--json", "--no-dagster", *options)
-    out, err = process.communicate()
-    return process.returncode, json.loads(out)["datasets"].get("words"), err
+    result = project.run("build", "--json", "--no-dagster", *options)
+    return result.status, result.json.get("words"), result.err
 
 
-def test_a_killed_task_is_named_and_only_its_shard_is_redone(project, engine, version):
+@pytest.fixture
+def far_project(request, tmp_path):
+    """With its store in S3 if there is a server. The engine must start later, to get the keys."""
+    store = request.getfixturevalue("bucket").url if find_minio() else None
+    return Project(tmp_path / "project", store=store)
+
+
+def test_a_killed_task_is_named_and_only_its_shard_is_redone(far_project, engine, version, capfd):
+    project = far_project
     ids = list(words(project, engine).stale())
     order = on_sample(project, "1a", DIE)
     status, report, err = build(project)
+    err += capfd.readouterr().err
     assert (status, report["built"], report["failed"], report["published"]) == (1, 3, 1, False), err
     assert re.search(rf"{ids[1]}: Its worker was killed", err)
     assert "last words" in err
@@ -95,14 +103,7 @@ def test_a_killed_task_is_named_and_only_its_shard_is_redone(project, engine, ve
     order.unlink()
     status, report, err = build(project)
     assert (status, report["built"], report["reused"], report["version"]) == (0, 1, 3, version), err
-    assert not list(project.store.rglob("*.pkl"))
-
-
-def test_workers_build_the_same_version_into_s3(bucket, tmp_path, engine, version):
-    project = words(Project(tmp_path / "project", store=bucket.url), engine)
-    status, report, err = build(project)
-    assert (status, report["built"], report["version"]) == (0, 4, version), err
-    assert sum(name.endswith("records.arrow") for name in bucket.names()) == 4
+    assert project.run("verify", "words").status == 0
 
 
 def test_cancelling_a_build_ends_its_work(project, engine):
@@ -136,6 +137,7 @@ def test_an_interrupt_while_dagster_stores_an_event_still_ends_the_work(project)
     assert (done.returncode, done.stderr) == (130, "")
 
 
+@pytest.mark.waits
 def test_a_stalled_worker_is_ended_and_the_others_finish(project):
     on_sample(words(project, {"workers": 2, "time": "15s"}), "1a", STALL)
     status, report, err = build(project)
@@ -179,6 +181,7 @@ def test_what_a_task_prints_stays_out_of_the_json(project):
     assert (result.json["words"]["built"], result.err) == (4, "hello\n")
 
 
+@pytest.mark.waits
 def test_slurm_refusals_and_a_failed_setup_are_explained(project, slurm):
     status, _, err = build(words(project, slurm | {"partition": "nowhere"}))
     assert (status, err.count("\n")) == (2, 1)
@@ -219,10 +222,12 @@ def test_tasks_share_the_shards_and_a_plain_build_publishes(project, version):
         assert project.try_build("--task", wrong).status == 2
 
 
-def test_materialising_in_dagster_uses_the_catalogs_engine(project, slurm, version):
+def test_materialising_in_dagster_uses_the_catalogs_engine(
+    project, slurm, version, tmp_path_factory
+):
     setup = f"touch {project.root}/job-$SLURM_ARRAY_TASK_ID"
     words(project, slurm | {"setup": setup})
-    with open_instance(project.catalog) as instance:
+    with new_instance(project, tmp_path_factory) as instance:
         instance.add_dynamic_partitions("words_shards", ["pending"])
         assets = load_definitions(project.catalog).assets
         assert dg.materialize(assets, instance=instance, partition_key="pending").success

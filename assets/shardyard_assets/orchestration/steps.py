@@ -108,7 +108,11 @@ def verify_latest(context: dg.OpExecutionContext, name: str, load: Load) -> None
         report = verify_release(release, LineProgress(context.log.info))
         if not report.ok:
             raise dg.Failure(report.message)
-        found = {"verified": release.ref, "files": report.files, "bytes": report.bytes}
+        found: dict[str, str | int] = {
+            "verified": release.ref,
+            "files": report.files,
+            "bytes": report.bytes,
+        }
         context.log_event(dg.AssetObservation(Names(name).release, metadata=found))
 
 

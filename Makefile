@@ -4,7 +4,7 @@ PINNED := --constraint constraints.txt
 # Imports take several times as long without bytecode, which some machines forbid Python to write.
 BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
 
-.PHONY: clip-benchmark setup demo test lint
+.PHONY: bench clip-benchmark setup demo test lint
 
 setup: .venv/installed
 
@@ -20,8 +20,9 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/shardyard demo .
 
+# One process more than two cores, since many tests wait for a server or a clock.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .
@@ -35,4 +36,15 @@ clip-benchmark: .venv-clip-benchmark/installed
 .venv-clip-benchmark/installed: tests/clip-benchmark-requirements.txt .venv/installed
 	test -x $(@D)/bin/python || $(PYTHON) -m venv --without-pip $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $< --editable .
+	touch $@
+
+bench: .venv-peers/installed
+	$(BIN)/python -m benchmarks
+
+# LitData needs torchvision, each version of which needs one version of torch, so they live apart.
+.venv-peers/installed: .venv/installed
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile $(PINNED) torch
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(BYTECODE) $(PINNED) \
+		--editable '.[demo,s3]' torchvision==0.28.0 litdata==0.2.76 spdl==0.8.0 webdataset
 	touch $@

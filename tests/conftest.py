@@ -68,6 +68,12 @@ def bucket(s3_endpoint):
         yield bucket
 
 
+def pytest_collection_modifyitems(items):
+    """Files that wait come first, lest their waiting be all that is left at the end."""
+    waiting = {item.path for item in items if item.get_closest_marker("waits")}
+    items.sort(key=lambda item: item.path not in waiting)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """With SHARDYARD_TEST_ALL set, only the want of a GPU excuses a test."""

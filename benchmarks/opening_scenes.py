@@ -23,7 +23,7 @@ import yaml
 from benchmarks import harness
 from shardyard import hoho
 from shardyard.demo.houses import make_scene
-from shardyard_assets.build import build_dataset
+from shardyard_assets.building.build import build_dataset
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
 from shardyard_assets.recipes import Input, Listing, Params, ShardJob, SourceAccess, SplitSource

@@ -14,7 +14,7 @@ import yaml
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import harness
-from shardyard_assets.build import build_dataset
+from shardyard_assets.building.build import build_dataset
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
 from shardyard_loaders import Loader, Posteriors

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from shardyard_assets.files import read_text, visible
+from shardyard_assets.listing.files import read_text, visible
 from shardyard_assets.sources.class_names import CLASSES_FILE, COUNT_FILE, TEMPLATES_FILE, TYPE_FILE
 from shardyard_store.errors import StoreError, UsageError
 from shardyard_store.formats.captions import one_line

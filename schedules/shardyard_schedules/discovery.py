@@ -7,7 +7,7 @@ import dagster as dg
 from shardyard_assets.orchestration.names import PENDING, Names
 from shardyard_assets.orchestration.runs import fail_killed_runs
 from shardyard_assets.orchestration.steps import Load
-from shardyard_assets.preview import shard_ids
+from shardyard_assets.planning.dry_run import shard_ids
 from shardyard_store.errors import ShardyardError
 
 

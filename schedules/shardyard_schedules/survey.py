@@ -11,7 +11,7 @@ from pathlib import Path
 from shardyard_assets.catalog import Dataset, load_catalog
 from shardyard_assets.engines import Failure
 from shardyard_assets.engines.process import WorkerProcess, usable_cpus
-from shardyard_assets.preview import preview_plan
+from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.releases.outlook import Outlook, outlook
 from shardyard_store.errors import ShardyardError
@@ -53,7 +53,7 @@ class Survey:
 
 def _outlook(dataset: Dataset) -> Outlook:
     stored = Store(dataset.store).dataset(dataset.name)
-    found = outlook(preview_plan(dataset, Progress()), stored)
+    found = outlook(dry_plan(dataset, Progress()), stored)
     if found.state == "failed" and (last := stored.last_build()):
         failed = {check.name for check in last.checks if check.outcome == "failed"}
         # The user's checks may rest on more than the table, such as a service that was down.

@@ -11,9 +11,9 @@ import typer
 
 from shardyard.commands.options import AsJson, CatalogFile, Names
 from shardyard.terminal import complain, counted, say, say_json, terminal_progress
-from shardyard_assets.build import BuildReport, build_dataset
+from shardyard_assets.building.build import BuildReport, build_dataset
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.plan import Only
+from shardyard_assets.planning.plan import Only
 from shardyard_store.errors import ShardyardError, UsageError, needs_extra
 
 _JSON_FIELDS = ("version", "published", "samples", "built", "reused", "failed", "rejected")

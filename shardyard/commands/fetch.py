@@ -9,8 +9,8 @@ from shardyard.terminal import complain, counted, say, say_json, terminal_progre
 
 def fetch(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
     """Only download, so that `build --offline` needs no network."""
+    from shardyard_assets.building.fetch import fetch_dataset
     from shardyard_assets.catalog import load_catalog
-    from shardyard_assets.fetch import fetch_dataset
 
     found = {}
     for dataset in load_catalog(catalog).select(names or ()):

@@ -7,10 +7,10 @@ import typer
 from shardyard.commands.options import AsJson, CatalogFile, Names
 from shardyard.terminal import complain, counted, say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.plan import Plan, passed_over_note
-from shardyard_assets.preview import preview_plan
+from shardyard_assets.listing.unpacking import PendingError
+from shardyard_assets.planning.dry_run import dry_plan
+from shardyard_assets.planning.plan import Plan, passed_over_note
 from shardyard_assets.releases.outlook import Outlook, outlook
-from shardyard_assets.unpacking import PendingError
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.store import Store
 
@@ -22,7 +22,7 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
     found: dict[str, dict[str, Any]] = {}
     for dataset in load_catalog(catalog).select(names or ()):
         try:
-            planned = preview_plan(dataset, terminal_progress())
+            planned = dry_plan(dataset, terminal_progress())
             ahead = outlook(planned, Store(dataset.store).dataset(dataset.name))
         except PendingError as pending:
             found[dataset.name] = {"shards": 1, "stale": {"pending": str(pending)}}

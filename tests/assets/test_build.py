@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from shardyard_assets.build import Build
+from shardyard_assets.building.build import Build
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
 from tests.helpers import SHARDYARD, Project, is_running, wait_for, write_classes, write_image

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardyard_assets.patterns import match_local
+from shardyard_assets.listing.patterns import match_local
 from shardyard_store import ShardyardError
 from shardyard_store.braces import expand_braces
 

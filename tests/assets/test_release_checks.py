@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from shardyard.demo.houses import write_tar
-from shardyard_assets import release_checks
 from shardyard_assets.catalog.schema import CheckSettings
+from shardyard_assets.checks import release_checks
 from tests import grids, posteriors, scenes
 from tests.helpers import Project, write_image
 from tests.tar_samples import write_samples

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shardyard_assets import publish
+from shardyard_assets.building import publish
 from shardyard_assets.releases import collection
 from shardyard_store.folders import LocalFolder
 from shardyard_store.store import StoredDataset

@@ -23,7 +23,8 @@ def test_loading_the_definitions_imports_nothing_heavy_and_needs_no_source(proje
 
 
 def test_the_command_line_and_a_worker_start_without_dagster_or_torch(tmp_path):
-    code = "import shardyard.cli, shardyard_assets.shard_task, shardyard_assets.engines.worker"
+    code = "import shardyard.cli, shardyard_assets.building.shard_task"
+    code += ", shardyard_assets.engines.worker"
     assert not imported_by(code, tmp_path) & {"torch", "dagster", "pandera"}
 
 

@@ -19,7 +19,7 @@ from shardyard_assets.catalog.schema import (
 from shardyard_assets.catalog.tree import Branch
 from shardyard_assets.catalog.webhook import Webhook, read_webhook
 from shardyard_assets.engines import EngineSettings
-from shardyard_assets.inputs import SplitSource
+from shardyard_assets.listing.inputs import SplitSource
 from shardyard_assets.recipes import Recipe, find_recipe
 from shardyard_assets.settings import SplitSettings
 from shardyard_assets.user_code import describe_error

@@ -13,13 +13,13 @@ from typing import Any
 from shardyard_assets.clip_layout import Description, Layout, drafting, require_outside
 from shardyard_assets.convert.shards import Limits, Members, in_order, report, write_shards
 from shardyard_assets.convert.transforms import checked_format
-from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.recipes import ShardJob
 from shardyard_assets.recipes.images.annotations import Annotator
 from shardyard_assets.recipes.images.encoding import ImageFormat, encode_image
 from shardyard_assets.recipes.images.summary import Offer, settle
-from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.sources import SourceOptions, list_source, torchvision_names
 from shardyard_assets.sources.request import Task
 from shardyard_assets.sources.splits import split_in_name, stray_rows, usual_split

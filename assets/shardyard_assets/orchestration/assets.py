@@ -7,11 +7,11 @@ import dagster as dg
 
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.catalog.schema import check_label
+from shardyard_assets.checks.release_checks import RELEASE_CHECKS
 from shardyard_assets.markdown import as_markdown
 from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
 from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS, Names, code_version
-from shardyard_assets.release_checks import RELEASE_CHECKS
 from shardyard_store.hashing import hash_json
 
 # A run costs seconds, and a partition within one costs hundredths; the engine works in parallel.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import dagster as dg
 
-from shardyard_assets.build import BuildReport
+from shardyard_assets.building.build import BuildReport
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run

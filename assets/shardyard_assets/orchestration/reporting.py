@@ -8,10 +8,11 @@ from typing import Any
 
 import dagster as dg
 
-from shardyard_assets.build import BuildReport, ShardResult
-from shardyard_assets.candidate import Candidate
+from shardyard_assets.building.build import BuildReport, ShardResult
+from shardyard_assets.building.candidate import Candidate
 from shardyard_assets.catalog.schema import check_label
-from shardyard_assets.layout import Part
+from shardyard_assets.checks.release_checks import describe_reject
+from shardyard_assets.checks.shard_checks import ReadBackError, SchemaError
 from shardyard_assets.markdown import as_markdown
 from shardyard_assets.orchestration import internals
 from shardyard_assets.orchestration.names import (
@@ -21,9 +22,8 @@ from shardyard_assets.orchestration.names import (
     code_version,
 )
 from shardyard_assets.orchestration.release_metadata import release_metadata
-from shardyard_assets.plan import Plan
-from shardyard_assets.release_checks import describe_reject
-from shardyard_assets.shard_checks import ReadBackError, SchemaError
+from shardyard_assets.planning.layout import Part
+from shardyard_assets.planning.plan import Plan
 from shardyard_store.errors import ChecksumError, SourceError
 from shardyard_store.hashing import hash_json
 from shardyard_store.manifest import Check

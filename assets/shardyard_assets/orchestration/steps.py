@@ -5,14 +5,14 @@ from contextlib import ExitStack, closing, contextmanager
 
 import dagster as dg
 
-from shardyard_assets.build import Build, BuildReport
+from shardyard_assets.building.build import Build, BuildReport
 from shardyard_assets.catalog import Dataset
+from shardyard_assets.checks.release_checks import describe_reject
 from shardyard_assets.orchestration.internals import kept_connections
 from shardyard_assets.orchestration.names import PENDING, Names
 from shardyard_assets.orchestration.reporting import Event, Reporter
 from shardyard_assets.orchestration.runs import DATASETS_TAG, claimed
 from shardyard_assets.progress import LineProgress, Progress
-from shardyard_assets.release_checks import describe_reject
 from shardyard_assets.releases.verify import verify_release
 from shardyard_store.errors import ShardyardError, UsageError
 from shardyard_store.release import open_release

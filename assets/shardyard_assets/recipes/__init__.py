@@ -5,10 +5,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes.interface import Params, Recipe
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.user_code import code_hashes, load_object, require_name
 from shardyard_store.errors import UsageError, nearest_hint
 

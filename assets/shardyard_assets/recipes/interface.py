@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
 
-from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.secret_params import with_secrets_hashed
 from shardyard_assets.settings import Settings, SplitSettings
-from shardyard_assets.source_access import SourceAccess
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema

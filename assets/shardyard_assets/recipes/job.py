@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.inputs import Input, SourceFile
+from shardyard_assets.listing.inputs import Input, SourceFile
+from shardyard_assets.listing.source_cache import changed_error, require_unchanged, unreadable_error
 from shardyard_assets.progress import Advance
-from shardyard_assets.source_cache import changed_error, require_unchanged, unreadable_error
 from shardyard_store.hashing import hash_bytes, hash_file
 from shardyard_store.shards import Reject
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from shardyard_assets.listing.summary_cache import SummaryCache
+from shardyard_assets.listing.unpacking import Unpacked
 from shardyard_assets.releases.contents import release_files
 from shardyard_assets.releases.in_use import InUse, downloads_in_use, read_use
 from shardyard_assets.releases.retention import Policy, kept_releases
 from shardyard_assets.remote.downloads import last_digest
-from shardyard_assets.summary_cache import SummaryCache
-from shardyard_assets.unpacking import Unpacked
 from shardyard_store.documents import DamagedError
 from shardyard_store.folders import Entry, Folder
 from shardyard_store.processes import has_ended

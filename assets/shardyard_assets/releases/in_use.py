@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.catalog import Dataset
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.remote import url_list
-from shardyard_assets.source_access import SourceAccess
 from shardyard_store.arrays import ArrayFiles
 from shardyard_store.documents import DamagedError, Document
 from shardyard_store.folders import Entry

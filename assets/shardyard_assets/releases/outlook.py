@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from shardyard_assets.plan import Plan
+from shardyard_assets.checks.user_checks import code_of_checks
+from shardyard_assets.planning.plan import Plan
 from shardyard_assets.recipes import code_of
 from shardyard_assets.releases.diff import changed_values
-from shardyard_assets.user_checks import code_of_checks
 from shardyard_store.documents import DamagedError
 from shardyard_store.hashing import hash_json
 from shardyard_store.manifest import LastBuild

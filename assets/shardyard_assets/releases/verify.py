@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 
+from shardyard_assets.checks.release_checks import listed
 from shardyard_assets.progress import Advance, Progress
-from shardyard_assets.release_checks import listed
 from shardyard_assets.releases.contents import ReleaseFile, release_files
 from shardyard_store.arrays import is_intact
 from shardyard_store.documents import FETCHES, DamagedError

@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 
-from shardyard_assets.inputs import SourceFile
+from shardyard_assets.listing.inputs import SourceFile
+from shardyard_assets.listing.source_cache import SourceCache
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.remote.files import DeniedError, PassingError, RemoteFile
 from shardyard_assets.remote.retries import with_retries
 from shardyard_assets.remote.transfer import Transfer
-from shardyard_assets.source_cache import SourceCache
 from shardyard_store.documents import DamagedError, Document
 from shardyard_store.errors import SourceError
 from shardyard_store.folders import LocalFolder

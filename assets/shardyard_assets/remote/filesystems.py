@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardyard_assets.patterns import fixed_folder, is_pattern, select_names
+from shardyard_assets.listing.patterns import fixed_folder, is_pattern, select_names
 from shardyard_assets.remote.files import (
     DeniedError,
     PassingError,

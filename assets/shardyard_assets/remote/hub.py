@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from shardyard_assets.patterns import select_names
+from shardyard_assets.listing.patterns import select_names
 from shardyard_assets.remote.files import DeniedError, PassingError, RemoteFile, RemoteListing
 from shardyard_assets.remote.http import TIMEOUT, HttpTransport
 from shardyard_assets.remote.retries import with_retries

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from shardyard_assets.inputs import SplitSource
+from shardyard_assets.listing.inputs import SplitSource
 from shardyard_assets.remote.files import RemoteFile, RemoteListing
 from shardyard_assets.remote.url_list import read_url_list
 from shardyard_store.documents import Document

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from shardyard_assets.files import read_text
+from shardyard_assets.listing.files import read_text
 from shardyard_store.braces import expand_braces
 from shardyard_store.errors import SourceError
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from shardyard_assets.patterns import fixed_folder
+from shardyard_assets.listing.patterns import fixed_folder
 from shardyard_assets.remote.files import RemoteFile, RemoteListing
 from shardyard_assets.remote.filesystems import FsspecTransport, list_filesystem, open_filesystem
 from shardyard_assets.remote.http import HttpTransport

@@ -8,8 +8,8 @@ rows among them.
 
 from pathlib import Path
 
-from shardyard_assets.inputs import Listing, SplitSource
-from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.listing.inputs import Listing, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.sources.request import Request, SourceOptions
 
 __all__ = ["SourceOptions", "list_source"]

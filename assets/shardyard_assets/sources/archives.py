@@ -4,7 +4,7 @@ import tarfile
 from dataclasses import replace
 from pathlib import Path
 
-from shardyard_assets.files import source_file, visible
+from shardyard_assets.listing.files import source_file, visible
 from shardyard_assets.sources import extraction, tars
 from shardyard_assets.sources.request import Request
 from shardyard_assets.sources.splits import usual_split

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_assets.files import file_input, source_file
-from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.listing.files import file_input, source_file
+from shardyard_assets.listing.inputs import Input, Listing
 from shardyard_assets.sources.columns import Columns, split_column
 from shardyard_assets.sources.named_files import confined
 from shardyard_assets.sources.request import Request, SourceOptions

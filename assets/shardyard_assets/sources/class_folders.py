@@ -1,7 +1,7 @@
 """A folder for each class, with that class's images anywhere below it."""
 
-from shardyard_assets.files import file_input, is_image, keys_for, portable
-from shardyard_assets.inputs import Listing
+from shardyard_assets.listing.files import file_input, is_image, keys_for, portable
+from shardyard_assets.listing.inputs import Listing
 from shardyard_assets.sources.request import Request
 from shardyard_store.errors import SourceError
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from string import Formatter
 
-from shardyard_assets.files import read_text, source_file
-from shardyard_assets.inputs import Listing
-from shardyard_assets.source_cache import SourceCache
+from shardyard_assets.listing.files import read_text, source_file
+from shardyard_assets.listing.inputs import Listing
+from shardyard_assets.listing.source_cache import SourceCache
 from shardyard_assets.sources.labels import labels_of
 from shardyard_assets.sources.splits import usual_split
 from shardyard_store.errors import SourceError

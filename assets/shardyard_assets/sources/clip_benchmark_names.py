@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardyard_assets.inputs import Listing
+from shardyard_assets.listing.inputs import Listing
 from shardyard_assets.sources.python_datasets import leave_files_unread, list_dataset
 from shardyard_assets.sources.request import Request
 from shardyard_store.errors import SourceError, needs_extra

@@ -4,8 +4,8 @@ import re
 from functools import partial
 from pathlib import Path
 
-from shardyard_assets.files import visible
-from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.listing.files import visible
+from shardyard_assets.listing.inputs import Input, Listing
 from shardyard_assets.sources.json_files import entries, read_document
 from shardyard_assets.sources.named_files import Mention, named_inputs
 from shardyard_assets.sources.request import Request

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardyard_assets.files import is_image, source_file, visible
+from shardyard_assets.listing.files import is_image, source_file, visible
 from shardyard_assets.sources import arrow_files, coco, extraction, json_files, listings
 from shardyard_assets.sources.class_names import COUNT_FILE
 from shardyard_assets.sources.request import Request

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from shardyard_assets.files import IMAGE_SUFFIXES, is_image
+from shardyard_assets.listing.files import IMAGE_SUFFIXES, is_image
 from shardyard_assets.sources.columns import role_of, simplified
 from shardyard_store.errors import SourceError
 

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from shardyard_assets.files import is_hidden, source_file
+from shardyard_assets.listing.files import is_hidden, source_file
 from shardyard_assets.sources.request import Request
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar_scan import compression

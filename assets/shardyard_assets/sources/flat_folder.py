@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.boundaries import stable_runs
-from shardyard_assets.files import file_input, is_image, keys_for, portable, source_file
-from shardyard_assets.inputs import Input, Listing, SourceFile
-from shardyard_assets.source_cache import require_unchanged, unreadable_error
+from shardyard_assets.listing.files import file_input, is_image, keys_for, portable, source_file
+from shardyard_assets.listing.inputs import Input, Listing, SourceFile
+from shardyard_assets.listing.source_cache import require_unchanged, unreadable_error
 from shardyard_assets.sources.request import Request
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.tar_writer import safe_key

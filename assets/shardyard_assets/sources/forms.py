@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shardyard_assets.files import is_image, portable
-from shardyard_assets.inputs import Listing
+from shardyard_assets.listing.files import is_image, portable
+from shardyard_assets.listing.inputs import Listing
 from shardyard_assets.sources import (
     archives,
     arrow_files,

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from shardyard_assets.files import is_image
-from shardyard_assets.inputs import SplitSource
-from shardyard_assets.patterns import match_local
+from shardyard_assets.listing.files import is_image
+from shardyard_assets.listing.inputs import SplitSource
+from shardyard_assets.listing.patterns import match_local
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.progress import Progress
 from shardyard_assets.recipes.grid.guess import guess_grid
 from shardyard_assets.recipes.posteriors.guess import MOTION_LINES, dump_splits, motion_splits
 from shardyard_assets.recipes.scenes.guess import scene_splits, version_lines
-from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.sources import (
     archives,
     arrow_files,

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.files import read_text
+from shardyard_assets.listing.files import read_text
 from shardyard_assets.sources.request import Request
 from shardyard_store.errors import SourceError
 

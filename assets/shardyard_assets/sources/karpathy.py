@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.inputs import Listing
+from shardyard_assets.listing.inputs import Listing
 from shardyard_assets.sources.json_files import entries, read_document
 from shardyard_assets.sources.named_files import Mention, named_inputs
 from shardyard_assets.sources.request import Request

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardyard_assets.inputs import Listing
+from shardyard_assets.listing.inputs import Listing
 from shardyard_store.errors import SampleError
 
 Label = str | int

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.files import is_image, portable, read_text
-from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.listing.files import is_image, portable, read_text
+from shardyard_assets.listing.inputs import Input, Listing
 from shardyard_assets.sources.arrow_files import read_parquet
 from shardyard_assets.sources.columns import Columns, role_of, simplified
 from shardyard_assets.sources.delimited import NoListing, read_delimited

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardyard_assets.files import file_input, is_image, keys_for, portable
-from shardyard_assets.inputs import Input
+from shardyard_assets.listing.files import file_input, is_image, keys_for, portable
+from shardyard_assets.listing.inputs import Input
 from shardyard_assets.sources.labels import labels_of
 from shardyard_assets.sources.request import Request
 from shardyard_store.errors import SourceError

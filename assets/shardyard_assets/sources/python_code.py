@@ -4,7 +4,7 @@ import inspect
 import re
 from typing import Any
 
-from shardyard_assets.inputs import Listing
+from shardyard_assets.listing.inputs import Listing
 from shardyard_assets.sources.python_datasets import list_dataset
 from shardyard_assets.sources.request import Request
 from shardyard_assets.user_code import load_object

@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image, ImageFile
 
-from shardyard_assets.inputs import Listing
+from shardyard_assets.listing.inputs import Listing
 from shardyard_assets.sources.class_names import template_problem
 from shardyard_assets.sources.columns import Columns
 from shardyard_assets.sources.labels import as_label, plain

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
-from shardyard_assets.files import source_file, walk
-from shardyard_assets.inputs import SplitSource
+from shardyard_assets.listing.files import source_file, walk
+from shardyard_assets.listing.inputs import SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.settings import ByteCount, Settings
-from shardyard_assets.source_access import SourceAccess
 from shardyard_store.locate import resolve_location
 
 Task = Literal["classification", "multilabel", "retrieval", "none"]

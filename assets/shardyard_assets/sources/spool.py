@@ -9,8 +9,8 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.files import file_input, keys_for, portable, source_file
-from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.listing.files import file_input, keys_for, portable, source_file
+from shardyard_assets.listing.inputs import Input, Listing
 from shardyard_assets.progress import Advance
 from shardyard_assets.sources.columns import simplified
 from shardyard_assets.sources.request import Request

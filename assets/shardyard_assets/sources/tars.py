@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.files import is_image, portable, source_file
-from shardyard_assets.inputs import Input, Listing
-from shardyard_assets.source_cache import unreadable_error
+from shardyard_assets.listing.files import is_image, portable, source_file
+from shardyard_assets.listing.inputs import Input, Listing
+from shardyard_assets.listing.source_cache import unreadable_error
 from shardyard_assets.sources import extraction
 from shardyard_assets.sources.class_names import COUNT_FILE, read_lines
 from shardyard_assets.sources.columns import Columns, role_of

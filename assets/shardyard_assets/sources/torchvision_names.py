@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.inputs import Listing
+from shardyard_assets.listing.inputs import Listing
 from shardyard_assets.sources.python_datasets import leave_files_unread, list_dataset
 from shardyard_assets.sources.request import Request
 from shardyard_store.errors import UsageError, nearest_hint, needs_extra

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from shardyard.demo.ocean import write_ocean
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.preview import shard_ids
+from shardyard_assets.planning.dry_run import shard_ids
 from shardyard_assets.recipes.grid import span
 from shardyard_loaders import Rollout, Windows
 from shardyard_store import ShardyardError

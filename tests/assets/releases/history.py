@@ -6,9 +6,9 @@ import json
 import os
 import time
 
-from shardyard_assets.build import Build
+from shardyard_assets.building.build import Build
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.preview import preview_plan
+from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.outlook import outlook
 from shardyard_store.store import Store
@@ -71,7 +71,7 @@ def start(project):
 
 def ahead(project):
     [dataset] = load_catalog(project.catalog).select()
-    return outlook(preview_plan(dataset, Progress()), Store(dataset.store).dataset(dataset.name))
+    return outlook(dry_plan(dataset, Progress()), Store(dataset.store).dataset(dataset.name))
 
 
 def contents(folder):

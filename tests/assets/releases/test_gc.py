@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 
-from shardyard_assets.build import build_dataset
+from shardyard_assets.building.build import build_dataset
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.collection import collect

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from shardyard_assets.build import Build
+from shardyard_assets.building.build import Build
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases import moves

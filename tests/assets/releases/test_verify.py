@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 
-from shardyard_assets.inputs import SourceFile
+from shardyard_assets.listing.inputs import SourceFile
+from shardyard_assets.listing.source_cache import SourceCache
 from shardyard_assets.progress import Progress
-from shardyard_assets.source_cache import SourceCache
 from shardyard_store.errors import StoreError
 from shardyard_store.folders import LocalFolder
 from shardyard_store.hashing import hash_file

@@ -9,7 +9,7 @@ from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaError as PanderaError
 from pandera.errors import SchemaErrors as PanderaErrors
 
-from shardyard_assets.shard_checks import SchemaError
+from shardyard_assets.checks.shard_checks import SchemaError
 from shardyard_store.grids import packed
 from shardyard_store.grids.grid import Floats, Grid
 from shardyard_store.grids.times import Times

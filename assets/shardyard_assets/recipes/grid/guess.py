@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from shardyard_assets.files import is_image, visible
-from shardyard_assets.patterns import match_local
+from shardyard_assets.listing.files import is_image, visible
+from shardyard_assets.listing.patterns import match_local
 from shardyard_assets.recipes.grid.listing import grid_files
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.grids.channels import choose_channels

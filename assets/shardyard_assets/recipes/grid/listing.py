@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_assets.files import portable, source_file, visible
-from shardyard_assets.inputs import Input, Listing, SourceFile, SplitSource
-from shardyard_assets.patterns import is_pattern
+from shardyard_assets.listing.files import portable, source_file, visible
+from shardyard_assets.listing.inputs import Input, Listing, SourceFile, SplitSource
+from shardyard_assets.listing.patterns import is_pattern
+from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.listing.source_cache import wait_until_settled
 from shardyard_assets.recipes.grid.params import GridParams, GridSplit
-from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.source_cache import wait_until_settled
 from shardyard_store.arrays import hash_array
 from shardyard_store.errors import needs_extra
 from shardyard_store.grids.channels import Channels

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardyard_assets.inputs import Input
+from shardyard_assets.listing.inputs import Input
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.grid.checks import check_states
 from shardyard_assets.recipes.grid.listing import Place

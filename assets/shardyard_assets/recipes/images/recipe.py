@@ -9,14 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardyard_assets.boundaries import stable_runs
-from shardyard_assets.class_counts import class_counts
-from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes import Recipe, ShardJob
+from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
 from shardyard_assets.recipes.images.encoding import encode_image
 from shardyard_assets.recipes.images.params import ImagesParams
 from shardyard_assets.recipes.images.summary import Offer, settle
-from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.sources import list_source
 from shardyard_assets.sources.class_names import read_class_names, read_templates
 from shardyard_store.errors import SampleError

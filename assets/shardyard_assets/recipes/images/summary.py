@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardyard_assets.inputs import Input
+from shardyard_assets.listing.inputs import Input
 from shardyard_assets.sources.labels import GAP, Label, labels_of
 from shardyard_store.errors import SourceError
 

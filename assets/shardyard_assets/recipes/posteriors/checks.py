@@ -9,8 +9,8 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardyard_assets.checks.shard_checks import SchemaError
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
-from shardyard_assets.shard_checks import SchemaError
 from shardyard_store.formats.posteriors import Floats, Posterior
 
 if TYPE_CHECKING:

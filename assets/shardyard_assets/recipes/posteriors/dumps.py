@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from shardyard_assets.files import file_input, portable, source_file, visible
-from shardyard_assets.inputs import Listing
+from shardyard_assets.listing.files import file_input, portable, source_file, visible
+from shardyard_assets.listing.inputs import Listing
+from shardyard_assets.listing.source_cache import SourceCache, unreadable_error
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.posteriors.samples import Origin
-from shardyard_assets.source_cache import SourceCache, unreadable_error
 from shardyard_store.arrays import hash_array
 from shardyard_store.errors import SampleError
 from shardyard_store.formats import dump

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shardyard_assets.files import is_image, visible
+from shardyard_assets.listing.files import is_image, visible
 from shardyard_assets.recipes.posteriors.motion import motion_root, split_lists
 from shardyard_assets.sources.splits import usual_split
 from shardyard_store.formats.dump import sample_names

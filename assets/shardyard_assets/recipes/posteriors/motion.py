@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shardyard_assets.files import file_input, portable, read_text, source_file, visible
-from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.listing.files import file_input, portable, read_text, source_file, visible
+from shardyard_assets.listing.inputs import Input, Listing
+from shardyard_assets.listing.source_cache import SourceCache, unreadable_error
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.posteriors.captions import CaptionLine, parse_line, split_lines
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
 from shardyard_assets.recipes.posteriors.samples import Origin, Unencoded
-from shardyard_assets.source_cache import SourceCache, unreadable_error
 from shardyard_assets.sources.splits import choose_split, usual_split
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.npy import decode_npy

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_assets.inputs import Listing, ParentShard, SplitSource
+from shardyard_assets.listing.inputs import Listing, ParentShard, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes.images.encoding import framed_pixels
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
 from shardyard_assets.recipes.posteriors.samples import Origin, Unencoded
-from shardyard_assets.source_access import SourceAccess
 from shardyard_store.checked_files import WrongBytesError
 from shardyard_store.errors import ChecksumError, SampleError, SourceError, UsageError
 from shardyard_store.formats.arrow import map_table

@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from shardyard_assets.boundaries import stable_runs
-from shardyard_assets.class_counts import class_counts
-from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.checks.shard_checks import SchemaError
+from shardyard_assets.listing.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes import ShardJob
+from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.posteriors import checks, dumps, motion, pictures
 from shardyard_assets.recipes.posteriors.params import MOTION_PARAMS, PosteriorsParams
 from shardyard_assets.recipes.posteriors.samples import Origin
 from shardyard_assets.recipes.posteriors.weights import find_weights
 from shardyard_assets.recipes.records.base import Record, RecordRecipe, release_fields
 from shardyard_assets.sample_hashes import MEDIA_HASH
-from shardyard_assets.shard_checks import SchemaError
-from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats import dump
 from shardyard_store.formats.posteriors import Floats, Moments, Posterior

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardyard_assets.files import portable, source_file, walk
-from shardyard_assets.inputs import SourceFile
+from shardyard_assets.listing.files import portable, source_file, walk
+from shardyard_assets.listing.inputs import SourceFile
+from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.listing.source_cache import changed_error, unreadable_error
+from shardyard_assets.listing.unpacking import PendingError
 from shardyard_assets.recipes.posteriors.params import DIFFUSERS, PosteriorsParams
-from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.source_cache import changed_error, unreadable_error
-from shardyard_assets.unpacking import PendingError
 from shardyard_store.errors import SourceError, needs_extra
 from shardyard_store.hashing import hash_file, hash_json
 from shardyard_store.locate import resolve_location

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
+from shardyard_assets.checks.shard_checks import SchemaError
 from shardyard_assets.recipes.interface import P, Recipe
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_assets.shard_checks import SchemaError
 from shardyard_store.formats.arrow import table_to_bytes
 from shardyard_store.formats.record_fields import (
     FieldError,

@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from pydantic import JsonValue
 
-from shardyard_assets.inputs import Listing, SplitSource
+from shardyard_assets.listing.inputs import Listing, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes import Params, ShardJob
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
 from shardyard_assets.recipes.records.tars import TarSample, all_present, generator_for, samples_of
 from shardyard_assets.sample_hashes import MEDIA_HASH, hash_members
-from shardyard_assets.source_access import SourceAccess
 from shardyard_assets.user_code import Reference, code_hashes, describe_error, load_object
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.tar_samples import TAR_SUFFIXES

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardyard_assets.inputs import Input, Listing
+from shardyard_assets.listing.inputs import Input, Listing
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.sample_hashes import hash_members
 from shardyard_store.errors import SourceError

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from shardyard_assets.files import visible
+from shardyard_assets.listing.files import visible
 from shardyard_assets.sources.splits import usual_split
 from shardyard_store.formats.hoho.names import parse_shard_name
 

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from shardyard_assets.files import file_input
-from shardyard_assets.inputs import Listing, SplitSource
-from shardyard_assets.patterns import is_pattern, match_local
+from shardyard_assets.listing.files import file_input
+from shardyard_assets.listing.inputs import Listing, SplitSource
+from shardyard_assets.listing.patterns import is_pattern, match_local
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes.scenes.params import ScenesParams
-from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.hoho import discovery
 from shardyard_store.formats.hoho.legacy import stated_count

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
 from shardyard_assets.recipes.records.tars import all_present, samples_of
 from shardyard_assets.recipes.scenes.featuriser import featurise
 from shardyard_assets.recipes.scenes.listing import list_scenes
 from shardyard_assets.recipes.scenes.params import ScenesParams
-from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.hoho.legacy import read_legacy_shard
 from shardyard_store.formats.hoho.samples import decode_wds_sample

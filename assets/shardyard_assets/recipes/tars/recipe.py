@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from shardyard_assets.class_counts import class_counts
-from shardyard_assets.files import portable
-from shardyard_assets.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.files import portable
+from shardyard_assets.listing.inputs import Input, Listing, SplitSource
+from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.listing.source_cache import require_unchanged, unreadable_error
 from shardyard_assets.recipes import Params, Recipe, ShardJob
+from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.job import file_of
 from shardyard_assets.recipes.records.tars import all_present
 from shardyard_assets.recipes.tars.checks import check_sample, usual_members
 from shardyard_assets.sample_hashes import hash_members
 from shardyard_assets.settings import ByteCount
-from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.source_cache import require_unchanged, unreadable_error
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.arrow import map_table, table_to_bytes
 from shardyard_store.formats.tar_index import (

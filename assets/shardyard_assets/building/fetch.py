@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from shardyard_assets.catalog import Dataset
-from shardyard_assets.layout import lay_out
+from shardyard_assets.checks.release_checks import listed
+from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.planning.layout import lay_out
 from shardyard_assets.progress import Progress
-from shardyard_assets.release_checks import listed
 from shardyard_assets.releases.in_use import lease_for, note_use
-from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.store import Store
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from shardyard_assets.boundaries import shard_id
 from shardyard_assets.catalog import Dataset
-from shardyard_assets.inputs import Input
-from shardyard_assets.source_access import SourceAccess
+from shardyard_assets.listing.inputs import Input
+from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.sources.splits import stray_rows
 from shardyard_store.errors import SourceError
 

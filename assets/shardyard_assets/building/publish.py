@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from shardyard_assets.candidate import Candidate
+from shardyard_assets.building.candidate import Candidate
 from shardyard_store.documents import DamagedError
 from shardyard_store.errors import StoreError
 from shardyard_store.manifest import LastBuild, Manifest, Rejects

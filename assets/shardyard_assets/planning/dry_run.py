@@ -3,15 +3,15 @@
 from contextlib import suppress
 
 from shardyard_assets.catalog import Dataset
-from shardyard_assets.layout import lay_out
-from shardyard_assets.plan import Plan, make_plan
+from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.planning.layout import lay_out
+from shardyard_assets.planning.plan import Plan, make_plan
 from shardyard_assets.progress import Progress
-from shardyard_assets.source_access import SourceAccess
 from shardyard_store.errors import StoreError
 from shardyard_store.store import Store
 
 
-def preview_plan(dataset: Dataset, progress: Progress) -> Plan:
+def dry_plan(dataset: Dataset, progress: Progress) -> Plan:
     """Plan without building. It makes no store, and needs no right to write to one."""
     stored = Store(dataset.store).dataset(dataset.name)
     access = SourceAccess(stored, progress, may_fetch=False)

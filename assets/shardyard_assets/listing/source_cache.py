@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_assets.inputs import SourceFile
+from shardyard_assets.listing.inputs import SourceFile
 from shardyard_assets.progress import Progress
 from shardyard_store.errors import ChecksumError, SourceError, StoreError
 from shardyard_store.formats.arrow import map_table, table_to_bytes

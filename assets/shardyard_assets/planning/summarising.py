@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.catalog import Dataset
+from shardyard_assets.checks.release_checks import listed
 from shardyard_assets.engines import EngineSettings, Failure, run_tasks
-from shardyard_assets.layout import Layout, Part
+from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.listing.summary_cache import Values
+from shardyard_assets.planning.layout import Layout, Part
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes import code_of, find_recipe
 from shardyard_assets.recipes.interface import ScanningRecipe
-from shardyard_assets.release_checks import listed
-from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.summary_cache import Values
 from shardyard_store.arrays import ArrayFiles, with_references
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_json

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.fingerprint import Method, fingerprint
-from shardyard_assets.layout import Part
+from shardyard_assets.checks.shard_checks import check_reads_back, check_schema
+from shardyard_assets.planning.fingerprint import Method, fingerprint
+from shardyard_assets.planning.layout import Part
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes import ShardJob, code_of, find_recipe
-from shardyard_assets.shard_checks import check_reads_back, check_schema
 from shardyard_store.arrays import ArrayFiles
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.arrow import table_to_bytes

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardyard_assets.catalog import Dataset
-from shardyard_assets.fingerprint import Method, fingerprint, what_changed
-from shardyard_assets.inputs import Input, SourceFile
-from shardyard_assets.layout import Part, lay_out
+from shardyard_assets.listing.inputs import Input, SourceFile
+from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.planning.fingerprint import Method, fingerprint, what_changed
+from shardyard_assets.planning.layout import Part, lay_out
+from shardyard_assets.planning.summarising import summarise
 from shardyard_assets.recipes import code_of
-from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.summarising import summarise
 from shardyard_store.arrays import ArrayFiles
 from shardyard_store.documents import DamagedError
 from shardyard_store.shards import ShardRecord

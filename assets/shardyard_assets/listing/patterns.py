@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.files import is_hidden, visible
+from shardyard_assets.listing.files import is_hidden, visible
 from shardyard_store.braces import BRACES, expand_braces
 from shardyard_store.errors import SourceError
 

@@ -7,11 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from shardyard_assets.candidate import Candidate, check_release
+from shardyard_assets.building.candidate import Candidate, check_release
+from shardyard_assets.building.publish import publish
+from shardyard_assets.building.shard_task import ShardTask
 from shardyard_assets.catalog import Dataset
+from shardyard_assets.checks.release_checks import all_shards_present, over_budget
 from shardyard_assets.engines import Failure, run_tasks
-from shardyard_assets.layout import Part
-from shardyard_assets.plan import (
+from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.listing.source_cache import wait_until_settled
+from shardyard_assets.planning.layout import Part
+from shardyard_assets.planning.plan import (
     Only,
     Plan,
     PlannedShard,
@@ -21,14 +26,9 @@ from shardyard_assets.plan import (
     whole_files,
 )
 from shardyard_assets.progress import Progress
-from shardyard_assets.publish import publish
-from shardyard_assets.release_checks import all_shards_present, over_budget
 from shardyard_assets.releases.contents import release_files
 from shardyard_assets.releases.in_use import lease_for, note_use
 from shardyard_assets.releases.outlook import basis_of, rolled_back_note
-from shardyard_assets.shard_task import ShardTask
-from shardyard_assets.source_access import SourceAccess
-from shardyard_assets.source_cache import wait_until_settled
 from shardyard_store.arrays import ArrayFiles
 from shardyard_store.errors import ShardyardError, SourceError, StoreError, UsageError
 from shardyard_store.manifest import Check, Manifest

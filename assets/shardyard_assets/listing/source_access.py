@@ -5,17 +5,17 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal
 
-from shardyard_assets.files import file_input, portable, source_file, walk
-from shardyard_assets.inputs import Input, Listing, ParentShard, SplitSource
-from shardyard_assets.patterns import match_local
+from shardyard_assets.listing.files import file_input, portable, source_file, walk
+from shardyard_assets.listing.inputs import Input, Listing, ParentShard, SplitSource
+from shardyard_assets.listing.patterns import match_local
+from shardyard_assets.listing.source_cache import SourceCache
+from shardyard_assets.listing.summary_cache import SummaryCache
+from shardyard_assets.listing.unpacking import PendingError, Unpacked
 from shardyard_assets.progress import Progress
 from shardyard_assets.remote import url_list
 from shardyard_assets.remote.downloads import Downloads
 from shardyard_assets.remote.files import RemoteFile, RemoteListing
 from shardyard_assets.remote.listings import Listings
-from shardyard_assets.source_cache import SourceCache
-from shardyard_assets.summary_cache import SummaryCache
-from shardyard_assets.unpacking import PendingError, Unpacked
 from shardyard_store.release import Release, open_release
 from shardyard_store.store import StoredDataset
 from shardyard_store.tar_places import download_name

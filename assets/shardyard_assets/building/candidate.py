@@ -7,9 +7,9 @@ from importlib import metadata
 
 import pyarrow as pa
 
-from shardyard_assets import release_checks
-from shardyard_assets.plan import Plan
-from shardyard_assets.user_checks import user_checks
+from shardyard_assets.checks import release_checks
+from shardyard_assets.checks.user_checks import user_checks
+from shardyard_assets.planning.plan import Plan
 from shardyard_store.documents import DamagedError
 from shardyard_store.manifest import Check, Manifest, Split
 from shardyard_store.pointers import now

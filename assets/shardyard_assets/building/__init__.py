@@ -1,0 +1,1 @@
+"""Building what a plan finds stale, and publishing the release."""

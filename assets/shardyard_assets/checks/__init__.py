@@ -1,0 +1,1 @@
+"""What a shard and a release must pass."""

@@ -1,0 +1,1 @@
+"""Reaching a source, and remembering what was read from it."""

@@ -1,0 +1,1 @@
+"""Which shards a source makes, and which of them are stale."""

@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=2048)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--peers", action="store_true", help="needs .venv-peers, as `make bench` makes it")
+    parser.add_argument("--peers", action="store_true", help="run it in .venv-peers")
     given = parser.parse_args()
     torch.set_num_threads(1)  # as in every contender's workers
     peers = ("litdata", "spdl") if given.peers else ()

@@ -215,7 +215,7 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=12288)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--peers", action="store_true", help="needs .venv-peers, as `make bench` makes it")
+    parser.add_argument("--peers", action="store_true", help="run it in .venv-peers")
     parser.add_argument("--minio", action="store_true", help="read from a real S3 server")
     given = parser.parse_args()
     if given.minio and not find_minio():

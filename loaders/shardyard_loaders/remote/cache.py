@@ -141,6 +141,7 @@ class Cache:
         path = f"{self._folder}/{key_of(expected.sha256)}.turn"
         with ExitStack() as stack:
             with suppress(OSError):
+                os.makedirs(self._folder, exist_ok=True)  # another thread may only be about to
                 stack.enter_context(locked(path))
                 stack.callback(_remove, path)
             yield

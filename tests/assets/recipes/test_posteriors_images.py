@@ -166,7 +166,7 @@ def test_captions_from_tars_that_lie_elsewhere(project, tmp_path):
     tar = project.data / "0.tar"
     tar.write_bytes(tar.read_bytes().replace(b"about a", b"about z"))
     pinned = {"from": project.release("pets").ref, "revision": 2}
-    assert "0.tar is not what the release" in build_both(project, parent, pinned).err
+    assert "0.tar does not match its checksum" in build_both(project, parent, pinned).err
 
 
 def test_export_keeps_labels(project, tmp_path):

@@ -14,16 +14,16 @@ from benchmarks import harness
 PEERS = Path(".venv-peers/bin/python")
 _WITH_PEERS = ("images", "remote")
 BENCHMARKS = {
+    "remote": "",
     "images": "--samples 1536",
-    "conversion": "--rounds 3 --images 40",
-    "image_build": "--files 40000 --rounds 3",
     "posteriors": "--rounds 3",
+    "image_build": "--files 40000 --rounds 2",
+    "many_shards": ".shardyard/many-shards",
+    "conversion": "--rounds 3 --images 40",
     "featurising": "",
-    "opening_scenes": "--rounds 1",
     "grids": "{scratch} --rounds 3",
     "scale": "--rounds 5",
-    "remote": "",
-    "many_shards": ".shardyard/many-shards",
+    "opening_scenes": "--rounds 1",
 }
 
 

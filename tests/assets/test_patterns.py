@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -20,6 +21,7 @@ ranges = st.builds(
 choices = st.lists(word, min_size=2, max_size=3).map(lambda each: "{" + ",".join(each) + "}")
 
 
+@pytest.mark.skipif(not shutil.which("bash"), reason="it needs bash")
 @settings(max_examples=40)
 @given(st.lists(st.one_of(word, ranges, choices), max_size=4).map("".join))
 def test_braces_expand_as_in_bash(pattern):

@@ -5,6 +5,7 @@ costs little CPU or, with --minio, a real one behind a proxy, which share the lo
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import shutil
@@ -87,6 +88,7 @@ class Servers:
                 samples += size
             return samples
 
+        gc.collect()  # ending an earlier contender's workers can take seconds
         self.requests()
         before = self.cpu_seconds()
         run = harness.measure(read)
@@ -168,7 +170,8 @@ def compare(bench: Bench, servers: Servers, cache: Path) -> dict[str, list[Measu
                 if name != WARM:
                     shutil.rmtree(cache, ignore_errors=True)
                 results[name].append(last := servers.measure(epoch))
-                print(f"{name}: {last.run.per_second:,.0f} a second", file=sys.stderr)
+                figures = f"{last.run.per_second:,.0f} a second, from {last.first_batch:.2f} s"
+                print(f"{name}: {figures}", file=sys.stderr)
     return results
 
 
@@ -214,7 +217,7 @@ def main() -> None:
     parser.add_argument("--only", choices=_WORKS, nargs="+", default=list(_WORKS))
     parser.add_argument("--samples", type=int, default=12288)
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peers", action="store_true", help="run it in .venv-peers")
     parser.add_argument("--minio", action="store_true", help="read from a real S3 server")
     given = parser.parse_args()

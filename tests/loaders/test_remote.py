@@ -286,8 +286,7 @@ def test_four_ranks_fetch_the_data_once(url, disk, bucket, cache, options, worke
     first, second = run_ranks(url, bucket, workers=workers, backend="processes", **options)
     assert 0.8 < first / photo_bytes(disk) <= 1.2
     assert second == 0
-    # Unshared, each rank would fetch each index. Sharing is an effort, and no promise.
-    assert SHARDS <= len(requests(bucket, "index.arrow")) < 2 * SHARDS
+    assert len(requests(bucket, "index.arrow")) == SHARDS
     assert len(list(cache.rglob("*"))) <= 2 * SHARDS + 3
 
 

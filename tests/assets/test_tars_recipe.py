@@ -133,6 +133,15 @@ def test_tars_that_share_keys_need_their_names_before_them(project):
     assert found == {"a.tar/0": b'"a"', "b.tar/0": b'"b"'}
 
 
+def test_a_tar_that_a_link_names_again_is_refused(project):
+    write_tars(project.data, [2])
+    (project.data / "latest.tar").symlink_to("0.tar")
+    catalog(project, params={"prefix_keys": True})
+    result = project.try_build()
+    assert (result.status, result.json["web"]["built"]) == (1, 0)
+    assert "latest.tar are the same file" in result.err
+
+
 def test_keys_that_we_write_read_back_whatever_dots_their_files_have(project):
     names = ["a/Track 2.0 (Clean).jpg", "22.0/1.1.png", "a/a.left.png"]
     for name in names:

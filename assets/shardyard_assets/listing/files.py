@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -136,6 +136,17 @@ def source_file(path: Path) -> SourceFile:
         return SourceFile.at(path)
     except OSError as error:
         raise unreadable_error(path, error) from error
+
+
+def require_distinct(paths: Iterable[Path]) -> None:
+    """Keys that repeat may get their file's name in front, and then nothing later stops this."""
+    first: dict[Path, Path] = {}
+    for path in paths:
+        if first.setdefault(target := path.resolve(), path) != path:
+            raise SourceError(
+                f"{first[target]} and {path} are the same file, whose samples would come twice. "
+                "Remove one of them, or narrow the source."
+            )
 
 
 def read_text(path: Path) -> str:

@@ -1,10 +1,10 @@
 """Telling which form a source has, and handing it to the module that reads that form."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from shardyard_assets.listing.files import is_image, portable
+from shardyard_assets.listing.files import is_image, portable, require_distinct
 from shardyard_assets.listing.inputs import Listing
 from shardyard_assets.sources import (
     archives,
@@ -63,21 +63,10 @@ def list_files(request: Request) -> Listing:
     kind = kind_of(request)
     if kind == "images":
         return _list_images(request)
-    _require_distinct(request.paths)
+    require_distinct(request.paths)
     if kind == "archive":
         return list_files(archives.unpacked(request))
     return with_names_beside(_BY_KIND[kind](request), request.path.parent, request.access.cache)
-
-
-def _require_distinct(paths: Sequence[Path]) -> None:
-    """Keys that repeat get their file's name in front, so nothing later would stop this."""
-    first: dict[Path, Path] = {}
-    for path in paths:
-        if first.setdefault(target := path.resolve(), path) != path:
-            raise SourceError(
-                f"{first[target]} and {path} are the same file, whose samples would come twice. "
-                "Remove one of them, or narrow the source."
-            )
 
 
 def kind_of(request: Request) -> str:

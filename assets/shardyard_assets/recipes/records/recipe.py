@@ -17,7 +17,12 @@ from shardyard_assets.listing.inputs import Listing, SplitSource
 from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes import Params, ShardJob
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
-from shardyard_assets.recipes.records.tars import TarSample, all_present, generator_for, samples_of
+from shardyard_assets.recipes.tar_inputs import (
+    TarSample,
+    checked_listing,
+    generator_for,
+    samples_of,
+)
 from shardyard_assets.sample_hashes import MEDIA_HASH, hash_members
 from shardyard_assets.user_code import Reference, code_hashes, describe_error, load_object
 from shardyard_store.errors import SourceError, UsageError
@@ -44,7 +49,7 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
         return [self.params.function]
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
-        return all_present(access.files(source, TAR_SUFFIXES))
+        return checked_listing(access.files(source, TAR_SUFFIXES))
 
     def records(self, job: ShardJob) -> Iterator[Record]:
         function = self._load_function()

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_assets.recipes.records.tars import generator_for
 from shardyard_assets.recipes.scenes.archive import read_colmap_zip
 from shardyard_assets.recipes.scenes.candidates import (
     ADE_PRIORITY,
@@ -19,6 +18,7 @@ from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_assets.recipes.scenes.selection import Box, choose_points
 from shardyard_assets.recipes.scenes.views import View, read_views
 from shardyard_assets.recipes.scenes.wireframe import check_wireframe, without_chimneys
+from shardyard_assets.recipes.tar_inputs import generator_for
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.colmap import MODEL_FILES, Points, read_colmap
 from shardyard_store.formats.hoho.names import CHIMNEYS_REMOVED

@@ -13,10 +13,10 @@ from shardyard_assets.listing.inputs import Input, Listing, SplitSource
 from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
-from shardyard_assets.recipes.records.tars import all_present, samples_of
 from shardyard_assets.recipes.scenes.featuriser import featurise
 from shardyard_assets.recipes.scenes.listing import list_scenes
 from shardyard_assets.recipes.scenes.params import ScenesParams
+from shardyard_assets.recipes.tar_inputs import checked_listing, samples_of
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.hoho.legacy import read_legacy_shard
 from shardyard_store.formats.hoho.samples import decode_wds_sample
@@ -35,7 +35,7 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
     columns = dict.fromkeys([*_SIZES, "n_gt_verts", "skipped_views"], pa.int32())
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
-        return all_present(list_scenes(source, access, self.params))
+        return checked_listing(list_scenes(source, access, self.params))
 
     def merge(
         self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]

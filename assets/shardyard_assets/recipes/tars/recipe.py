@@ -15,7 +15,7 @@ from shardyard_assets.listing.source_cache import require_unchanged, unreadable_
 from shardyard_assets.recipes import Params, Recipe, ShardJob
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.job import file_of
-from shardyard_assets.recipes.records.tars import all_present
+from shardyard_assets.recipes.tar_inputs import checked_listing
 from shardyard_assets.recipes.tars.checks import check_sample, usual_members
 from shardyard_assets.sample_hashes import hash_members
 from shardyard_assets.settings import ByteCount
@@ -66,7 +66,7 @@ class TarsRecipe(Recipe[TarsParams]):
     reads_source_in_place = True
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
-        return all_present(access.files(source, TAR_SUFFIXES))
+        return checked_listing(access.files(source, TAR_SUFFIXES))
 
     def build(self, job: ShardJob) -> pa.Table:
         [table] = [self._index(tar, job) for tar in job.inputs()]

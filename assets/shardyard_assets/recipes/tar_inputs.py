@@ -1,11 +1,14 @@
 """Tars as a source of samples, one shard for each tar."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
+from shardyard_assets.listing.files import require_distinct
 from shardyard_assets.listing.inputs import Input, Listing
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.sample_hashes import hash_members
@@ -23,11 +26,15 @@ class TarSample:
         return hash_members(self.members)[0]
 
 
-def all_present(listing: Listing) -> Listing:
-    """A file of many samples that cannot be read must not pass for one rejected sample."""
+def checked_listing(listing: Listing) -> Listing:
+    """The same files, if each is there and comes once."""
     for each in listing.inputs:
-        if each.problem:
+        if each.problem:  # a file of many samples must not pass for one rejected sample
             raise SourceError(f"Cannot read {each.source}: {each.problem}. Restore or remove it.")
+    # Following links is slow on a shared file system, and only files that look alike can be one.
+    files = [each.file for each in listing.inputs if each.file]
+    alike = Counter((file.size, file.changed) for file in files)
+    require_distinct(Path(file.path) for file in files if alike[file.size, file.changed] > 1)
     return listing
 
 

@@ -27,7 +27,7 @@ def build(project):
     return project.run("build", "--json", "--engine", "inline")
 
 
-def materialise(project, instance, selection, keys=None):
+def materialise(project, instance, selection, keys=None, own=()):
     """As a backfill does: one run over a range of partitions."""
     tags = {}
     if keys:
@@ -36,7 +36,7 @@ def materialise(project, instance, selection, keys=None):
             "dagster/asset_partition_range_start": keys[0],
             "dagster/asset_partition_range_end": keys[-1],
         }
-    assets = load_definitions(project.catalog).assets
+    assets = [*load_definitions(project.catalog).assets, *own]
     return dg.materialize(
         assets, selection=selection, instance=instance, tags=tags, raise_on_error=False
     )
@@ -156,6 +156,29 @@ def test_one_run_of_all_three_assets_publishes(project, instance, pending):
     assert len(project.samples()) == 20
 
 
+def test_a_teams_asset_follows_the_release_in_one_run_unless_nothing_is_published(
+    project, instance
+):
+    keys = list(project.with_pets(each=6, engine={"kind": "inline"}).stale())
+    trained_on = []
+
+    @dg.asset(deps=[["pets", "release"]])
+    def model():
+        trained_on.append(project.release().manifest.version)
+
+    selection = [RAW, SHARDS, RELEASE, model.key]
+    result = materialise(project, instance, selection, keys, [model])
+    assert (result.success, trained_on) == (True, [project.release().manifest.version])
+    shards = materialised(instance, result.run_id, SHARDS)
+    assert sorted(each.partition for each in shards) == sorted(keys)
+    assert set(internals.green_partitions(instance, SHARDS, SHARD_CHECKS)) == set(keys)
+    assert len(materialised(instance, result.run_id, RELEASE)) == 1
+
+    project.set_pets(revision=2, engine={"kind": "inline"})
+    assert not materialise(project, instance, [RELEASE, model.key], own=[model]).success
+    assert len(trained_on) == 1
+
+
 def test_a_failed_build_gives_one_message_and_a_failed_run(project, instance):
     project.set_pets()
     result = build(project)
@@ -182,7 +205,7 @@ def test_a_teams_own_step_after_ours_is_not_taken_for_dead(project, instance, mo
     """Under Dagster's default executor, the process of our step has ended by then."""
     project.with_pets(each=2, engine={"kind": "inline"}).build()
 
-    @dg.asset(op_tags={"dagster/priority": -1})  # so that it runs last
+    @dg.asset(deps=[RELEASE])
     def model(context):
         monkeypatch.setattr(runs, "has_ended", lambda process: True)
         monkeypatch.setattr(runs, "_SILENT_SECONDS", -1)

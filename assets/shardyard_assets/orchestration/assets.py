@@ -32,7 +32,7 @@ def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefiniti
 
     own_checks = {check_label(each): f"`{each}` passes." for each in dataset.checks.custom}
 
-    # One step for both: events are no outputs, so Dagster would skip a second step.
+    # One step for both, since a shard's inputs are hashed by the worker that builds it.
     @dg.multi_asset(
         name=names.step("shards"),
         group_name=names.group,

@@ -8,6 +8,7 @@ import sqlalchemy
 from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData,
 )
+from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
 from dagster._core.storage.event_log.sqlite.sqlite_event_log import SqliteEventLogStorage
 from dagster._core.storage.sqlite import SQLITE_BUSY_TIMEOUT_SECONDS
 
@@ -33,6 +34,17 @@ def check_target(record: dg.EventLogRecord) -> AssetCheckEvaluationTargetMateria
     """Without it the UI shows a passed check as missing."""
     return AssetCheckEvaluationTargetMaterializationData(
         storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
+    )
+
+
+def silent_output(asset: dg.AssetKey) -> dg.MaterializeResult[None]:
+    """Lets the run go on to the steps that depend on `asset`, which events alone do not.
+
+    A plain output would be recorded as one more materialisation of every partition in the run,
+    all with one data version. Dagster records none for an output with this key.
+    """
+    return dg.MaterializeResult(
+        asset_key=asset, metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True}
     )
 
 

@@ -8,7 +8,7 @@ import dagster as dg
 from shardyard_assets.building.build import Build, BuildReport
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.checks.release_checks import describe_reject
-from shardyard_assets.orchestration.internals import kept_connections
+from shardyard_assets.orchestration.internals import kept_connections, silent_output
 from shardyard_assets.orchestration.names import PENDING, Names
 from shardyard_assets.orchestration.reporting import Event, Reporter
 from shardyard_assets.orchestration.runs import DATASETS_TAG, claimed
@@ -17,7 +17,7 @@ from shardyard_assets.releases.verify import verify_release
 from shardyard_store.errors import ShardyardError, UsageError
 from shardyard_store.release import open_release
 
-Events = Generator[Event, None, None]
+Events = Generator[Event | dg.MaterializeResult[None], None, None]
 Load = Callable[[], Dataset]
 """Reads the dataset from the catalog as it is now."""
 
@@ -51,10 +51,7 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load)
         if PENDING in keys:
             # A backfill goes on to the release only once the partitions it asked for are there.
             yield from (dg.AssetMaterialization(asset, partition=PENDING) for asset in assets)
-        # The UI puts all three assets in one run if one partition is chosen. Dagster then skips
-        # the release's step, since this one has no output.
-        if {names.shards, names.release} <= context.job_def.asset_layer.selected_asset_keys:
-            yield from _release(build, context, may_publish=True)
+        yield from (silent_output(each) for each in (names.raw, names.shards) if each in assets)
 
 
 def materialise_release(context: dg.AssetExecutionContext, name: str, load: Load) -> Events:
@@ -67,7 +64,13 @@ def materialise_release(context: dg.AssetExecutionContext, name: str, load: Load
             # The backfill chose its partitions before the parent's new release made others.
             reporter = Reporter(context.instance, build.plan, None)
             yield from _report_shards(build, reporter, context.log, set(build.records))
-        yield from _release(build, context, may_publish=bool(context.selected_asset_keys))
+        candidate = build.check()
+        report = build.release(candidate) if context.selected_asset_keys else None
+        yield from Reporter(context.instance, build.plan, None).release(candidate, report)
+        if report:
+            _conclude(report, context.log)
+            if report.published:
+                yield silent_output(Names(dataset.name).release)
 
 
 def build_and_release(
@@ -120,16 +123,6 @@ def _add_partitions(instance: dg.DagsterInstance, names: Names, ids: Sequence[st
     known = set(instance.get_dynamic_partitions(names.partitions))
     if new := [each for each in ids if each not in known]:
         instance.add_dynamic_partitions(names.partitions, new)
-
-
-def _release(
-    build: Build, context: dg.AssetExecutionContext, *, may_publish: bool
-) -> Iterator[Event]:
-    candidate = build.check()
-    report = build.release(candidate) if may_publish else None
-    yield from Reporter(context.instance, build.plan, None).release(candidate, report)
-    if report:
-        _conclude(report, context.log)
 
 
 def _report_shards(

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from shardyard_assets.listing.source_cache import unreadable_error
 from shardyard_assets.sources.python_values import as_image
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.formats.image_writer import encode_pixels
 from shardyard_store.formats.images import Pixels, decode_image
+from shardyard_store.source_files import unreadable_error
 
 Format = Literal["webp", "png", "jpg"]
 _FORMATS: dict[str, Format] = {"webp": "webp", "png": "png", "jpg": "jpg", "jpeg": "jpg"}

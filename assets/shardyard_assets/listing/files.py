@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.listing.inputs import Input, SourceFile
-from shardyard_assets.listing.source_cache import unreadable_error
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar_writer import safe_key
+from shardyard_store.source_files import unreadable_error
 from shardyard_store.store import MARKER
 from shardyard_store.text import decode_text
 

@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from shardyard_assets.listing.inputs import SourceFile
 from shardyard_assets.progress import Progress
-from shardyard_store.errors import ChecksumError, SourceError, StoreError
+from shardyard_store.errors import ChecksumError, StoreError
 from shardyard_store.formats.arrow import map_table, table_to_bytes
 from shardyard_store.hashing import hash_bytes, hash_file, hash_json
+from shardyard_store.source_files import unreadable_error
 from shardyard_store.store import StoredDataset
 
 _SCHEMA = pa.schema(
@@ -137,10 +137,6 @@ def require_unchanged(file: SourceFile) -> None:
 
 def changed_error(file: SourceFile) -> ChecksumError:
     return ChecksumError(f"{file.path} changed while it was being read. Run the build again.")
-
-
-def unreadable_error(path: str | Path, error: OSError) -> SourceError:
-    return SourceError(f"Cannot read {path}: {error.strerror or error}.")
 
 
 def _hash_files(files: list[SourceFile]) -> list[str]:

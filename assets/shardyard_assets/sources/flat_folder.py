@@ -9,11 +9,12 @@ from typing import Any
 from shardyard_assets.boundaries import stable_runs
 from shardyard_assets.listing.files import file_input, is_image, keys_for, portable, source_file
 from shardyard_assets.listing.inputs import Input, Listing, SourceFile
-from shardyard_assets.listing.source_cache import require_unchanged, unreadable_error
+from shardyard_assets.listing.source_cache import require_unchanged
 from shardyard_assets.sources.request import Request
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.tar_writer import safe_key
 from shardyard_store.hashing import hash_json
+from shardyard_store.source_files import unreadable_error
 from shardyard_store.text import decode_text
 
 _NO_CAPTION = re.compile(r"(readme|licen[cs]e|notes?|sources|classes|classnames)\b.*", re.I)

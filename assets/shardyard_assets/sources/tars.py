@@ -9,7 +9,6 @@ from typing import Any
 
 from shardyard_assets.listing.files import is_image, portable, source_file
 from shardyard_assets.listing.inputs import Input, Listing
-from shardyard_assets.listing.source_cache import unreadable_error
 from shardyard_assets.sources import extraction
 from shardyard_assets.sources.class_names import COUNT_FILE, read_lines
 from shardyard_assets.sources.columns import Columns, role_of
@@ -23,6 +22,7 @@ from shardyard_store.formats.tar_index import IMAGE_SUFFIXES, explain_no_image
 from shardyard_store.formats.tar_scan import scan_tar, split_name
 from shardyard_store.formats.tar_writer import safe_key
 from shardyard_store.hashing import hash_bytes
+from shardyard_store.source_files import unreadable_error
 
 
 def holds_samples(names: Collection[str], *, alone: bool) -> bool:

@@ -9,11 +9,8 @@ import torch
 
 from shardyard_loaders.datasets.scenes import Scenes
 from shardyard_store.errors import StoreError, UsageError
-from shardyard_store.formats.hoho.discovery import (
-    NothingFoundError,
-    discover_shards,
-    discover_tars,
-)
+from shardyard_store.formats.hoho.discovery import discover_tars
+from shardyard_store.formats.hoho.legacy import NothingFoundError, discover_shards
 from shardyard_store.formats.hoho.names import CACHE_VERSION, DATASET_ID, shard_filename
 from shardyard_store.formats.hoho.samples import decode_wds_sample
 from shardyard_store.formats.hoho.scenes import TENSOR_FIELDS, WIREFRAME_FIELDS

@@ -18,8 +18,12 @@ from shardyard_loaders.datasets.records_storage import RecordStorage, is_ref, re
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_loaders.storage.opening import Location
 from shardyard_store.errors import SourceError, StoreError, UsageError
-from shardyard_store.formats.hoho.discovery import no_shards_error, select_shards
-from shardyard_store.formats.hoho.legacy import read_legacy_shard, stated_count
+from shardyard_store.formats.hoho.legacy import (
+    no_shards_error,
+    read_legacy_shard,
+    select_shards,
+    stated_count,
+)
 from shardyard_store.formats.hoho.names import (
     CACHE_VERSION,
     CHIMNEYS_REMOVED,

@@ -1,6 +1,7 @@
 """Arrow IPC files, uncompressed so that readers can map them."""
 
 import os
+from typing import Literal
 
 import pyarrow as pa
 
@@ -30,3 +31,8 @@ def map_table(path: str | os.PathLike[str]) -> pa.Table:
         raise StoreError(
             f"Cannot read {path}: {error}. If it is damaged, delete it and run `shardyard build`."
         ) from error
+
+
+def integers(array: pa.Array, code: Literal["i", "I", "q"] = "q") -> memoryview:
+    """An array's values, or its offsets. A memoryview is indexed several times as fast as NumPy."""
+    return memoryview(array.buffers()[1] or b"").cast(code)[array.offset :]

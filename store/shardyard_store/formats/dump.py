@@ -4,7 +4,6 @@ What the layout has no place for goes under the key `shardyard`, which other rea
 """
 
 import io
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ import numpy as np
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.posteriors import Caption, Floats, Moments, Posterior
 from shardyard_store.formats.torch_files import as_json, load_plain
+from shardyard_store.source_files import list_folder, unreadable_error
 
 SUFFIX = ".pt"
 META_FILE = "meta_info.pt"
@@ -37,13 +37,7 @@ class Meta:
 
 def sample_names(folder: Path) -> list[str]:
     """In string order: 1, 10, 2. Hidden files, such as those that macOS adds, are no samples."""
-    try:
-        names = os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise SourceError(f"Cannot read {folder}: {error.strerror}.") from error
-    return sorted(n for n in names if n.endswith(SUFFIX) and n[0] != "." and n not in _NO_SAMPLES)
+    return [n for n in list_folder(folder) if n.endswith(SUFFIX) and n not in _NO_SAMPLES]
 
 
 def split_folder(folder: Path, split: str) -> Path:
@@ -62,13 +56,11 @@ def file_name(key: str) -> str:
 def read_meta(folder: Path) -> Meta:
     path = folder / META_FILE
     try:
-        saved = load_plain(path.read_bytes())
-        if not isinstance(saved, dict):
-            raise SampleError(f"it holds a {type(saved).__name__}, not a dict")
+        saved = _loaded(path.read_bytes())
     except FileNotFoundError:
         return Meta()
     except OSError as error:
-        raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+        raise unreadable_error(path, error) from error
     except SampleError as error:
         raise SourceError(
             f"{path} is refused: {error}. Save it again with plain values, or move it away."
@@ -89,10 +81,7 @@ def encode_meta(meta: Meta) -> bytes:
 
 def decode_sample(data: bytes, key: str) -> Posterior:
     """In float32. A file with no draw gets one. Raises SampleError with the cause."""
-    saved = load_plain(data)
-    if not isinstance(saved, dict):
-        raise SampleError(f"it holds a {type(saved).__name__}, not a dict")
-    saved = {name: value for name, value in saved.items() if value is not None}
+    saved = {name: value for name, value in _loaded(data).items() if value is not None}
     needed = ["m_len", "text", *(["mean", "logvar"] if saved.keys() & {"mean", "logvar"} else [])]
     if missing := [name for name in needed if name not in saved]:
         raise SampleError(f"it has no '{missing[0]}'")
@@ -131,6 +120,13 @@ def encode_sample(posterior: Posterior) -> bytes:
     if posterior.label is not None:
         saved["label"] = torch.tensor(posterior.label)
     return _saved(saved | {_OURS: ours})
+
+
+def _loaded(data: bytes) -> dict[Any, Any]:
+    saved = load_plain(data)
+    if not isinstance(saved, dict):
+        raise SampleError(f"it holds a {type(saved).__name__}, not a dict")
+    return saved
 
 
 def _saved(value: object) -> bytes:

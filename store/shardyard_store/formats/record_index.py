@@ -16,14 +16,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardyard_store.errors import StoreError
+from shardyard_store.formats.arrow import integers
 from shardyard_store.formats.record_fields import BYTES, TEXT
-from shardyard_store.formats.records import (
-    SMALL_SHARE,
-    Column,
-    RecordColumns,
-    column_reader,
-    longs,
-)
+from shardyard_store.formats.records import SMALL_SHARE, Column, RecordColumns, column_reader
 
 RECORD_INDEX = "ranges.arrow"
 
@@ -109,7 +104,7 @@ def _spans(array: pa.Array) -> Iterator[tuple[int, int, list[int]]]:
         buffer, lengths = data.values.buffers()[1], shapes.to_pylist()
         bounds = [each * data.type.value_type.byte_width for each in data.offsets.to_pylist()]
     elif pa.types.is_large_list(array.type):
-        buffer, ends, firsts = array.values.buffers()[2], longs(array.values), longs(array)
+        buffer, ends, firsts = array.values.buffers()[2], integers(array.values), integers(array)
         lengths = [
             [ends[text + 1] - ends[text] for text in range(firsts[row], firsts[row + 1])]
             for row in range(len(array))
@@ -117,7 +112,7 @@ def _spans(array: pa.Array) -> Iterator[tuple[int, int, list[int]]]:
         bounds = [0, *accumulate(map(sum, lengths))]
     else:
         buffer, lengths = array.buffers()[2], [[]] * len(array)
-        bounds = longs(array)[: len(array) + 1].tolist()
+        bounds = integers(array)[: len(array) + 1].tolist()
     address = buffer.address if buffer else 0
     for (start, end), each in zip(pairwise(bounds), lengths, strict=True):
         yield address + start, end - start, each
@@ -129,12 +124,12 @@ def _kind_of(value: Any) -> str:
 
 
 def _places_reader(array: pa.Array) -> Callable[[int], Sequence[int]]:
-    bounds, numbers = longs(array), longs(array.values)
+    bounds, numbers = integers(array), integers(array.values)
     return lambda row: numbers[bounds[row] : bounds[row] + 4].tolist()
 
 
 def _ranged_reader(array: pa.Array, kind: str, content: memoryview | Read) -> Column:
-    bounds, numbers = longs(array), longs(array.values)
+    bounds, numbers = integers(array), integers(array.values)
     dtype = None if kind in (TEXT, BYTES, _TEXTS) else np.dtype(kind)
     if dtype is not None and isinstance(content, memoryview):
         # In one call, which takes half the time. Arrays of a field have one rank, so one width.

@@ -16,7 +16,7 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from shardyard_store.errors import StoreError
-from shardyard_store.formats.arrow import map_table
+from shardyard_store.formats.arrow import integers, map_table
 from shardyard_store.formats.record_fields import (
     BYTES,
     TEXT,
@@ -190,15 +190,15 @@ def column_reader(array: pa.Array, field: pa.Field) -> Column:
     if pa.types.is_struct(array.type):
         data, shape = array.field("data"), array.field("shape")
         values = _numbers(data.values, as_booleans=field.metadata == _BOOLEANS)
-        bounds, lengths, rank = longs(data), longs(shape.values), shape.type.list_size
+        bounds, lengths, rank = integers(data), integers(shape.values), shape.type.list_size
         return lambda row: values[bounds[row] : bounds[row + 1]].reshape(
             lengths[row * rank : (row + 1) * rank].tolist()
         )
     if pa.types.is_large_list(array.type):
-        text, bounds = column_reader(array.values, field), longs(array)
+        text, bounds = column_reader(array.values, field), integers(array)
         return lambda row: [text(each) for each in range(bounds[row], bounds[row + 1])]
     if pa.types.is_large_string(array.type) or pa.types.is_large_binary(array.type):
-        content, bounds = memoryview(array.buffers()[2] or b""), longs(array)
+        content, bounds = memoryview(array.buffers()[2] or b""), integers(array)
         if pa.types.is_large_binary(array.type):
             return lambda row: bytes(content[bounds[row] : bounds[row + 1]])
         return lambda row: str(content[bounds[row] : bounds[row + 1]], "utf-8")
@@ -224,8 +224,3 @@ def _numbers(array: pa.Array, *, as_booleans: bool = False) -> npt.NDArray[Any]:
     kind = "f" if pa.types.is_floating(array.type) else str(array.type)[0]
     dtype = "?" if as_booleans else f"{kind}{array.type.byte_width}"
     return np.frombuffer(buffer, dtype, len(array))
-
-
-def longs(array: pa.Array) -> memoryview:
-    """Offsets or int64 values, as a memoryview, which is indexed faster than NumPy."""
-    return memoryview(array.buffers()[1] or b"").cast("q")

@@ -8,10 +8,11 @@ notices that a reply was damaged, or that a tar which the store does not own has
 """
 
 from collections.abc import Iterable
-from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+
+from shardyard_store.formats.arrow import integers
 
 TAR_FILE = "data.tar"
 INDEX_FILE = "index.arrow"
@@ -66,16 +67,16 @@ class TarIndex:
         suffixes, offsets, sizes = members.values.flatten()
         self.suffixes: list[str] = suffixes.dictionary.to_pylist()
         self._length = len(keys)
-        self._key_bounds = _numbers(keys, "i")
+        self._key_bounds = integers(keys, "i")
         self._key_bytes = memoryview(keys.buffers()[2] or b"")
-        self._bounds = _numbers(members, "i")
-        self._codes = _numbers(suffixes.indices, "i")
-        self._offsets = _numbers(offsets, "q")
-        self._sizes = _numbers(sizes, "q")
+        self._bounds = integers(members, "i")
+        self._codes = integers(suffixes.indices, "i")
+        self._offsets = integers(offsets, "q")
+        self._sizes = integers(sizes, "q")
         self.member_count = len(offsets)
         self._checksums = None
         if "crc32" in table.schema.names:
-            self._checksums = _numbers(_whole(table["crc32"]).values, "I")
+            self._checksums = integers(_whole(table["crc32"]).values, "I")
 
     def __len__(self) -> int:
         return self._length
@@ -123,8 +124,3 @@ def explain_no_image(suffixes: Iterable[str]) -> str:
 def _whole(column: pa.ChunkedArray) -> pa.Array:
     # combine_chunks copies even a single chunk.
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
-def _numbers(array: pa.Array, code: Literal["i", "I", "q"]) -> memoryview:
-    """An array's values, or its offsets. A memoryview is indexed several times as fast as NumPy."""
-    return memoryview(array.buffers()[1] or b"").cast(code)[array.offset :]

@@ -16,6 +16,7 @@ import pyarrow as pa
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar_index import TarIndex
 from shardyard_store.formats.tar_scan import compression, scan_tar
+from shardyard_store.source_files import unreadable_error
 
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
@@ -92,7 +93,7 @@ def _reading(shown_as: str) -> Iterator[None]:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, OSError) and error.errno:
-            raise SourceError(f"Cannot read {shown_as}: {error.strerror}.") from error
+            raise unreadable_error(shown_as, error) from error
         raise SourceError(
             f"{shown_as} is truncated or damaged ({error}). Copy or download it again."
         ) from error

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar_index import IndexBuilder
+from shardyard_store.source_files import unreadable_error
 
 BLOCK = 512
 _END = bytes(BLOCK)
@@ -72,7 +73,7 @@ def scan_tar(path: str | os.PathLike[str], *, shown_as: str | None = None) -> Sc
             length = os.fstat(descriptor).st_size
             return scan_with(lambda at, size: os.pread(descriptor, size, at), length, where)
     except OSError as error:
-        raise SourceError(f"Cannot read {where}: {error.strerror}.") from error
+        raise unreadable_error(where, error) from error
 
 
 def scan_with(read: Read, length: int, where: str) -> ScannedTar:

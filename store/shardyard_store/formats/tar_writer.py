@@ -14,10 +14,10 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from shardyard_store.formats.tar_index import IndexBuilder, with_checksums
+from shardyard_store.formats.tar_scan import BLOCK
 
-_BLOCK = 512
 _MODE = 0o444
-_ZEROS = bytes(_BLOCK)
+_ZEROS = bytes(BLOCK)
 _UNSAFE_IN_KEY = re.compile(r"[%.\x00-\x1f\x7f\udc80-\udcff]|^_(?=_)|^/|/$")
 
 
@@ -45,7 +45,7 @@ class TarWriter:
         for suffix in sorted(members):
             content = members[suffix]
             header = _header(f"{key}.{suffix}", len(content))
-            padding = -len(content) % _BLOCK
+            padding = -len(content) % BLOCK
             self._file.writelines((header, content, _ZEROS[:padding]))
             placed.append((suffix, self._position + len(header), len(content)))
             self._position += len(header) + len(content) + padding
@@ -58,8 +58,8 @@ class TarWriter:
 
     def finish(self) -> None:
         """Write the end mark, and fill the last record as `tar` does."""
-        end = self._position + 2 * _BLOCK
-        self._file.write(bytes(2 * _BLOCK + -end % tarfile.RECORDSIZE))
+        end = self._position + 2 * BLOCK
+        self._file.write(bytes(2 * BLOCK + -end % tarfile.RECORDSIZE))
 
 
 def _library_header(name: str, size: int) -> bytes:

@@ -13,6 +13,7 @@ import zarr
 from shardyard_store.errors import SourceError
 from shardyard_store.grids.files import GridFile
 from shardyard_store.grids.grid import Floats, Mask
+from shardyard_store.source_files import unreadable_error
 
 _NEVER_WRITTEN = np.float32(9.969209968386869e36)
 """What NetCDF returns for it, in a variable that declares no fill value."""
@@ -125,7 +126,7 @@ class ZarrVariable(Variable):
         except FileNotFoundError:
             return self._absent(wanted, np.s_[:, :], path)
         except OSError as error:
-            raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+            raise unreadable_error(path, error) from error
         if (found, count) != (fields * size, size):
             raise SourceError(f"{path} has {found:,} bytes, not {fields * size:,}. Restore it.")
         return None

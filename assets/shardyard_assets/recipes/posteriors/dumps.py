@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardyard_assets.listing.files import file_input, portable, source_file, visible
 from shardyard_assets.listing.inputs import Listing
-from shardyard_assets.listing.source_cache import SourceCache, unreadable_error
+from shardyard_assets.listing.source_cache import SourceCache
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.posteriors.samples import Origin
 from shardyard_store.arrays import hash_array
@@ -14,6 +14,7 @@ from shardyard_store.errors import SampleError
 from shardyard_store.formats import dump
 from shardyard_store.formats.posteriors import Posterior
 from shardyard_store.formats.torch_files import as_json
+from shardyard_store.source_files import unreadable_error
 
 _VOTERS = 15
 """So many files settle the channel count, and those that differ from it are rejected."""

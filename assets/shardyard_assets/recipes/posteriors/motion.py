@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from shardyard_assets.listing.files import file_input, portable, read_text, source_file, visible
 from shardyard_assets.listing.inputs import Input, Listing
-from shardyard_assets.listing.source_cache import SourceCache, unreadable_error
+from shardyard_assets.listing.source_cache import SourceCache
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.posteriors.captions import CaptionLine, parse_line, split_lines
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
@@ -20,6 +20,7 @@ from shardyard_assets.sources.splits import choose_split, usual_split
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.hashing import hash_json
+from shardyard_store.source_files import unreadable_error
 from shardyard_store.text import decode_text
 
 CLIPS, TEXTS = "new_joint_vecs", "texts"

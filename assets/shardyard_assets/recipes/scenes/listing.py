@@ -11,10 +11,11 @@ from shardyard_assets.listing.patterns import is_pattern, match_local
 from shardyard_assets.listing.source_access import SourceAccess
 from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_store.errors import SourceError, UsageError
-from shardyard_store.formats.hoho import discovery
-from shardyard_store.formats.hoho.legacy import stated_count
+from shardyard_store.formats.hoho.discovery import downloaded_tars, split_folder
+from shardyard_store.formats.hoho.legacy import no_shards_error, select_shards, stated_count
 from shardyard_store.formats.hoho.names import parse_shard_name, split_spellings
 from shardyard_store.formats.tar_samples import TAR_SUFFIXES
+from shardyard_store.source_files import list_folder
 
 _SPLITS = ("train", "test", *split_spellings("validation"))
 
@@ -34,7 +35,7 @@ def list_scenes(source: SplitSource, access: SourceAccess, params: ScenesParams)
         if params.legacy or all(path.suffix in (".pkl", ".count") for path in paths):
             return _legacy_shards(source, paths, params, whole=False)
         return access.files(source, TAR_SUFFIXES)
-    paths = [folder / name for name in discovery.list_folder(folder)]
+    paths = [folder / name for name in list_folder(folder)]
     if not params.legacy:
         tars = _tars_in(folder, source, access)
         if tars.inputs or not any(parse_shard_name(path.name) for path in paths):
@@ -67,10 +68,10 @@ def _remote_tars(source: SplitSource, access: SourceAccess) -> Listing:
 
 
 def _tars_in(folder: Path, source: SplitSource, access: SourceAccess) -> Listing:
-    if downloaded := discovery.downloaded_tars(folder, source.split):
+    if downloaded := downloaded_tars(folder, source.split):
         found = (file_input(name, path.parent, path.name, {}) for name, path in downloaded.items())
         return Listing([each._replace(source=each.key) for each in found])
-    if own := discovery.split_folder(folder, source.split):
+    if own := split_folder(folder, source.split):
         source = replace(source, source=str(own))
     return _of_split(access.files(source, TAR_SUFFIXES), source)
 
@@ -104,9 +105,9 @@ def _legacy_shards(
     source: SplitSource, paths: list[Path], params: ScenesParams, *, whole: bool
 ) -> Listing:
     split, version = source.split, params.cache_version
-    shards = discovery.select_shards(paths, split, version, whole=whole)
+    shards = select_shards(paths, split, version, whole=whole)
     if not shards:
-        raise discovery.no_shards_error(source.location, paths, split, version)
+        raise no_shards_error(source.location, paths, split, version)
     inputs = [
         file_input(f"{number:09d}", path.parent, path.name, {"count": stated_count(path)})
         for number, path in shards.items()

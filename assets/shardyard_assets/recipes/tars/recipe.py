@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardyard_assets.listing.files import portable
 from shardyard_assets.listing.inputs import Input, Listing, SplitSource
 from shardyard_assets.listing.source_access import SourceAccess
-from shardyard_assets.listing.source_cache import require_unchanged, unreadable_error
+from shardyard_assets.listing.source_cache import require_unchanged
 from shardyard_assets.recipes import Params, Recipe, ShardJob
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.job import file_of
@@ -31,6 +31,7 @@ from shardyard_store.formats.tar_index import (
 )
 from shardyard_store.formats.tar_samples import TAR_SUFFIXES, TarSamples, unpacked
 from shardyard_store.formats.tar_scan import compression
+from shardyard_store.source_files import unreadable_error
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema

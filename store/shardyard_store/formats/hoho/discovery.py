@@ -1,25 +1,16 @@
-"""Finding one split's tars, or its legacy shards, in the folders that users already have."""
+"""Finding one split's tars in the folders that users already have."""
 
 import json
 import os
 import re
-from collections.abc import Iterable
 from contextlib import suppress
-from itertools import count, islice
 from pathlib import Path
 from urllib.parse import unquote
 
 from shardyard_store.errors import SourceError
-from shardyard_store.formats.hoho.names import (
-    CACHE_VERSION,
-    DATASET_ID,
-    parse_shard_name,
-    parse_version,
-    split_spellings,
-)
+from shardyard_store.formats.hoho.names import DATASET_ID, split_spellings
 from shardyard_store.formats.tar_samples import TAR_SUFFIXES
-
-Location = str | os.PathLike[str]
+from shardyard_store.source_files import list_folder, unreadable_error
 
 _TAR_URL = re.compile(
     r"(?:hf:/|https?://[^/]+)/datasets/(?P<id>[^/@]+/[^/@]+)(?:(?:@|/resolve/).+?)?"
@@ -27,12 +18,8 @@ _TAR_URL = re.compile(
 )
 
 
-class NothingFoundError(SourceError, FileNotFoundError):
-    """A folder has none of the shards or tars that were asked for."""
-
-
 def discover_tars(
-    cache_dir: Location, dataset_id: str = DATASET_ID, split: str = "train"
+    cache_dir: str | os.PathLike[str], dataset_id: str = DATASET_ID, split: str = "train"
 ) -> list[Path]:
     """A split's tars by number, in a Hugging Face cache or in a copy of the dataset."""
     folder = Path(cache_dir).expanduser()
@@ -84,73 +71,11 @@ def downloaded_tars(cache: Path, split: str, dataset_id: str | None = None) -> d
     return tars
 
 
-def discover_shards(
-    cache_dir: Location, split: str = "train", cache_version: str | int = CACHE_VERSION
-) -> list[Path]:
-    """A folder's legacy shards in order. If there are any, they must be one complete set."""
-    folder = Path(cache_dir).expanduser()
-    paths = (folder / name for name in list_folder(folder))
-    return list(select_shards(paths, split, parse_version(cache_version), whole=True).values())
-
-
-def select_shards(
-    paths: Iterable[Path], split: str, version: str, *, whole: bool
-) -> dict[int, Path]:
-    """The shards of one split and version among `paths`, by number. `whole` refuses gaps."""
-    shards: dict[int, Path] = {}
-    totals: dict[int, Path] = {}
-    for path in paths:
-        name = parse_shard_name(path.name)
-        if not name or name.split not in split_spellings(split) or name.version != version:
-            continue
-        totals.setdefault(name.total, path)
-        if len(totals) > 1:
-            raise SourceError(
-                f"{' and '.join(map(str, totals.values()))} are of different builds, so scenes "
-                "would come twice. Move one build's shards away."
-            )
-        if shards.setdefault(name.number, path) != path:
-            raise SourceError(f"{shards[name.number]} and {path} have one number. Remove one.")
-        if name.number >= name.total:
-            raise SourceError(f"{path} has a number beyond its total. Correct its name.")
-    for total, path in totals.items():
-        if whole and len(shards) < total:
-            missing = islice((n for n in count() if n not in shards), min(8, total - len(shards)))
-            raise SourceError(
-                f"{path.parent} lacks {total - len(shards):,} of the {total:,} shards of "
-                f"{split}.{version}, starting with {', '.join(map(str, missing))}. Restore them, "
-                f"or ask for only those that are there with a pattern: {path.parent}/*.pkl"
-            )
-    return dict(sorted(shards.items()))
-
-
-def no_shards_error(
-    where: object, paths: Iterable[Path], split: str, version: str
-) -> NothingFoundError:
-    names = filter(None, (parse_shard_name(path.name) for path in paths))
-    others = ", ".join(sorted({f"{name.split}.{name.version}" for name in names}))
-    return NothingFoundError(
-        f"{where} holds no legacy shards named {split}.{version}.shardNNN-of-NNN.pkl"
-        + (f", only those of {others}. " if others else ". ")
-        + "Correct the path, the split or cache_version, or build a `scenes` dataset."
-    )
-
-
-def list_folder(folder: Path) -> list[str]:
-    """The names that are not hidden. Nothing, if there is no such folder."""
-    try:
-        return sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise SourceError(f"Cannot read {folder}: {error.strerror}.") from error
-
-
 def _url_in(note: Path) -> str:
     try:
         data = note.read_bytes()
     except OSError as error:
-        raise SourceError(f"Cannot read {note}: {error.strerror}.") from error
+        raise unreadable_error(note, error) from error
     with suppress(ValueError, KeyError, TypeError):
         return unquote(json.loads(data)["url"])
     if note.with_suffix("").is_file():

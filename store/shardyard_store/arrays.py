@@ -14,7 +14,6 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardyard_store.documents import FETCHES
 from shardyard_store.errors import StoreError
 from shardyard_store.folders import Folder
 from shardyard_store.formats.arrow import table_to_bytes
@@ -69,7 +68,7 @@ class ArrayFiles:
         """`document` with a mapped, read-only array for each reference, checked by its hash."""
         values = dict(document)
         for name, file in self.files(document).items():
-            for _ in range(FETCHES):
+            for _ in range(self.folder.fetches):
                 array = _from_table(self.folder.table(file))
                 if array is not None and hash_array(array) == document[name][_MARK]:
                     break

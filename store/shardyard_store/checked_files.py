@@ -6,12 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_store.errors import StoreError
-from shardyard_store.folders import Folder, MissingError
+from shardyard_store.errors import MissingError, StoreError
+from shardyard_store.folders import Folder
 from shardyard_store.shards import Shard, StoredFile
 from shardyard_store.store import StoredDataset
-
-_FETCHES = 3
 
 
 class WrongBytesError(StoreError):
@@ -55,8 +53,7 @@ class CheckedFile:
 
     def _read(self, target: Path | None) -> None:
         where = self.folder.where(self.name)
-        # A network may damage a reply. A disk would give the same bytes again.
-        for _ in range(1 if self.folder.local(self.name) else _FETCHES):
+        for _ in range(self.folder.fetches):
             digest = hashlib.sha256()
             try:
                 for chunk in _written(self.folder.chunks(self.name), target):

@@ -11,8 +11,6 @@ from shardyard_store.folders import Folder
 from shardyard_store.hashing import hash_json
 
 FORMAT = 1
-FETCHES = 3
-"""How often a file at a URL must arrive damaged before the file is blamed, and not the network."""
 
 
 class Frozen(BaseModel):
@@ -38,7 +36,7 @@ class Document(Frozen):
     @classmethod
     def read(cls, folder: Folder, name: str, /, **expected: Any) -> Self | None:
         """None if there is no such file. `expected` holds the fields that its name implies."""
-        for _ in range(1, 1 if folder.local(name) else FETCHES):
+        for _ in range(1, folder.fetches):
             with suppress(DamagedError):
                 return cls._read_once(folder, name, expected)
         return cls._read_once(folder, name, expected)

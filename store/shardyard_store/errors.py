@@ -25,6 +25,16 @@ class StoreError(ShardyardError):
     """A store cannot be read or written, or holds something damaged."""
 
 
+class MissingError(StoreError):
+    """A store's file that must be there is not. Its argument is the file's path or URL."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} is gone. If its release was collected by `shardyard gc`, use one that "
+            "`shardyard status` lists; else `shardyard build` makes it again."
+        )
+
+
 class SampleError(ShardyardError):
     """One sample's bytes were read, but cannot be decoded."""
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from shardyard_store.documents import DamagedError, Document
 from shardyard_store.errors import UsageError
-from shardyard_store.folders import Folder, open_folder
+from shardyard_store.folders import Folder, open_folder, work_folder
 from shardyard_store.manifest import LastBuild, Manifest, Rejects
 from shardyard_store.pointers import PointerLog
 from shardyard_store.shards import Shard, ShardRecord
@@ -29,7 +29,7 @@ class Store:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.folder = open_folder(location)
-        self.work = self.folder.work
+        self.work = work_folder(self.folder)
         self.exists = Document.read(self.folder, MARKER) is not None
 
     def __str__(self) -> str:
@@ -56,7 +56,7 @@ class StoredDataset:
 
     def __init__(self, folder: Folder, name: str) -> None:
         self.folder = folder
-        self.work = folder.work
+        self.work = work_folder(folder)
         self.name = name
         self.prefix = f"datasets/{name}"
         self.pointers = PointerLog(folder, f"{self.prefix}/pointers")

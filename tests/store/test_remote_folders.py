@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardyard_store.errors import StoreError, UsageError
-from shardyard_store.folders import MissingError, open_folder, remote
+from shardyard_store.errors import MissingError, StoreError, UsageError
+from shardyard_store.folders import open_folder, remote
 from shardyard_store.folders.objects import ObjectFolder
 from shardyard_store.formats.arrow import table_to_bytes
 from tests.servers.minio import SECRET

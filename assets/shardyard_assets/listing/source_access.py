@@ -144,7 +144,7 @@ class SourceAccess:
             name, file = download_name(each.digest), each.file
             if (
                 file
-                and Path(file.path) == folder.work.path(name)
+                and Path(file.path) == self._stored.work.path(name)
                 and folder.size(name) != file.size
             ):
                 folder.put(Path(file.path), name)

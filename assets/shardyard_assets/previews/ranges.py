@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardyard_store.errors import StoreError
+from shardyard_store.errors import MissingError, StoreError
 from shardyard_store.folders import Folder
-from shardyard_store.folders.base import MissingError
 
 _PAGE = 16 << 10
 _TRAILER = 10

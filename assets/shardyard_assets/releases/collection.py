@@ -111,7 +111,7 @@ class _Collector:
                 continue
             heap.folder.map(partial(_remove_file, heap.folder, turn), heap.files)
             for tree in heap.trees:
-                shutil.rmtree(heap.folder.work.path(tree), ignore_errors=True)
+                shutil.rmtree(tree, ignore_errors=True)
 
 
 def _remove_file(folder: Folder, turn: Turn, entry: Entry) -> None:

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardyard_store.documents import FETCHES
 from shardyard_store.errors import StoreError
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.manifest import Manifest
@@ -103,7 +102,7 @@ def _samples(release: Release, shards: Sequence[Shard]) -> pa.Table:
 
     def read(shard: Shard) -> pa.Table:
         name = stored.shard_file(shard, SAMPLE_TABLE)
-        for _ in range(FETCHES):
+        for _ in range(stored.folder.fetches):
             data = stored.folder.read(name)
             if data and hash_bytes(data) == shard.files[SAMPLE_TABLE].sha256:
                 break

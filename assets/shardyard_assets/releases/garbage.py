@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from shardyard_assets.listing.summary_cache import SummaryCache
 from shardyard_assets.listing.unpacking import Unpacked
@@ -32,7 +33,7 @@ class Heap:
     kind: str
     folder: Folder
     files: list[Entry]
-    trees: Collection[str] = ()
+    trees: Collection[Path] = ()
     """Local folders to remove after the files, as they may hold empty folders."""
 
 
@@ -130,7 +131,7 @@ def _work_garbage(
     found = _found(work, f"{prefix}/unpacked", rf"({_OWNED})(?:\.done|/.+)")
     files = [entry for name, entry in found if name not in named]
     trees = [
-        f"{prefix}/unpacked/{name}"
+        work.path(f"{prefix}/unpacked/{name}")
         for name in work.names(f"{prefix}/unpacked")
         if re.fullmatch(_OWNED, name) and name not in named
     ]
@@ -184,7 +185,7 @@ def scratch_garbage(store: Store, policy: Policy, now: float, *, idle: bool) -> 
             abandoned = idle and now - newest > max(policy.grace, _DAY)
             if abandoned or has_ended(name.rpartition(".")[0]):
                 files += found
-                trees.append(tree)
+                trees.append(work.path(tree))
     return Heap("scratch", work, files, trees)
 
 

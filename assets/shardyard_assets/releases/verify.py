@@ -9,9 +9,8 @@ from shardyard_assets.checks.release_checks import listed
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.releases.contents import ReleaseFile, release_files
 from shardyard_store.arrays import is_intact
-from shardyard_store.documents import FETCHES, DamagedError
-from shardyard_store.errors import ShardyardError, StoreError
-from shardyard_store.folders import MissingError
+from shardyard_store.documents import DamagedError
+from shardyard_store.errors import MissingError, ShardyardError, StoreError
 from shardyard_store.release import Release, gone_error
 
 _THREADS = 8
@@ -89,7 +88,7 @@ def read_files(files: Sequence[ReleaseFile], progress: Progress) -> list[Problem
 def _read(file: ReleaseFile, advance: Advance) -> Problem | None:
     try:
         cause = _fault(file, advance)
-        for _ in range(1, 1 if file.folder.local(file.name) else FETCHES):
+        for _ in range(1, file.folder.fetches):
             cause = cause and _fault(file, lambda _: None)
     except MissingError:
         cause = "it is missing"

@@ -12,8 +12,7 @@ from shardyard_loaders.remote.cache import Bytes, Cache, Stretch
 from shardyard_loaders.remote.parcels import Address, Parcel
 from shardyard_loaders.remote.pool import in_parallel
 from shardyard_loaders.remote.room import cache_limit, key_of
-from shardyard_store.errors import ShardyardError, SourceError, StoreError
-from shardyard_store.folders import MissingError
+from shardyard_store.errors import MissingError, ShardyardError, SourceError, StoreError
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.locate import cache_folder
 from shardyard_store.shards import StoredFile

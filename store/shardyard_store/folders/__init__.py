@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from urllib.parse import unquote
 
-from shardyard_store.folders.base import Entry, Folder, MissingError
-from shardyard_store.folders.local import LocalFolder
+from shardyard_store.folders.base import Entry, Folder
+from shardyard_store.folders.local import LocalFolder, work_folder
 
-__all__ = ["Entry", "Folder", "LocalFolder", "MissingError", "open_folder"]
+__all__ = ["Entry", "Folder", "LocalFolder", "open_folder", "work_folder"]
 
 
 def open_folder(location: str | os.PathLike[str]) -> Folder:

@@ -5,14 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
-
-from shardyard_store.errors import StoreError
-
-if TYPE_CHECKING:
-    from shardyard_store.folders.local import LocalFolder
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,16 +23,6 @@ class Entry(NamedTuple):
     """Seconds since 1970, by the clock of whatever holds the file."""
 
 
-class MissingError(StoreError):
-    """A file that must be there is not."""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]} is gone. If its release was collected by `shardyard gc`, use one that "
-            "`shardyard status` lists; else `shardyard build` makes it again."
-        )
-
-
 class Folder(ABC):
     """Files named by relative paths with forward slashes. Each appears whole or not at all.
 
@@ -48,16 +33,13 @@ class Folder(ABC):
     """An absolute path, or a URL without credentials."""
     listable = True
     """Whether `names` and `walk` work. On a web server they raise, as all writing does."""
+    fetches = 1
+    """How often a file must arrive damaged before the file is blamed, and not a network."""
 
     @property
     def address(self) -> str:
         """What `open_folder` opens it again by. It may hold a secret: never show or save it."""
         return self.location
-
-    @property
-    @abstractmethod
-    def work(self) -> "LocalFolder":
-        """Where a build keeps downloads, unpacked sources and hashes: itself, if it is local."""
 
     def __str__(self) -> str:
         return self.location

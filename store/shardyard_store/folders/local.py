@@ -15,9 +15,11 @@ from typing import BinaryIO
 
 import pyarrow as pa
 
-from shardyard_store.errors import StoreError
-from shardyard_store.folders.base import CHUNK, Entry, Folder, MissingError
+from shardyard_store.errors import MissingError, StoreError
+from shardyard_store.folders.base import CHUNK, Entry, Folder
 from shardyard_store.formats.arrow import map_table
+from shardyard_store.hashing import hash_json
+from shardyard_store.locate import cache_folder
 from shardyard_store.processes import has_ended, this_process
 
 _SCRATCH = "scratch"
@@ -37,10 +39,6 @@ class LocalFolder(Folder):
     def __init__(self, root: Path) -> None:
         self.root = root
         self.location = str(root)
-
-    @property
-    def work(self) -> "LocalFolder":
-        return self
 
     def path(self, name: str) -> Path:
         return self.root / name
@@ -173,6 +171,13 @@ class LocalFolder(Folder):
 
     def _holds(self, name: str) -> bool:
         return Path(name).is_relative_to(self.root) or self.root.is_relative_to(name)
+
+
+def work_folder(store: Folder) -> LocalFolder:
+    """Where a build keeps downloads, unpacked sources and hashes: in the store, if it is local."""
+    if isinstance(store, LocalFolder):
+        return store
+    return LocalFolder(cache_folder() / "builds" / hash_json(store.location)[:16])
 
 
 def _place(move: Callable[[Path, Path], None], draft: Path, target: Path) -> None:

@@ -8,8 +8,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shardyard_store.errors import ShardyardError, StoreError, UsageError
-from shardyard_store.folders.base import Entry, MissingError
+from shardyard_store.errors import MissingError, ShardyardError, StoreError, UsageError
+from shardyard_store.folders.base import Entry
 from shardyard_store.folders.fsspec_replies import TIMES, is_about_login, stamp_of
 from shardyard_store.folders.patience import PASSING_STATUS, TryAgain, retry_after
 from shardyard_store.folders.remote import Piece, RemoteFolder, Stat

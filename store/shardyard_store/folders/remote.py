@@ -9,19 +9,17 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from shardyard_store.errors import StoreError
-from shardyard_store.folders.base import Folder, MissingError
-from shardyard_store.folders.local import LocalFolder
+from shardyard_store.errors import MissingError, StoreError
+from shardyard_store.folders.base import Folder
+from shardyard_store.folders.local import work_folder
 from shardyard_store.folders.patience import persist
-from shardyard_store.hashing import hash_bytes, hash_json
-from shardyard_store.locate import cache_folder
+from shardyard_store.hashing import hash_bytes
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _AT_ONCE = 24
 _PIECE = 16 << 20
-_FETCHES = 3
 
 
 class Piece(NamedTuple):
@@ -47,6 +45,7 @@ class ReplacedError(StoreError):
 
 
 class RemoteFolder(Folder):
+    fetches = 3
     cure: str
     """What to check when it cannot be reached."""
 
@@ -84,7 +83,7 @@ class RemoteFolder(Folder):
                 raise ReplacedError(self.where(name))
 
     def table(self, name: str, sha256: str = "") -> pa.Table:
-        for _ in range(_FETCHES):
+        for _ in range(self.fetches):
             data = self._piece(name, 0, None).data
             if sha256 and hash_bytes(data) != sha256:
                 continue
@@ -108,15 +107,11 @@ class RemoteFolder(Folder):
         found = self.stat(name)
         return found.size if found else None
 
-    @property
-    def work(self) -> LocalFolder:
-        return LocalFolder(cache_folder() / "builds" / hash_json(self.location)[:16])
-
     def scratch(self) -> AbstractContextManager[Path]:
-        return self.work.scratch()
+        return work_folder(self).scratch()
 
     def sweep_scratch(self) -> None:
-        self.work.sweep_scratch()
+        work_folder(self).sweep_scratch()
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         waiting = list(items)

@@ -4,9 +4,8 @@ import os
 import time
 from typing import Any, NamedTuple
 
-from shardyard_store.errors import needs_extra
+from shardyard_store.errors import MissingError, needs_extra
 from shardyard_store.folders import http
-from shardyard_store.folders.base import MissingError
 from shardyard_store.folders.objects import ObjectFolder
 from shardyard_store.folders.patience import silence
 from shardyard_store.folders.remote import Piece, RemoteFolder, Stat

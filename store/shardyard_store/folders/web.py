@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 
-from shardyard_store.errors import StoreError, UsageError
+from shardyard_store.errors import MissingError, StoreError, UsageError
 from shardyard_store.folders import http
-from shardyard_store.folders.base import Entry, MissingError
+from shardyard_store.folders.base import Entry
 from shardyard_store.folders.remote import Piece, RemoteFolder
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import pyarrow as pa
 
-from shardyard_store.errors import StoreError
+from shardyard_store.errors import MissingError, StoreError
 
 
 def table_to_bytes(table: pa.Table) -> bytes:
@@ -23,10 +23,7 @@ def map_table(path: str | os.PathLike[str]) -> pa.Table:
         with pa.memory_map(os.fspath(path)) as file:
             return pa.ipc.open_file(file).read_all()
     except FileNotFoundError as error:
-        raise StoreError(
-            f"{path} is gone. If its release was collected by `shardyard gc`, use one that "
-            "`shardyard status` lists; else `shardyard build` makes it again."
-        ) from error
+        raise MissingError(os.fspath(path)) from error
     except (OSError, pa.ArrowException) as error:
         raise StoreError(
             f"Cannot read {path}: {error}. If it is damaged, delete it and run `shardyard build`."

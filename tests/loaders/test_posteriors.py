@@ -49,7 +49,19 @@ def test_a_long_samples_noise_has_the_right_mean_and_variance():
     first, second = resampled([mean] * 2, [logvar] * 2, np.array([2**64 - 1, 5], np.uint64))
     noise = (first - 3) / np.exp(12)
     assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.015)
+    assert (noise**4).mean() == pytest.approx(3, abs=0.12)
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.015
+    assert abs(np.corrcoef(noise.reshape(2, -1) ** 2)[0, 1]) < 0.02
+
+
+def test_a_long_samples_noise_follows_from_all_of_its_seed_in_every_version():
+    """A saved state must be followed by the same draws. NumPy keeps this generator's stream."""
+    zeros, seed = np.zeros((2049, 1), np.float32), 2**40 + 7
+    words = np.random.SFC64(seed).random_raw(1025).tolist()
+    uniform = np.array([(word >> shift) % 2**24 for word in words for shift in (8, 40)]) / 2**24
+    pairs = np.sqrt(-2 * np.log(uniform[:1025] + 2**-24)) * np.exp(2j * np.pi * uniform[1025:])
+    [noise] = resampled([zeros], [zeros], np.array([seed], np.uint64))
+    assert noise == pytest.approx([*pairs.real, *pairs.imag[:-1]], abs=1e-5)
 
 
 @given(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from shardyard_loaders.order import Indices, Seeds, draw_many
 from shardyard_store.formats.posteriors import Floats
@@ -35,10 +35,13 @@ def resampled(means: Sequence[Floats], logvars: Sequence[Floats], seeds: Seeds) 
 
 
 def _alone(mean: Floats, logvar: Floats, seed: int) -> Floats:
-    generator = torch.Generator().manual_seed(seed)
+    # Twice as fast as torch's generator, which also drops the upper half of a seed.
+    pairs = (mean.size + 1) // 2
+    noise = _top_bits(np.random.SFC64(seed).random_raw(pairs)).astype(np.float32)
+    _box_muller(noise[:pairs], noise[pairs:], out=(noise[:pairs], noise[pairs:]))
     draw = np.multiply(logvar, 0.5, dtype=np.float32).ravel()
     np.exp(draw, out=draw)
-    draw *= torch.randn(draw.size, generator=generator, dtype=torch.float32, device="cpu").numpy()
+    draw *= noise[: draw.size]
     draw += mean.ravel()
     return draw
 
@@ -74,20 +77,31 @@ def _strides(bits: int) -> Seeds:
 
 
 def _normal_pairs(seeds: Seeds, pairs: Indices, starts: Indices) -> Floats:
-    """The Box-Muller transform on 24 bits a value, which is how torch draws float32."""
     # A pair's key is its sample's seed plus its place in that sample times the stride.
     keys = (seeds - starts.astype(np.uint64) * _STRIDE).repeat(pairs)
     keys += _strides(len(keys).bit_length())[: len(keys)]
-    halves = draw_many(keys, 0).view(np.uint32)
+    bits = _top_bits(draw_many(keys, 0))
+    noise = np.empty(len(bits), np.float32)
+    radius, angle = (bits[first::2].astype(np.float32) for first in (0, 1))
+    _box_muller(radius, angle, out=(noise[0::2], noise[1::2]))
+    return noise
+
+
+def _top_bits(words: Seeds) -> NDArray[np.int32]:
+    """24 from each half of a word, in its memory. torch draws float32 from as many."""
+    halves = words.view(np.uint32)
     halves >>= np.uint32(8)
-    radius, angle = (halves.view(np.int32)[first::2].astype(np.float32) for first in (0, 1))
+    return halves.view(np.int32)
+
+
+def _box_muller(radius: Floats, angle: Floats, out: tuple[Floats, Floats]) -> None:
+    """From two arrays of uniform 24-bit numbers, which it overwrites, to two of normal ones."""
     radius += 1
     radius *= 2.0**-24
     np.log(radius, out=radius)
     radius *= -2
     np.sqrt(radius, out=radius)
     angle *= 2 * np.pi * 2.0**-24
-    noise = np.empty(len(halves), np.float32)
-    np.multiply(radius, np.cos(angle), out=noise[0::2])
-    np.multiply(radius, np.sin(angle), out=noise[1::2])
-    return noise
+    cosine = np.cos(angle)
+    np.multiply(radius, np.sin(angle, out=angle), out=out[1])
+    np.multiply(radius, cosine, out=out[0])

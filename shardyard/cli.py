@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from shardyard.commands.completion import whole_refs_in_bash
 from shardyard_store.errors import ShardyardError, UsageError
@@ -36,9 +36,24 @@ COMMANDS = {
 _STYLE: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": False}
 
 
+class _Command(TyperCommand):
+    """Its help says `REF`, where Typer's says `{REF}` and `REF <str>`."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [piece.strip("{}") for piece in super().collect_usage_pieces(ctx)]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        for kind in ("argument", "option"):
+            params = (each for each in self.get_params(ctx) if each.param_type_name == kind)
+            if rows := list(filter(None, (each.get_help_record(ctx) for each in params))):
+                with formatter.section(f"{kind.title()}s"):
+                    formatter.write_dl([(name.partition(" <")[0], text) for name, text in rows])
+
+
 def load_command(name: str) -> Any:
     alone = typer.Typer(add_completion=False, **_STYLE)
-    alone.command(name)(getattr(import_module(f"shardyard.commands.{name}"), name))
+    function = getattr(import_module(f"shardyard.commands.{name}"), name)
+    alone.command(name, cls=_Command)(function)
     return typer.main.get_command(alone)
 
 

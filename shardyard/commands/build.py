@@ -28,8 +28,15 @@ class Engine(StrEnum):
 
 def build(
     names: Names = None,
-    engine: Annotated[Engine | None, typer.Option(help="In place of the catalog's engine.")] = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Shards to build at once.")] = None,
+    engine: Annotated[
+        Engine | None,
+        typer.Option(
+            metavar="KIND", help="local, inline, slurm or dask, in place of the catalog's."
+        ),
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Shards to build at once.")
+    ] = None,
     task: Annotated[
         str | None,
         typer.Option(

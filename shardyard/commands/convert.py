@@ -54,7 +54,7 @@ def convert(
 ) -> None:
     """Convert one split of an image dataset for CLIP_benchmark, with no catalog.
 
-    For example: shardyard convert -d data/pets -s test -o out --image-format keep
+    For example: shardyard convert -d data/pets -o out --image-format keep
     """
     from shardyard_assets.convert.command import convert_source
 

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 Output = Annotated[
     Path | None,
     typer.Option(
-        "--output", help="The picture's file: .png, .jpg or .webp. By default ./NAME@VERSION.png."
+        "--output",
+        metavar="FILE",
+        help="The picture's file: .png, .jpg or .webp. By default ./NAME@VERSION.png.",
     ),
 ]
 

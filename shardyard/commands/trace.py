@@ -16,7 +16,12 @@ def trace(
         Path, typer.Argument(metavar="STATE.json", help="A loader's state_dict(), saved as JSON.")
     ],
     store: Annotated[
-        str | None, typer.Option(help="The store. By default SHARDYARD_STORE, or the catalog's.")
+        str | None,
+        typer.Option(
+            "--store",
+            metavar="STORE",
+            help="The store. By default SHARDYARD_STORE, or the catalog's.",
+        ),
     ] = None,
     catalog: CatalogFile = None,
     as_json: AsJson = False,

@@ -11,7 +11,9 @@ from shardyard_store.errors import UsageError, needs_extra
 
 
 def ui(
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 3000,
+    port: Annotated[
+        int, typer.Option(min=1, max=65535, metavar="N", help="The port on 127.0.0.1.")
+    ] = 3000,
     catalog: CatalogFile = None,
 ) -> None:
     """Run Dagster's UI and daemon on this machine, until Ctrl-C."""

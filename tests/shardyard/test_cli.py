@@ -24,7 +24,11 @@ def test_every_command_is_listed_whole_and_has_its_own_help():
     listed = " ".join(run_cli("--help").out.split())
     for name, summary in COMMANDS.items():
         assert f"{name} {summary}" in listed
-        assert run_cli(name, "-h").out.startswith(f"Usage: shardyard {name} [OPTIONS]")
+        own = run_cli(name, "-h").out
+        assert own.startswith(f"Usage: shardyard {name} [OPTIONS]")
+        assert not {"<list[str]>", "<str>", "<path>", "<int", "{REF}"} & set(own.split())
+    assert "--workers N " in run_cli("build", "-h").out
+    assert "\n  REF  NAME, NAME@VERSION" in run_cli("show", "-h").out
     assert "Did you mean 'build'?" in run_cli("biuld").err
     assert run_cli("--version").out == f"shardyard {version('shardyard')}\n"
 

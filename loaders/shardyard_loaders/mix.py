@@ -18,7 +18,7 @@ class Mix:
 
     def __init__(self, sources: Mapping[str, Dataset | tuple[Dataset, float]]) -> None:
         if not isinstance(sources, Mapping) or not sources:
-            raise UsageError("Mix needs at least one source, as in Mix({'name': (dataset, 1.0)}).")
+            raise UsageError("Mix needs a dict of at least one source, such as {'a': (a, 1.0)}.")
         self._datasets: dict[str, Dataset] = {}
         weights = {}
         for name, source in sources.items():

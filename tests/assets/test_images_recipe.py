@@ -119,7 +119,7 @@ def test_classes_and_templates(project):
     assert report["built"] == 0
     assert tables(project)["templates"] == ["{{a}} {c}"]
     assert "'dog' is not among `classes`" in failure(project, project.data, classes=["cat"])
-    assert "nothing for that" in failure(project, project.data, task="retrieval")
+    assert "has no captions" in failure(project, project.data, task="retrieval")
     build(project, project.data, task="none")
     assert [len(sample) for sample in project.samples().values()] == [1, 1, 1]
 

@@ -37,7 +37,7 @@ def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
         if not found:
             raise SourceError(
                 f"{'Nothing matches' if glob.has_magic(each) else 'The source does not exist:'} "
-                f"{path}. Restore it, or correct `source` and `splits` in the catalog."
+                f"{path}. Restore it, or correct the path or the split's name."
             )
         paths += sorted(Path(os.path.abspath(base / name)) for name in found)
     root = fixed_folder(pattern) or ("/" if pattern.startswith("/") else "")

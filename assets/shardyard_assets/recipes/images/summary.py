@@ -63,8 +63,8 @@ def _task(wanted: str | None, fields: set[str]) -> str:
     if wanted in ("none", *offered) or (labelled and wanted != "retrieval"):
         return wanted
     raise SourceError(
-        f"`task` is {wanted}, but the source has nothing for that. "
-        f"It offers: {', '.join([*offered, 'none'])}."
+        f"`task` is {wanted}, but the source has no "
+        f"{'captions' if wanted == 'retrieval' else 'labels'}. Choose another task, or name none."
     )
 
 

@@ -67,7 +67,7 @@ def find_store(given: str | os.PathLike[str] | None = None) -> str:
     if not path.exists():
         raise UsageError(
             f"No store is named, and there is no catalog at {path}. "
-            "Pass store=, or set SHARDYARD_STORE or SHARDYARD_CATALOG."
+            "Set SHARDYARD_STORE or SHARDYARD_CATALOG, or in Python pass store=."
         )
     location = DEFAULT_STORE
     tree = read_catalog_tree(path)

@@ -62,7 +62,8 @@ def describe(done: float, total: float | None, unit: str, seconds: float) -> str
     if unit == "bytes":
         done, total, unit = done / 1e6, total and total / 1e6, "MB"
     text = f"{done:,.0f} {unit}" if total is None else f"{done:,.0f} of {total:,.0f} {unit}"
-    if done <= 0 or seconds <= 0:
+    # Earlier, the time has mostly gone into starting workers or waiting in a queue.
+    if done <= 0 or seconds <= 0 or done < min((total or 0) / 10, 1000):
         return text
     rate = done / seconds
     text += f", {rate:,.0f}/s" if rate >= 10 else f", {rate:.2g}/s"

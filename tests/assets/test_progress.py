@@ -9,6 +9,7 @@ from shardyard_assets.progress import LineProgress, describe
 def test_rate_and_time_left():
     assert describe(2000, 11_000, "samples", 20) == "2,000 of 11,000 samples, 100/s, 0:01:30 left"
     assert describe(1, 3, "tars", 100) == "1 of 3 tars, 0.01/s, 0:03:20 left"
+    assert describe(1, 108, "times", 13) == "1 of 108 times"
     assert describe(0, 3, "tars", 100) == "0 of 3 tars"
 
 

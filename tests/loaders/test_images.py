@@ -272,6 +272,7 @@ def test_torchs_own_dataloader_takes_it(images):
     [
         ({"size": 0}, "size must"),
         ({"size": (1, 2, 3)}, "size must"),
+        ({"size": "32"}, "size must .* not '32'"),
         ({"crop": "centre"}, "crop must.*'center'"),
         ({"crop": "random"}, "needs a size"),
         ({"dtype": torch.int32}, "dtype must"),

@@ -59,7 +59,8 @@ class Framing:
             raise UsageError(f"{'draft=True' if draft else f'crop={crop!r}'} needs a size.")
         frame = None
         if size is not None:
-            sides = size if isinstance(size, Sequence) and len(size) == 2 else (size, size)
+            is_pair = isinstance(size, Sequence) and not isinstance(size, str) and len(size) == 2
+            sides: Any = size if is_pair else (size, size)
             height, width = (whole_number("size", side, least=1) for side in sides)
             frame = (height, width)
         name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")

@@ -1,4 +1,7 @@
-"""Runs every benchmark in a process of its own, and prints all their targets as one table."""
+"""Runs each benchmark in a process of its own, and prints all their targets as one table.
+
+`many_shards` and `gpu` are run by themselves: one takes half an hour, and the other needs a GPU.
+"""
 
 import argparse
 import json
@@ -14,16 +17,15 @@ from benchmarks import harness
 PEERS = Path(".venv-peers/bin/python")
 _WITH_PEERS = ("images", "remote")
 BENCHMARKS = {
-    "remote": "",
     "images": "--samples 1536",
-    "posteriors": "--rounds 3",
-    "image_build": "--files 40000 --rounds 2",
-    "many_shards": ".shardyard/many-shards",
-    "conversion": "--rounds 3 --images 40",
-    "featurising": "",
-    "grids": "{scratch} --rounds 3",
+    "remote": "",
     "scale": "--rounds 5",
+    "conversion": "--rounds 3 --images 40",
+    "image_build": "--files 40000",
+    "posteriors": "",
+    "featurising": "",
     "opening_scenes": "--rounds 1",
+    "grids": "{scratch} --rounds 3",
 }
 
 

@@ -1,17 +1,22 @@
 """`shardyard build` on folders of JPEGs: beside bare decoding, on two workers, and with no work.
 
-Each run is the whole command, from the start of Python to the published release.
+Each run is the whole command, from the start of Python to the published release. The sources
+lie in memory where the system has a folder there, since some machines empty their page cache
+during a run. The store is on a disk.
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from itertools import count, cycle, islice
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
 
@@ -21,12 +26,16 @@ from benchmarks import harness, photos
 from benchmarks.harness import Contender, Run, Target, ratio
 
 BARE, ONE, TWO = "bare decoding", "build, one worker", "build, two workers"
+BARE_TWO = "bare decoding, two processes"
 _DISTINCT, _CLASSES = 200, 20
+_MEMORY = Path("/dev/shm")
+_MOST_BYTES_A_FILE = 100_000
 
 
 @dataclass(frozen=True)
 class Bench:
     root: Path
+    sources: Path
     given: argparse.Namespace
 
     def jpegs(self) -> list[bytes]:
@@ -34,17 +43,15 @@ class Bench:
 
     def folders(self, name: str, jpegs: Sequence[bytes], files: int) -> Path:
         for number, jpeg in enumerate(islice(cycle(jpegs), files)):
-            path = self.root / name / f"class{number % _CLASSES}" / f"{number:07d}.jpg"
+            path = self.sources / name / f"class{number % _CLASSES}" / f"{number:07d}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(jpeg)
+            path.write_bytes(photos.numbered(jpeg, number))
         os.sync()  # or the first build would wait for these writes
-        return self.root / name
+        return self.sources / name
 
-    def build(self, source: Path, workers: int, *, afresh: bool) -> Contender:
-        stores = count()
-
+    def build(self, source: Path, workers: int) -> Contender:
         def run() -> int:
-            store = f"store-{source.name}-{workers}-{next(stores) if afresh else 0}"
+            store = f"stores/{source.name}"
             entry = {"recipe": "images", "source": str(source), "params": {"max_count": 1000}}
             catalog = self.root / "shardyard.yaml"
             catalog.write_text(json.dumps({"store": store, "datasets": {"photos": entry}}))
@@ -56,23 +63,35 @@ class Bench:
         return run
 
 
+def decode(jpegs: Sequence[bytes], count: int) -> int:
+    return sum(len(simplejpeg.decode_jpeg(each)) > 0 for each in islice(cycle(jpegs), count))
+
+
+def decode_in_two(jpegs: Sequence[bytes], count: int) -> int:
+    """What a second core gives at best. It is little where the two share one physical core."""
+    with ProcessPoolExecutor(2) as pool:
+        return sum(pool.map(decode, [jpegs] * 2, [count] * 2))
+
+
 def first(bench: Bench) -> Iterator[Target]:
     jpegs, files = bench.jpegs(), bench.given.files
     source = bench.folders("photos", jpegs, files)
     contenders = {
-        BARE: lambda: sum(
-            len(simplejpeg.decode_jpeg(x)) > 0 for x in islice(cycle(jpegs), files // 4)
-        ),
-        ONE: bench.build(source, 1, afresh=True),
-        TWO: bench.build(source, 2, afresh=True),
+        BARE: partial(decode, jpegs, files // 4),
+        ONE: bench.build(source, 1),
+        TWO: bench.build(source, 2),
+        BARE_TWO: partial(decode_in_two, jpegs, files // 4),
     }
     # No run to warm up: each build is a new process, and the files were only just written.
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     for number in range(bench.given.rounds):
         for name in reversed(contenders) if number % 2 else contenders:
             runs[name].append(harness.measure(contenders[name]))
+            shutil.rmtree(bench.root / "stores", ignore_errors=True)
+            os.sync()
     title = "{:,} JPEGs of {}x{}".format(files, *bench.given.size)
     harness.print_rates(title, runs)
+    print(f"\nTwo bare decoders are {ratio(runs[BARE_TWO], runs[BARE], wall=True):.2f} times one.")
     yield Target.of_rates(f"`build` of {title}", BARE, runs[ONE], runs[BARE], 0.6)
     yield Target.of_rates("`build`, two workers", "one", runs[TWO], runs[ONE], 1.8, wall=True)
 
@@ -80,7 +99,7 @@ def first(bench: Bench) -> Iterator[Target]:
 def again(bench: Bench) -> Iterator[Target]:
     jpegs = list(map(photos.as_jpeg, photos.crops(_DISTINCT, 32, 32)))
     contenders = {
-        f"{files:,} files": bench.build(bench.folders(f"f{files}", jpegs, files), 2, afresh=False)
+        f"{files:,} files": bench.build(bench.folders(f"f{files}", jpegs, files), 2)
         for files in (bench.given.files // 10, bench.given.files)
     }
     runs = harness.alternate(contenders, bench.given.rounds)
@@ -102,9 +121,13 @@ def main() -> None:
     given = parser.parse_args()
     harness.print_machine("simplejpeg", "pandera", "pyarrow")
     targets: list[Target] = []
+    fits = _MEMORY.is_dir() and shutil.disk_usage(_MEMORY).free > given.files * _MOST_BYTES_A_FILE
     for name in given.only:
-        with tempfile.TemporaryDirectory() as folder:
-            targets += parts[name](Bench(Path(folder), given))
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            tempfile.TemporaryDirectory(dir=_MEMORY if fits else None) as sources,
+        ):
+            targets += parts[name](Bench(Path(folder), Path(sources), given))
     harness.print_targets(targets)
 
 

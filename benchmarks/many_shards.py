@@ -17,6 +17,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,6 +51,7 @@ PAGES = {
     "its partitions": ("assets/words/shards?view=partitions", "Materialized ({count})"),
     "lineage": ("locations/shardyard/asset-groups/words", "100% filled"),
 }
+PATIENCE = 120
 NOISE = 1.2
 """The ratio of two times that still counts as the same time."""
 
@@ -98,15 +100,15 @@ def write_tar(path: Path) -> None:
             tar.addfile(member, io.BytesIO(text))
 
 
-def open_pages(project: Path, count: int) -> dict[str, float]:
-    """The seconds until each page first shows its data in Chromium. Pictures are kept."""
-    from playwright.sync_api import sync_playwright
+def open_pages(project: Path, count: int) -> dict[str, str]:
+    """The seconds until each page first shows its data in Chromium, if ever. Pictures are kept."""
+    from playwright.sync_api import TimeoutError, sync_playwright
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, *SHARDYARD, "ui", "--port", str(port)]
     offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    seconds = {}
+    seconds = dict.fromkeys(PAGES, f"over {PATIENCE} s")
     with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE, text=True) as ui:
         try:
             if not any(str(port) in line for line in ui.stdout):
@@ -115,17 +117,16 @@ def open_pages(project: Path, count: int) -> dict[str, float]:
                 chromium = shutil.which("chromium")
                 browser = playwright.chromium.launch(executable_path=chromium, args=[offline])
                 page = browser.new_page(viewport={"width": 1500, "height": 900})
-                page.set_default_timeout(180_000)
+                page.set_default_timeout(PATIENCE * 1000)
                 page.goto(f"http://127.0.0.1:{port}/jobs")
                 page.get_by_text("refresh_words").first.wait_for()
                 for name, (path, text) in PAGES.items():
                     start = time.perf_counter()
                     page.goto(f"http://127.0.0.1:{port}/{path}")
-                    try:
+                    with suppress(TimeoutError):
                         page.get_by_text(text.format(count=count)).first.wait_for()
-                        seconds[name] = time.perf_counter() - start
-                    finally:
-                        page.screenshot(path=project / f"{name.replace(' ', '-')}.png")
+                        seconds[name] = f"{time.perf_counter() - start:.1f} s"
+                    page.screenshot(path=project / f"{name.replace(' ', '-')}.png")
                 browser.close()
         finally:
             ui.send_signal(signal.SIGTERM)
@@ -168,7 +169,7 @@ def compare(projects: Mapping[int, Path], rounds: int, *, with_ui: bool) -> None
     print_targets(targets)
     if with_ui:
         opened = [open_pages(at, count) for count, at in projects.items()]
-        rows = [[name, *(f"{each[name]:.1f} s" for each in opened)] for name in PAGES]
+        rows = [[name, *(each[name] for each in opened)] for name in PAGES]
         print_table(["page", *heads], rows)
 
 

@@ -4,7 +4,7 @@ PINNED := --constraint constraints.txt
 # Imports take several times as long without bytecode, which some machines forbid Python to write.
 BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
 
-.PHONY: bench clip-benchmark setup demo test lint
+.PHONY: bench clip-benchmark setup demo test test-gpu lint
 
 setup: .venv/installed
 
@@ -23,6 +23,9 @@ demo: setup
 # One process more than two cores, since many tests wait for a server or a clock.
 test: setup
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+test-gpu: setup
+	$(BIN)/pytest -m gpu
 
 lint: setup
 	$(BIN)/ruff check .

@@ -47,7 +47,7 @@ def stock_webdataset(folder: Path, workers: int) -> Contender:
     return partial(_count, stock_loader(sorted(map(str, folder.glob("*.tar"))), workers))
 
 
-def stock_loader(tars: Sequence[str], workers: int) -> Iterable[Any]:
+def stock_loader(tars: Sequence[str], workers: int, **options: Any) -> Iterable[Any]:
     dataset = (
         webdataset.WebDataset(tars, shardshuffle=100)
         .shuffle(1000)
@@ -55,7 +55,8 @@ def stock_loader(tars: Sequence[str], workers: int) -> Iterable[Any]:
         .to_tuple("jpg", "cls")
         .map_tuple(_resize_and_to_tensor)
     )
-    return DataLoader(dataset, BATCH, num_workers=workers, persistent_workers=True)
+    options = {"batch_size": BATCH} | options
+    return DataLoader(dataset, num_workers=workers, persistent_workers=True, **options)
 
 
 def _resize_and_to_tensor(image: Image.Image) -> torch.Tensor:

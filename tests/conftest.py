@@ -68,6 +68,12 @@ def bucket(s3_endpoint):
         yield bucket
 
 
+def pytest_configure(config):
+    """Tests start more ranks and workers than a machine has GPUs, so only `-m gpu` sees any."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_collection_modifyitems(items):
     """Files that wait come first, lest their waiting be all that is left at the end."""
     waiting = {item.path for item in items if item.get_closest_marker("waits")}

@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+import pytest
 import torch
 
 import shardyard_loaders
@@ -19,7 +20,7 @@ def open_loader(case, project, **options):
         source = shardyard_loaders.Mix(mix)
     else:
         source = dataset(*case["dataset"])
-    return shardyard_loaders.Loader(source, workers=0, **case["loader"] | options)
+    return shardyard_loaders.Loader(source, **{"workers": 0} | case["loader"] | options)
 
 
 def endless(loader):
@@ -43,3 +44,16 @@ def plain(value):
     if hasattr(value, "tolist"):
         return plain(torch.tensor(value))
     return value.hex() if isinstance(value, bytes) else value
+
+
+def assert_alike(found, expected, where):
+    if isinstance(expected, dict) and "dtype" in expected:
+        assert found == expected | {"values": pytest.approx(expected["values"], abs=1e-4)}, where
+    elif isinstance(expected, dict):
+        for name, value in expected.items():  # a later version may add to a batch
+            assert_alike(found[name], value, f"{where}.{name}")
+    elif isinstance(expected, list):
+        for at, pair in enumerate(zip(found, expected, strict=True)):
+            assert_alike(*pair, f"{where}[{at}]")
+    else:
+        assert found == expected, where

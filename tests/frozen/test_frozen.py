@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shardyard_store.documents import FORMAT
-from tests.frozen.loaders import endless, open_loader, take
+from tests.frozen.loaders import assert_alike, endless, open_loader, take
 from tests.helpers import Project
 
 HERE = Path(__file__).parent
@@ -18,19 +18,6 @@ NAMES = {"pets", "web", "words", "houses", "moves", "latents", "ocean"}
 def frozen(request, tmp_path):
     """A copy, elsewhere than where it was built."""
     return Project(shutil.copytree(HERE / f"format-{request.param}", tmp_path / "project"))
-
-
-def assert_alike(found, expected, where):
-    if isinstance(expected, dict) and "dtype" in expected:
-        assert found == expected | {"values": pytest.approx(expected["values"], abs=1e-4)}, where
-    elif isinstance(expected, dict):
-        for name, value in expected.items():  # a later version may add to a batch
-            assert_alike(found[name], value, f"{where}.{name}")
-    elif isinstance(expected, list):
-        for at, pair in enumerate(zip(found, expected, strict=True)):
-            assert_alike(*pair, f"{where}[{at}]")
-    else:
-        assert found == expected, where
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("format-*/states/*.json")), ids=lambda p: p.stem)

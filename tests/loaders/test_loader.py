@@ -156,19 +156,6 @@ def test_batches_reach_a_device_in_order_and_before_a_later_fault(tmp_path, imag
     assert seen == ALL[:4]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("options", BACKENDS)
-def test_batches_on_a_gpu_equal_those_on_the_cpu(tars, options):
-    dataset, settings = Images(tars, size=512, flip=True), {"steps_per_epoch": 30}
-    sums = []
-    with Loader(dataset, 8, device="cuda", **settings, **options) as loader:
-        for batch in loader:
-            torch.cuda._sleep(10**7)  # training lags, so memory given out too early would show
-            sums.append(batch["image"].sum(dim=(1, 2, 3)))
-    expected = [b["image"].sum(dim=(1, 2, 3)) for b in Loader(dataset, 8, workers=0, **settings)]
-    assert torch.equal(torch.stack(sums).cpu(), torch.stack(expected))
-
-
 def test_a_running_loader_can_be_pickled_and_closed_and_goes_on(images):
     with Loader(images, 4, workers=1) as loader:
         batches = iter(loader)

@@ -54,6 +54,7 @@ def assert_own_output(model, found, folder):
         assert_moments(record, [own.mean[0], own.logvar[0]])
 
 
+@pytest.mark.gpu
 def test_autoencoder_kl(project):
     write_classes(project.data, each=5, suffix="png")
     model = save_autoencoder(project.root / "pipeline/vae")

@@ -13,6 +13,7 @@ from shardyard_assets.recipes.posteriors import models
 from shardyard_assets.recipes.posteriors.captions import parse_line
 from shardyard_assets.recipes.posteriors.recipe import PosteriorsRecipe
 from shardyard_loaders import Posteriors
+from tests.gpu import needs_gpu
 from tests.posteriors import (
     WHOLE,
     assert_moments,
@@ -226,7 +227,8 @@ def test_the_slot_picks_the_gpu(monkeypatch):
         models.device_for("cuda:4")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+@pytest.mark.gpu
+@needs_gpu
 def test_one_gpu_a_worker(project, model):
     assert set_motion(project, max_count=1).run("build", "--no-dagster").status == 0
     used = {(pid, event.partition("@")[2]) for pid, _, event in calls(project) if event != "load"}
@@ -236,6 +238,7 @@ def test_one_gpu_a_worker(project, model):
         assert_moments(record, encoded_alone(model, project.data, name))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("returned", ["model.forward", "torch.fx.symbolic_trace(model)"])
 def test_a_method_or_a_traced_model_encodes_without_dropout(project, model, returned):
     code = project.root / "my_vae.py"
@@ -245,6 +248,7 @@ def test_a_method_or_a_traced_model_encodes_without_dropout(project, model, retu
     assert_moments(records(project)["000002"], encoded_alone(model, project.data, "000002"))
 
 
+@pytest.mark.gpu
 def test_an_exported_program(project, model):
     any_size = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     program = torch.export.export(model, (torch.zeros(2, 80, 263),), dynamic_shapes=(any_size,))
@@ -271,7 +275,11 @@ def test_an_exported_program(project, model):
         ("(x, x[:, 1:])", "different shapes"),
         ("(x[:, 0], x[:, 0])", "2 dimensions"),
         ("(x.transpose(0, 1),) * 2", "batch size"),
-        ("torch.empty(1 << 58)", "ran out of memory. Lower `batch_size` (now 32)"),
+        pytest.param(
+            "x.new_empty(1 << 58)",
+            "ran out of memory. Lower `batch_size` (now 32)",
+            marks=pytest.mark.gpu,
+        ),
         ("1 / 0", "ZeroDivisionError"),
     ],
 )

@@ -24,7 +24,7 @@ _MOST_MAPPED_BYTES = 128 << 30
 _MOST_MAPPED = 8192
 
 
-class Place(NamedTuple):
+class _Chunk(NamedTuple):
     """Where one time lies."""
 
     shard: Shard
@@ -66,7 +66,7 @@ class ReleasedStates:
         part = times.between(start, end, self.title)
         self.times = times[part]
         self._places = [
-            Place(shard, table, at, stored.folder.where(stored.shard_file(shard, chunk_name(at))))
+            _Chunk(shard, table, at, stored.folder.where(stored.shard_file(shard, chunk_name(at))))
             for shard, table in zip(self._split.shards, samples, strict=True)
             for at in range(shard.samples)
         ][part]

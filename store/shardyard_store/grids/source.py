@@ -1,6 +1,5 @@
 """A gridded source: one store, or several files that divide its times or its variables."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,17 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardyard_store.errors import SourceError, nearest_hint
+from shardyard_store.errors import SourceError
 from shardyard_store.grids.channels import Names, anomalies_of, choose_channels
 from shardyard_store.grids.files import GridFile, Place
 from shardyard_store.grids.grid import Floats, Mask, Targets
+from shardyard_store.grids.masks import USUAL_NAMES, find_masks, mask_levels, named_masks, read_mask
 from shardyard_store.grids.naming import Levels, Slot
 from shardyard_store.grids.times import Times
 from shardyard_store.grids.variables import Variable, Wanted, open_variable
-
-_MASK = re.compile(r"wetmask(_\d+)?|mask_\d+")
-_LEVEL = re.compile(r"(.+)_(\d+)")
-_Masks = dict[int, tuple[GridFile, Slot]]
 
 
 @dataclass(frozen=True)
@@ -111,7 +107,7 @@ class GridSource:
         derived and what the mask is. Without it, the other files could be read differently.
         """
         firsts = {name: file for file in reversed(self._files) for name in file.data.variables}
-        always = {*firsts.values(), *(f for f, _ in self._masks(self._files, _MASK).values())}
+        always = {*firsts.values(), *(f for f, _ in find_masks(self._files, self._levels).values())}
         return {
             str(file): self._file_times[file].seconds[[0, -1]].tolist()
             if file in self._file_times and file not in always
@@ -121,24 +117,12 @@ class GridSource:
 
     def mask(self, given: str | None = None, base: Path = Path()) -> Mask | None:
         """From the variable or the file `given`, else the source's own, if it has one."""
-        files, pattern = self._files, _MASK
-        if given and not (base / Path(given).expanduser()).exists():
-            pattern = re.compile(rf"{re.escape(given)}(_\d+)?")
-        elif given:
-            files = [GridFile.open(base / Path(given).expanduser())]
-            if not self._masks(files, _MASK) and len(files[0].data.data_vars) == 1:
-                pattern = re.compile(".*")
-        masks = self._masks(files, pattern)
-        if given and not masks:
-            names = (str(name) for file in files for name in file.data.data_vars)
-            raise SourceError(
-                f"`mask` is '{given}', which is neither a variable of {self.title} nor a file with "
-                f"`wetmask`, `mask_0` or only one variable. {nearest_hint(given, names)}"
-            )
-        if not masks:
+        if given:
+            masks = named_masks(given, base, self._files, self._levels, self.title)
+        elif not (masks := find_masks(self._files, self._levels)):
             return None
-        levels = [self._level_of(name, masks) for name in self.channels.names]
-        read = {level: self._read_mask(*masks[level]) for level in set(levels)}
+        levels = mask_levels(masks, self.channels, self.present, self.title)
+        read = {level: read_mask(*masks[level], self._used[0]) for level in set(levels)}
         return np.stack([read[level] for level in levels])
 
     def statistic(self, given: Place | Mapping[str, float], kind: str) -> Floats:
@@ -202,36 +186,6 @@ class GridSource:
         variable, level = track.pieces[piece]
         return variable, int(track.position[time]), level
 
-    def _masks(self, files: Sequence[GridFile], pattern: re.Pattern[str]) -> _Masks:
-        masks: _Masks = {}
-        for file in files:
-            for name, slot in self._levels.slots(file.data, file.axes[1:]).items():
-                if pattern.fullmatch(name):
-                    match = _LEVEL.fullmatch(name)
-                    masks.setdefault(int(match[2]) if match else 0, (file, slot))
-        return masks
-
-    def _level_of(self, name: str, masks: _Masks) -> int:
-        match = _LEVEL.fullmatch(name) if name in self.channels.prognostic else None
-        # A name such as `t_850` ends in a number that is no level.
-        is_level = match and (int(match[2]) in masks or f"{match[1]}_0" in self.present)
-        level = int(match[2]) if match and is_level else 0
-        if level not in masks:
-            raise SourceError(
-                f"{self.title}: '{name}' needs a mask of level {level}, and there is none. "
-                f"Add `mask_{level}`, or a `wetmask` with every level."
-            )
-        return level
-
-    def _read_mask(self, file: GridFile, slot: Slot) -> Mask:
-        file.require_grid_of(self._used[0])
-        time, lat, lon = file.axes
-        with file.reading():
-            first = slot.select(file.data).isel({time: 0}, missing_dims="ignore")
-            values = first.load().transpose(lat, lon).values
-        water: Mask = np.nan_to_num(values) != 0
-        return water
-
 
 def channels_in(places: Sequence[Place]) -> list[str]:
     files = [GridFile.open(place) for place in places]
@@ -241,4 +195,4 @@ def channels_in(places: Sequence[Place]) -> list[str]:
 
 def _fields(file: GridFile, levels: Levels) -> dict[str, Slot]:
     slots = levels.slots(file.data, file.axes)
-    return {name: slot for name, slot in slots.items() if not _MASK.fullmatch(name)}
+    return {name: slot for name, slot in slots.items() if not USUAL_NAMES.fullmatch(name)}

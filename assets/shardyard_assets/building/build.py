@@ -1,29 +1,23 @@
 """One build of one dataset, with or without Dagster around it."""
 
 import weakref
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 from shardyard_assets.building.candidate import Candidate, check_release
 from shardyard_assets.building.publish import publish
-from shardyard_assets.building.shard_task import ShardTask
+from shardyard_assets.building.shards import ShardBuilder, ShardResult
 from shardyard_assets.catalog import Dataset
 from shardyard_assets.checks.release_checks import all_shards_present, over_budget
-from shardyard_assets.engines import Failure, run_tasks
 from shardyard_assets.listing.source_access import SourceAccess
-from shardyard_assets.listing.source_cache import wait_until_settled
-from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import (
     Only,
     Plan,
     PlannedShard,
-    find_records,
     make_plan,
     passed_over_note,
-    whole_files,
 )
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.contents import release_files
@@ -35,16 +29,6 @@ from shardyard_store.manifest import Check, Manifest
 from shardyard_store.release import Release
 from shardyard_store.shards import ShardRecord
 from shardyard_store.store import Store
-from shardyard_store.tar_places import download_name
-
-
-@dataclass(frozen=True)
-class ShardResult:
-    part: Part
-    record: ShardRecord | None = None
-    failure: Failure | None = None
-    reason: str = ""
-    """Why it had to be built. A reused shard has none."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +66,6 @@ class Build:
     ) -> None:
         store = Store(dataset.store)
         self._stored = store.dataset(dataset.name)
-        self._progress = progress
         store.prepare_to_write()
         with ExitStack() as stack:
             self._lease = stack.enter_context(lease_for(dataset, self._stored))
@@ -92,7 +75,6 @@ class Build:
                 may_fetch=may_fetch,
                 network="none" if dataset.offline else "use",
             )
-            self._cache = self._access.cache
             self._damaged = self._stored.damaged()
             self.plan = self._plan(dataset, only)
             self.selected = [
@@ -101,9 +83,9 @@ class Build:
             if only:
                 self._claim_reused()
             self._close = weakref.finalize(self, stack.pop_all().close)
-        self.records = {s.part.id: s.record for s in self.plan.shards if s.record}
-        self._failures: dict[str, Failure] = {}
-        self._built: set[str] = set()
+        self._shards = ShardBuilder(
+            self.plan, self.selected, self._stored, self._access, self._damaged
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -111,30 +93,16 @@ class Build:
     def __exit__(self, *_: object) -> None:
         self._close()
 
+    @property
+    def records(self) -> dict[str, ShardRecord]:
+        """Of the shards that are in the store so far, by id."""
+        return self._shards.records
+
     def raw(self) -> Iterator[ShardResult]:
-        """Download and hash the selected shards' inputs, without building anything."""
-        failed, ready = self._download(self.selected)
-        self._cache.hash_all(file for shard in ready for file in whole_files(shard.part.inputs))
-        self._cache.save()
-        yield from failed
-        for shard in ready:
-            part = replace(shard.part, inputs=self._access.with_digests(shard.part.inputs))
-            yield ShardResult(part, shard.record)
+        yield from self._shards.raw()
 
     def shards(self) -> Generator[ShardResult, None, None]:
-        """Build the stale shards, yielding each selected one as soon as its fate is known."""
-        wanted = self.plan.dataset.recipe.reads_source_in_place
-        failed, ready = self._download([s for s in self.selected if wanted or s.record is None])
-        if wanted:
-            self._stored.folder.map(self._keep_for_readers, ready)
-        yield from failed
-        if stale := [shard for shard in ready if shard.record is None]:
-            yield from self._build(stale)
-        yield from (
-            ShardResult(s.part, s.record)
-            for s in (ready if wanted else (*ready, *self.selected))
-            if s.record
-        )
+        yield from self._shards.run()
 
     def rejects_block_release(self) -> bool:
         """Whether the rejects so far are too many, even if the unbuilt shards bring none."""
@@ -147,15 +115,16 @@ class Build:
 
     def check(self) -> Candidate:
         """Check the release that the shards make, and write nothing."""
+        failures = self._shards.failures
         absent = {
-            shard.part.id: self._failures[shard.part.id].message
-            if shard.part.id in self._failures
+            shard.part.id: failures[shard.part.id].message
+            if shard.part.id in failures
             else f"It has not been built, and {shard.reason}."
             for shard in self.plan.shards
             if shard.part.id not in self.records
         }
         damaged = self._stored.damaged()
-        for name in self.records.keys() - self._built:
+        for name in self.records.keys() - self._shards.built:
             if self.records[name].shard.mark in damaged:
                 absent[name] = "`verify` found it damaged while this build ran. Build again."
                 del self.records[name]
@@ -197,7 +166,7 @@ class Build:
 
     def report_selected(self) -> BuildReport:
         """How the selected shards fared, with no word of a release."""
-        absent = {name: failure.message for name, failure in self._failures.items()}
+        absent = {name: failure.message for name, failure in self._shards.failures.items()}
         return self._report(self.selected, [all_shards_present(len(self.selected), absent)])
 
     def _plan(self, dataset: Dataset, only: Only | None) -> Plan:
@@ -208,12 +177,12 @@ class Build:
             unlisted = Check(name="all_shards_present", outcome="failed", message=str(error))
             publish(Candidate([unlisted], {}, {}, None), self._stored, None, {})  # for `status`
             raise
-        self._cache.save()
+        self._access.cache.save()
         if self._access.may_fetch:
             note_use(self._stored, self._access, plan.summary)
             # Planning has checked each of these, and written it again if need be.
             arrays = ArrayFiles.of_releases(self._stored).files(plan.summary).values()
-            self._repaired(name.rpartition("/")[2] for name in arrays)
+            self._stored.clear_damaged(self._damaged & {name.rpartition("/")[2] for name in arrays})
         return plan
 
     def _claim_reused(self) -> None:
@@ -221,20 +190,6 @@ class Build:
         records = (shard.record for shard in self.selected if shard.record)
         old = [r for r in records if self.plan.released.get(r.shard.id) != r.shard.fingerprint]
         self._stored.folder.map(self._stored.add_record, old)
-
-    def _keep_for_readers(self, shard: PlannedShard) -> None:
-        """The store's own copies of files that a release reads in place."""
-        folder, part = self._stored.folder, shard.part
-        source = next(each for each in self.plan.dataset.splits if each.split == part.split)
-        self._access.keep_for_readers(source, part.inputs)
-        for each in part.inputs:
-            if each.file and each.digest in self._damaged:
-                if folder.local(name := download_name(each.digest)) != Path(each.file.path):
-                    folder.put(Path(each.file.path), name)
-                self._repaired([each.digest])
-
-    def _repaired(self, marks: Iterable[str]) -> None:
-        self._stored.clear_damaged(self._damaged.intersection(marks))
 
     def _require_files(self, manifest: Manifest) -> None:
         files = release_files(Release(self._stored, manifest))
@@ -248,84 +203,18 @@ class Build:
     def _report(self, shards: list[PlannedShard], checks: list[Check]) -> BuildReport:
         made = [self.records[s.part.id].shard for s in shards if s.part.id in self.records]
         errors = [check.message for check in checks if check.outcome == "failed"]
+        built, failures = self._shards.built, self._shards.failures
         # A traceback means a fault in code, which the message alone would not let anyone find.
-        tracebacks = [failure.traceback for failure in self._failures.values() if failure.traceback]
+        tracebacks = [failure.traceback for failure in failures.values() if failure.traceback]
         return BuildReport(
             dataset=self.plan.dataset.name,
             samples=sum(shard.samples for shard in made),
-            built=len(self._built),
-            reused=len(made) - len(self._built),
-            failed=len(self._failures),
+            built=len(built),
+            reused=len(made) - len(built),
+            failed=len(failures),
             rejected=sum(shard.rejected for shard in made),
             errors=(*errors, *tracebacks[:1]),
         )
-
-    def _download(self, shards: list[PlannedShard]) -> tuple[list[ShardResult], list[PlannedShard]]:
-        """The shards whose downloads failed, and the others, with every input on disk."""
-        remote = [each.remote for shard in shards for each in shard.part.inputs if each.remote]
-        if not remote:
-            return [], shards
-        self._access.downloads.fetch(remote)
-        self._cache.save()
-        failed, here = [], []
-        for shard in shards:
-            try:
-                part = replace(shard.part, inputs=self._access.downloaded(shard.part.inputs))
-            except SourceError as error:
-                failure = self._failures[shard.part.id] = Failure(str(error), type(error))
-                self.records.pop(shard.part.id, None)
-                failed.append(ShardResult(shard.part, failure=failure, reason=shard.reason))
-                continue
-            here.append(replace(shard, part=part))
-        # A server may give a new ETag to the same bytes.
-        found = find_records([(s.part, s.method) for s in here], self._stored, self._damaged)
-        ready = [replace(shard, record=found[shard.part.id][0]) for shard in here]
-        self.records |= {shard.part.id: shard.record for shard in ready if shard.record}
-        return failed, ready
-
-    def _build(self, stale: list[PlannedShard]) -> Iterator[ShardResult]:
-        dataset = self.plan.dataset
-        # The largest first, so that no worker is left with one when the others are done.
-        stale = sorted(stale, key=lambda shard: -sum(each.size for each in shard.part.inputs))
-        params = dataset.recipe.params.model_dump(exclude_unset=True, by_alias=True)
-        tasks = [
-            ShardTask(
-                self._stored,
-                dataset.recipe.base,
-                params,
-                self.plan.summary,
-                shard.method,
-                shard.part,
-            )
-            for shard in stale
-        ]
-        wait_until_settled([file for task in tasks for file in whole_files(task.part.inputs)])
-        total = sum(len(task.part.inputs) for task in tasks)
-        engine = dataset.engine
-        if engine.kind == "local" and not engine.workers:
-            engine = engine.model_copy(update={"workers": dataset.recipe.gpus() or None})
-        try:
-            with (
-                self._progress.stage(dataset.name, total, dataset.recipe.unit) as advance,
-                closing(run_tasks(engine, tasks, advance)) as outcomes,
-            ):
-                for index, outcome in outcomes:
-                    part, reason = stale[index].part, stale[index].reason
-                    if isinstance(outcome, Failure):
-                        self._failures[part.id] = outcome
-                        self.records.pop(part.id, None)
-                        yield ShardResult(part, failure=outcome, reason=reason)
-                        continue
-                    for each, digest in zip(part.inputs, outcome.digests, strict=True):
-                        if each.file and digest and not each.digest:
-                            self._cache.learn(each.file, digest)
-                    self.records[part.id] = outcome.record
-                    self._repaired([outcome.record.shard.mark])
-                    self._built.add(part.id)
-                    yield ShardResult(part, outcome.record, reason=reason)
-        finally:
-            with suppress(StoreError):  # it only saves time, and must hide no other failure
-                self._cache.save()
 
 
 def build_dataset(dataset: Dataset, progress: Progress, only: Only | None = None) -> BuildReport:

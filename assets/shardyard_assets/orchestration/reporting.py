@@ -8,8 +8,9 @@ from typing import Any
 
 import dagster as dg
 
-from shardyard_assets.building.build import BuildReport, ShardResult
+from shardyard_assets.building.build import BuildReport
 from shardyard_assets.building.candidate import Candidate
+from shardyard_assets.building.shards import ShardResult
 from shardyard_assets.catalog.schema import check_label
 from shardyard_assets.checks.release_checks import describe_reject
 from shardyard_assets.checks.shard_checks import ReadBackError, SchemaError

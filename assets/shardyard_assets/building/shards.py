@@ -1,0 +1,155 @@
+"""Bringing a plan's shards into the store: downloading their inputs, and building the stale."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardyard_assets.building.shard_task import ShardTask
+from shardyard_assets.engines import Failure, run_tasks
+from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.listing.source_cache import wait_until_settled
+from shardyard_assets.planning.layout import Part
+from shardyard_assets.planning.plan import Plan, PlannedShard, find_records, whole_files
+from shardyard_store.errors import SourceError, StoreError
+from shardyard_store.shards import ShardRecord
+from shardyard_store.store import StoredDataset
+from shardyard_store.tar_places import download_name
+
+
+@dataclass(frozen=True)
+class ShardResult:
+    part: Part
+    record: ShardRecord | None = None
+    failure: Failure | None = None
+    reason: str = ""
+    """Why it had to be built. A reused shard has none."""
+
+
+class ShardBuilder:
+    """Works on the `selected` shards, and knows how every shard of the plan stands, by its id."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        selected: list[PlannedShard],
+        stored: StoredDataset,
+        access: SourceAccess,
+        damaged: set[str],
+    ) -> None:
+        """`damaged` holds the marks that `verify` had left when the plan was made."""
+        self._plan = plan
+        self._selected = selected
+        self._stored = stored
+        self._access = access
+        self._cache = access.cache
+        self._damaged = damaged
+        self.records = {s.part.id: s.record for s in plan.shards if s.record}
+        self.failures: dict[str, Failure] = {}
+        self.built: set[str] = set()
+
+    def raw(self) -> Iterator[ShardResult]:
+        """Download and hash the selected shards' inputs, without building anything."""
+        failed, ready = self._download(self._selected)
+        self._cache.hash_all(file for shard in ready for file in whole_files(shard.part.inputs))
+        self._cache.save()
+        yield from failed
+        for shard in ready:
+            part = replace(shard.part, inputs=self._access.with_digests(shard.part.inputs))
+            yield ShardResult(part, shard.record)
+
+    def run(self) -> Generator[ShardResult, None, None]:
+        """Build the stale shards, yielding each selected one as soon as its fate is known."""
+        wanted = self._plan.dataset.recipe.reads_source_in_place
+        failed, ready = self._download([s for s in self._selected if wanted or s.record is None])
+        if wanted:
+            self._stored.folder.map(self._keep_for_readers, ready)
+        yield from failed
+        if stale := [shard for shard in ready if shard.record is None]:
+            yield from self._build(stale)
+        yield from (
+            ShardResult(s.part, s.record)
+            for s in (ready if wanted else (*ready, *self._selected))
+            if s.record
+        )
+
+    def _download(self, shards: list[PlannedShard]) -> tuple[list[ShardResult], list[PlannedShard]]:
+        """The shards whose downloads failed, and the others, with every input on disk."""
+        remote = [each.remote for shard in shards for each in shard.part.inputs if each.remote]
+        if not remote:
+            return [], shards
+        self._access.downloads.fetch(remote)
+        self._cache.save()
+        failed, here = [], []
+        for shard in shards:
+            try:
+                part = replace(shard.part, inputs=self._access.downloaded(shard.part.inputs))
+            except SourceError as error:
+                failure = self.failures[shard.part.id] = Failure(str(error), type(error))
+                self.records.pop(shard.part.id, None)
+                failed.append(ShardResult(shard.part, failure=failure, reason=shard.reason))
+                continue
+            here.append(replace(shard, part=part))
+        # A server may give a new ETag to the same bytes.
+        found = find_records([(s.part, s.method) for s in here], self._stored, self._damaged)
+        ready = [replace(shard, record=found[shard.part.id][0]) for shard in here]
+        self.records |= {shard.part.id: shard.record for shard in ready if shard.record}
+        return failed, ready
+
+    def _build(self, stale: list[PlannedShard]) -> Iterator[ShardResult]:
+        dataset = self._plan.dataset
+        # The largest first, so that no worker is left with one when the others are done.
+        stale = sorted(stale, key=lambda shard: -sum(each.size for each in shard.part.inputs))
+        params = dataset.recipe.params.model_dump(exclude_unset=True, by_alias=True)
+        tasks = [
+            ShardTask(
+                self._stored,
+                dataset.recipe.base,
+                params,
+                self._plan.summary,
+                shard.method,
+                shard.part,
+            )
+            for shard in stale
+        ]
+        wait_until_settled([file for task in tasks for file in whole_files(task.part.inputs)])
+        total = sum(len(task.part.inputs) for task in tasks)
+        engine = dataset.engine
+        if engine.kind == "local" and not engine.workers:
+            engine = engine.model_copy(update={"workers": dataset.recipe.gpus() or None})
+        try:
+            with (
+                self._access.progress.stage(dataset.name, total, dataset.recipe.unit) as advance,
+                closing(run_tasks(engine, tasks, advance)) as outcomes,
+            ):
+                for index, outcome in outcomes:
+                    part, reason = stale[index].part, stale[index].reason
+                    if isinstance(outcome, Failure):
+                        self.failures[part.id] = outcome
+                        self.records.pop(part.id, None)
+                        yield ShardResult(part, failure=outcome, reason=reason)
+                        continue
+                    for each, digest in zip(part.inputs, outcome.digests, strict=True):
+                        if each.file and digest and not each.digest:
+                            self._cache.learn(each.file, digest)
+                    self.records[part.id] = outcome.record
+                    self._repaired([outcome.record.shard.mark])
+                    self.built.add(part.id)
+                    yield ShardResult(part, outcome.record, reason=reason)
+        finally:
+            with suppress(StoreError):  # it only saves time, and must hide no other failure
+                self._cache.save()
+
+    def _keep_for_readers(self, shard: PlannedShard) -> None:
+        """The store's own copies of files that a release reads in place."""
+        folder, part = self._stored.folder, shard.part
+        source = next(each for each in self._plan.dataset.splits if each.split == part.split)
+        self._access.keep_for_readers(source, part.inputs)
+        for each in part.inputs:
+            if each.file and each.digest in self._damaged:
+                if folder.local(name := download_name(each.digest)) != Path(each.file.path):
+                    folder.put(Path(each.file.path), name)
+                self._repaired([each.digest])
+
+    def _repaired(self, marks: Iterable[str]) -> None:
+        self._stored.clear_damaged(self._damaged.intersection(marks))

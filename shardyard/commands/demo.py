@@ -83,7 +83,16 @@ def _train(ref: str, store: str) -> None:
         torchrun += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
         torchrun += [f"--rdzv-endpoint={meeting}/agent", "--local-addr=127.0.0.1"]
         script = ["-m", "shardyard.demo.train", ref, store, f"file://{meeting}/ranks"]
-        if subprocess.run([*torchrun, *script], env=os.environ | environment).returncode:
+        # Only torchrun can end its ranks, so it must get one signal, from here, and time to act.
+        with subprocess.Popen(
+            [*torchrun, *script], env=os.environ | environment, start_new_session=True
+        ) as agent:
+            try:
+                agent.wait()
+            finally:
+                agent.terminate()
+                agent.wait()
+        if agent.returncode:
             raise ShardyardError("Training failed; its output is above.")
 
 

@@ -72,7 +72,8 @@ def _client(settings: EngineSettings, tasks: int) -> Iterator[distributed.Client
                 dashboard_address="127.0.0.1:0",
                 scheduler_kwargs={"dashboard": False},
                 memory_limit=None,
-                silence_logs=logging.ERROR,
+                # As it closes, it logs a heartbeat that is cut off as an error, with a traceback.
+                silence_logs=logging.CRITICAL,
             )
         )
         try:

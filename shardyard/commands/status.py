@@ -1,7 +1,9 @@
 """`shardyard status`"""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
+from pathlib import Path
 from textwrap import indent
 from typing import Any
 
@@ -15,9 +17,10 @@ from shardyard_assets.releases.contents import release_files
 from shardyard_assets.releases.diff import changed_values
 from shardyard_store.documents import DamagedError
 from shardyard_store.errors import StoreError
+from shardyard_store.locate import catalog_path
 from shardyard_store.manifest import Manifest
 from shardyard_store.pointers import Pointers
-from shardyard_store.release import Release
+from shardyard_store.release import Release, open_dataset
 from shardyard_store.shards import Reject
 from shardyard_store.store import Store, StoredDataset
 
@@ -27,20 +30,29 @@ _SHOWN = 10
 def status(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
     """Show releases, tags, history, counts, sizes, checks and rejects. No source is read."""
     found = {}
-    for dataset in load_catalog(catalog).select(names or ()):
+    for name, store in _stores(names or (), catalog).items():
         try:
-            stored = Store(dataset.store).dataset(dataset.name)
-            found[dataset.name] = _gather(stored, every_release=as_json)
+            found[name] = _gather(Store(store).dataset(name), every_release=as_json)
         except StoreError as error:
-            complain(f"{dataset.name}: {error}")
-            found[dataset.name] = {"error": str(error)}
+            complain(f"{name}: {error}")
+            found[name] = {"error": str(error)}
             continue
         if not as_json:
-            _tell(dataset.name, found[dataset.name])
+            _tell(name, found[name])
     if as_json:
         say_json({"datasets": found})
     if any("error" in each for each in found.values()):
         raise typer.Exit(1)
+
+
+def _stores(names: Sequence[str], catalog: Path | None) -> dict[str, str]:
+    """Each dataset's. A training node may have a store and no catalog."""
+    store = os.environ.get("SHARDYARD_STORE")
+    if not store or catalog or os.environ.get("SHARDYARD_CATALOG") or catalog_path().exists():
+        return {each.name: each.store for each in load_catalog(catalog).select(names)}
+    if not (names := names or Store(store).dataset_names()):
+        raise StoreError(f"{Store(store)} holds no dataset. Check SHARDYARD_STORE.")
+    return {open_dataset(name, store).name: store for name in names}
 
 
 def _gather(stored: StoredDataset, *, every_release: bool) -> dict[str, Any]:

@@ -121,3 +121,15 @@ def test_synthetic_data_never_overwrites_real_data(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="2"):
         runpy.run_module("shardyard.demo", run_name="__main__")
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [b"real"]
+
+
+def test_status_reads_the_named_store_where_there_is_no_catalog(project, tmp_path, monkeypatch):
+    version = project.with_pets(each=2).build()["version"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SHARDYARD_STORE", str(project.store))
+    assert run_cli("status", "--json").json["pets"]["version"] == version
+    assert "Did you mean 'pets'" in run_cli("status", "pet").err
+    monkeypatch.setenv("SHARDYARD_STORE", str(tmp_path / "nowhere"))
+    assert "nowhere holds no dataset" in run_cli("status").err
+    monkeypatch.chdir(project.root)
+    assert run_cli("status", "--json").json["pets"]["version"] == version

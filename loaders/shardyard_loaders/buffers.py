@@ -14,6 +14,7 @@ SMALL = 1 << 15
 
 _TRACKED = 64
 _SPARE = 3
+_NATIVE = {torch.uint8: np.uint8, torch.float32: np.float32}
 
 
 class Block:
@@ -28,15 +29,20 @@ class Block:
     def free(self) -> bool:
         return self._lease is None or self._lease() is None
 
-    def lend(self, size: int) -> torch.Tensor:
-        """The first `size` bytes. The block is free again once they and all their views are gone.
+    def lend(self, shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        """Its first bytes. The block is free again once the tensor and all its views are gone.
 
         A tensor's storage keeps the array that it was made from alive, and every view of the
         tensor, in torch or in NumPy, keeps the storage alive.
         """
-        array = np.frombuffer(self.memory, np.uint8, size)
-        self.used, self._lease = size, weakref.ref(array)
-        return torch.from_numpy(array)
+        # NumPy shapes it, since each view in torch costs as much as reading a small sample.
+        native = _NATIVE.get(dtype)
+        count = math.prod(shape) * (1 if native else dtype.itemsize)
+        array = np.frombuffer(self.memory, native or np.uint8, count)
+        array = array.reshape(shape) if native else array
+        self.used, self._lease = array.nbytes, weakref.ref(array)
+        tensor = torch.from_numpy(array)
+        return tensor if native else tensor.view(dtype).view(tuple(shape))
 
 
 class Buffers:
@@ -57,9 +63,9 @@ class Buffers:
             block = next((each for each in blocks if each.free), None)
             if block is None:
                 blocks.append(block := self._allocate(capacity))
-            memory = block.lend(size)
+            tensor = block.lend(shape, dtype)
             self._trim(blocks)
-        return memory.view(dtype).view(tuple(shape))
+        return tensor
 
     def _allocate(self, capacity: int) -> Block:
         return Block(torch.empty(capacity, dtype=torch.uint8, device="cpu").numpy())

@@ -8,7 +8,7 @@ import torch
 
 from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.buffers import Buffers
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
+from shardyard_loaders.datasets.base import Backend, Batch, Dataset, Identity, Origin, Request
 from shardyard_loaders.datasets.posteriors_noise import resampled
 from shardyard_loaders.datasets.posteriors_storage import open_posteriors
 from shardyard_loaders.datasets.records_storage import Row
@@ -23,6 +23,8 @@ _CAPTION, _NOISE = range(2)
 _CLEARED_WHOLE = 1 << 18
 # As stored, with the moments. Below this, handing a batch between threads is much of its cost.
 _TINY_BATCH_BYTES = 1 << 19
+# Drawing a long sample takes many short NumPy calls, between which threads wait for each other.
+_LONG_SAMPLE_BYTES = 1 << 15
 
 
 class Posteriors(Dataset):
@@ -38,7 +40,7 @@ class Posteriors(Dataset):
         resample: Draw mean + exp(logvar / 2) * noise at every read, in place of the stored draw.
     """
 
-    _backend = "threads"
+    _backend: Backend = "threads"
     _annotations: tuple[str, ...] = ("captions", "label")
 
     def __init__(
@@ -64,6 +66,8 @@ class Posteriors(Dataset):
         self._in_place = storage.in_place
         self._channels: int = latents["channels"]
         self._resample = bool(resample)
+        if resample and records.size > _LONG_SAMPLE_BYTES * len(records):
+            self._backend = "processes"
         self.config = storage.tables.get("config", {})
         """What a dump's `meta_info.pt` has under that name."""
         self.classes: list[str] = storage.tables.get("classes", [])

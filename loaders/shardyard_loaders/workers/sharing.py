@@ -102,7 +102,7 @@ class Receiver:
             os.close(descriptor)
         crowded = sum(not self._blocks[number].free for number in self._held) >= _MOST_HELD
         self._held += lent
-        memory = {number: self._blocks[number].lend(size) for number, size in lent.items()}
+        memory = {number: self._blocks[number].lend([size]) for number, size in lent.items()}
         if isinstance(pickled, int):
             pickled = memory.pop(pickled).numpy().tobytes()
         if crowded:

@@ -1,7 +1,6 @@
 """Pixels, as the member that a tar holds."""
 
 import io
-import zlib
 from typing import Any, Literal
 
 from PIL import Image
@@ -9,6 +8,7 @@ from PIL import Image
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.images import Pixels, image_format
 from shardyard_store.formats.npy import pixels_header
+from shardyard_store.formats.png_writer import photograph_as_png
 
 Encoding = Literal["webp", "png", "jpg", "raw"]
 RAW_SUFFIX = "image.npy"
@@ -32,19 +32,14 @@ def encode_pixels(pixels: Pixels, encoding: Encoding) -> tuple[str, bytes]:
             f"the image is {width}x{height}, and {encoding} holds at most {longest:,} pixels a "
             "side; choose png"
         )
-    image = Image.fromarray(pixels)
     if encoding == "png" and (pixels[::8, ::8, 0] != pixels[::8, ::8, 1]).mean() > 0.5:
         # A colour photograph has no repeats worth a search. Grey ones and drawings have.
-        data = _saved(image, _OPTIONS["png"] | {"compress_type": zlib.Z_RLE})
+        data = photograph_as_png(pixels)
         if len(data) > pixels.size // 6:
             return encoding, data
-    return encoding, _saved(image, _OPTIONS[encoding])
-
-
-def _saved(image: Image.Image, options: dict[str, Any]) -> bytes:
     buffer = io.BytesIO()
-    image.save(buffer, **options)
-    return buffer.getvalue()
+    Image.fromarray(pixels).save(buffer, **_OPTIONS[encoding])
+    return encoding, buffer.getvalue()
 
 
 def suffix_if_kept(data: bytes) -> str | None:

@@ -82,14 +82,16 @@ def gather_candidates(
 
 def tally(votes: Ids, priority: npt.NDArray[np.intp]) -> Tally:
     """Count each column of votes."""
+    counter = np.min_scalar_type(len(votes))  # narrow numbers are summed several times as fast
     winner, runner_up = np.full((2, votes.shape[1]), -1, np.int16)
-    first, second, total = np.zeros((3, votes.shape[1]), np.int32)
+    first, second, total = np.zeros((3, votes.shape[1]), counter)
     cast = np.bincount(votes.reshape(-1) + 1, minlength=len(priority) + 1)[1:]
     for each in priority[cast[priority] > 0].tolist():
-        count = (votes == each).sum(axis=0, dtype=np.int32)
+        count = (votes == each).view(np.uint8).sum(axis=0, dtype=counter)
         wins, places = count > first, count > second
-        runner_up = np.where(wins, winner, np.where(places, each, runner_up))
-        winner = np.where(wins, each, winner)
+        # Products, since `where` pays for a branch at each point.
+        runner_up += places * (each - runner_up) + wins * (winner - each)
+        winner += wins * (each - winner)
         second, first = np.maximum(second, np.minimum(first, count)), np.maximum(first, count)
         total += count
     return Tally(

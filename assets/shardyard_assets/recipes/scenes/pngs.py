@@ -36,7 +36,8 @@ class _Painted:
     table: npt.NDArray[np.uint8]
 
     def take(self, pixels: Pixels, /) -> Ids:
-        red, green, blue = self.colours.take(pixels, axis=0).T[:3].astype(np.intp)
+        flat, first = self.colours.reshape(-1), pixels * self.colours.shape[1]
+        red, green, blue = (flat[at:].take(first).astype(np.int32) for at in range(3))
         ids: Ids = self.table.take(red << 16 | green << 8 | blue).astype(np.int16) - 1
         return ids
 

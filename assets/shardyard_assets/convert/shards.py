@@ -40,7 +40,7 @@ def write_shards(
         with open(layout.next_shard(split), "xb", buffering=1 << 20) as file:
             tar, start, size = TarWriter(file), total, 0
             for members in chain([first], samples):
-                tar.add(f"s{total:07d}", members)
+                tar.add_unindexed(f"s{total:07d}", members)
                 total += 1
                 size += sum(map(len, members.values()))
                 advance(1)

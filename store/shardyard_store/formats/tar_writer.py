@@ -41,6 +41,12 @@ class TarWriter:
 
     def add(self, key: str, members: Mapping[str, bytes]) -> None:
         """Append one sample, its members sorted by suffix. `key` must be a `safe_key`."""
+        placed = self.add_unindexed(key, members)
+        self.index.add(key, placed)
+        self._checksums.append([zlib.crc32(members[suffix]) for suffix, _, _ in placed])
+
+    def add_unindexed(self, key: str, members: Mapping[str, bytes]) -> list[tuple[str, int, int]]:
+        """For a tar that gets no index. Gives each member's suffix, offset and size."""
         placed = []
         for suffix in sorted(members):
             content = members[suffix]
@@ -49,8 +55,7 @@ class TarWriter:
             self._file.writelines((header, content, _ZEROS[:padding]))
             placed.append((suffix, self._position + len(header), len(content)))
             self._position += len(header) + len(content) + padding
-        self.index.add(key, placed)
-        self._checksums.append([zlib.crc32(members[suffix]) for suffix, _, _ in placed])
+        return placed
 
     def checked_index(self) -> pa.Table:
         """The index as a release holds it."""

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +79,15 @@ def _open_in_place(data: Data, split: str | None) -> Storage[Any]:
 
 
 def _require_distinct(paths: Sequence[str]) -> None:
+    real_folder = cache(os.path.realpath)
+
+    def real(path: str) -> str:
+        folder, name = os.path.split(path)
+        return os.path.realpath(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}"
+
     seen: dict[str, str] = {}
     for path in paths:
-        if (target := path if is_url(path) else os.path.realpath(path)) in seen:
+        if (target := path if is_url(path) else real(path)) in seen:
             also = "" if seen[target] == path else f", also as {seen[target]}"
             raise UsageError(
                 f"{without_secrets(path) if is_url(path) else path} is named twice{also}. Name it "

@@ -22,7 +22,7 @@ from shardyard_assets.recipes.scenes.featuriser import featurise, make_record
 from shardyard_assets.recipes.scenes.palettes import ADE_COLOURS, GESTALT_COLOURS
 from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_assets.recipes.scenes.views import View, posed_views
-from shardyard_store.formats.colmap import Intrinsics, Points, PosedImage, Reconstruction
+from shardyard_store.formats.hoho.colmap import Intrinsics, Points, PosedImage, Reconstruction
 from shardyard_store.formats.hoho.samples import decode_wds_sample
 
 OURS, PLAIN = "Shardyard", "Pillow, a mask per class, pycolmap"

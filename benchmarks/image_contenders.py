@@ -14,8 +14,8 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Contender
-from shardyard_loaders.datasets.framing import cover
-from shardyard_store.formats.images import Pixels
+from shardyard_loaders.datasets.images.framing import cover
+from shardyard_store.formats.images.decoding import Pixels
 
 SIZE = 256
 BATCH = 64

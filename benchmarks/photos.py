@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from shardyard_store.formats.tar_writer import TarWriter
+from shardyard_store.formats.tar.writer import TarWriter
 
 
 def crops(count: int, width: int, height: int) -> Iterator[Image.Image]:

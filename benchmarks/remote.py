@@ -32,8 +32,8 @@ from benchmarks.image_contenders import BATCH, SIZE
 from benchmarks.images import Bench
 from benchmarks.remote_server import FileServer
 from shardyard_loaders import Images, Loader
-from shardyard_loaders.order import Shuffle
-from shardyard_store.folders.s3 import S3Folder
+from shardyard_loaders.sampling.order import Shuffle
+from shardyard_store.io.s3 import S3Folder
 from tests.servers.bucket import Bucket
 from tests.servers.minio import BUCKET, client_environment, find_minio, running_minio
 from tests.servers.proxy import Proxy

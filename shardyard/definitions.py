@@ -6,13 +6,13 @@ from pathlib import Path
 
 import dagster as dg
 
-from shardyard_assets.catalog import Dataset, load_catalog
+from shardyard_assets.catalog import DatasetEntry, load_catalog
 from shardyard_assets.orchestration.assets import broken_asset, dataset_assets
 from shardyard_assets.orchestration.jobs import build_job, build_op, refresh_job, verify_job
 from shardyard_schedules.discovery import discovery_sensor
 from shardyard_schedules.timetables import refresh_schedule, verify_schedule
 from shardyard_schedules.webhook import webhook_sensor
-from shardyard_store.store import NAME_PATTERN
+from shardyard_store.releases.store import NAME_PATTERN
 
 __all__ = ["defs", "load_definitions"]
 
@@ -51,5 +51,5 @@ def defs() -> dg.Definitions:
     return dg.Definitions.merge(load_definitions(), executor)
 
 
-def _reload(catalog: Path, name: str) -> Dataset:
+def _reload(catalog: Path, name: str) -> DatasetEntry:
     return load_catalog(catalog).select([name])[0]

@@ -29,7 +29,7 @@ from shardyard_loaders.compat.hoho import (
 from shardyard_store.errors import SampleError, SourceError, UsageError
 from shardyard_store.formats.hoho.legacy import NothingFoundError
 from shardyard_store.formats.hoho.scenes import ABSENT, TENSOR_FIELDS, scene_key
-from shardyard_store.formats.tar_samples import open_tar
+from shardyard_store.formats.tar.stream import open_tar
 
 __all__ = [
     "CACHE_VERSION",

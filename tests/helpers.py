@@ -17,7 +17,7 @@ import yaml
 from PIL import Image
 
 from shardyard.cli import main
-from shardyard_store.release import open_release
+from shardyard_store.releases.release import open_release
 from tests.servers.ports import free_port as free_port
 
 SHARDYARD = str(Path(sys.executable).with_name("shardyard"))

@@ -11,11 +11,10 @@ import torch
 
 from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.datasets.base import Backend, Batch, Dataset
-from shardyard_loaders.device import parse_device
 from shardyard_loaders.mix import Mix
-from shardyard_loaders.order import Shuffle
-from shardyard_loaders.pipeline import Delivery, Pipeline, Reader
-from shardyard_loaders.progress import Progress
+from shardyard_loaders.pipeline.delivery import Delivery, Pipeline, Reader
+from shardyard_loaders.pipeline.device import parse_device
+from shardyard_loaders.pipeline.read_ahead import ReadPlan
 from shardyard_loaders.ranks import (
     Agreement,
     Ranks,
@@ -23,9 +22,10 @@ from shardyard_loaders.ranks import (
     find_ranks,
     warn_if_one_of_several_tasks,
 )
-from shardyard_loaders.read_ahead import Plan
-from shardyard_loaders.schedule import Schedule
-from shardyard_loaders.state import SavedState, describe, describe_place
+from shardyard_loaders.sampling.epochs import Epochs
+from shardyard_loaders.sampling.order import Shuffle
+from shardyard_loaders.sampling.schedule import Schedule
+from shardyard_loaders.state import SavedState, describe, describe_cursor
 from shardyard_loaders.workers.processes import can_have_processes
 from shardyard_store.errors import UsageError
 
@@ -125,7 +125,7 @@ class Loader:
             drop_last=bool(shuffle if drop_last is None else drop_last),
             steps_per_epoch=steps_per_epoch,
         )
-        self._progress = Progress(len(sources))
+        self._progress = Epochs(len(sources))
         self._stats = Stats()
         self._pipeline: Pipeline | None = None
         self._deliveries: Generator[Delivery, None, None] | None = None
@@ -216,7 +216,7 @@ class Loader:
             self._loaded = None
         self._abandon_deliveries()
         self._progress.begin_pass(self._schedule)
-        self._agreement.begin_pass(self._ranks, describe_place(self._progress.place))
+        self._agreement.begin_pass(self._ranks, describe_cursor(self._progress.place))
         self._current_pass = object()
         return self._current_pass
 
@@ -241,7 +241,7 @@ class Loader:
     def _start_deliveries(self) -> Generator[Delivery, None, None]:
         if self._pipeline is None or self._pipeline.owner != os.getpid():
             self._pipeline = Pipeline(self._reader, self._backend, self._workers, self._device)
-        plan = Plan(self._schedule, self._progress.place, *self._ranks)
+        plan = ReadPlan(self._schedule, self._progress.place, *self._ranks)
         self._deliveries = self._pipeline.run(plan)
         return self._deliveries
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from shardyard_loaders.datasets.base import Dataset
-from shardyard_loaders.order import Shuffle
-from shardyard_loaders.schedule import Place, Schedule
-from shardyard_store.documents import Frozen
+from shardyard_loaders.sampling.order import Shuffle
+from shardyard_loaders.sampling.schedule import Cursor, Schedule
 from shardyard_store.errors import UsageError
+from shardyard_store.releases.documents import Frozen
 
 FORMAT = 1
 
@@ -40,7 +40,7 @@ class SavedState(Frozen):
     sources: Annotated[list[SavedSource], Field(min_length=1)]
 
     @classmethod
-    def of(cls, schedule: Schedule, datasets: Sequence[Dataset], place: Place) -> Self:
+    def of(cls, schedule: Schedule, datasets: Sequence[Dataset], place: Cursor) -> Self:
         sources = [
             SavedSource(
                 name=schedule.names[number],
@@ -98,10 +98,10 @@ class SavedState(Frozen):
         return self.steps_per_epoch is not None or self.sources[0].weight is not None
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Cursor:
         starts = tuple(source.start for source in self.sources)
         positions = tuple(source.position for source in self.sources)
-        return Place(self.epoch, self.step, self.over, self.earlier_steps, starts, positions)
+        return Cursor(self.epoch, self.step, self.over, self.earlier_steps, starts, positions)
 
     @property
     def schedule(self) -> Schedule:
@@ -162,7 +162,7 @@ def describe(schedule: Schedule, datasets: Sequence[Dataset], batch_size: int) -
     return ", ".join([*sources, f"batch_size={batch_size}", *settings])
 
 
-def describe_place(place: Place) -> str:
+def describe_cursor(place: Cursor) -> str:
     positions = " and ".join(map(str, place.positions))
     return f"epoch {place.epoch}, step {place.step} (position {positions})"
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardyard_loaders.datasets import KINDS
-from shardyard_loaders.datasets.base import Origin
 from shardyard_loaders.state import SavedState, check_same_data
+from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
 from shardyard_store.errors import UsageError
 

@@ -8,14 +8,14 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.catalog import Dataset, load_catalog
+from shardyard_assets.catalog import DatasetEntry, load_catalog
 from shardyard_assets.engines import Failure
 from shardyard_assets.engines.process import WorkerProcess, usable_cpus
 from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.releases.outlook import Outlook, outlook
 from shardyard_store.errors import ShardyardError
-from shardyard_store.store import Store
+from shardyard_store.releases.store import Store
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Survey:
         return Decision(False, " ".join(["Nothing is stale.", *reasons]))
 
 
-def _outlook(dataset: Dataset) -> Outlook:
+def _outlook(dataset: DatasetEntry) -> Outlook:
     stored = Store(dataset.store).dataset(dataset.name)
     found = outlook(dry_plan(dataset, Progress()), stored)
     if found.state == "failed" and (last := stored.last_build()):

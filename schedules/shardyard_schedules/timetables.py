@@ -11,7 +11,7 @@ from shardyard_assets.orchestration.runs import datasets_of, unfinished_runs
 from shardyard_assets.orchestration.steps import Load
 from shardyard_schedules.survey import Decision, survey_in_time
 from shardyard_store.errors import ShardyardError
-from shardyard_store.store import Store
+from shardyard_store.releases.store import Store
 
 _REASON_TAG = "shardyard/reason"
 _LONGEST_TAG = 300

@@ -16,7 +16,7 @@ def complete_name(ctx: typer.Context) -> list[str]:
     """The catalog's datasets."""
     import yaml
 
-    from shardyard_store.locate import catalog_path, read_catalog_tree
+    from shardyard_store.io.locate import catalog_path, read_catalog_tree
 
     with suppress(ShardyardError):
         tree = read_catalog_tree(catalog_path(ctx.params.get("catalog")))
@@ -61,7 +61,7 @@ def whole_refs_in_bash() -> Iterator[None]:
 
 
 def _local_store(ctx: typer.Context) -> Path | None:
-    from shardyard_store.locate import catalog_path, find_store
+    from shardyard_store.io.locate import catalog_path, find_store
 
     # As for the command itself, a catalog that is named decides. This process only completes.
     if catalog := ctx.params.get("catalog"):
@@ -74,7 +74,7 @@ def _local_store(ctx: typer.Context) -> Path | None:
 
 
 def _pins(store: Path | None, name: str, *, versions: bool) -> list[str]:
-    from shardyard_store.store import Store
+    from shardyard_store.releases.store import Store
 
     with suppress(ShardyardError):
         if store:

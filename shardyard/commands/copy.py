@@ -18,7 +18,7 @@ def copy(
 ) -> None:
     """Copy a release to another store, sending only what is missing there."""
     from shardyard_assets.releases.copying import copy_release
-    from shardyard_store.store import Store
+    from shardyard_store.releases.store import Store
 
     release, target = release_of(ref, catalog), Store(store)
     name, _, pin = ref.partition("@")

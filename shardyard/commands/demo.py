@@ -14,7 +14,7 @@ import typer
 
 from shardyard.terminal import say
 from shardyard_store.errors import ShardyardError, UsageError, needs_extra
-from shardyard_store.locate import CATALOG_NAME
+from shardyard_store.io.locate import CATALOG_NAME
 
 
 def demo(

@@ -12,8 +12,8 @@ from shardyard_assets.catalog import load_catalog
 from shardyard_assets.releases.collection import Collected, collect
 from shardyard_assets.releases.retention import Policy, pins_of
 from shardyard_store.errors import UsageError
-from shardyard_store.leases import DOWNLOADS
-from shardyard_store.store import Store
+from shardyard_store.releases.leases import DOWNLOADS
+from shardyard_store.releases.store import Store
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 

@@ -13,6 +13,7 @@ import typer
 from shardyard.commands.options import CatalogFile
 from shardyard.terminal import say
 from shardyard_assets.catalog import load_catalog
+from shardyard_assets.catalog.guess import Guess, guess_source
 from shardyard_assets.catalog.json_schema import catalog_schema
 from shardyard_assets.catalog.writing import (
     EXAMPLE,
@@ -21,10 +22,9 @@ from shardyard_assets.catalog.writing import (
     add_entry,
     entry_lines,
 )
-from shardyard_assets.sources.guess import Guess, guess_source
-from shardyard_assets.sources.splits import usual_split
+from shardyard_assets.inputs.split_names import usual_split
 from shardyard_store.errors import UsageError
-from shardyard_store.locate import catalog_path
+from shardyard_store.io.locate import catalog_path
 
 WORKSPACE = """\
 load_from:

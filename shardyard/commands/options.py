@@ -8,7 +8,7 @@ import typer
 from shardyard.commands.completion import complete_name, complete_ref
 
 if TYPE_CHECKING:
-    from shardyard_store.release import Release
+    from shardyard_store.releases.release import Release
 
 Names = Annotated[
     list[str] | None,
@@ -37,7 +37,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def release_of(ref: str, catalog: Path | None) -> "Release":
     """In the store of the catalog that is named, else wherever a loader would look."""
-    from shardyard_store.release import open_release
+    from shardyard_store.releases.release import open_release
 
     if not catalog:
         return open_release(ref, None)

@@ -7,12 +7,12 @@ import typer
 from shardyard.commands.options import AsJson, CatalogFile, Names
 from shardyard.terminal import complain, counted, say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.listing.unpacking import PendingError
+from shardyard_assets.inputs.unpacking import PendingError
 from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.planning.plan import Plan, passed_over_note
 from shardyard_assets.releases.outlook import Outlook, outlook
 from shardyard_store.errors import SourceError, StoreError
-from shardyard_store.store import Store
+from shardyard_store.releases.store import Store
 
 _SHOWN = 20
 

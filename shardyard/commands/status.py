@@ -15,14 +15,14 @@ from shardyard.terminal import complain, counted, say, say_json, say_table
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.releases.contents import release_files
 from shardyard_assets.releases.diff import changed_values
-from shardyard_store.documents import DamagedError
 from shardyard_store.errors import StoreError
-from shardyard_store.locate import catalog_path
-from shardyard_store.manifest import Manifest
-from shardyard_store.pointers import Pointers
-from shardyard_store.release import Release, open_dataset
-from shardyard_store.shards import Reject
-from shardyard_store.store import Store, StoredDataset
+from shardyard_store.io.locate import catalog_path
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.manifest import Manifest
+from shardyard_store.releases.pointers import Pointers
+from shardyard_store.releases.release import Release, open_dataset
+from shardyard_store.releases.shards import Reject
+from shardyard_store.releases.store import Store, StoredDataset
 
 _SHOWN = 10
 

@@ -10,7 +10,7 @@ from shardyard.commands.options import AsJson, CatalogFile, Ref
 from shardyard.terminal import say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.releases.moves import remove_tag, tag_release
-from shardyard_store.release import open_dataset
+from shardyard_store.releases.release import open_dataset
 
 
 def tag(

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from shardyard_assets.recipes.scenes.palettes import GESTALT
-from shardyard_store.formats.colmap import Floats
+from shardyard_store.formats.hoho.colmap import Floats
 
 GESTALT_IDS = {each.name: number for number, each in enumerate(GESTALT)}
 

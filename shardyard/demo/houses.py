@@ -17,9 +17,9 @@ from PIL import Image
 
 from shardyard.demo.house_shapes import GESTALT_IDS, House, Solid
 from shardyard_assets.recipes.scenes.palettes import ADE_COLOURS, GESTALT_COLOURS
-from shardyard_store.formats.colmap import Floats
+from shardyard_store.formats.hoho.colmap import Floats
 from shardyard_store.formats.hoho.scenes import scene_key
-from shardyard_store.formats.tar_writer import TarWriter
+from shardyard_store.formats.tar.writer import TarWriter
 
 _BUILDING, _SKY, _TREE, _GRASS = 1, 2, 4, 9
 _FARTHEST_M = 60

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from shardyard_store.formats.tar_writer import TarWriter
+from shardyard_store.formats.tar.writer import TarWriter
 
 _SHAPES = ("circle", "square", "triangle")
 _COLOURS = ("red", "green", "blue", "orange", "purple")

@@ -4,8 +4,8 @@ import pytest
 
 from shardyard_assets.building import publish
 from shardyard_assets.releases import collection
-from shardyard_store.folders import LocalFolder
-from shardyard_store.store import StoredDataset
+from shardyard_store.io.local import LocalFolder
+from shardyard_store.releases.store import StoredDataset
 from tests.crash.judge import Broken
 from tests.crash.rounds import crash_rounds
 from tests.crash.sources import NAMES, Sources

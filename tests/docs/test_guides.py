@@ -13,7 +13,7 @@ import webdataset
 import yaml
 
 from shardyard_loaders import Loader
-from shardyard_store.release import open_release
+from shardyard_store.releases.release import open_release
 from tests.docs.pages import GUIDES, PAGES, blocks_of
 from tests.helpers import run_cli, write_classes
 from tests.loaders.launching import torchrun

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from shardyard_store.documents import FORMAT
+from shardyard_store.releases.documents import FORMAT
 from tests.every_recipe import DATASETS, with_every_recipe
 from tests.frozen.loaders import FOLLOWING, endless, open_loader, take
 from tests.helpers import Project, write_classes, write_image

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shardyard_store.documents import FORMAT
+from shardyard_store.releases.documents import FORMAT
 from tests.frozen.loaders import assert_alike, endless, open_loader, take
 from tests.helpers import Project
 

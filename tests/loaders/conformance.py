@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from shardyard_loaders import Loader, Mix, Rollout, Windows
-from shardyard_loaders.buffers import FreshBuffers
+from shardyard_loaders.cache.node_cache import Cache
 from shardyard_loaders.datasets.base import Request
-from shardyard_loaders.remote.cache import Cache
+from shardyard_loaders.workers.buffers import FreshBuffers
 
 GLOBAL_BATCH = 4
 EPOCHS = 2

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from shardyard_store.formats.arrow import table_to_bytes
-from shardyard_store.formats.tar_writer import TarWriter
+from shardyard_store.formats.tar.writer import TarWriter
 from shardyard_store.hashing import hash_file
-from shardyard_store.manifest import Manifest, Rejects, Split
-from shardyard_store.shards import Shard, ShardRecord, StoredFile, shard_checksum
-from shardyard_store.store import Store
+from shardyard_store.io.arrow import table_to_bytes
+from shardyard_store.releases.manifest import Manifest, Rejects, Split
+from shardyard_store.releases.shards import Shard, ShardRecord, StoredFile, shard_checksum
+from shardyard_store.releases.store import Store
 
 ACTION_STATS = {"min": [-2.5, -4.0], "max": [5.0, 4.0], "metric_waypoint_spacing": 0.25}
 

@@ -1,6 +1,6 @@
 """A scheduled dataset, and datasets that are made from it."""
 
-from tests.assets.test_derived import RECIPE
+from tests.assets.building.test_derived import RECIPE
 
 PETS = {"recipe": "images", "source": "data/{split}", "params": {"max_count": 4}}
 

@@ -14,9 +14,9 @@ from shardyard.definitions import load_definitions
 from shardyard_assets.orchestration import runs
 from shardyard_schedules import timetables
 from shardyard_schedules.survey import Survey, survey_in_time
-from shardyard_store.processes import this_process
+from shardyard_store.io.processes import this_process
 from tests.assets.counting import set_words, tar_bytes
-from tests.assets.remote.server import Server
+from tests.assets.inputs.downloads.server import Server
 from tests.helpers import wait_for, write_classes, write_image
 from tests.posteriors import write_dump
 from tests.schedules.family import set_family

@@ -10,7 +10,7 @@ import pytest
 from shardyard.definitions import load_definitions
 from shardyard_assets.orchestration.runs import PROCESS_TAG
 from shardyard_schedules import webhook
-from shardyard_store.processes import this_process
+from shardyard_store.io.processes import this_process
 from tests.helpers import free_port
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from shardyard import commands
 from shardyard.cli import COMMANDS
-from tests.assets.sources.building import write_tar
+from tests.assets.recipes.images.sources.building import write_tar
 from tests.helpers import SHARDYARD, Project, run_cli, write_image
 from tests.scenes import write_house_tars, write_legacy
 

@@ -5,7 +5,7 @@ import dagster as dg
 import pytest
 
 from shardyard.definitions import load_definitions
-from shardyard_assets.recipes import _BUILT_IN
+from shardyard_assets.recipes.registry import _BUILT_IN
 from tests.helpers import REPOSITORY, run_cli
 
 

@@ -3,9 +3,9 @@ import shutil
 import pytest
 import yaml
 
-from tests.assets.sources.building import encoded, write_pets, write_tar
-from tests.assets.sources.test_caption_files import write_coco, write_karpathy
-from tests.assets.sources.test_containers import FORMS, hub_dataset
+from tests.assets.recipes.images.sources.building import encoded, write_pets, write_tar
+from tests.assets.recipes.images.sources.test_caption_files import write_coco, write_karpathy
+from tests.assets.recipes.images.sources.test_containers import FORMS, hub_dataset
 from tests.helpers import write_image
 
 

@@ -9,9 +9,9 @@ from typing import Self
 from shardyard_assets.building.candidate import Candidate, check_release
 from shardyard_assets.building.publish import publish
 from shardyard_assets.building.shards import ShardBuilder, ShardResult
-from shardyard_assets.catalog import Dataset
+from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.checks.release_checks import all_shards_present, over_budget
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.planning.plan import (
     Only,
     Plan,
@@ -23,12 +23,12 @@ from shardyard_assets.progress import Progress
 from shardyard_assets.releases.contents import release_files
 from shardyard_assets.releases.in_use import lease_for, note_use
 from shardyard_assets.releases.outlook import basis_of, rolled_back_note
-from shardyard_store.arrays import ArrayFiles
 from shardyard_store.errors import ShardyardError, SourceError, StoreError, UsageError
-from shardyard_store.manifest import Check, Manifest
-from shardyard_store.release import Release
-from shardyard_store.shards import ShardRecord
-from shardyard_store.store import Store
+from shardyard_store.releases.arrays import ArrayFiles
+from shardyard_store.releases.manifest import Check, Manifest
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import ShardRecord
+from shardyard_store.releases.store import Store
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Build:
 
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: DatasetEntry,
         progress: Progress,
         only: Only | None = None,
         *,
@@ -169,7 +169,7 @@ class Build:
         absent = {name: failure.message for name, failure in self._shards.failures.items()}
         return self._report(self.selected, [all_shards_present(len(self.selected), absent)])
 
-    def _plan(self, dataset: Dataset, only: Only | None) -> Plan:
+    def _plan(self, dataset: DatasetEntry, only: Only | None) -> Plan:
         self._access.downloads.read_again(self._damaged)
         try:
             plan = make_plan(dataset, self._stored, self._access, only)
@@ -217,7 +217,9 @@ class Build:
         )
 
 
-def build_dataset(dataset: Dataset, progress: Progress, only: Only | None = None) -> BuildReport:
+def build_dataset(
+    dataset: DatasetEntry, progress: Progress, only: Only | None = None
+) -> BuildReport:
     """Plan, build and publish, with no scheduler. With `only`, nothing is published."""
     try:
         with Build(dataset, progress, only) as build:

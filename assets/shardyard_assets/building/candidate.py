@@ -10,11 +10,11 @@ import pyarrow as pa
 from shardyard_assets.checks import release_checks
 from shardyard_assets.checks.user_checks import user_checks
 from shardyard_assets.planning.plan import Plan
-from shardyard_store.documents import DamagedError
-from shardyard_store.manifest import Check, Manifest, Split
-from shardyard_store.pointers import now
-from shardyard_store.shards import SAMPLE_TABLE, Reject, Shard, ShardRecord
-from shardyard_store.store import StoredDataset
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.manifest import Check, Manifest, Split
+from shardyard_store.releases.pointers import now
+from shardyard_store.releases.shards import SAMPLE_TABLE, Reject, Shard, ShardRecord
+from shardyard_store.releases.store import StoredDataset
 
 _LIBRARIES = ("shardyard", "numpy", "pillow", "pyarrow", "simplejpeg")
 

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from shardyard_assets.catalog import Dataset
-from shardyard_assets.checks.release_checks import listed
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.catalog import DatasetEntry
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.planning.layout import lay_out
+from shardyard_assets.printable import listed
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.in_use import lease_for, note_use
 from shardyard_store.errors import SourceError, StoreError
-from shardyard_store.store import Store
+from shardyard_store.releases.store import Store
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class FetchReport:
     error: str = ""
 
 
-def fetch_dataset(dataset: Dataset, progress: Progress) -> FetchReport:
+def fetch_dataset(dataset: DatasetEntry, progress: Progress) -> FetchReport:
     try:
         store = Store(dataset.store)
         store.prepare_to_write()

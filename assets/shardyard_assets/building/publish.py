@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 from shardyard_assets.building.candidate import Candidate
-from shardyard_store.documents import DamagedError
 from shardyard_store.errors import StoreError
-from shardyard_store.manifest import LastBuild, Manifest, Rejects
-from shardyard_store.pointers import now
-from shardyard_store.store import StoredDataset
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.manifest import LastBuild, Manifest, Rejects
+from shardyard_store.releases.pointers import now
+from shardyard_store.releases.store import StoredDataset
 
 
 def publish(

@@ -10,13 +10,20 @@ from shardyard_assets.checks.shard_checks import check_reads_back, check_schema
 from shardyard_assets.planning.fingerprint import Method, fingerprint
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.progress import Advance
-from shardyard_assets.recipes import ShardJob, code_of, find_recipe
-from shardyard_store.arrays import ArrayFiles
+from shardyard_assets.recipes import ShardJob
+from shardyard_assets.recipes.registry import code_of, find_recipe
 from shardyard_store.errors import SourceError
-from shardyard_store.formats.arrow import table_to_bytes
 from shardyard_store.hashing import hash_file
-from shardyard_store.shards import SAMPLE_TABLE, Shard, ShardRecord, StoredFile, shard_checksum
-from shardyard_store.store import StoredDataset
+from shardyard_store.io.arrow import table_to_bytes
+from shardyard_store.releases.arrays import ArrayFiles
+from shardyard_store.releases.shards import (
+    SAMPLE_TABLE,
+    Shard,
+    ShardRecord,
+    StoredFile,
+    shard_checksum,
+)
+from shardyard_store.releases.store import StoredDataset
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from shardyard_assets.building.shard_task import ShardTask
 from shardyard_assets.engines import Failure, run_tasks
-from shardyard_assets.listing.source_access import SourceAccess
-from shardyard_assets.listing.source_cache import wait_until_settled
+from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.source_cache import wait_until_settled
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan, PlannedShard, find_records, whole_files
 from shardyard_store.errors import SourceError, StoreError
-from shardyard_store.shards import ShardRecord
-from shardyard_store.store import StoredDataset
-from shardyard_store.tar_places import download_name
+from shardyard_store.releases.shards import ShardRecord
+from shardyard_store.releases.store import StoredDataset
+from shardyard_store.releases.tar_location import download_name
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 """The catalog: one YAML file that lists a team's datasets."""
 
-from shardyard_assets.catalog.loading import Catalog, Dataset, load_catalog
+from shardyard_assets.catalog.loading import Catalog, DatasetEntry, load_catalog
 
-__all__ = ["Catalog", "Dataset", "load_catalog"]
+__all__ = ["Catalog", "DatasetEntry", "load_catalog"]

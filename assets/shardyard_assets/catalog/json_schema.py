@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from shardyard_assets.catalog.schema import CatalogSettings, DatasetSettings, Timing
-from shardyard_assets.recipes import built_in_names, find_recipe
-from shardyard_store.store import NAME_PATTERN
+from shardyard_assets.recipes.registry import built_in_names, find_recipe
+from shardyard_store.releases.store import NAME_PATTERN
 
 Schema = dict[str, Any]
 

@@ -19,16 +19,17 @@ from shardyard_assets.catalog.schema import (
 from shardyard_assets.catalog.tree import Branch
 from shardyard_assets.catalog.webhook import Webhook, read_webhook
 from shardyard_assets.engines import EngineSettings
-from shardyard_assets.listing.inputs import SplitSource
-from shardyard_assets.recipes import Recipe, find_recipe
+from shardyard_assets.inputs.listing import SplitSource
+from shardyard_assets.recipes import Recipe
+from shardyard_assets.recipes.registry import find_recipe
 from shardyard_assets.settings import SplitSettings
-from shardyard_assets.user_code import describe_error
+from shardyard_assets.user_code.loading import describe_error
 from shardyard_store.errors import UsageError, nearest_hint
-from shardyard_store.locate import catalog_path, read_catalog_tree, resolve_location
+from shardyard_store.io.locate import catalog_path, read_catalog_tree, resolve_location
 
 
 @dataclass(frozen=True)
-class Dataset:
+class DatasetEntry:
     name: str
     store: str
     recipe_name: str
@@ -49,12 +50,12 @@ class Dataset:
 class Catalog:
     path: Path
     store: str
-    datasets: dict[str, Dataset]
+    datasets: dict[str, DatasetEntry]
     broken: dict[str, str]
     """Why each entry that is wrong is wrong. The others can still be used."""
     webhook: Webhook | None = None
 
-    def select(self, names: Sequence[str] = ()) -> list[Dataset]:
+    def select(self, names: Sequence[str] = ()) -> list[DatasetEntry]:
         """The named datasets, or all of them, each after the one that it is made from."""
         known = [*self.datasets, *self.broken]
         if not known:
@@ -67,7 +68,7 @@ class Catalog:
                 raise UsageError(f"{self.path} has no dataset '{name}'. {hint}")
         return [dataset for name, dataset in self.datasets.items() if not names or name in names]
 
-    def family(self, name: str) -> list[Dataset]:
+    def family(self, name: str) -> list[DatasetEntry]:
         """A dataset and all that are made from it, directly or not, each after its parent."""
         found = {name: self.select([name])[0]}
         for dataset in self.datasets.values():
@@ -85,16 +86,16 @@ def load_catalog(given: str | os.PathLike[str] | None = None) -> Catalog:
     entries = root.child("datasets")
     if not isinstance(entries.node, yaml.MappingNode) and entries.node and entries.node.value:
         raise entries.error("this should give each dataset's name, and its keys below that.")
-    datasets: dict[str, Dataset] = {}
+    datasets: dict[str, DatasetEntry] = {}
     broken: dict[str, str] = {}
     taken: dict[str, str] = {}
     branches = {str(key): entry for key, entry in entries.children().items()}
 
-    def load(name: str, below: tuple[str, ...] = ()) -> Dataset:
+    def load(name: str, below: tuple[str, ...] = ()) -> DatasetEntry:
         """Its parent is loaded first, so `datasets` ends in an order that can be built."""
         entry = branches[name]
 
-        def parent(wanted: str) -> Dataset:
+        def parent(wanted: str) -> DatasetEntry:
             where = entry.child("from")
             if wanted not in branches:
                 raise where.error(
@@ -133,8 +134,8 @@ def _load_dataset(
     entry: Branch,
     store: str,
     engine: EngineSettings,
-    load_parent: Callable[[str], Dataset],
-) -> Dataset:
+    load_parent: Callable[[str], DatasetEntry],
+) -> DatasetEntry:
     try:
         checked_name(name)
     except ValueError as error:
@@ -161,7 +162,7 @@ def _load_dataset(
     except (Exception, SystemExit) as error:  # a user's recipe must not take the others with it
         cause = describe_error(error, base)
         raise entry.child("recipe").error(f"{settings.recipe} raised {cause}.") from error
-    return Dataset(
+    return DatasetEntry(
         name=name,
         store=store,
         recipe_name=settings.recipe,
@@ -175,7 +176,10 @@ def _load_dataset(
 
 
 def _splits(
-    settings: DatasetSettings, entry: Branch, parent: Dataset | None, model: type[SplitSettings]
+    settings: DatasetSettings,
+    entry: Branch,
+    parent: DatasetEntry | None,
+    model: type[SplitSettings],
 ) -> Iterator[SplitSource]:
     splits = list(settings.splits)
     if parent and "splits" not in settings.model_fields_set:

@@ -15,8 +15,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from shardyard_store.errors import UsageError, nearest_hint
-from shardyard_store.locate import expand_variables
-from shardyard_store.secrets import without_secrets
+from shardyard_store.io.locate import expand_variables
+from shardyard_store.io.secrets import without_secrets
 
 M = TypeVar("M", bound=BaseModel)
 Keys = tuple[str | int, ...]

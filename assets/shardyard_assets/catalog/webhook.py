@@ -8,7 +8,7 @@ import yaml
 
 from shardyard_assets.catalog.tree import Branch
 from shardyard_store.errors import UsageError
-from shardyard_store.locate import expand_variables
+from shardyard_store.io.locate import expand_variables
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import yaml
 
 from shardyard_assets.catalog.tree import Branch
 from shardyard_store.errors import UsageError
-from shardyard_store.locate import read_catalog_tree
-from shardyard_store.text import decode_text
+from shardyard_store.io.locate import read_catalog_tree
+from shardyard_store.io.text import decode_text
 
 SCHEMA_FILE = "shardyard.schema.json"
 NEW_CATALOG = f"""\

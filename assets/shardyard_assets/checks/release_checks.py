@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardyard_assets.catalog.schema import Strictness
-from shardyard_assets.sample_hashes import MEDIA_HASH
+from shardyard_assets.printable import MAX_LISTED, listed
+from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
 from shardyard_store.errors import ShardyardError
-from shardyard_store.manifest import Check
-from shardyard_store.shards import Reject
+from shardyard_store.releases.manifest import Check
+from shardyard_store.releases.shards import Reject
 
 RELEASE_CHECKS = {
     "all_shards_present": "Every shard of the source is built and current.",
@@ -24,7 +25,6 @@ RELEASE_CHECKS = {
     "not_shrunk": "No split has lost more of its samples than `max_shrink` allows.",
     "recipe_checks": "The recipe finds nothing wrong across the shards.",
 }
-_SHOWN = 5
 
 
 def all_shards_present(total: int, absent: Mapping[str, str]) -> Check:
@@ -104,7 +104,7 @@ def leakage(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
         theirs = _rows_with(tables[second], "content_hash", tables[first]["content_hash"])
         ours = _rows_with(tables[first], "content_hash", theirs["content_hash"])
         total += len(ours)
-        for row in ours[:_SHOWN].to_pylist():
+        for row in ours[:MAX_LISTED].to_pylist():
             twin = theirs["key"][pc.index(theirs["content_hash"], row["content_hash"]).as_py()]
             lines.append(f"'{row['key']}' in {first} equals '{twin}' in {second}")
     if not total:
@@ -123,7 +123,7 @@ def duplicates(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
         rows = _rows_with(table, "content_hash", repeated)
         groups += len(repeated)
         copies += len(rows) - len(repeated)
-        for content in repeated[:_SHOWN]:
+        for content in repeated[:MAX_LISTED]:
             keys = rows["key"].filter(pc.equal(rows["content_hash"], content))
             more = f" and {len(keys) - 2:,} more" if len(keys) > 2 else ""
             lines.append(f"{split}: '{keys[0]}' equals '{keys[1]}'{more}")
@@ -183,13 +183,6 @@ def _passed(name: str, message: str = "") -> Check:
 
 def _found(name: str, mode: Strictness, message: str) -> Check:
     return Check(name=name, outcome="failed" if mode == "error" else "warned", message=message)
-
-
-def listed(lines: Sequence[str], total: int = 0) -> str:
-    """`total` is their number, if `lines` holds only the first."""
-    total = total or len(lines)
-    more = [f"and {total - _SHOWN:,} more"] if total > _SHOWN else []
-    return "".join(f"\n  {line}" for line in [*lines[:_SHOWN], *more])
 
 
 def _wide(table: pa.Table, column: str) -> pa.ChunkedArray:

@@ -6,14 +6,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardyard_assets.recipes import Recipe, ShardJob
+from shardyard_assets.recipes.interface import SchemaError
 from shardyard_store.errors import ShardyardError
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
-
-
-class SchemaError(ShardyardError):
-    """A sample table breaks its pandera schema."""
 
 
 class ReadBackError(ShardyardError):

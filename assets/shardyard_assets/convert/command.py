@@ -10,19 +10,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.clip_layout import Description, Layout, drafting, require_outside
 from shardyard_assets.convert.shards import Limits, Members, in_order, report, write_shards
 from shardyard_assets.convert.transforms import checked_format
-from shardyard_assets.listing.inputs import Input, Listing, SplitSource
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.export.clip_layout import ClipFolder, ClipMetadata, drafting, require_outside
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.split_names import split_in_name, stray_rows, usual_split
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.recipes import ShardJob
 from shardyard_assets.recipes.images.annotations import Annotator
 from shardyard_assets.recipes.images.encoding import ImageFormat, encode_image
+from shardyard_assets.recipes.images.sources import SourceOptions, list_source, torchvision_names
+from shardyard_assets.recipes.images.sources.request import Task
 from shardyard_assets.recipes.images.summary import Offer, settle
-from shardyard_assets.sources import SourceOptions, list_source, torchvision_names
-from shardyard_assets.sources.request import Task
-from shardyard_assets.sources.splits import split_in_name, stray_rows, usual_split
 from shardyard_store.errors import (
     SampleError,
     ShardyardError,
@@ -30,8 +30,8 @@ from shardyard_store.errors import (
     UsageError,
     nearest_hint,
 )
-from shardyard_store.formats import images
-from shardyard_store.store import Store
+from shardyard_store.formats.images import decoding as images
+from shardyard_store.releases.store import Store
 
 _SHOWN = 20
 _Outcome = tuple[Members, bool] | str
@@ -84,7 +84,7 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
     with drafting(Path(args.output), [split]) as layout:
         listing = _list(source, options, layout, progress)
         summary = _summary(listing, task, layout)
-        description = Description(summary["task"], summary["classes"], summary["templates"])
+        description = ClipMetadata(summary["task"], summary["classes"], summary["templates"])
         layout.require_fit(description)
         samples = _Samples(listing.inputs, Annotator(summary), image_format, layout.drafts)
         with progress.stage("converting", len(listing.inputs), "samples") as advance:
@@ -129,7 +129,7 @@ def _source(dataset: str) -> str:
 
 
 def _list(
-    source: SplitSource, options: SourceOptions, layout: Layout, progress: Progress
+    source: SplitSource, options: SourceOptions, layout: ClipFolder, progress: Progress
 ) -> Listing:
     stored = Store(layout.drafts / "store").dataset("source")
     try:
@@ -147,7 +147,7 @@ def _list(
     return listing
 
 
-def _summary(listing: Listing, task: Task | None, layout: Layout) -> dict[str, Any]:
+def _summary(listing: Listing, task: Task | None, layout: ClipFolder) -> dict[str, Any]:
     offer, facts = Offer.of(listing.inputs), dict(listing.facts)
     # A split that lacks a class must number the others as the splits before it did.
     shared = layout.shared_classes()

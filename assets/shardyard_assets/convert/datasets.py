@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.clip_layout import Description, drafting
 from shardyard_assets.convert.shards import Limits, Members, in_order, report, write_shards
-from shardyard_assets.convert.transforms import Encoder, Format, checked_format, path_to_bytes
+from shardyard_assets.convert.transforms import Format, ImageEncoder, checked_format, path_to_bytes
+from shardyard_assets.export.clip_layout import ClipMetadata, drafting
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.recipes.images.annotations import captioned, several_classes, single_class
-from shardyard_assets.sources.class_names import template_problem
-from shardyard_assets.sources.labels import as_label, plain
-from shardyard_assets.sources.python_values import as_image, iterate, names_of
+from shardyard_assets.recipes.images.sources.class_names import template_problem
+from shardyard_assets.recipes.images.sources.labels import as_label, plain
+from shardyard_assets.recipes.images.sources.python_values import as_image, iterate, names_of
 from shardyard_store.errors import SampleError, SourceError, UsageError
-from shardyard_store.formats.image_writer import suffix_if_kept
-from shardyard_store.formats.images import Pixels, decode_image
+from shardyard_store.formats.images.decoding import Pixels, decode_image
+from shardyard_store.formats.images.encoding import suffix_if_kept
 
 Transform = Callable[[Any], Any] | None
 
@@ -42,7 +42,7 @@ def convert_dataset(
     pixels are encoded as `image_format`.
     """
     task = "multilabel" if multilabel else "classification"
-    description = Description(task, names_of(dataset, "classes"), names_of(dataset, "templates"))
+    description = ClipMetadata(task, names_of(dataset, "classes"), names_of(dataset, "templates"))
     if problem := next(filter(None, map(template_problem, description.templates)), None):
         raise UsageError(f"In the dataset's `templates`, {problem}.")
     pairs = _Pairs(description, transform, checked_format(image_format))
@@ -61,7 +61,7 @@ def convert_retrieval_dataset(
     verbose: bool = True,
 ) -> None:
     """As `convert_dataset`, for pairs of an image and its caption, or its list of captions."""
-    pairs = _Pairs(Description("retrieval"), transform, checked_format(image_format))
+    pairs = _Pairs(ClipMetadata("retrieval"), transform, checked_format(image_format))
     _convert(dataset, split, Path(output_folder), pairs, Limits(max_count, max_size), verbose)
 
 
@@ -96,7 +96,7 @@ class _Pairs:
     """Turns a dataset's pairs into members. The user's code runs in the calling thread alone."""
 
     def __init__(
-        self, description: Description, transform: Transform, image_format: Format
+        self, description: ClipMetadata, transform: Transform, image_format: Format
     ) -> None:
         self.description = description
         self.class_count = len(description.classes)
@@ -119,14 +119,14 @@ class _Pairs:
     def _job(self, number: int, given: Any, rest: Members) -> Members | Callable[[], Members]:
         """The members, or the work of encoding them."""
         transform = self._transform
-        if isinstance(transform, Encoder):
+        if isinstance(transform, ImageEncoder):
             return partial(self._encoded, number, given, as_image(given), transform, rest)
         image = as_image(transform(given) if transform else given)
         is_file = isinstance(image, Path) or transform is path_to_bytes
         if isinstance(image, Path):
             image = path_to_bytes(image)
         if not isinstance(image, bytes):
-            return partial(self._encoded, number, given, image, Encoder(self._format), rest)
+            return partial(self._encoded, number, given, image, ImageEncoder(self._format), rest)
         if suffix := suffix_if_kept(image):
             return {suffix: image, **rest}
         try:
@@ -136,12 +136,12 @@ class _Pairs:
                 raise
             self.unknown.append(number)
             return {self._format: image, **rest}
-        lossless = Encoder("png" if self._format == "jpg" else self._format)
+        lossless = ImageEncoder("png" if self._format == "jpg" else self._format)
         return partial(self._encoded, number, given, pixels, lossless, rest)
 
     @staticmethod
     def _encoded(
-        number: int, given: Any, image: bytes | Path | Pixels, encoder: Encoder, rest: Members
+        number: int, given: Any, image: bytes | Path | Pixels, encoder: ImageEncoder, rest: Members
     ) -> Members:
         try:
             return {encoder.image_format: encoder.encode(image), **rest}

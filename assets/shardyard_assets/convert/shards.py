@@ -8,11 +8,11 @@ from itertools import chain
 from numbers import Real
 from typing import TypeVar
 
-from shardyard_assets.clip_layout import Description, Layout
 from shardyard_assets.engines.process import usable_cpus
+from shardyard_assets.export.clip_layout import ClipFolder, ClipMetadata
 from shardyard_assets.progress import Advance
 from shardyard_store.errors import SourceError, UsageError
-from shardyard_store.formats.tar_writer import TarWriter
+from shardyard_store.formats.tar.writer import TarWriter
 
 T = TypeVar("T")
 Members = Mapping[str, bytes]
@@ -32,7 +32,7 @@ class Limits:
 
 
 def write_shards(
-    samples: Iterable[Members], layout: Layout, split: str, limits: Limits, advance: Advance
+    samples: Iterable[Members], layout: ClipFolder, split: str, limits: Limits, advance: Advance
 ) -> int:
     """Draft the split's shards, and return the number of samples."""
     samples, total = iter(samples), 0
@@ -53,7 +53,7 @@ def write_shards(
 
 
 def report(
-    layout: Layout, samples: int, shards: Mapping[str, int], description: Description
+    layout: ClipFolder, samples: int, shards: Mapping[str, int], description: ClipMetadata
 ) -> str:
     [(split, count)] = shards.items()
     tars = "0.tar" if count == 1 else f"{{0..{count - 1}}}.tar"

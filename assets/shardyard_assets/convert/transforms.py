@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from shardyard_assets.sources.python_values import as_image
+from shardyard_assets.recipes.images.sources.python_values import as_image
 from shardyard_store.errors import UsageError, nearest_hint
-from shardyard_store.formats.image_writer import encode_pixels
-from shardyard_store.formats.images import Pixels, decode_image
-from shardyard_store.source_files import unreadable_error
+from shardyard_store.formats.images.decoding import Pixels, decode_image
+from shardyard_store.formats.images.encoding import encode_pixels
+from shardyard_store.io.source_files import unreadable_error
 
 Format = Literal["webp", "png", "jpg"]
 _FORMATS: dict[str, Format] = {"webp": "webp", "png": "png", "jpg": "jpg", "jpeg": "jpg"}
@@ -25,7 +25,7 @@ def checked_format(image_format: str, *also: str) -> Format:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class ImageEncoder:
     """A class, so that a dataset which holds one can be pickled."""
 
     image_format: Format
@@ -40,9 +40,9 @@ class Encoder:
         return encode_pixels(pixels, self.image_format)[1]
 
 
-def PIL_to_bytes(image_format: str) -> Encoder:
+def PIL_to_bytes(image_format: str) -> ImageEncoder:
     """A transform that encodes an image as lossless `webp`, `png` or `jpg`, upright and in RGB."""
-    return Encoder(checked_format(image_format))
+    return ImageEncoder(checked_format(image_format))
 
 
 def path_to_bytes(filepath: str | os.PathLike[str]) -> bytes:

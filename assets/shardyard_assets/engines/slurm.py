@@ -26,7 +26,7 @@ from shardyard_assets.engines.slurm_job import Exchange, run_job
 from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
 from shardyard_assets.progress import Advance
 from shardyard_store.errors import ShardyardError, UsageError
-from shardyard_store.folders import LocalFolder
+from shardyard_store.io.local import LocalFolder
 
 R = TypeVar("R")
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from shardyard_assets.clip_layout import Description, drafting, require_outside
+from shardyard_assets.export.clip_layout import ClipMetadata, drafting, require_outside
 from shardyard_assets.export.dump_layout import write_dumps
 from shardyard_assets.export.job import Export
 from shardyard_assets.export.zarr_layout import export_zarr
 from shardyard_assets.progress import Progress
-from shardyard_store.checked_files import WrongBytesError
 from shardyard_store.errors import StoreError, UsageError
-from shardyard_store.formats.tar_index import TAR_FILE
-from shardyard_store.release import Release
+from shardyard_store.formats.tar.index import TAR_FILE
+from shardyard_store.releases.checked_files import WrongBytesError
+from shardyard_store.releases.release import Release
 
 
 def export_release(release: Release, folder: Path, progress: Progress, *, link: bool) -> list[str]:
@@ -52,7 +52,7 @@ def _require_apart(release: Release, folder: Path) -> None:
 def _clip_benchmark(export: Export) -> list[str]:
     manifest = export.release.manifest
     tables = manifest.tables
-    description = Description(tables["task"], tables["classes"], tables["templates"])
+    description = ClipMetadata(tables["task"], tables["classes"], tables["templates"])
     with drafting(export.folder, manifest.splits) as layout:
         layout.require_fit(description)
         for name, split in manifest.splits.items():

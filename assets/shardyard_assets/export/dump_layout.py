@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from shardyard_assets.clip_layout import drafting
+from shardyard_assets.export.clip_layout import drafting
 from shardyard_store.errors import UsageError
-from shardyard_store.formats import dump
-from shardyard_store.formats.posteriors import Posterior
-from shardyard_store.formats.records import RECORDS_FILE, RecordFile
-from shardyard_store.manifest import Manifest
-from shardyard_store.shards import Shard
+from shardyard_store.formats.posteriors import dump
+from shardyard_store.formats.posteriors.record import Posterior
+from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile
+from shardyard_store.releases.manifest import Manifest
+from shardyard_store.releases.shards import Shard
 
 Verified = Callable[[Shard, str], AbstractContextManager[Path]]
 """The path of one of a shard's files, which is still what the manifest says."""

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardyard_assets.progress import Advance
-from shardyard_store.checked_files import CheckedFile
 from shardyard_store.errors import UsageError
-from shardyard_store.release import Release
-from shardyard_store.shards import Shard
+from shardyard_store.releases.checked_files import CheckedFile
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import Shard
 
 
 @dataclass(frozen=True)

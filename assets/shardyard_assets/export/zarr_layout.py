@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from shardyard_assets.clip_layout import drafting
+from shardyard_assets.export.clip_layout import drafting
 from shardyard_assets.export.job import Export
-from shardyard_store.arrays import ArrayFiles
 from shardyard_store.errors import UsageError
-from shardyard_store.grids import packed
-from shardyard_store.grids.grid import Grid
-from shardyard_store.grids.released import ReleasedStates
-from shardyard_store.grids.statistics import Climatology
+from shardyard_store.formats.grids import packed
+from shardyard_store.formats.grids.grid import Grid
+from shardyard_store.formats.grids.statistics import Climatology
+from shardyard_store.releases.arrays import ArrayFiles
+from shardyard_store.releases.grid_reader import ReleasedStates
 
 _RELEASE = "shardyard_release"
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import dagster as dg
 
-from shardyard_assets.catalog import Dataset
+from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.catalog.schema import check_label
 from shardyard_assets.checks.release_checks import RELEASE_CHECKS
-from shardyard_assets.markdown import as_markdown
 from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
+from shardyard_assets.orchestration.markdown import as_markdown
 from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS, Names, code_version
 from shardyard_store.hashing import hash_json
 
@@ -18,7 +18,7 @@ from shardyard_store.hashing import hash_json
 _PARTITIONS_PER_RUN = 1000
 
 
-def dataset_assets(dataset: Dataset, load: steps.Load) -> list[dg.AssetsDefinition]:
+def dataset_assets(dataset: DatasetEntry, load: steps.Load) -> list[dg.AssetsDefinition]:
     names = Names(dataset.name)
     partitions = dg.DynamicPartitionsDefinition(name=names.partitions)
     version = code_version(dataset)

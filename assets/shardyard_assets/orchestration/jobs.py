@@ -6,7 +6,7 @@ from pathlib import Path
 import dagster as dg
 
 from shardyard_assets.building.build import BuildReport
-from shardyard_assets.catalog import Dataset
+from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
 from shardyard_assets.orchestration.instance import open_instance
@@ -43,7 +43,7 @@ def build_job(name: str, build: dg.OpDefinition) -> dg.JobDefinition:
 
 
 def refresh_job(
-    family: Sequence[Dataset], builds: Mapping[str, dg.OpDefinition]
+    family: Sequence[DatasetEntry], builds: Mapping[str, dg.OpDefinition]
 ) -> dg.JobDefinition:
     """A step for each dataset. One that fails stops only those that are made from it."""
     name = family[0].name
@@ -84,7 +84,7 @@ def _job(
     return job
 
 
-def build_through_dagster(dataset: Dataset, catalog: Path, progress: Progress) -> BuildReport:
+def build_through_dagster(dataset: DatasetEntry, catalog: Path, progress: Progress) -> BuildReport:
     """Run the dataset's job in this process, in the history that the UI shows."""
     reports: list[BuildReport] = []
     job = build_job(dataset.name, build_op(dataset.name, lambda: dataset, progress, reports.append))

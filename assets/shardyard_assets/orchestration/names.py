@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import dagster as dg
 
-from shardyard_assets.catalog import Dataset
+from shardyard_assets.catalog import DatasetEntry
 from shardyard_store.hashing import hash_json
 
 PENDING = "pending"
@@ -53,7 +53,7 @@ class Names:
         return f"{self.group}_shards"
 
 
-def code_version(dataset: Dataset) -> str:
+def code_version(dataset: DatasetEntry) -> str:
     recipe = dataset.recipe
     parts = [
         dataset.recipe_name,

@@ -4,11 +4,11 @@ from typing import Any
 
 import dagster as dg
 
-from shardyard_assets.markdown import as_markdown, markdown_table, python_block
+from shardyard_assets.orchestration.markdown import as_markdown, markdown_table, python_block
 from shardyard_assets.previews.assembly import make_preview
 from shardyard_assets.previews.content import Section
 from shardyard_assets.previews.encoding import data_url
-from shardyard_store.release import Release
+from shardyard_store.releases.release import Release
 
 
 def release_metadata(release: Release, previous: str | None) -> dict[str, Any]:

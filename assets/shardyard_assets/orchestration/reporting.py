@@ -13,9 +13,9 @@ from shardyard_assets.building.candidate import Candidate
 from shardyard_assets.building.shards import ShardResult
 from shardyard_assets.catalog.schema import check_label
 from shardyard_assets.checks.release_checks import describe_reject
-from shardyard_assets.checks.shard_checks import ReadBackError, SchemaError
-from shardyard_assets.markdown import as_markdown
+from shardyard_assets.checks.shard_checks import ReadBackError
 from shardyard_assets.orchestration import internals
+from shardyard_assets.orchestration.markdown import as_markdown
 from shardyard_assets.orchestration.names import (
     RAW_CHECKS,
     SHARD_CHECKS,
@@ -25,12 +25,13 @@ from shardyard_assets.orchestration.names import (
 from shardyard_assets.orchestration.release_metadata import release_metadata
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan
+from shardyard_assets.recipes.interface import SchemaError
 from shardyard_store.errors import ChecksumError, SourceError
 from shardyard_store.hashing import hash_json
-from shardyard_store.manifest import Check
-from shardyard_store.release import Release
-from shardyard_store.shards import ShardRecord
-from shardyard_store.store import Store
+from shardyard_store.releases.manifest import Check
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import ShardRecord
+from shardyard_store.releases.store import Store
 
 Event = dg.AssetMaterialization | dg.AssetCheckEvaluation
 _SHOWN = 20

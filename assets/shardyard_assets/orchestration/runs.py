@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import dagster as dg
 import psutil
 
-from shardyard_store.processes import has_ended, this_process
+from shardyard_store.io.processes import has_ended, this_process
 
 PROCESS_TAG = "shardyard/process"
 DATASETS_TAG = "shardyard/datasets"

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 import dagster as dg
 
 from shardyard_assets.building.build import Build, BuildReport
-from shardyard_assets.catalog import Dataset
+from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.checks.release_checks import describe_reject
 from shardyard_assets.orchestration.internals import kept_connections, silent_output
 from shardyard_assets.orchestration.names import PENDING, Names
@@ -15,10 +15,10 @@ from shardyard_assets.orchestration.runs import DATASETS_TAG, claimed
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.releases.verify import verify_release
 from shardyard_store.errors import ShardyardError, UsageError
-from shardyard_store.release import open_release
+from shardyard_store.releases.release import open_release
 
 Events = Generator[Event | dg.MaterializeResult[None], None, None]
-Load = Callable[[], Dataset]
+Load = Callable[[], DatasetEntry]
 """Reads the dataset from the catalog as it is now."""
 
 

@@ -2,16 +2,16 @@
 
 from contextlib import suppress
 
-from shardyard_assets.catalog import Dataset
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.catalog import DatasetEntry
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.planning.layout import lay_out
 from shardyard_assets.planning.plan import Plan, make_plan
 from shardyard_assets.progress import Progress
 from shardyard_store.errors import StoreError
-from shardyard_store.store import Store
+from shardyard_store.releases.store import Store
 
 
-def dry_plan(dataset: Dataset, progress: Progress) -> Plan:
+def dry_plan(dataset: DatasetEntry, progress: Progress) -> Plan:
     """Plan without building. It makes no store, and needs no right to write to one."""
     stored = Store(dataset.store).dataset(dataset.name)
     access = SourceAccess(stored, progress, may_fetch=False)
@@ -22,7 +22,7 @@ def dry_plan(dataset: Dataset, progress: Progress) -> Plan:
     return plan
 
 
-def shard_ids(dataset: Dataset) -> list[str]:
+def shard_ids(dataset: DatasetEntry) -> list[str]:
     """The ids of the shards that the source makes now. No sample is read."""
     access = SourceAccess(
         Store(dataset.store).dataset(dataset.name), Progress(), may_fetch=False, network="list"

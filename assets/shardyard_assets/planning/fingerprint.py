@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardyard_assets.listing.inputs import Input
+from shardyard_assets.inputs.listing import Input
 from shardyard_store.hashing import hash_json
 
 

@@ -6,11 +6,11 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
-from shardyard_assets.boundaries import shard_id
-from shardyard_assets.catalog import Dataset
-from shardyard_assets.listing.inputs import Input
-from shardyard_assets.listing.source_access import SourceAccess
-from shardyard_assets.sources.splits import stray_rows
+from shardyard_assets.catalog import DatasetEntry
+from shardyard_assets.inputs.listing import Input
+from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.split_names import stray_rows
+from shardyard_assets.recipes.boundaries import shard_id
 from shardyard_store.errors import SourceError
 
 
@@ -31,7 +31,7 @@ class Layout:
     warnings: list[str]
 
 
-def lay_out(dataset: Dataset, access: SourceAccess) -> Layout:
+def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
     """List every split. One that cannot be listed, or is empty, is an error."""
     parts: list[Part] = []
     passed_over: list[str] = []

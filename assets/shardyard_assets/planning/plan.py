@@ -5,18 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardyard_assets.catalog import Dataset
-from shardyard_assets.listing.inputs import Input, SourceFile
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.catalog import DatasetEntry
+from shardyard_assets.inputs.listing import Input, SourceFile
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.planning.fingerprint import Method, fingerprint, what_changed
 from shardyard_assets.planning.layout import Part, lay_out
 from shardyard_assets.planning.summarising import summarise
-from shardyard_assets.recipes import code_of
-from shardyard_store.arrays import ArrayFiles
-from shardyard_store.documents import DamagedError
-from shardyard_store.shards import ShardRecord
-from shardyard_store.store import StoredDataset
-from shardyard_store.tar_places import download_name
+from shardyard_assets.recipes.registry import code_of
+from shardyard_store.releases.arrays import ArrayFiles
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.shards import ShardRecord
+from shardyard_store.releases.store import StoredDataset
+from shardyard_store.releases.tar_location import download_name
 
 Only = Callable[[int, str], bool]
 """Picks shards by their place in the dataset, and their id."""
@@ -34,7 +34,7 @@ class PlannedShard:
 
 @dataclass(frozen=True)
 class Plan:
-    dataset: Dataset
+    dataset: DatasetEntry
     shards: list[PlannedShard]
     summary: dict[str, Any]
     passed_over: list[str]
@@ -59,7 +59,7 @@ class Plan:
 
 
 def make_plan(
-    dataset: Dataset,
+    dataset: DatasetEntry,
     stored: StoredDataset,
     access: SourceAccess,
     only: Only | None = None,
@@ -157,7 +157,7 @@ def _find_record(
 
 
 def _repairs(
-    dataset: Dataset,
+    dataset: DatasetEntry,
     stored: StoredDataset,
     shards: Sequence[PlannedShard],
     summary: Mapping[str, Any],

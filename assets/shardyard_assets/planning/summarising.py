@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.catalog import Dataset
-from shardyard_assets.checks.release_checks import listed
+from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.engines import EngineSettings, Failure, run_tasks
-from shardyard_assets.listing.source_access import SourceAccess
-from shardyard_assets.listing.summary_cache import Values
+from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.summary_cache import Values
 from shardyard_assets.planning.layout import Layout, Part
+from shardyard_assets.printable import listed
 from shardyard_assets.progress import Advance
-from shardyard_assets.recipes import code_of, find_recipe
 from shardyard_assets.recipes.interface import ScanningRecipe
-from shardyard_store.arrays import ArrayFiles, with_references
+from shardyard_assets.recipes.registry import code_of, find_recipe
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_json
-from shardyard_store.store import StoredDataset
+from shardyard_store.releases.arrays import ArrayFiles, with_references
+from shardyard_store.releases.store import StoredDataset
 
 _DIGESTS = "$digests"
 
@@ -39,7 +39,7 @@ class ScanTask:
 
 
 def summarise(
-    dataset: Dataset, stored: StoredDataset, layout: Layout, access: SourceAccess
+    dataset: DatasetEntry, stored: StoredDataset, layout: Layout, access: SourceAccess
 ) -> tuple[Layout, dict[str, Any]]:
     """The layout with the hashes that scans have found, and the summary as JSON values."""
     recipe = dataset.recipe
@@ -56,7 +56,7 @@ def summarise(
     return layout, with_references(summary)
 
 
-def _merge(dataset: Dataset, layout: Layout, of_parts: Sequence[Any]) -> dict[str, Any]:
+def _merge(dataset: DatasetEntry, layout: Layout, of_parts: Sequence[Any]) -> dict[str, Any]:
     summaries: dict[str, list[Any]] = {source.split: [] for source in dataset.splits}
     for part, summary in zip(layout.parts, of_parts, strict=True):
         summaries[part.split].append(summary)
@@ -64,7 +64,7 @@ def _merge(dataset: Dataset, layout: Layout, of_parts: Sequence[Any]) -> dict[st
 
 
 def _merge_scans(
-    dataset: Dataset, recipe: ScanningRecipe[Any], layout: Layout, access: SourceAccess
+    dataset: DatasetEntry, recipe: ScanningRecipe[Any], layout: Layout, access: SourceAccess
 ) -> Values:
     method = [dataset.recipe_name, recipe.revision, dataset.revision]
     method += [hash_json([recipe.params.for_fingerprint(), code_of(dataset.recipe_name, recipe)])]
@@ -83,7 +83,7 @@ def _merge_scans(
 
 
 def _scan(
-    dataset: Dataset, parts: Sequence[Part], identities: Sequence[str], access: SourceAccess
+    dataset: DatasetEntry, parts: Sequence[Part], identities: Sequence[str], access: SourceAccess
 ) -> list[Values]:
     cache, recipe = access.summaries, dataset.recipe
     scans = {at: scan for at, each in enumerate(identities) if (scan := cache.get(each))}

@@ -2,21 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from importlib import import_module
 from typing import TypeVar
 
 import numpy as np
 
-from shardyard_assets.previews import by_files, facts
+from shardyard_assets.previews import by_files, facts, grid, posteriors, scenes
 from shardyard_assets.previews.changes import changes
 from shardyard_assets.previews.content import Drawn, Preview, Section
 from shardyard_assets.previews.sampler import Sampler
 from shardyard_assets.printable import printable_line
-from shardyard_assets.recipes import preview_module
 from shardyard_store.errors import ShardyardError
-from shardyard_store.release import Release
+from shardyard_store.releases.release import Release
 
 T = TypeVar("T")
+_BY_RECIPE = {"grid": grid.draw, "posteriors": posteriors.draw, "scenes": scenes.draw}
 _MOST_IN_CELL, _MOST_IN_NOTE = 160, 400
 
 
@@ -46,8 +45,7 @@ def make_preview(release: Release, previous: str | None = None) -> Preview:
 
 
 def _draw(release: Release, split: str) -> Drawn:
-    module = preview_module(release.manifest.recipe)
-    draw: Callable[[Sampler], Drawn] = import_module(module).draw if module else by_files.draw
+    draw = _BY_RECIPE.get(release.manifest.recipe, by_files.draw)
     with np.errstate(all="ignore"):  # the data may hold any number
         drawn = draw(Sampler(release, split))
     return replace(drawn, shown=_short(drawn.shown))

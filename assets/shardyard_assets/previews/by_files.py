@@ -18,10 +18,10 @@ from shardyard_assets.previews.sampler import BUDGET, Sampler
 from shardyard_assets.previews.tar_samples import MOST_TEXT, LocatedSample, locate
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
-from shardyard_store.formats.record_fields import Field, fields_from_json
-from shardyard_store.formats.records import RECORDS_FILE
-from shardyard_store.formats.tar_index import INDEX_FILE
-from shardyard_store.shards import SAMPLE_TABLE
+from shardyard_store.formats.records.arrow_file import RECORDS_FILE
+from shardyard_store.formats.records.fields import Field, fields_from_json
+from shardyard_store.formats.tar.index import INDEX_FILE
+from shardyard_store.releases.shards import SAMPLE_TABLE
 
 _MOST_ROWS = 2048
 _TAR_SAMPLES, _MOST_MEMBERS = 64, 6

@@ -5,8 +5,8 @@ from itertools import islice, pairwise
 
 from shardyard_assets.previews.content import Section
 from shardyard_assets.releases.diff import ReleaseDiff, diff_releases
-from shardyard_store.release import Release
-from shardyard_store.shards import SAMPLE_TABLE
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import SAMPLE_TABLE
 
 _TITLE = "changes"
 _KEYS = 3

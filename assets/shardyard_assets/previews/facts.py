@@ -7,8 +7,8 @@ from pydantic_core import from_json
 from rich.filesize import decimal
 
 from shardyard_assets.previews.content import Drawn, Section
-from shardyard_store.documents import DamagedError
-from shardyard_store.release import Release
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.release import Release
 
 _CLASSES, _REJECTS = 20, 10
 _HEAD_OF_REJECTS = 256 << 10

@@ -9,9 +9,9 @@ from shardyard_assets.previews.charts import Axes, figure, range_of, titled
 from shardyard_assets.previews.colours import BLUE, FAINT, ORANGE
 from shardyard_assets.previews.contact_sheet import paste_tile, size_argument
 from shardyard_assets.previews.content import Drawn, Section
-from shardyard_assets.previews.sampler import Place, Sampler, spread
+from shardyard_assets.previews.sampler import SamplePosition, Sampler, spread
 from shardyard_assets.previews.tar_samples import affordable, locate, thumbnail
-from shardyard_store.shards import SAMPLE_TABLE
+from shardyard_store.releases.shards import SAMPLE_TABLE
 
 COLUMNS = ("traj_id", "frame_idx", "position_x", "position_y", "yaw")
 _STRIPS, _FRAMES, _NEIGHBOURS = 4, 5, 1000
@@ -58,13 +58,13 @@ def filmstrips(sampler: Sampler) -> Drawn:
     return Drawn(canvas.image, section, reader, size_argument(thumbnails))
 
 
-def _frames(sampler: Sampler, place: Place) -> list[dict[str, Any]]:
+def _frames(sampler: Sampler, place: SamplePosition) -> list[dict[str, Any]]:
     """The frames of one sample's trajectory that lie near it in its shard."""
     table = sampler.open(place.shard, SAMPLE_TABLE)
     start = max(0, place.row - _NEIGHBOURS)
     columns = [table.column(name, start, place.row + _NEIGHBOURS) for name in COLUMNS]
     frames = [
-        dict(zip(COLUMNS, values, strict=True), place=Place(place.shard, row))
+        dict(zip(COLUMNS, values, strict=True), place=SamplePosition(place.shard, row))
         for row, values in enumerate(zip(*columns, strict=True), start)
     ]
     own = (frame for frame in frames if frame["traj_id"] == frames[place.row - start]["traj_id"])

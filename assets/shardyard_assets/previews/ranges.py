@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardyard_store.errors import MissingError, StoreError
-from shardyard_store.folders import Folder
+from shardyard_store.io.folder import Folder
 
 _PAGE = 16 << 10
 _TRAILER = 10

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shardyard_assets.previews.ranges import ArrowRanges, TooLargeError
-from shardyard_store.formats.records import RECORDS_FILE
-from shardyard_store.release import Release
-from shardyard_store.shards import Shard
+from shardyard_store.formats.records.arrow_file import RECORDS_FILE
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import Shard
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ BUDGET = 32 << 20
 _RUNS = 16
 
 
-class Place(NamedTuple):
+class SamplePosition(NamedTuple):
     shard: Shard
     row: int
 
@@ -50,7 +50,7 @@ class Sampler:
     def have(self, file: str) -> bool:
         return all(file in shard.files for shard in self.shards)
 
-    def places(self, count: int) -> list[Place]:
+    def places(self, count: int) -> list[SamplePosition]:
         """One in each of `count` equal parts, but not in step with samples that come in cycles."""
         count = min(count, self.samples)
         ends = pairwise(part * self.samples // count for part in range(count + 1))
@@ -97,9 +97,9 @@ class Sampler:
         found = (record for run in self.runs(RECORDS_FILE, most, read) for record in run)
         return list({record["key"]: record for record in found}.values())
 
-    def _place(self, number: int) -> Place:
+    def _place(self, number: int) -> SamplePosition:
         at = bisect_right(self._starts, number) - 1
-        return Place(self.shards[at], number - self._starts[at])
+        return SamplePosition(self.shards[at], number - self._starts[at])
 
 
 def _shaped(value: dict[str, Any]) -> Any:

@@ -11,12 +11,12 @@ import numpy as np
 from PIL import Image
 
 from shardyard_assets.previews.ranges import read_exactly
-from shardyard_assets.previews.sampler import BUDGET, Place, Sampler, spread
+from shardyard_assets.previews.sampler import BUDGET, SamplePosition, Sampler, spread
 from shardyard_store.errors import SampleError, SourceError
-from shardyard_store.formats.images import EncodedImage
+from shardyard_store.formats.images.decoding import EncodedImage
 from shardyard_store.formats.npy import decode_npy
-from shardyard_store.formats.tar_index import IMAGE_SUFFIXES, INDEX_FILE
-from shardyard_store.tar_places import TarPlace, find_tar
+from shardyard_store.formats.tar.index import IMAGE_SUFFIXES, INDEX_FILE
+from shardyard_store.releases.tar_location import TarLocation, find_tar
 
 MOST_TEXT = 4096
 _MOST_PIXELS = 200_000_000
@@ -33,7 +33,7 @@ class Member(NamedTuple):
 @dataclass(frozen=True)
 class LocatedSample:
     key: str
-    tar: TarPlace
+    tar: TarLocation
     members: dict[str, Member]
 
     @property
@@ -63,10 +63,10 @@ class Thumbnail(NamedTuple):
     problem: str = ""
 
 
-def locate(sampler: Sampler, places: Iterable[Place]) -> list[LocatedSample]:
+def locate(sampler: Sampler, places: Iterable[SamplePosition]) -> list[LocatedSample]:
     stored, source = sampler.release.dataset, sampler.release.split(sampler.split).source
 
-    def find(place: Place) -> LocatedSample:
+    def find(place: SamplePosition) -> LocatedSample:
         index, row = sampler.open(place.shard, INDEX_FILE), (place.row, place.row + 1)
         [key], [members] = index.column("key", *row), index.column("members", *row)
         sums = index.column("crc32", *row)[0] if "crc32" in index.schema.names else None

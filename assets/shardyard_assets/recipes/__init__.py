@@ -1,16 +1,9 @@
 """Recipes: how each kind of source becomes shards."""
 
-from importlib.util import find_spec
-from pathlib import Path
-from pkgutil import resolve_name
-from typing import Any
-
-from shardyard_assets.listing.inputs import Input, Listing, SplitSource
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.interface import Params, Recipe
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_assets.user_code import code_hashes, load_object, require_name
-from shardyard_store.errors import UsageError, nearest_hint
 
 __all__ = [
     "Input",
@@ -21,44 +14,3 @@ __all__ = [
     "SourceAccess",
     "SplitSource",
 ]
-
-_BUILT_IN = {
-    "images": "shardyard_assets.recipes.images.recipe:ImagesRecipe",
-    "tars": "shardyard_assets.recipes.tars.recipe:TarsRecipe",
-    "records": "shardyard_assets.recipes.records.recipe:RecordsRecipe",
-    "scenes": "shardyard_assets.recipes.scenes.recipe:ScenesRecipe",
-    "grid": "shardyard_assets.recipes.grid.recipe:GridRecipe",
-    "posteriors": "shardyard_assets.recipes.posteriors.recipe:PosteriorsRecipe",
-}
-
-
-def find_recipe(name: str, base: Path) -> type[Recipe[Any]]:
-    """A built-in recipe, or the user's `module:Class`."""
-    if name not in _BUILT_IN and ":" not in name:
-        raise UsageError(f"there is no recipe '{name}'. {nearest_hint(name, _BUILT_IN)}")
-    recipe = resolve_name(_BUILT_IN[name]) if name in _BUILT_IN else load_object(name, base)
-    if not isinstance(recipe, type) or not issubclass(recipe, Recipe):
-        raise UsageError(f"{name} is no subclass of shardyard_assets.recipes.Recipe.")
-    if missing := sorted(recipe.__abstractmethods__):
-        raise UsageError(f"{name} lacks the methods {', '.join(missing)}.")
-    return recipe
-
-
-def preview_module(name: str) -> str | None:
-    """The module `preview` in a built-in recipe's folder, if it has one."""
-    if name not in _BUILT_IN:
-        return None
-    module = f"{_BUILT_IN[name].rpartition('.')[0]}.preview"
-    return module if find_spec(module) else None
-
-
-def code_of(name: str, recipe: Recipe[Any]) -> dict[str, str]:
-    """The hash of each module of the user's that goes into the recipe's shards."""
-    references = [*recipe.user_code(), *([] if name in _BUILT_IN else [name])]
-    for each in recipe.user_code():
-        require_name(each, recipe.base)
-    return {k: v for each in references for k, v in code_hashes(each, recipe.base).items()}
-
-
-def built_in_names() -> list[str]:
-    return list(_BUILT_IN)

@@ -7,15 +7,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import pyarrow as pa
 
-from shardyard_assets.listing.inputs import Input, Listing, SplitSource
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.secret_params import with_secrets_hashed
 from shardyard_assets.settings import Settings, SplitSettings
+from shardyard_store.errors import ShardyardError
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
+
+
+class SchemaError(ShardyardError):
+    """A sample table breaks its pandera schema."""
 
 
 class Params(Settings):

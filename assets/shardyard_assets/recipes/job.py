@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.listing.inputs import Input, SourceFile
-from shardyard_assets.listing.source_cache import changed_error, require_unchanged
+from shardyard_assets.inputs.listing import Input, SourceFile
+from shardyard_assets.inputs.source_cache import changed_error, require_unchanged
 from shardyard_assets.progress import Advance
 from shardyard_store.hashing import hash_bytes, hash_file
-from shardyard_store.shards import Reject
-from shardyard_store.source_files import unreadable_error
+from shardyard_store.io.source_files import unreadable_error
+from shardyard_store.releases.shards import Reject
 
 
 class ShardJob:

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from shardyard_store.hashing import hash_json
-from shardyard_store.secrets import without_secrets
+from shardyard_store.io.secrets import without_secrets
 
 _NAMES_A_SECRET = re.compile(
     r"(token|secret|password|passwd|credentials?|auth|authorization"

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from shardyard_assets.listing.files import require_distinct
-from shardyard_assets.listing.inputs import Input, Listing
+from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.walking import require_distinct
 from shardyard_assets.recipes.job import ShardJob, file_of
-from shardyard_assets.sample_hashes import hash_members
+from shardyard_assets.recipes.sample_hashes import hash_members
 from shardyard_store.errors import SourceError
-from shardyard_store.formats.tar_samples import open_tar
+from shardyard_store.formats.tar.stream import open_tar
 
 
 @dataclass(frozen=True)
-class TarSample:
+class SourceSample:
     key: str
     source: str
     members: Mapping[str, bytes]
@@ -38,12 +38,12 @@ def checked_listing(listing: Listing) -> Listing:
     return listing
 
 
-def samples_of(tar: Input, job: ShardJob) -> Iterator[TarSample]:
+def samples_of(tar: Input, job: ShardJob) -> Iterator[SourceSample]:
     with open_tar(file_of(tar).path, shown_as=tar.source, scratch=job.folder) as samples:
         if samples.passed_over:
             job.details["passed_over"] = samples.passed_over
         for key, members in samples:
-            yield TarSample(key, tar.source, members)
+            yield SourceSample(key, tar.source, members)
 
 
 def generator_for(key: str) -> np.random.Generator:

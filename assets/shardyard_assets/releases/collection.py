@@ -15,10 +15,10 @@ from shardyard_assets.releases.garbage import (
 )
 from shardyard_assets.releases.retention import Policy, kept_releases, kept_versions
 from shardyard_store.errors import StoreError
-from shardyard_store.folders import Entry, Folder
-from shardyard_store.folders.patience import only_while
-from shardyard_store.leases import DOWNLOADS, Turn, holders, turn_to_collect
-from shardyard_store.store import Store
+from shardyard_store.io.folder import Entry, Folder
+from shardyard_store.io.retry import only_while
+from shardyard_store.releases.leases import DOWNLOADS, Turn, holders, turn_to_collect
+from shardyard_store.releases.store import Store
 
 _NO_SCOPE = "_none"
 

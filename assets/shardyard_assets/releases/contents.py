@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shardyard_store.arrays import ArrayFiles
-from shardyard_store.folders import Folder
-from shardyard_store.release import Release
-from shardyard_store.shards import Shard, StoredFile
-from shardyard_store.tar_places import download_name, find_tar, indexed_tar
+from shardyard_store.io.folder import Folder
+from shardyard_store.releases.arrays import ArrayFiles
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import Shard, StoredFile
+from shardyard_store.releases.tar_location import download_name, find_tar, indexed_tar
 
 
 @dataclass(frozen=True)

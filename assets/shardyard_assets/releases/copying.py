@@ -8,18 +8,18 @@ from typing import Any
 
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.contents import ReleaseFile, release_files
-from shardyard_store.arrays import ArrayFiles
-from shardyard_store.checked_files import CheckedFile
-from shardyard_store.documents import DamagedError
 from shardyard_store.errors import StoreError, UsageError
-from shardyard_store.folders import Folder
-from shardyard_store.leases import DOWNLOADS, Lease
-from shardyard_store.manifest import Rejects
-from shardyard_store.pointers import Pointers
-from shardyard_store.release import Release
-from shardyard_store.shards import Shard
-from shardyard_store.store import Store, StoredDataset
-from shardyard_store.tar_places import download_name
+from shardyard_store.io.folder import Folder
+from shardyard_store.releases.arrays import ArrayFiles
+from shardyard_store.releases.checked_files import CheckedFile
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.leases import DOWNLOADS, Lease
+from shardyard_store.releases.manifest import Rejects
+from shardyard_store.releases.pointers import Pointers
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import Shard
+from shardyard_store.releases.store import Store, StoredDataset
+from shardyard_store.releases.tar_location import download_name
 
 _AT_ONCE = 8
 

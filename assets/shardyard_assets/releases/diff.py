@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from shardyard_store.errors import StoreError
 from shardyard_store.hashing import hash_bytes
-from shardyard_store.manifest import Manifest
-from shardyard_store.release import Release
-from shardyard_store.shards import SAMPLE_TABLE, Shard
+from shardyard_store.releases.manifest import Manifest
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
 
 _ROWS_AT_ONCE = 65536
 _NOT_COMPARED = {"key", "source", "fields"}

@@ -6,18 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.listing.summary_cache import SummaryCache
-from shardyard_assets.listing.unpacking import Unpacked
+from shardyard_assets.inputs.downloads.cache import last_digest
+from shardyard_assets.inputs.summary_cache import SummaryCache
+from shardyard_assets.inputs.unpacking import Unpacked
 from shardyard_assets.releases.contents import release_files
 from shardyard_assets.releases.in_use import InUse, downloads_in_use, read_use
 from shardyard_assets.releases.retention import Policy, kept_releases
-from shardyard_assets.remote.downloads import last_digest
-from shardyard_store.documents import DamagedError
-from shardyard_store.folders import Entry, Folder
-from shardyard_store.processes import has_ended
-from shardyard_store.release import Release
-from shardyard_store.shards import ShardRecord
-from shardyard_store.store import NAME_PATTERN, Store, StoredDataset
+from shardyard_store.io.folder import Entry, Folder
+from shardyard_store.io.processes import has_ended
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import ShardRecord
+from shardyard_store.releases.store import NAME_PATTERN, Store, StoredDataset
 
 _SHARD = r"[\w-]+\.[0-9a-f]{16}"
 _HASH = r"[0-9a-f]{64}"

@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.catalog import Dataset
-from shardyard_assets.listing.source_access import SourceAccess
-from shardyard_assets.remote import url_list
-from shardyard_store.arrays import ArrayFiles
-from shardyard_store.documents import DamagedError, Document
-from shardyard_store.folders import Entry
-from shardyard_store.leases import DOWNLOADS, Lease
-from shardyard_store.store import StoredDataset
+from shardyard_assets.catalog import DatasetEntry
+from shardyard_assets.inputs.downloads import url_list
+from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_store.io.folder import Entry
+from shardyard_store.releases.arrays import ArrayFiles
+from shardyard_store.releases.documents import DamagedError, Document
+from shardyard_store.releases.leases import DOWNLOADS, Lease
+from shardyard_store.releases.store import StoredDataset
 
 
 class InUse(Document):
@@ -24,7 +24,7 @@ class InUse(Document):
     arrays: list[str] = []
 
 
-def lease_for(dataset: Dataset, stored: StoredDataset) -> Lease:
+def lease_for(dataset: DatasetEntry, stored: StoredDataset) -> Lease:
     """It covers what a build's workers use too, wherever they run."""
     scopes = [dataset.name, *filter(None, [dataset.parent])]
     sources = (split.source for split in dataset.splits)

@@ -10,10 +10,10 @@ from shardyard_assets.progress import Progress
 from shardyard_assets.releases.contents import ReleaseFile, release_files
 from shardyard_assets.releases.verify import read_files
 from shardyard_store.errors import StoreError, UsageError, nearest_hint
-from shardyard_store.leases import Lease
-from shardyard_store.pointers import Pointers
-from shardyard_store.release import read_release, resolve
-from shardyard_store.store import StoredDataset
+from shardyard_store.releases.leases import Lease
+from shardyard_store.releases.pointers import Pointers
+from shardyard_store.releases.release import read_release, resolve
+from shardyard_store.releases.store import StoredDataset
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Literal
 
 from shardyard_assets.checks.user_checks import code_of_checks
 from shardyard_assets.planning.plan import Plan
-from shardyard_assets.recipes import code_of
+from shardyard_assets.recipes.registry import code_of
 from shardyard_assets.releases.diff import changed_values
-from shardyard_store.documents import DamagedError
 from shardyard_store.hashing import hash_json
-from shardyard_store.manifest import LastBuild
-from shardyard_store.shards import ShardRecord
-from shardyard_store.store import StoredDataset
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.manifest import LastBuild
+from shardyard_store.releases.shards import ShardRecord
+from shardyard_store.releases.store import StoredDataset
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from shardyard_assets.catalog import Dataset
-from shardyard_store.documents import DamagedError
-from shardyard_store.release import Release
-from shardyard_store.store import StoredDataset
+from shardyard_assets.catalog import DatasetEntry
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.store import StoredDataset
 
 _ENTRY = re.compile(r"/pointers/\d{8}\.json$")
 
@@ -26,7 +26,7 @@ class Policy:
         return self.grace > 0 and now - since < self.grace
 
 
-def pins_of(datasets: Collection[Dataset]) -> dict[str, set[str]]:
+def pins_of(datasets: Collection[DatasetEntry]) -> dict[str, set[str]]:
     pins: dict[str, set[str]] = {}
     for dataset in datasets:
         name, _, pin = (dataset.splits[0].parent or "").partition("@")

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 
-from shardyard_assets.checks.release_checks import listed
+from shardyard_assets.printable import listed
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.releases.contents import ReleaseFile, release_files
-from shardyard_store.arrays import is_intact
-from shardyard_store.documents import DamagedError
 from shardyard_store.errors import MissingError, ShardyardError, StoreError
-from shardyard_store.release import Release, gone_error
+from shardyard_store.releases.arrays import is_intact
+from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.release import Release, gone_error
 
 _THREADS = 8
 

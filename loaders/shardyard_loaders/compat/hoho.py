@@ -14,7 +14,7 @@ from shardyard_store.formats.hoho.legacy import NothingFoundError, discover_shar
 from shardyard_store.formats.hoho.names import CACHE_VERSION, DATASET_ID, shard_filename
 from shardyard_store.formats.hoho.samples import decode_wds_sample
 from shardyard_store.formats.hoho.scenes import TENSOR_FIELDS, WIREFRAME_FIELDS
-from shardyard_store.release import open_release
+from shardyard_store.releases.release import open_release
 
 __all__ = [
     "CACHE_VERSION",

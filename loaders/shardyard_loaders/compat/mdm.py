@@ -10,10 +10,10 @@ from typing import Any, SupportsIndex
 import numpy as np
 import torch
 
-from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets.base import Batch, Request
-from shardyard_loaders.datasets.posteriors import Posteriors, chosen
+from shardyard_loaders.datasets.posteriors.posteriors import Posteriors, chosen
 from shardyard_loaders.loader import Loader
+from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
 
 __all__ = [

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from shardyard_loaders.datasets.base import Dataset
-from shardyard_loaders.datasets.images import Images
-from shardyard_loaders.datasets.posteriors import Posteriors
+from shardyard_loaders.datasets.grids.rollout import Rollout
+from shardyard_loaders.datasets.grids.windows import Windows
+from shardyard_loaders.datasets.images.images import Images
+from shardyard_loaders.datasets.images.trajectories import Trajectories
+from shardyard_loaders.datasets.posteriors.posteriors import Posteriors
 from shardyard_loaders.datasets.records import Records
-from shardyard_loaders.datasets.rollout import Rollout
 from shardyard_loaders.datasets.samples import Samples
 from shardyard_loaders.datasets.scenes import Scenes
-from shardyard_loaders.datasets.trajectories import Trajectories
-from shardyard_loaders.datasets.windows import Windows
 
 __all__ = [
     "KINDS",

@@ -12,9 +12,10 @@ import torch
 import torch.utils.data
 
 from shardyard_loaders.arguments import check_callable, whole_number
-from shardyard_loaders.buffers import Buffers, FreshBuffers
-from shardyard_loaders.order import Indices, Seeds, derive
-from shardyard_loaders.remote.files import Range, at_hand, fetch_now, has_parcel
+from shardyard_loaders.cache.remote_files import Range, fetch_now, has_prefetched, use_prefetched
+from shardyard_loaders.sampling.order import Indices, Seeds, derive
+from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.workers.buffers import Buffers, FreshBuffers
 from shardyard_store.errors import SampleError
 
 Batch = dict[str, Any]
@@ -32,12 +33,6 @@ class Identity(NamedTuple):
     kind: str
     arguments: dict[str, Any]
     """Plain JSON: the arguments that decide which sample has which number."""
-
-
-class Origin(NamedTuple):
-    key: str
-    shard: str
-    source: str
 
 
 @dataclass
@@ -153,8 +148,8 @@ class Dataset(torch.utils.data.Dataset[Batch], ABC):
 
     def __getitem__(self, index: SupportsIndex) -> Batch:
         request = Request(np.array([self._number(index)]), _draw_seed(), self._length)
-        if self._remote and not has_parcel():
-            with at_hand(fetch_now(self._ranges(request.indices, request.seeds))):
+        if self._remote and not has_prefetched():
+            with use_prefetched(fetch_now(self._ranges(request.indices, request.seeds))):
                 batch = self._read(request, FreshBuffers())
         else:
             batch = self._read(request, FreshBuffers())
@@ -167,7 +162,7 @@ class Dataset(torch.utils.data.Dataset[Batch], ABC):
         with torch.random.fork_rng(devices=[]):  # each item will draw the same seed again
             seeds = np.concatenate([_draw_seed() for _ in indices])
         numbers = np.array([operator.index(index) for index in indices]) % self._length
-        with at_hand(fetch_now(self._ranges(numbers, seeds))):
+        with use_prefetched(fetch_now(self._ranges(numbers, seeds))):
             return [self[index] for index in indices]
 
     def _number(self, index: SupportsIndex) -> int:

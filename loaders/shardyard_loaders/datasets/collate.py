@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardyard_loaders.buffers import Buffers
+from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}

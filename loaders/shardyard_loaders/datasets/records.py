@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardyard_loaders.buffers import Buffers
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
+from shardyard_loaders.cache import Range
+from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Request
 from shardyard_loaders.datasets.collate import collate
-from shardyard_loaders.datasets.records_in_place import records_in_place
-from shardyard_loaders.datasets.records_storage import Row, is_ref, released_records
 from shardyard_loaders.datasets.transforms import borrowed_generators, transformed_item
-from shardyard_loaders.order import Indices, Seeds
-from shardyard_loaders.remote import Range
+from shardyard_loaders.sampling.order import Indices, Seeds
+from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
+from shardyard_loaders.storage.records.base import Row, is_ref, released_records
+from shardyard_loaders.storage.records.in_place import records_in_place
+from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError, nearest_hint
-from shardyard_store.formats.record_fields import Field
-from shardyard_store.release import open_release
+from shardyard_store.formats.records.fields import Field
+from shardyard_store.releases.release import open_release
 
 
 class Records(Dataset):

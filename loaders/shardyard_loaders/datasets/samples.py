@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from shardyard_loaders.buffers import Buffers
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
+from shardyard_loaders.cache import Range
+from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Request
 from shardyard_loaders.datasets.collate import collate
 from shardyard_loaders.datasets.transforms import borrowed_generators, transformed_item
-from shardyard_loaders.order import Indices, Seeds
-from shardyard_loaders.remote import Range
-from shardyard_loaders.storage.base import Sample
+from shardyard_loaders.sampling.order import Indices, Seeds
+from shardyard_loaders.storage.base import Origin, Sample
 from shardyard_loaders.storage.opening import Data, Location, open_storage
-from shardyard_loaders.storage.tars import TarStorage
+from shardyard_loaders.storage.tars.base import TarStorage
+from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 
 

@@ -8,13 +8,14 @@ import numpy.typing as npt
 import torch
 
 from shardyard_loaders.arguments import check_choice, whole_number
-from shardyard_loaders.buffers import Buffers
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
-from shardyard_loaders.datasets.records_storage import Row
-from shardyard_loaders.datasets.scenes_storage import open_scenes
-from shardyard_loaders.order import Indices, Seeds
-from shardyard_loaders.remote import Range
+from shardyard_loaders.cache import Range
+from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Request
+from shardyard_loaders.sampling.order import Indices, Seeds
+from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
+from shardyard_loaders.storage.records.base import Row
+from shardyard_loaders.storage.records.scenes import open_scenes
+from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.hoho.scenes import (
     ABSENT,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardyard_loaders.order import draw
+from shardyard_loaders.sampling.order import draw
 from shardyard_loaders.storage.base import Named, located
 from shardyard_store.errors import SampleError, UsageError
 

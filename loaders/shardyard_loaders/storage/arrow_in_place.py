@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from shardyard_loaders.storage.base import Description, Storage
-from shardyard_loaders.storage.files import DataFile
+from shardyard_loaders.storage.base import Storage, StorageInfo
+from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_store.errors import UsageError, nearest_hint
-from shardyard_store.formats.images import EncodedImage
-from shardyard_store.formats.saved_dataset import image_bytes, map_stream, open_saved_dataset
+from shardyard_store.formats.images.decoding import EncodedImage
+from shardyard_store.formats.images.saved_dataset import image_bytes, map_stream, open_saved_dataset
 from shardyard_store.hashing import hash_json
-from shardyard_store.manifest import VERSION_LENGTH
+from shardyard_store.releases.manifest import VERSION_LENGTH
 
 _USUAL_COLUMNS = {"label": ("label", "labels"), "text": ("text", "caption", "captions")}
 
@@ -56,7 +56,7 @@ class ArrowInPlace(Storage[_Shard]):
         for role, usual in _USUAL_COLUMNS.items():
             if found := [name for name in usual if name in self._names]:
                 roles[role] = found[0]
-        description = Description(
+        description = StorageInfo(
             title=str(folder),
             version=hash_json([files, summary, saved.fingerprint])[:VERSION_LENGTH],
             arguments=arguments,

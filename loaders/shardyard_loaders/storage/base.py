@@ -8,19 +8,25 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
-from shardyard_loaders.remote import Range, in_parallel
+from shardyard_loaders.cache import Range, in_parallel
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.images import Pixels
+from shardyard_store.formats.images.decoding import Pixels
 
 Opened = TypeVar("Opened")
 
 # Linux allows a process 65,530 mappings, and a mix has several storages.
 _MOST_OPEN_SHARDS = 8192
 _TURN_SECONDS = 5
+
+
+class Origin(NamedTuple):
+    key: str
+    shard: str
+    source: str
 
 
 class Picture(Protocol):
@@ -62,7 +68,7 @@ def located(error: SampleError, sample: Named) -> SampleError:
 
 
 @dataclass(frozen=True)
-class Description:
+class StorageInfo:
     """What is known of a storage without opening a shard."""
 
     title: str
@@ -86,7 +92,7 @@ class Storage(ABC, Generic[Opened]):
 
     remote = False
 
-    def __init__(self, description: Description, counts: Iterable[int]) -> None:
+    def __init__(self, description: StorageInfo, counts: Iterable[int]) -> None:
         self.description = description
         self._starts = [0, *accumulate(counts)]
         self._open_shards: dict[int, Opened] = {}

@@ -19,13 +19,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardyard_loaders.cache import in_parallel
 from shardyard_loaders.ranks import available_cpus
-from shardyard_loaders.remote import in_parallel
 from shardyard_loaders.workers.base import Inline, Ticket, Workers
 from shardyard_loaders.workers.processes import Processes, can_have_processes
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.hashing import hash_json
-from shardyard_store.locate import cache_folder
+from shardyard_store.io.locate import cache_folder
 
 _FORMAT = 1
 _WORTH_WORKERS = 32 << 20

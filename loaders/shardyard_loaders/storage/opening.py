@@ -10,7 +10,7 @@ from typing import Any
 
 from shardyard_loaders.storage.arrow_in_place import ArrowInPlace
 from shardyard_loaders.storage.base import Storage
-from shardyard_loaders.storage.places import (
+from shardyard_loaders.storage.locations import (
     absolute,
     is_file,
     is_folder,
@@ -21,14 +21,14 @@ from shardyard_loaders.storage.places import (
     subfolders,
     web_files,
 )
-from shardyard_loaders.storage.release import ReleasedTars
-from shardyard_loaders.storage.tars_in_place import LocalTars, TarsInPlace
-from shardyard_loaders.storage.tars_remote import RemoteTars
-from shardyard_store.braces import BRACES, expand_braces
+from shardyard_loaders.storage.tars.in_place import LocalTars, TarsInPlace
+from shardyard_loaders.storage.tars.released import ReleasedTars
+from shardyard_loaders.storage.tars.remote import RemoteTars
 from shardyard_store.errors import SourceError, UsageError, nearest_hint
-from shardyard_store.formats.saved_dataset import is_saved_dataset, saved_splits
-from shardyard_store.release import open_release
-from shardyard_store.secrets import without_secrets
+from shardyard_store.formats.images.saved_dataset import is_saved_dataset, saved_splits
+from shardyard_store.io.braces import BRACES, expand_braces
+from shardyard_store.io.secrets import without_secrets
+from shardyard_store.releases.release import open_release
 
 Location = str | os.PathLike[str]
 Data = Location | Sequence[Location]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from shardyard_loaders.buffers import Buffers
+from shardyard_loaders.workers.buffers import Buffers
 
 Job = Callable[[Any, Buffers], Any]
 """Turns a task into its result, taking large tensors from the buffers."""

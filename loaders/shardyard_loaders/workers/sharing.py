@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardyard_loaders.buffers import SMALL, Block, Buffers
 from shardyard_loaders.workers.attachments import (
     AttachingPickler,
     AttachingUnpickler,
     Attachment,
     nameless_file,
 )
+from shardyard_loaders.workers.buffers import SMALL, Block, Buffers
 
 # Each mapping holds a descriptor. A caller who keeps more blocks than this is given copies.
 _MOST_HELD = 8

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.workers.base import Job, Ticket
+from shardyard_loaders.workers.buffers import Buffers
 
 
 class Threads:

@@ -17,10 +17,10 @@ from PIL import Image, ImageColor
 from shardyard import hoho
 from shardyard_assets.orchestration.release_metadata import release_metadata
 from shardyard_assets.previews import changes, colours, fonts, tar_samples
+from shardyard_assets.previews import grid as maps
 from shardyard_assets.previews.assembly import make_preview
 from shardyard_assets.previews.charts import ticks
-from shardyard_assets.recipes.grid import preview as maps
-from shardyard_store.release import open_release
+from shardyard_store.releases.release import open_release
 from tests import grids, posteriors, scenes
 from tests.helpers import REPOSITORY, Project, write_image
 from tests.tar_samples import write_samples

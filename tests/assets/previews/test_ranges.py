@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from shardyard_assets.previews.ranges import ArrowRanges, TooLargeError
 from shardyard_store.errors import StoreError
-from shardyard_store.folders import open_folder
+from shardyard_store.io.opening import open_folder
 
 ROWS = 20_000
 

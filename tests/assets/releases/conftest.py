@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.assets.remote.server import Server
+from tests.assets.inputs.downloads.server import Server
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from shardyard_assets.catalog import load_catalog
 from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.outlook import outlook
-from shardyard_store.store import Store
+from shardyard_store.releases.store import Store
 from tests.assets.counting import tar_bytes, write_tars
 
 DAY = 86400

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardyard_assets.releases.diff import diff_releases
-from shardyard_store.formats.arrow import table_to_bytes
 from shardyard_store.hashing import hash_bytes
-from shardyard_store.manifest import Manifest, Split
-from shardyard_store.release import Release
-from shardyard_store.shards import Shard, StoredFile, shard_checksum
-from shardyard_store.store import Store
+from shardyard_store.io.arrow import table_to_bytes
+from shardyard_store.releases.manifest import Manifest, Split
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import Shard, StoredFile, shard_checksum
+from shardyard_store.releases.store import Store
 from tests.assets.releases.history import done, flip, own_file, refused, set_web, with_releases
 from tests.helpers import write_classes, write_image
 

@@ -17,11 +17,12 @@ from shardyard_assets.releases.collection import collect
 from shardyard_assets.releases.retention import Policy
 from shardyard_assets.releases.verify import verify_release
 from shardyard_loaders import Samples, Windows
-from shardyard_store import ShardyardError, leases
-from shardyard_store.folders import LocalFolder
-from shardyard_store.leases import Lease, this_machine, turn_to_collect
-from shardyard_store.processes import this_process
-from shardyard_store.store import Store
+from shardyard_store import ShardyardError
+from shardyard_store.io.local import LocalFolder
+from shardyard_store.io.processes import this_process
+from shardyard_store.releases import leases
+from shardyard_store.releases.leases import Lease, this_machine, turn_to_collect
+from shardyard_store.releases.store import Store
 from tests import grids
 from tests.assets.counting import set_words, tar_bytes
 from tests.assets.releases.history import (

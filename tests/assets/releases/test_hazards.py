@@ -11,9 +11,9 @@ from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases import moves
 from shardyard_store import ShardyardError
-from shardyard_store.checked_files import CheckedFile
-from shardyard_store.folders import open_folder
-from shardyard_store.processes import this_process
+from shardyard_store.io.opening import open_folder
+from shardyard_store.io.processes import this_process
+from shardyard_store.releases.checked_files import CheckedFile
 from tests import grids
 from tests.assets.counting import tar_bytes, write_tars
 from tests.assets.releases.history import (

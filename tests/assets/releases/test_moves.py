@@ -8,6 +8,7 @@ import pytest
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.moves import rolling_back, tag_release
 from shardyard_store.errors import UsageError
+from tests.assets.building.test_derived import PETS, RECIPE, keys
 from tests.assets.counting import tar_bytes
 from tests.assets.releases.history import (
     ahead,
@@ -23,7 +24,6 @@ from tests.assets.releases.history import (
     start,
     with_releases,
 )
-from tests.assets.test_derived import PETS, RECIPE, keys
 from tests.helpers import write_image
 
 

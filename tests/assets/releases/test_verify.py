@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 
-from shardyard_assets.listing.inputs import SourceFile
-from shardyard_assets.listing.source_cache import SourceCache
+from shardyard_assets.inputs.listing import SourceFile
+from shardyard_assets.inputs.source_cache import SourceCache
 from shardyard_assets.progress import Progress
 from shardyard_store.errors import StoreError
-from shardyard_store.folders import LocalFolder
 from shardyard_store.hashing import hash_file
-from shardyard_store.tar_places import download_name
+from shardyard_store.io.local import LocalFolder
+from shardyard_store.releases.tar_location import download_name
 from tests import grids
 from tests.assets.counting import tar_bytes
 from tests.assets.releases.history import (

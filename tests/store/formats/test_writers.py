@@ -11,10 +11,10 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 from webdataset.tariterators import group_by_keys, tar_file_iterator
 
-from shardyard_store.formats.captions import encode_captions
-from shardyard_store.formats.image_writer import encode_pixels
-from shardyard_store.formats.tar_writer import TarWriter, confirm_index, safe_key
-from shardyard_store.text import decode_text
+from shardyard_store.formats.images.encoding import encode_pixels
+from shardyard_store.formats.tar.captions import encode_captions
+from shardyard_store.formats.tar.writer import TarWriter, confirm_index, safe_key
+from shardyard_store.io.text import decode_text
 
 NAMES = st.text(st.sampled_from("ab._%/ é猫\n"), min_size=1, max_size=120)
 MEMBERS = st.dictionaries(st.sampled_from(["jpg", "cls", "image.npy"]), st.binary(), min_size=1)

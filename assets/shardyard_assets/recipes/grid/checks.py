@@ -9,10 +9,10 @@ from pandera.config import ValidationDepth, config_context
 from pandera.errors import SchemaError as PanderaError
 from pandera.errors import SchemaErrors as PanderaErrors
 
-from shardyard_assets.checks.shard_checks import SchemaError
-from shardyard_store.grids import packed
-from shardyard_store.grids.grid import Floats, Grid
-from shardyard_store.grids.times import Times
+from shardyard_assets.recipes.interface import SchemaError
+from shardyard_store.formats.grids import packed
+from shardyard_store.formats.grids.grid import Floats, Grid
+from shardyard_store.formats.grids.times import Times
 
 _ROUND = (1e20, 1e30, 1e34, 1e35, 1e36, 1e37, 1e38, np.inf)
 _OF_TOOLS = (9.999e20, 9.99e33, 9.969209968386869e36, 3.4028234e38)  # GRIB, GrADS, NetCDF, GDAL

@@ -4,12 +4,12 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from shardyard_assets.listing.files import is_image, visible
-from shardyard_assets.listing.patterns import match_local
+from shardyard_assets.inputs.patterns import match_local
+from shardyard_assets.inputs.walking import is_image, visible
 from shardyard_assets.recipes.grid.listing import grid_files
 from shardyard_store.errors import SourceError, UsageError
-from shardyard_store.grids.channels import choose_channels
-from shardyard_store.grids.recognising import NETCDF_SUFFIXES, is_netcdf, is_zarr
+from shardyard_store.formats.grids.channels import choose_channels
+from shardyard_store.formats.grids.recognising import NETCDF_SUFFIXES, is_netcdf, is_zarr
 
 _USUAL_FORCING = ("tauuo", "tauvo", "hfds")
 
@@ -41,7 +41,7 @@ def _channels(path: Path) -> list[str]:
             files += grid_files(named)
             if not (is_zarr(files[-1]) or is_netcdf(files[-1])):
                 return []
-        from shardyard_store.grids.source import channels_in
+        from shardyard_store.formats.grids.source import channels_in
 
         return channels_in(files)
     except SourceError as error:

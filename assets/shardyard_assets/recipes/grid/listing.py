@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_assets.listing.files import portable, source_file, visible
-from shardyard_assets.listing.inputs import Input, Listing, SourceFile, SplitSource
-from shardyard_assets.listing.patterns import is_pattern
-from shardyard_assets.listing.source_access import SourceAccess
-from shardyard_assets.listing.source_cache import wait_until_settled
+from shardyard_assets.inputs.listing import Input, Listing, SourceFile, SplitSource
+from shardyard_assets.inputs.patterns import is_pattern
+from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.source_cache import wait_until_settled
+from shardyard_assets.inputs.walking import portable, source_file, visible
 from shardyard_assets.recipes.grid.params import GridParams, GridSplit
-from shardyard_store.arrays import hash_array
 from shardyard_store.errors import needs_extra
-from shardyard_store.grids.channels import Channels
-from shardyard_store.grids.recognising import NETCDF_SUFFIXES, is_zarr
-from shardyard_store.grids.times import Times
+from shardyard_store.formats.grids.channels import Channels
+from shardyard_store.formats.grids.recognising import NETCDF_SUFFIXES, is_zarr
+from shardyard_store.formats.grids.times import Times
 from shardyard_store.hashing import hash_json
+from shardyard_store.releases.arrays import hash_array
 
 _FOR_LISTING = ("seconds", "stamps", "files", "extents")
 
@@ -35,7 +35,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Place:
+class TimeLocation:
     """Where one time lies."""
 
     reading: Reading
@@ -82,7 +82,7 @@ def list_times(
         Input(
             key,
             "." if is_one else portable(os.path.relpath(outline["files"][at], root)),
-            place=Place(reading, seconds[at], holders[at], outline["stamps"][at]),
+            place=TimeLocation(reading, seconds[at], holders[at], outline["stamps"][at]),
         )
         for at, key in enumerate(times[part].keys(), part.start)
     ]
@@ -100,7 +100,7 @@ def _outline(
     paths: Sequence[Path], params: GridParams, extras: dict[str, Path], mask: str | None, base: Path
 ) -> dict[str, Any]:
     with needs_extra("build", "The grid recipe"):
-        from shardyard_store.grids.source import GridSource
+        from shardyard_store.formats.grids.source import GridSource
 
     source = GridSource(paths, params.prognostic, params.boundary)
     water = source.mask(mask, base)

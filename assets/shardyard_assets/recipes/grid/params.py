@@ -6,7 +6,7 @@ from pydantic import AfterValidator, model_validator
 
 from shardyard_assets.recipes.interface import Params
 from shardyard_assets.settings import Count, SplitSettings
-from shardyard_store.grids.times import parse_date
+from shardyard_store.formats.grids.times import parse_date
 
 
 def _checked_date(text: str) -> str:

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_assets.listing.inputs import Input, Listing, SplitSource
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.grid.listing import list_times
 from shardyard_assets.recipes.grid.params import GridParams, GridSplit
 from shardyard_assets.recipes.grid.summary import TRAIN, merge_scans
 from shardyard_assets.recipes.interface import ScanningRecipe
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_store.grids.grid import Grid
+from shardyard_store.formats.grids.grid import Grid
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema

@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardyard_assets.listing.inputs import Input
+from shardyard_assets.inputs.listing import Input
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.grid.checks import check_states
-from shardyard_assets.recipes.grid.listing import Place
+from shardyard_assets.recipes.grid.listing import TimeLocation
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_store.arrays import hash_array
 from shardyard_store.errors import ChecksumError
-from shardyard_store.grids import packed
-from shardyard_store.grids.grid import Floats, Grid, Mask
-from shardyard_store.grids.normalizing import Normalizer
-from shardyard_store.grids.source import GridSource
-from shardyard_store.grids.statistics import Climatology, DailyMeans, Moments
-from shardyard_store.grids.times import Times
+from shardyard_store.formats.grids import packed
+from shardyard_store.formats.grids.grid import Floats, Grid, Mask
+from shardyard_store.formats.grids.normalizing import Normalizer
+from shardyard_store.formats.grids.source import GridSource
+from shardyard_store.formats.grids.statistics import Climatology, DailyMeans, RunningMoments
+from shardyard_store.formats.grids.times import Times
+from shardyard_store.releases.arrays import hash_array
 
 # Several times are read at once, as a compressed chunk may hold many.
 _BLOCK_BYTES = 256 << 20
@@ -28,7 +28,7 @@ _BLOCK_BYTES = 256 << 20
 class Span:
     def __init__(self, inputs: Sequence[Input]) -> None:
         self._inputs = inputs
-        places: list[Place] = [each.place for each in inputs]
+        places: list[TimeLocation] = [each.place for each in inputs]
         self._reading = places[0].reading
         channels = self._reading.channels
         paths = dict.fromkeys(path for place in places for path in place.paths)
@@ -45,7 +45,7 @@ class Span:
         """Each time's hash and, with `gather`, the span's share of statistics and mask."""
         source = self._source
         mask = source.mask(self._reading.mask, base)
-        moments = [Moments()] * source.shape[0]
+        moments = [RunningMoments()] * source.shape[0]
         daily = {channel: DailyMeans() for channel in source.derived}
         seen = np.zeros(source.shape, bool)
         digests = []
@@ -58,7 +58,7 @@ class Span:
                     daily[channel].add(day, field)
                 else:
                     wet = known if mask is None else known & mask[channel]
-                    moments[channel] += Moments.of(field[wet])
+                    moments[channel] += RunningMoments.of(field[wet])
             advance(1)
         if not gather:
             return digests, {}

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_store.arrays import with_references
 from shardyard_store.errors import SourceError, UsageError
-from shardyard_store.grids.channels import Channels
-from shardyard_store.grids.grid import Grid
-from shardyard_store.grids.statistics import Climatology, DailyMeans, Moments
+from shardyard_store.formats.grids.channels import Channels
+from shardyard_store.formats.grids.grid import Grid
+from shardyard_store.formats.grids.statistics import Climatology, DailyMeans, RunningMoments
+from shardyard_store.releases.arrays import with_references
 
 TRAIN = "train"
 Values = Mapping[str, Any]
@@ -49,7 +49,9 @@ def merge_scans(
         elif source["means"] is not None:
             mean[at], std[at] = source["means"][at], source["stds"][at]
         else:
-            moments = sum((Moments(*part["moments"][at]) for part in parts), Moments())
+            moments = sum(
+                (RunningMoments(*part["moments"][at]) for part in parts), RunningMoments()
+            )
             mean[at], std[at] = moments.mean, moments.std
     grid = Grid(channels, source["latitudes"], source["longitudes"], mask, mean, std)
     grid.check(where)

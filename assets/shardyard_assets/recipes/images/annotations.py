@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardyard_assets.sources.labels import Label, labels_of
+from shardyard_assets.recipes.images.sources.labels import Label, labels_of
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.captions import encode_captions, one_line
+from shardyard_store.formats.tar.captions import encode_captions, one_line
 
 COLUMNS = {
     "classification": {"label": pa.int64()},

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.image_writer import encode_pixels, suffix_if_kept
-from shardyard_store.formats.images import EncodedImage, Pixels, covering_size
+from shardyard_store.formats.images.decoding import EncodedImage, Pixels, covering_size
+from shardyard_store.formats.images.encoding import encode_pixels, suffix_if_kept
 from shardyard_store.formats.npy import decode_npy
 
 ImageFormat = Literal["keep", "webp", "png", "jpg", "raw"]

@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, TypeAdapter, field_validator
 
 from shardyard_assets.recipes import Params
 from shardyard_assets.recipes.images.encoding import ImageFormat
+from shardyard_assets.recipes.images.sources import SourceOptions
+from shardyard_assets.recipes.images.sources.class_names import template_problem
 from shardyard_assets.settings import ByteCount, Count
-from shardyard_assets.sources import SourceOptions
-from shardyard_assets.sources.class_names import template_problem
 
 _TEXTS, _COUNT, _PAIR = TypeAdapter(list[str]), TypeAdapter(Count), TypeAdapter(tuple[Count, Count])
 

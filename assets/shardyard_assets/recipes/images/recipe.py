@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_assets.boundaries import stable_runs
-from shardyard_assets.listing.inputs import Input, Listing, SplitSource
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes import Recipe, ShardJob
+from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
 from shardyard_assets.recipes.images.encoding import encode_image
 from shardyard_assets.recipes.images.params import ImagesParams
+from shardyard_assets.recipes.images.sources import list_source
+from shardyard_assets.recipes.images.sources.class_names import read_class_names, read_templates
 from shardyard_assets.recipes.images.summary import Offer, settle
-from shardyard_assets.sources import list_source
-from shardyard_assets.sources.class_names import read_class_names, read_templates
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.arrow import map_table, table_to_bytes
-from shardyard_store.formats.image_writer import RAW_SUFFIX
-from shardyard_store.formats.tar_index import INDEX_FILE, TAR_FILE, TarIndex
-from shardyard_store.formats.tar_writer import TarWriter, confirm_index
-from shardyard_store.locate import resolve_location
+from shardyard_store.formats.images.encoding import RAW_SUFFIX
+from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE, TarIndex
+from shardyard_store.formats.tar.writer import TarWriter, confirm_index
+from shardyard_store.io.arrow import map_table, table_to_bytes
+from shardyard_store.io.locate import resolve_location
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardyard_assets.listing.inputs import Input
-from shardyard_assets.sources.labels import GAP, Label, labels_of
+from shardyard_assets.inputs.listing import Input
+from shardyard_assets.recipes.images.sources.labels import GAP, Label, labels_of
 from shardyard_store.errors import SourceError
 
 DEFAULT_TEMPLATES = ("a photo of a {c}.",)

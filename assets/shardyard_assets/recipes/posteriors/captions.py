@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from shardyard_store.formats.posteriors import Caption
+from shardyard_store.formats.posteriors.record import Caption
 
 _TOKEN = re.compile(r"(\S*)/[^\s/#]+")
 _SECONDS = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|-0\.?0*|nan", re.ASCII | re.IGNORECASE)

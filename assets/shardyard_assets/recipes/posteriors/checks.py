@@ -9,9 +9,9 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_assets.checks.shard_checks import SchemaError
+from shardyard_assets.recipes.interface import SchemaError
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
-from shardyard_store.formats.posteriors import Floats, Posterior
+from shardyard_store.formats.posteriors.record import Floats, Posterior
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema

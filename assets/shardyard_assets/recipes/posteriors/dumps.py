@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from shardyard_assets.listing.files import file_input, portable, source_file, visible
-from shardyard_assets.listing.inputs import Listing
-from shardyard_assets.listing.source_cache import SourceCache
+from shardyard_assets.inputs.listing import Listing
+from shardyard_assets.inputs.source_cache import SourceCache
+from shardyard_assets.inputs.walking import file_input, portable, source_file, visible
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_assets.recipes.posteriors.samples import Origin
-from shardyard_store.arrays import hash_array
+from shardyard_assets.recipes.posteriors.samples import SampleSource
 from shardyard_store.errors import SampleError
-from shardyard_store.formats import dump
-from shardyard_store.formats.posteriors import Posterior
-from shardyard_store.formats.torch_files import as_json
-from shardyard_store.source_files import unreadable_error
+from shardyard_store.formats.posteriors import dump
+from shardyard_store.formats.posteriors.record import Posterior
+from shardyard_store.formats.posteriors.torch_files import as_json
+from shardyard_store.io.source_files import unreadable_error
+from shardyard_store.releases.arrays import hash_array
 
 _VOTERS = 15
 """So many files settle the channel count, and those that differ from it are rejected."""
@@ -34,7 +34,7 @@ def list_dump(folder: Path, names: list[str], cache: SourceCache) -> Listing:
     return Listing(inputs, list(map(portable, others)), facts)
 
 
-def read_dump(job: ShardJob) -> Iterator[tuple[Origin, Posterior]]:
+def read_dump(job: ShardJob) -> Iterator[tuple[SampleSource, Posterior]]:
     usual = job.summary["channels"]
     for each in job.inputs():
         try:
@@ -48,7 +48,7 @@ def read_dump(job: ShardJob) -> Iterator[tuple[Origin, Posterior]]:
             continue
         # A file also holds its own name and a random draw, so copies of a clip never hash alike.
         media = hash_array(posterior.moments.mean if posterior.moments else posterior.latent)
-        yield Origin(each.key, each.source, job.digest(each), media), posterior
+        yield SampleSource(each.key, each.source, job.digest(each), media), posterior
 
 
 def _channels(path: Path) -> int | None:

@@ -11,8 +11,8 @@ import torch
 from shardyard_assets.recipes.posteriors.models import EncoderError, Model, is_out_of_memory
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
 from shardyard_assets.recipes.posteriors.samples import Unencoded
-from shardyard_assets.user_code import describe_error
-from shardyard_store.formats.posteriors import Moments
+from shardyard_assets.user_code.loading import describe_error
+from shardyard_store.formats.posteriors.record import Moments
 
 _CONTRACTS = {
     3: "map (B, frames, features) to (mean, logvar), each (B, steps, channels)",

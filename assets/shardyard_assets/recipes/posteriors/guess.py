@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from shardyard_assets.listing.files import is_image, visible
+from shardyard_assets.inputs.split_names import usual_split
+from shardyard_assets.inputs.walking import is_image, visible
 from shardyard_assets.recipes.posteriors.motion import motion_root, split_lists
-from shardyard_assets.sources.splits import usual_split
-from shardyard_store.formats.dump import sample_names
+from shardyard_store.formats.posteriors.dump import sample_names
 
 MOTION_LINES = (
     '# params: {encoder: "my_vae:load", weights: vae.pt}  # or a .pt2 file',

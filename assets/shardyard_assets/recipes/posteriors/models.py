@@ -12,7 +12,7 @@ import torch
 from shardyard_assets.engines.process import worker_slot
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
 from shardyard_assets.recipes.posteriors.weights import as_planned
-from shardyard_assets.user_code import code_hashes, describe_error, load_object
+from shardyard_assets.user_code.loading import code_hashes, describe_error, load_object
 from shardyard_store.errors import ShardyardError, needs_extra
 from shardyard_store.hashing import hash_json
 

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shardyard_assets.listing.files import file_input, portable, read_text, source_file, visible
-from shardyard_assets.listing.inputs import Input, Listing
-from shardyard_assets.listing.source_cache import SourceCache
+from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.source_cache import SourceCache
+from shardyard_assets.inputs.split_names import choose_split, usual_split
+from shardyard_assets.inputs.walking import file_input, portable, read_text, source_file, visible
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.posteriors.captions import CaptionLine, parse_line, split_lines
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
-from shardyard_assets.recipes.posteriors.samples import Origin, Unencoded
-from shardyard_assets.sources.splits import choose_split, usual_split
+from shardyard_assets.recipes.posteriors.samples import SampleSource, Unencoded
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.hashing import hash_json
-from shardyard_store.source_files import unreadable_error
-from shardyard_store.text import decode_text
+from shardyard_store.io.source_files import unreadable_error
+from shardyard_store.io.text import decode_text
 
 CLIPS, TEXTS = "new_joint_vecs", "texts"
 
@@ -76,14 +76,14 @@ def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded]:
         values = ((frames - mean) / std).astype(np.float32)
         lines, digest = _caption_lines(clip, job), job.digest(clip)
         if whole := tuple(line.caption for line in lines.values() if line.start == line.end == 0):
-            yield Unencoded(Origin(clip.key, clip.source, digest), values, whole)
+            yield Unencoded(SampleSource(clip.key, clip.source, digest), values, whole)
         for key, number, span in _segments(clip.key, lines, params.fps):
             try:
                 _require_length(f"line {number}: its segment", values[span], params)
             except SampleError as error:
                 job.reject(key, _texts_name(clip), str(error))
                 continue
-            origin = Origin(key, clip.source, hash_json([digest, span.start, span.stop]))
+            origin = SampleSource(key, clip.source, hash_json([digest, span.start, span.stop]))
             yield Unencoded(origin, values[span], (lines[number].caption,))
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter, ValidationError, field_validator, model
 from shardyard_assets.recipes import Params
 from shardyard_assets.recipes.images.params import Size, frame_of
 from shardyard_assets.settings import ByteCount, Count
-from shardyard_assets.user_code import Reference
+from shardyard_assets.user_code.loading import Reference
 
 EncoderKind = Literal["callable", "pt2", "diffusers"]
 DIFFUSERS = "diffusers:"

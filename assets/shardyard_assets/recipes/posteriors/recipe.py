@@ -9,21 +9,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from shardyard_assets.boundaries import stable_runs
-from shardyard_assets.checks.shard_checks import SchemaError
-from shardyard_assets.listing.inputs import Input, Listing, SplitSource
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes import ShardJob
+from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
-from shardyard_assets.recipes.posteriors import checks, dumps, motion, pictures
+from shardyard_assets.recipes.interface import SchemaError
+from shardyard_assets.recipes.posteriors import checks, dumps, motion
+from shardyard_assets.recipes.posteriors import images as pictures
 from shardyard_assets.recipes.posteriors.params import MOTION_PARAMS, PosteriorsParams
-from shardyard_assets.recipes.posteriors.samples import Origin
+from shardyard_assets.recipes.posteriors.samples import SampleSource
 from shardyard_assets.recipes.posteriors.weights import find_weights
 from shardyard_assets.recipes.records.base import Record, RecordRecipe, release_fields
-from shardyard_assets.sample_hashes import MEDIA_HASH
+from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
 from shardyard_store.errors import SourceError, UsageError
-from shardyard_store.formats import dump
-from shardyard_store.formats.posteriors import Floats, Moments, Posterior
+from shardyard_store.formats.posteriors import dump
+from shardyard_store.formats.posteriors.record import Floats, Moments, Posterior
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
@@ -150,7 +151,7 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
         if names := sorted(unused & self.params.model_fields_set):
             raise UsageError(f"`{names[0]}` has no meaning for {source}. Take it out of `params`.")
 
-    def _encoded(self, job: ShardJob) -> Iterator[tuple[Origin, Posterior]]:
+    def _encoded(self, job: ShardJob) -> Iterator[tuple[SampleSource, Posterior]]:
         from shardyard_assets.recipes.posteriors.encoding import Encoder
         from shardyard_assets.recipes.posteriors.models import load_model
 

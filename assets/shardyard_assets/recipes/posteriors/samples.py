@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shardyard_store.formats.posteriors import Caption
+from shardyard_store.formats.posteriors.record import Caption
 
 
 @dataclass(frozen=True)
-class Origin:
+class SampleSource:
     key: str
     source: str
     content_hash: str
@@ -20,7 +20,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Unencoded:
-    origin: Origin
+    origin: SampleSource
     values: npt.NDArray[np.float32]
     """(frames, features), or (3, H, W) in -1..1."""
     captions: tuple[Caption, ...] | None = None

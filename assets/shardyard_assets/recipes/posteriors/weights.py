@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardyard_assets.listing.files import portable, source_file, walk
-from shardyard_assets.listing.inputs import SourceFile
-from shardyard_assets.listing.source_access import SourceAccess
-from shardyard_assets.listing.source_cache import changed_error
-from shardyard_assets.listing.unpacking import PendingError
+from shardyard_assets.inputs.listing import SourceFile
+from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.source_cache import changed_error
+from shardyard_assets.inputs.unpacking import PendingError
+from shardyard_assets.inputs.walking import portable, source_file, walk
 from shardyard_assets.recipes.posteriors.params import DIFFUSERS, PosteriorsParams
 from shardyard_store.errors import SourceError, needs_extra
 from shardyard_store.hashing import hash_file, hash_json
-from shardyard_store.locate import resolve_location
-from shardyard_store.source_files import unreadable_error
+from shardyard_store.io.locate import resolve_location
+from shardyard_store.io.source_files import unreadable_error
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[\w.-]+))?")
 _AUTOENCODER_FILES = ("config.json", "diffusion_pytorch_model")

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from shardyard_assets.checks.shard_checks import SchemaError
-from shardyard_assets.recipes.interface import P, Recipe
+from shardyard_assets.recipes.interface import P, Recipe, SchemaError
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_store.formats.arrow import table_to_bytes
-from shardyard_store.formats.record_fields import (
+from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile, RecordWriter
+from shardyard_store.formats.records.fields import (
     FieldError,
     Fields,
     fields_from_json,
     fields_to_json,
     join_fields,
 )
-from shardyard_store.formats.record_index import RECORD_INDEX, index_records
-from shardyard_store.formats.records import RECORDS_FILE, RecordFile, RecordWriter
+from shardyard_store.formats.records.index import RECORD_INDEX, index_records
+from shardyard_store.io.arrow import table_to_bytes
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema

@@ -13,20 +13,20 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from pydantic import JsonValue
 
-from shardyard_assets.listing.inputs import Listing, SplitSource
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.inputs.listing import Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes import Params, ShardJob
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
+from shardyard_assets.recipes.sample_hashes import MEDIA_HASH, hash_members
 from shardyard_assets.recipes.tar_inputs import (
-    TarSample,
+    SourceSample,
     checked_listing,
     generator_for,
     samples_of,
 )
-from shardyard_assets.sample_hashes import MEDIA_HASH, hash_members
-from shardyard_assets.user_code import Reference, code_hashes, describe_error, load_object
+from shardyard_assets.user_code.loading import Reference, code_hashes, describe_error, load_object
 from shardyard_store.errors import SourceError, UsageError
-from shardyard_store.formats.tar_samples import TAR_SUFFIXES
+from shardyard_store.formats.tar.stream import TAR_SUFFIXES
 
 _MOST_TRACEBACKS = 100
 """For each line that raises, in each shard. A function may fail on millions of samples."""
@@ -104,7 +104,7 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
         return function
 
     def _reject(
-        self, job: ShardJob, sample: TarSample, error: BaseException, raised: Counter[str]
+        self, job: ShardJob, sample: SourceSample, error: BaseException, raised: Counter[str]
     ) -> None:
         *_, (frame, line) = traceback.walk_tb(error.__traceback__)
         raised[place := f"{frame.f_code.co_filename}:{line}"] += 1
@@ -123,7 +123,7 @@ def _lacks_library_or_memory(error: BaseException) -> bool:
     return isinstance(error, ImportError | MemoryError) or "OutOfMemory" in type(error).__name__
 
 
-def _as_dict(sample: TarSample) -> dict[str, Any]:
+def _as_dict(sample: SourceSample) -> dict[str, Any]:
     """The key is under `key`, as `Samples` gives it, and under `__key__`, as WebDataset does."""
     members = {".key" if name == "key" else name: data for name, data in sample.members.items()}
     return {**members, "key": sample.key, "__key__": sample.key}

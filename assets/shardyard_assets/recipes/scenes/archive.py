@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Sequence
 
 from shardyard_store.errors import SampleError, needs_extra
-from shardyard_store.formats.colmap import MODEL_FILES, Reconstruction, read_colmap
+from shardyard_store.formats.hoho.colmap import MODEL_FILES, Reconstruction, read_colmap
 
 _LARGEST_FILE = 2 << 30
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field

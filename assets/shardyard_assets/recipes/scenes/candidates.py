@@ -10,7 +10,7 @@ from shardyard_assets.recipes.scenes.depth import DepthFit, fit_depths, sample_h
 from shardyard_assets.recipes.scenes.palettes import ADE_COLOURS, TIERS
 from shardyard_assets.recipes.scenes.pngs import Ids, Pixels
 from shardyard_assets.recipes.scenes.views import Spots, View
-from shardyard_store.formats.colmap import Floats, Points
+from shardyard_store.formats.hoho.colmap import Floats, Points
 from shardyard_store.formats.hoho.scenes import CAMERA_POINT, COLMAP_POINT, DEPTH_POINT
 
 _DEPTH_TOLERANCE = 0.05

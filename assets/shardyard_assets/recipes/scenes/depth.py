@@ -10,7 +10,7 @@ import numpy.typing as npt
 from shardyard_assets.recipes.scenes.palettes import BACKGROUND, IS_HOUSE, TIERS
 from shardyard_assets.recipes.scenes.pngs import Pixels
 from shardyard_assets.recipes.scenes.views import Spots, View
-from shardyard_store.formats.colmap import Floats, Points
+from shardyard_store.formats.hoho.colmap import Floats, Points
 
 _FARTHEST_M = 50
 _FEWEST_FOR_FIT = 10

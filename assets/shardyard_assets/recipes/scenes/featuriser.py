@@ -15,12 +15,12 @@ from shardyard_assets.recipes.scenes.candidates import (
 )
 from shardyard_assets.recipes.scenes.palettes import TIERS
 from shardyard_assets.recipes.scenes.params import ScenesParams
-from shardyard_assets.recipes.scenes.selection import Box, choose_points
+from shardyard_assets.recipes.scenes.selection import BoundingBox, choose_points
 from shardyard_assets.recipes.scenes.views import View, read_views
 from shardyard_assets.recipes.scenes.wireframe import check_wireframe, without_chimneys
 from shardyard_assets.recipes.tar_inputs import generator_for
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.colmap import MODEL_FILES, Points, read_colmap
+from shardyard_store.formats.hoho.colmap import MODEL_FILES, Points, read_colmap
 from shardyard_store.formats.hoho.names import CHIMNEYS_REMOVED
 from shardyard_store.formats.hoho.scenes import CAMERA_POINT, stored_scene
 
@@ -54,7 +54,7 @@ def make_record(
     gestalt = tally(candidates.gestalt_votes, GESTALT_PRIORITY)
     tiers = TIERS[gestalt.winner]
     on_surfaces = candidates.kinds != CAMERA_POINT
-    box = Box.around(candidates.xyz[on_surfaces], tiers[on_surfaces])
+    box = BoundingBox.around(candidates.xyz[on_surfaces], tiers[on_surfaces])
     rows = choose_points(candidates, tiers, box, params.n_pts, params.voxel_size_m, rng)
     record = {
         "order_id": scene["order_id"],
@@ -77,7 +77,7 @@ def make_record(
         raise SampleError(str(error)) from error
 
 
-def _targets(scene: Mapping[str, Any], box: Box, params: ScenesParams) -> dict[str, Any]:
+def _targets(scene: Mapping[str, Any], box: BoundingBox, params: ScenesParams) -> dict[str, Any]:
     vertices, edges = scene["wf_vertices"], scene["wf_edges"]
     targets = {
         "wf_vertices_raw": vertices,

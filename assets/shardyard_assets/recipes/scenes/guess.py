@@ -5,8 +5,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from shardyard_assets.listing.files import visible
-from shardyard_assets.sources.splits import usual_split
+from shardyard_assets.inputs.split_names import usual_split
+from shardyard_assets.inputs.walking import visible
 from shardyard_store.formats.hoho.names import parse_shard_name
 
 _MEMBERS_SEEN = 300

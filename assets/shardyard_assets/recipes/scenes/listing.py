@@ -5,17 +5,17 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from shardyard_assets.listing.files import file_input
-from shardyard_assets.listing.inputs import Listing, SplitSource
-from shardyard_assets.listing.patterns import is_pattern, match_local
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.inputs.listing import Listing, SplitSource
+from shardyard_assets.inputs.patterns import is_pattern, match_local
+from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.walking import file_input
 from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.hoho.discovery import downloaded_tars, split_folder
 from shardyard_store.formats.hoho.legacy import no_shards_error, select_shards, stated_count
 from shardyard_store.formats.hoho.names import parse_shard_name, split_spellings
-from shardyard_store.formats.tar_samples import TAR_SUFFIXES
-from shardyard_store.source_files import list_folder
+from shardyard_store.formats.tar.stream import TAR_SUFFIXES
+from shardyard_store.io.source_files import list_folder
 
 _SPLITS = ("train", "test", *split_spellings("validation"))
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_assets.listing.inputs import Input, Listing, SplitSource
-from shardyard_assets.listing.source_access import SourceAccess
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
 from shardyard_assets.recipes.scenes.featuriser import featurise

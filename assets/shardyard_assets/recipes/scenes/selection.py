@@ -8,7 +8,7 @@ import numpy.typing as npt
 from shardyard_assets.recipes.scenes.candidates import Candidates
 from shardyard_assets.recipes.scenes.palettes import BACKGROUND
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.colmap import Floats
+from shardyard_store.formats.hoho.colmap import Floats
 from shardyard_store.formats.hoho.scenes import CAMERA_POINT, COLMAP_POINT, DEPTH_POINT
 
 Rows = npt.NDArray[np.intp]
@@ -22,13 +22,13 @@ _TIER_WEIGHTS = np.array([8, 4, 2, 1, 0.1])
 
 
 @dataclass(frozen=True)
-class Box:
+class BoundingBox:
     centre: Floats
     scale: float
     """Half the diagonal."""
 
     @classmethod
-    def around(cls, xyz: Floats, tiers: Tiers) -> "Box":
+    def around(cls, xyz: Floats, tiers: Tiers) -> "BoundingBox":
         """The box of the house's points, less their outliers."""
         if not len(xyz):
             raise SampleError("it has no points, from COLMAP or from depth")
@@ -53,7 +53,7 @@ class Box:
 def choose_points(
     candidates: Candidates,
     tiers: Tiers,
-    box: Box,
+    box: BoundingBox,
     n_pts: int,
     voxel_size: float,
     rng: np.random.Generator,

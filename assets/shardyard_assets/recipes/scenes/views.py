@@ -10,7 +10,7 @@ import numpy.typing as npt
 from shardyard_assets.recipes.scenes.palettes import ADE_COLOURS, GESTALT_COLOURS
 from shardyard_assets.recipes.scenes.pngs import ClassImage, Pixels, read_classes, read_depth
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.colmap import Floats, Intrinsics, PosedImage, Reconstruction
+from shardyard_store.formats.hoho.colmap import Floats, Intrinsics, PosedImage, Reconstruction
 
 
 @dataclass(frozen=True)

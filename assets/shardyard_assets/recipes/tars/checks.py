@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.images import decode_image
+from shardyard_store.formats.images.decoding import decode_image
 from shardyard_store.formats.npy import decode_npy
-from shardyard_store.formats.tar_index import IMAGE_SUFFIXES, TarIndex, explain_no_image
+from shardyard_store.formats.tar.index import IMAGE_SUFFIXES, TarIndex, explain_no_image
 
 ANY_IMAGE = "image"
 

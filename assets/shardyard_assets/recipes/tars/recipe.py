@@ -8,20 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from shardyard_assets.listing.files import portable
-from shardyard_assets.listing.inputs import Input, Listing, SplitSource
-from shardyard_assets.listing.source_access import SourceAccess
-from shardyard_assets.listing.source_cache import require_unchanged
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.source_cache import require_unchanged
+from shardyard_assets.inputs.walking import portable
 from shardyard_assets.recipes import Params, Recipe, ShardJob
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.job import file_of
+from shardyard_assets.recipes.sample_hashes import hash_members
 from shardyard_assets.recipes.tar_inputs import checked_listing
 from shardyard_assets.recipes.tars.checks import check_sample, usual_members
-from shardyard_assets.sample_hashes import hash_members
 from shardyard_assets.settings import ByteCount
 from shardyard_store.errors import SampleError, SourceError
-from shardyard_store.formats.arrow import map_table, table_to_bytes
-from shardyard_store.formats.tar_index import (
+from shardyard_store.formats.tar.index import (
     INDEX_FILE,
     TAR_FILE,
     IndexBuilder,
@@ -29,9 +28,10 @@ from shardyard_store.formats.tar_index import (
     common_suffixes,
     with_checksums,
 )
-from shardyard_store.formats.tar_samples import TAR_SUFFIXES, TarSamples, unpacked
-from shardyard_store.formats.tar_scan import compression
-from shardyard_store.source_files import unreadable_error
+from shardyard_store.formats.tar.scan import compression
+from shardyard_store.formats.tar.stream import TAR_SUFFIXES, TarSamples, unpacked
+from shardyard_store.io.arrow import map_table, table_to_bytes
+from shardyard_store.io.source_files import unreadable_error
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema

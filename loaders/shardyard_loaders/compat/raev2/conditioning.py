@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from shardyard_loaders.buffers import Buffers
 from shardyard_loaders.datasets import Images
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Origin, Request
-from shardyard_loaders.datasets.columns import Column
-from shardyard_loaders.storage.base import Storage
+from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Request
+from shardyard_loaders.datasets.images.columns import Column
+from shardyard_loaders.storage.base import Origin, Storage
 from shardyard_loaders.storage.opening import Data
+from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 
 _PICTURES = ("image", "context_frames")

@@ -17,7 +17,7 @@ Pair = tuple[torch.Tensor, Any]
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoaderArguments:
     batch_size: int
     workers: int
     rank: int
@@ -43,7 +43,7 @@ class Pairs(torch.utils.data.Dataset[Pair]):
 class DataloaderResult:
     """One target's batches. `prepare_unified_dataloader` makes it."""
 
-    def __init__(self, data: Conditioned | Mix, settings: Settings, name: str) -> None:
+    def __init__(self, data: Conditioned | Mix, settings: LoaderArguments, name: str) -> None:
         self._data = data
         self._settings = settings
         self._name = name

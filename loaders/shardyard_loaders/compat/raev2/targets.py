@@ -11,13 +11,17 @@ import torch
 from shardyard_loaders.arguments import check_choice
 from shardyard_loaders.compat.raev2 import conditioning
 from shardyard_loaders.compat.raev2.conditioning import CaptionedImages, Conditioned, Prompts
-from shardyard_loaders.compat.raev2.results import DataloaderResult, MixedDataloader, Settings
+from shardyard_loaders.compat.raev2.results import (
+    DataloaderResult,
+    LoaderArguments,
+    MixedDataloader,
+)
 from shardyard_loaders.datasets import Images, Trajectories
 from shardyard_loaders.mix import checked_weight
 from shardyard_loaders.storage.opening import open_storage
-from shardyard_loaders.storage.tars_in_place import read_lines
+from shardyard_loaders.storage.tars.in_place import read_lines
 from shardyard_store.errors import SourceError, UsageError, nearest_hint
-from shardyard_store.formats.saved_dataset import is_saved_dataset
+from shardyard_store.formats.images.saved_dataset import is_saved_dataset
 
 Config = Mapping[str, Any]
 
@@ -38,7 +42,7 @@ def prepare_unified_dataloader(
     options: dict[str, Any] = {"size": image_size}
     if transform is not None:
         options = {"transform": transform, "dtype": torch.float32}
-    settings = Settings(batch_size, num_workers, rank, world_size, shuffle, seed=42)
+    settings = LoaderArguments(batch_size, num_workers, rank, world_size, shuffle, seed=42)
     result = _prepare(config, _Wanted(options, condition_type), settings)
     result.virtual_epoch_steps = virtual_epoch_steps
     return result
@@ -51,7 +55,7 @@ class _Wanted:
     condition_type: str
 
 
-def _prepare(given: Config, wanted: _Wanted, settings: Settings) -> DataloaderResult:
+def _prepare(given: Config, wanted: _Wanted, settings: LoaderArguments) -> DataloaderResult:
     config = _present(given)
     settings = replace(settings, seed=config.get("seed", settings.seed))
     if entries := list(map(_present, config.get("mix", ()))):

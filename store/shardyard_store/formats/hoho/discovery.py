@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.hoho.names import DATASET_ID, split_spellings
-from shardyard_store.formats.tar_samples import TAR_SUFFIXES
-from shardyard_store.source_files import list_folder, unreadable_error
+from shardyard_store.formats.tar.stream import TAR_SUFFIXES
+from shardyard_store.io.source_files import list_folder, unreadable_error
 
 _TAR_URL = re.compile(
     r"(?:hf:/|https?://[^/]+)/datasets/(?P<id>[^/@]+/[^/@]+)(?:(?:@|/resolve/).+?)?"

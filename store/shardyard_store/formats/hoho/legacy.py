@@ -14,7 +14,7 @@ from shardyard_store.formats.hoho.names import (
     parse_version,
     split_spellings,
 )
-from shardyard_store.source_files import list_folder, unreadable_error
+from shardyard_store.io.source_files import list_folder, unreadable_error
 
 _CURE = "Restore the shard, or build its scenes from their tar."
 

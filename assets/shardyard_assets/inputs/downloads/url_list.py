@@ -1,0 +1,63 @@
+"""A text file of URLs: one on each line, with a checksum before or after it if there is one."""
+
+import re
+from pathlib import Path
+
+from shardyard_assets.inputs.walking import read_text
+from shardyard_store.errors import SourceError
+from shardyard_store.io.braces import expand_braces
+
+SUFFIXES = (".txt", ".urls", ".csv", ".tsv")
+
+_ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
+_CHECKSUM = r"\"?(?:(?:md5|sha-?\d+)[:=])?([0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}|[0-9a-f]{128})\"?"
+_GAP = r"[\s,;]+"
+_LINE = re.compile(
+    rf"(?:{_CHECKSUM}{_GAP}\*?)?\"?([a-z][a-z0-9+]*://[^\s\"]+?)\"?(?:{_GAP}{_CHECKSUM})?[\s,;]*",
+    re.IGNORECASE,
+)
+_HEADER = re.compile(
+    rf"(\"?(urls?|links?|checksum|hash|md5|sha-?\d+)\"?({_GAP}|$))+", re.IGNORECASE
+)
+
+
+def is_url_list(path: Path) -> bool:
+    try:
+        lines = _lines(path)[:5]  # a title may come first
+    except SourceError:
+        return False
+    return any(
+        re.match(rf"({_CHECKSUM}{_GAP}\*?)?\"?\w+://", line, re.IGNORECASE) for _, line in lines
+    )
+
+
+def read_url_list(path: Path) -> dict[str, str]:
+    """Each URL, and its checksum as `ALGORITHM:HEX` or nothing."""
+    urls: dict[str, str] = {}
+    for number, line in _lines(path):
+        match = _LINE.fullmatch(line)
+        if not match or (match[1] and match[3]) or _holds_a_separator(match):
+            raise SourceError(
+                f"{path}, line {number}: this should be a URL, in quotes if it has a comma, "
+                "and perhaps its MD5, SHA-1, SHA-256 or SHA-512 in hexadecimal."
+            )
+        digits = (match[1] or match[3] or "").lower()
+        checksum = digits and f"{_ALGORITHMS[len(digits)]}:{digits}"
+        for url in expand_braces(match[2]):
+            if urls.setdefault(url, checksum) != checksum:
+                raise SourceError(f"{path}, line {number}: this URL has another checksum above.")
+    return urls
+
+
+def _holds_a_separator(match: re.Match[str]) -> bool:
+    """Then a mistyped checksum could pass for a part of the URL."""
+    is_quoted = match.string[: match.start(2)].endswith('"')
+    return not is_quoted and bool(re.search("[,;]", re.sub(r"\{.*?\}", "", match[2])))
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    lines = [
+        (number, re.sub(r"(^|\s)#.*", "", line).strip().strip(",;"))
+        for number, line in enumerate(read_text(path).splitlines(), 1)
+    ]
+    return [(number, line) for number, line in lines if line and not _HEADER.fullmatch(line)]

@@ -1,0 +1,117 @@
+"""From a source's URL, or its file of URLs, to the files that it names. No content is fetched."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from shardyard_assets.inputs.downloads.filesystems import (
+    FsspecTransport,
+    list_filesystem,
+    open_filesystem,
+)
+from shardyard_assets.inputs.downloads.http import HttpTransport
+from shardyard_assets.inputs.downloads.hub import list_hub
+from shardyard_assets.inputs.patterns import fixed_folder
+from shardyard_assets.inputs.remote_file import RemoteFile, RemoteListing
+from shardyard_store.errors import SourceError, UsageError, nearest_hint
+from shardyard_store.hashing import hash_json
+from shardyard_store.io.braces import expand_braces
+from shardyard_store.io.secrets import without_secrets
+
+_HTTP_OPTIONS = ("headers", "token")
+
+
+def list_url(url: str, options: Mapping[str, Any]) -> RemoteListing:
+    if url.startswith("hf://"):
+        return list_hub(url, options)
+    if not _is_http(url):
+        return list_filesystem(url, options)
+    path = _split(url).path
+    if "*" in path or path.endswith("/"):
+        raise UsageError(
+            f"HTTP cannot list files, as {without_secrets(url)} asks. "
+            "Write a range such as {000..127}, or name a text file of URLs."
+        )
+    root = fixed_folder(path)
+    files = [_file(each, "", options) for each in expand_braces(url)]
+    return RemoteListing(
+        _named(files, [_path(each.shown).removeprefix(unquote(root)) for each in files])
+    )
+
+
+def list_urls(urls: Mapping[str, str], options: Mapping[str, Any]) -> RemoteListing:
+    """Files are named by their last part, or by their whole path where that would not do."""
+    hosts = {_split(url).netloc.rpartition("@")[2] for url in urls if _is_http(url)}
+    if len(hosts) > 1 and any(name in options for name in _HTTP_OPTIONS):
+        raise UsageError(
+            f"The token or headers would go to several hosts: {', '.join(sorted(hosts))}. "
+            "List one host's URLs only."
+        )
+    files = [_file(url, checksum, options) for url, checksum in urls.items()]
+    last = [posixpath.basename(_path(each.shown)) for each in files]
+    counts = Counter(last)
+    names = [
+        n if counts[n] == 1 else _path(each.shown) for n, each in zip(last, files, strict=True)
+    ]
+    return RemoteListing(_named(files, names))
+
+
+def _file(url: str, checksum: str, options: Mapping[str, Any]) -> RemoteFile:
+    shown, identity = without_secrets(url), hash_json(checksum or url)
+    if url.startswith("hf://"):
+        [file, *others] = list_hub(url, options).files
+        if others:
+            raise SourceError(f"{shown} names several files, where a file of URLs needs one.")
+        return replace(file, checksum=checksum, identity=identity) if checksum else file
+    if not _is_http(url):
+        transport = FsspecTransport(*open_filesystem(url, options), shown)
+        return RemoteFile("", shown, identity, checksum, None, transport)
+    for name in options.keys() - set(_HTTP_OPTIONS):
+        hint = nearest_hint(name, _HTTP_OPTIONS)
+        raise UsageError(f"HTTP has no use for '{name}' in `storage_options`. {hint}")
+    return RemoteFile("", shown, identity, checksum, None, HttpTransport(url, _headers(options)))
+
+
+def _named(files: list[RemoteFile], names: list[str]) -> list[RemoteFile]:
+    """Names that stay inside their folder, and differ even if the URLs do only in their queries."""
+    names = [posixpath.normpath(f"/{name}").lstrip("/") or "download" for name in names]
+    counts = Counter(names)
+    return [
+        replace(file, name=name if counts[name] == 1 else f"{file.identity[:12]}/{name}")
+        for file, name in zip(files, names, strict=True)
+    ]
+
+
+def _split(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        if "{" not in parts.netloc:
+            _ = parts.port
+    except ValueError:
+        raise UsageError(
+            f"{without_secrets(url)} is no valid URL. If it has a password, percent-encode that."
+        ) from None
+    return parts
+
+
+def _headers(options: Mapping[str, Any]) -> dict[str, str]:
+    given = options.get("headers", {})
+    if not isinstance(given, Mapping):
+        raise UsageError("`headers` in `storage_options` should be a block of `name: value` lines.")
+    headers = {str(name): str(value).strip() for name, value in given.items()}
+    if token := options.get("token"):
+        headers["Authorization"] = f"Bearer {str(token).strip()}"
+    if not all(text.isascii() and text.isprintable() for pair in headers.items() for text in pair):
+        raise UsageError("A token or header holds a hidden or non-ASCII character. Copy it again.")
+    return headers
+
+
+def _path(url: str) -> str:
+    return unquote(urlsplit(url).path)
+
+
+def _is_http(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))

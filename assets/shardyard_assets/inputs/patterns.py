@@ -1,0 +1,94 @@
+"""The files that a source's globs, ranges and choices name, on disk or on a server."""
+
+import glob
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardyard_assets.inputs.walking import is_hidden, visible
+from shardyard_store.errors import SourceError
+from shardyard_store.io.braces import BRACES, expand_braces
+
+_ZARR_METADATA = (".zgroup", ".zarray", ".zattrs")
+
+
+def fixed_folder(pattern: str) -> str:
+    """What comes before the first part that varies, or before the last part if none does."""
+    varying = re.search(rf"[*?\[]|{BRACES.pattern}", pattern)
+    return pattern[: varying.start() if varying else None].rpartition("/")[0]
+
+
+def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
+    """The folder that names are relative to, and the paths that `pattern` names below it.
+
+    A path that exists is never taken for a pattern. A gap in a range, or no match, is an error.
+    """
+    pattern = os.path.expanduser(pattern)
+    if (plain := Path(os.path.abspath(base / pattern))).exists():
+        return plain.parent, [plain]
+    paths = []
+    for each in expand_braces(pattern):
+        path = Path(os.path.abspath(base / each))
+        found = [path] if path.exists() else glob.glob(each, root_dir=base, recursive=True)
+        if glob.has_magic(each) and not path.exists():
+            _require_readable(each, base)
+        if not found:
+            raise SourceError(
+                f"{'Nothing matches' if glob.has_magic(each) else 'The source does not exist:'} "
+                f"{path}. Restore it, or correct the path or the split's name."
+            )
+        paths += sorted(Path(os.path.abspath(base / name)) for name in found)
+    root = fixed_folder(pattern) or ("/" if pattern.startswith("/") else "")
+    return Path(os.path.abspath(base / root)), list(dict.fromkeys(paths))
+
+
+def _require_readable(pattern: str, base: Path) -> None:
+    """`glob` takes a folder that it cannot read for an empty one, which would lose samples."""
+    while (pattern := pattern if pattern.endswith("**") else os.path.dirname(pattern)).strip("/"):
+        for name in glob.glob(f"{pattern}/", root_dir=base, recursive=True):
+            visible(base / name)
+        if not glob.has_magic(pattern):
+            return
+        pattern = pattern.removesuffix("*")
+
+
+def is_pattern(text: str) -> bool:
+    return bool(glob.has_magic(text) or BRACES.search(text))
+
+
+@dataclass(frozen=True)
+class Selection:
+    names: dict[str, str]
+    """Each whole path, by its name relative to the source."""
+    is_folder: bool
+
+
+def select_names(pattern: str, paths: Collection[str], shown: str) -> Selection:
+    """What `match_local` does, among the paths of all files that a server has."""
+    from fsspec.utils import glob_translate
+
+    pattern = pattern.rstrip("/")
+    if pattern in paths:
+        return Selection({pattern.rpartition("/")[2]: pattern}, is_folder=False)
+    prefix = f"{pattern}/" if pattern else ""
+    found = [path for path in paths if path.startswith(prefix)]
+    if not (is_folder := bool(found)):
+        prefix = f"{root}/" if (root := fixed_folder(pattern)) else ""
+        for each in expand_braces(pattern):
+            matches = [each] if each in paths else []
+            if not matches:
+                matches = list(filter(re.compile(glob_translate(each)).match, paths))
+            if not matches:
+                raise SourceError(
+                    f"{shown} names {each}, which is not there. Correct the `source`."
+                )
+            found += matches
+    names = {path.removeprefix(prefix): path for path in sorted(found)}
+    shown_names = {
+        name: path
+        for name, path in names.items()
+        if all(part and (part in _ZARR_METADATA or not is_hidden(part)) for part in name.split("/"))
+    }
+    return Selection(shown_names, is_folder)

@@ -1,0 +1,196 @@
+"""How a recipe reaches its source while it lists it, on disk or at a URL."""
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Literal
+
+from shardyard_assets.inputs.downloads import url_list
+from shardyard_assets.inputs.downloads.cache import Downloads
+from shardyard_assets.inputs.downloads.remote_listings import Listings
+from shardyard_assets.inputs.listing import Input, Listing, ParentShard, SplitSource
+from shardyard_assets.inputs.patterns import match_local
+from shardyard_assets.inputs.remote_file import RemoteFile, RemoteListing
+from shardyard_assets.inputs.source_cache import SourceCache
+from shardyard_assets.inputs.summary_cache import SummaryCache
+from shardyard_assets.inputs.unpacking import PendingError, Unpacked
+from shardyard_assets.inputs.walking import file_input, portable, source_file, walk
+from shardyard_assets.progress import Progress
+from shardyard_store.releases.release import Release, open_release
+from shardyard_store.releases.store import StoredDataset
+from shardyard_store.releases.tar_location import download_name
+
+Network = Literal["use", "list", "none"]
+"""`list` asks a server which files there are, but not whether each of them has changed."""
+
+
+class SourceAccess:
+    def __init__(
+        self,
+        stored: StoredDataset,
+        progress: Progress,
+        *,
+        may_fetch: bool,
+        network: Network = "use",
+    ) -> None:
+        """Without `may_fetch`, a source that must be downloaded or unpacked raises PendingError."""
+        self.progress = progress
+        self.cache = SourceCache(stored, progress)
+        self.summaries = SummaryCache(stored, may_create=may_fetch)
+        self.unpacked = Unpacked(stored, may_unpack=may_fetch)
+        self.downloads = Downloads(stored.work, self.cache, progress, may_probe=network == "use")
+        self._listings = Listings(stored, offline=network == "none", remember=may_fetch)
+        self.offline = network == "none"
+        self.may_fetch = may_fetch
+        self.may_download = may_fetch and network == "use"
+        """For what a recipe fetches by its own means, such as a model."""
+        self._stored = stored
+        self.parent: Release | None = None
+        """The one release that every split of a derived dataset is made from."""
+
+    def paths(self, source: SplitSource) -> tuple[Path, list[Path]]:
+        """The local files or folders that the source names, and the folder above them all.
+
+        A source at a URL is downloaded whole first.
+        """
+        if (remote := self._remote(source)) is None:
+            return match_local(source.source, source.base)
+        folder = self._mirror(remote.files)
+        if remote.is_folder:
+            return folder.parent, [folder]
+        return folder, [folder / file.name for file in remote.files]
+
+    def files(self, source: SplitSource, suffixes: Collection[str]) -> Listing:
+        """An input for each file, keyed by relative name. Folders are searched for `suffixes`.
+
+        The input of a file at a URL has no `file` until its shard is built.
+        """
+        if remote := self._remote(source):
+            inputs = [Input(portable(f.name), portable(f.name), remote=f) for f in remote.files]
+            if not remote.is_folder:
+                return Listing(inputs)
+            wanted = [each for each in inputs if each.key.lower().endswith(tuple(suffixes))]
+            return Listing(
+                wanted, sorted({each.key for each in inputs} - {each.key for each in wanted})
+            )
+        root, paths = match_local(source.source, source.base)
+        if len(paths) == 1 and paths[0] == Path(source.location) and paths[0].is_dir():
+            root = paths[0]
+        names: list[str] = []
+        others: list[str] = []
+        for path in paths:
+            if not path.is_dir():
+                names.append(path.relative_to(root).as_posix())
+                continue
+            for name in walk(path).files:
+                found = names if name.lower().endswith(tuple(suffixes)) else others
+                found.append((path / name).relative_to(root).as_posix())
+        inputs = [file_input(portable(name), root, name, {}) for name in dict.fromkeys(names)]
+        return Listing(inputs, list(map(portable, others)))
+
+    def parent_shards(self, source: SplitSource) -> Listing:
+        """An input for each shard of the parent's split. The facts are its recipe and tables."""
+        if self.parent is None:
+            name, pinned, _ = str(source.parent).partition("@")
+            if (
+                not pinned
+                and StoredDataset(self._stored.folder, name).pointers.read().latest is None
+            ):
+                raise PendingError(
+                    f"It is made from '{name}', which has no release. Build that first."
+                )
+            self.parent = open_release(str(source.parent), self._stored.folder.address)
+        stored, manifest = self.parent.dataset, self.parent.manifest
+        split = self.parent.split(source.split)
+        inputs = [
+            Input(
+                key=shard.id,
+                source=shard.id,
+                digest=shard.checksum,
+                parent=ParentShard(shard, stored, split.source, place),
+            )
+            for place, shard in enumerate(split.shards)
+        ]
+        return Listing(inputs, facts={"recipe": manifest.recipe, "tables": manifest.tables})
+
+    def with_digests(self, inputs: Sequence[Input]) -> list[Input]:
+        """The inputs, with every hash filled in that is known without reading or downloading."""
+        return [
+            each._replace(digest=digest) if (digest := self._known_digest(each)) else each
+            for each in inputs
+        ]
+
+    def downloaded(self, inputs: Sequence[Input]) -> list[Input]:
+        """The inputs as local files, after `downloads.fetch`. No URL or token is left in them."""
+        local = []
+        for each in inputs:
+            if each.remote:
+                digest, file = self.downloads.fetched(each.remote)
+                each = each._replace(remote=None, digest=digest, file=file)
+            local.append(each)
+        return local
+
+    def keep_for_readers(self, source: SplitSource, inputs: Sequence[Input]) -> None:
+        """Put downloads that a release will read in place where its readers can reach them.
+
+        A store on a disk holds them already. Readers of a remote one go to a source that lies in
+        the same kind of object store, and for any other the store gets a copy.
+        """
+        folder = self._stored.folder
+        own = f"{folder.location.partition('://')[0]}://"
+        if folder.local("") or (source.source.startswith(own) and not source.storage_options):
+            return
+        for each in inputs:
+            name, file = download_name(each.digest), each.file
+            if (
+                file
+                and Path(file.path) == self._stored.work.path(name)
+                and folder.size(name) != file.size
+            ):
+                folder.put(Path(file.path), name)
+
+    def _known_digest(self, item: Input) -> str:
+        if item.digest or item.problem:
+            return ""
+        if item.remote:
+            return self.downloads.digest(item.remote)
+        return self.cache.known(item.file) if item.file else ""
+
+    def _remote(self, source: SplitSource) -> RemoteListing | None:
+        if "://" in source.source:
+            return self._listings.of_url(source)
+        path = Path(source.location)
+        if path.suffix.lower() in url_list.SUFFIXES and path.is_file():
+            file = source_file(path)
+            if self.cache.parsed(file, lambda: url_list.is_url_list(path), "is a file of URLs", 1):
+                return self._listings.of_url_list(source)
+        return None
+
+    def _mirror(self, files: list[RemoteFile]) -> Path:
+        """A folder of links that gives the downloads their names."""
+        why = "Its source must be downloaded before it can be listed."
+        if self.may_fetch:
+            self.downloads.fetch(files)
+            found = [self.downloads.fetched(file) for file in files]
+        else:
+            self.downloads.probe(files)
+            found = []
+            for file in files:
+                self.downloads.raise_if_failed(file)
+                digest = self.downloads.digest(file)
+                if not (local := self.downloads.local(digest)):
+                    raise PendingError(why)
+                found.append((digest, local))
+
+        def link(folder: Path) -> None:
+            for file, (_, local) in zip(files, found, strict=True):
+                path = folder / "source" / file.name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.symlink_to(os.path.relpath(local.path, path.parent))
+
+        names = {file.name: digest for file, (digest, _) in zip(files, found, strict=True)}
+        folder = self.unpacked.folder(["downloads", names], link, why=why) / "source"
+        for file, (digest, local) in zip(files, found, strict=True):
+            if self.cache.known(local) == digest:
+                self.cache.learn(local._replace(path=str(folder / file.name)), digest)
+        return folder

@@ -1,0 +1,158 @@
+"""Finding the files of a source, and giving each sample its key."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.inputs.listing import Input, SourceFile
+from shardyard_store.errors import SourceError
+from shardyard_store.formats.tar.writer import safe_key
+from shardyard_store.io.source_files import unreadable_error
+from shardyard_store.io.text import decode_text
+from shardyard_store.releases.store import MARKER
+
+# Some of these need a plug-in to decode. They count as images so that they are rejected aloud.
+IMAGE_SUFFIXES = frozenset(
+    "." + suffix
+    for group in (
+        "jpg jpeg jpe jfif mpo png apng webp gif bmp dib tif tiff",
+        "ppm pgm pbm pnm tga pcx ico jp2 j2k avif heic heif jxl",
+    )
+    for suffix in group.split()
+)
+_CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "icon\r"})
+
+
+@dataclass
+class Tree:
+    """What lies under a folder, by relative names with forward slashes."""
+
+    files: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is something that systems leave about, and never data."""
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def is_image(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in IMAGE_SUFFIXES
+
+
+def visible(folder: Path) -> list[Path]:
+    """What lies directly in `folder`, sorted. Nothing, if it is no folder."""
+    try:
+        return [
+            folder / name
+            for name in sorted(os.listdir(folder))
+            if not is_hidden(name) and not _is_store(folder / name)
+        ]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise unreadable_error(folder, error) from error
+
+
+def walk(root: Path) -> Tree:
+    """Everything visible under `root`, through links. An unreadable folder is an error."""
+    tree = Tree()
+    waiting: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+    while waiting:
+        prefix, above = waiting.pop()
+        folder = root / prefix
+        try:
+            found = os.stat(folder)
+            if (found.st_dev, found.st_ino) in above:
+                raise SourceError(f"{folder} is a link to a folder above it. Remove the link.")
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if is_hidden(entry.name):
+                        continue
+                    if entry.is_dir():
+                        if _is_store(entry.path):
+                            continue
+                        tree.folders.append(prefix + entry.name)
+                        here = (*above, (found.st_dev, found.st_ino))
+                        waiting.append((f"{prefix}{entry.name}/", here))
+                    elif entry.is_symlink() and not entry.is_file() and "." not in entry.name:
+                        raise SourceError(f"{entry.path} is a link to nothing. Mend or remove it.")
+                    else:
+                        tree.files.append(prefix + entry.name)
+        except OSError as error:
+            raise unreadable_error(folder, error) from error
+    tree.files.sort()
+    tree.folders.sort()
+    return tree
+
+
+def _is_store(path: str | Path) -> bool:
+    """A catalog that lies in its source's folder has its store there too."""
+    return os.path.exists(f"{path}/{MARKER}")
+
+
+def portable(name: str) -> str:
+    """A file's name as text that is the same on every system. macOS decomposes accents."""
+    if name.isascii():
+        return name
+    valid = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return unicodedata.normalize("NFC", valid)
+
+
+def keys_for(names: Sequence[str]) -> list[str]:
+    """A key for each file name: the name less its suffix, unless two would then be the same."""
+    stems = [portable(name[: name.rfind(".")] if is_image(name) else name) for name in names]
+    counts = Counter(stems)
+    return [
+        safe_key(stem if counts[stem] == 1 else name)
+        for stem, name in zip(stems, names, strict=True)
+    ]
+
+
+def file_input(
+    key: str, folder: Path, name: str, fields: Mapping[str, Any], origin: str = ""
+) -> Input:
+    """The sample in the file `name`. If that is missing, the sample is a reject."""
+    source = portable(name)
+    for spelling in (name, source, unicodedata.normalize("NFD", name)):
+        try:
+            file = SourceFile.at(os.path.join(folder, spelling))
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            continue
+        except OSError as error:
+            if error.errno:
+                raise unreadable_error(folder / name, error) from error
+            return Input(key, source, None, fields, problem="it is not a file", origin=origin)
+        return Input(key, source, file, fields, origin=origin)
+    return Input(key, source, None, fields, problem="the file does not exist", origin=origin)
+
+
+def source_file(path: Path) -> SourceFile:
+    try:
+        return SourceFile.at(path)
+    except OSError as error:
+        raise unreadable_error(path, error) from error
+
+
+def require_distinct(paths: Iterable[Path]) -> None:
+    """Keys that repeat may get their file's name in front, and then nothing later stops this."""
+    first: dict[Path, Path] = {}
+    for path in paths:
+        if first.setdefault(target := path.resolve(), path) != path:
+            raise SourceError(
+                f"{first[target]} and {path} are the same file, whose samples would come twice. "
+                "Remove one of them, or narrow the source."
+            )
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise unreadable_error(path, error) from error
+    except ValueError as error:
+        raise SourceError(f"Cannot read {path}: {error}.") from error

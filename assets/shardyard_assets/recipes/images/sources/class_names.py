@@ -1,0 +1,86 @@
+"""Files of class names and of templates: one entry a line, as CLIP_benchmark has them."""
+
+import re
+import unicodedata
+from dataclasses import replace
+from pathlib import Path
+from string import Formatter
+
+from shardyard_assets.inputs.listing import Listing
+from shardyard_assets.inputs.source_cache import SourceCache
+from shardyard_assets.inputs.split_names import usual_split
+from shardyard_assets.inputs.walking import read_text, source_file
+from shardyard_assets.recipes.images.sources.labels import labels_of
+from shardyard_store.errors import SourceError
+
+CLASSES_FILE = "classnames.txt"
+TEMPLATES_FILE = "zeroshot_classification_templates.txt"
+TYPE_FILE = "dataset_type.txt"
+COUNT_FILE = "nshards.txt"
+
+
+def read_lines(path: Path) -> list[str]:
+    """Lines end as editors end them. Unicode's other boundaries stay inside a line."""
+    return re.split(r"\r*\n|\r", read_text(path).removesuffix("\x1a"))
+
+
+def read_class_names(path: Path, cache: SourceCache) -> list[str]:
+    names: list[str] = cache.parsed(source_file(path), lambda: _class_names(path), "classes", 1)
+    return names
+
+
+def read_templates(path: Path, cache: SourceCache) -> list[str]:
+    found: list[str] = cache.parsed(source_file(path), lambda: _templates(path), "templates", 1)
+    return found
+
+
+def template_problem(template: str) -> str:
+    """Why CLIP_benchmark, which fills a template with `str.format`, could not use it."""
+    try:
+        names = {name for _, name, _, _ in Formatter().parse(template) if name is not None}
+    except ValueError:
+        names = set()
+    if names == {"c"}:
+        return ""
+    return f"the template {template!r} should hold {{c}}, and any other brace doubled"
+
+
+def with_names_beside(listing: Listing, folder: Path, cache: SourceCache) -> Listing:
+    """Take the names for numbered labels, and the templates, from files that lie with the data."""
+    if not any(isinstance(x, int) for each in listing.inputs for x in labels_of(each.fields)):
+        return listing
+    is_split = usual_split(folder.name) or (folder / COUNT_FILE).exists()
+    places = [folder, folder.parent] if is_split else [folder]
+    facts = dict(listing.facts)
+    for fact, name, read in (
+        ("classes", CLASSES_FILE, read_class_names),
+        ("templates", TEMPLATES_FILE, read_templates),
+    ):
+        found = [place / name for place in places if (place / name).is_file()]
+        if found and not facts.get(fact):
+            facts[fact] = read(found[0], cache)
+    return replace(listing, facts=facts)
+
+
+def _class_names(path: Path) -> list[str]:
+    names = [
+        unicodedata.normalize("NFC", line.replace("\xa0", " ").strip()) for line in read_lines(path)
+    ]
+    while names and not names[-1]:
+        names.pop()
+    if not names:
+        raise SourceError(f"{path} names no class. Write one name a line.")
+    if "" in names:
+        raise SourceError(
+            f"{path}, line {names.index('') + 1} is blank, so it is unclear which number the "
+            "classes below it have. Remove the line, or write a name on it."
+        )
+    return names
+
+
+def _templates(path: Path) -> list[str]:
+    lines = [line.strip() for line in read_lines(path)]
+    for number, line in enumerate(lines, 1):
+        if line and (problem := template_problem(line)):
+            raise SourceError(f"{path}, line {number}: {problem}.")
+    return list(filter(None, lines))

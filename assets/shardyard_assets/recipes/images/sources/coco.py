@@ -1,0 +1,52 @@
+"""COCO's caption files, named directly or found in `annotations/` beside the images."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.walking import visible
+from shardyard_assets.recipes.images.sources.json_files import entries, read_document
+from shardyard_assets.recipes.images.sources.named_files import Mention, named_inputs
+from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_store.errors import SourceError
+from shardyard_store.formats.tar.writer import safe_key
+
+
+def caption_files(root: Path) -> dict[str, Path]:
+    """The caption files of a COCO download, by the name of their folder of images."""
+    matches = (re.fullmatch(r"captions_(.+)\.json", p.name) for p in visible(root / "annotations"))
+    return {match[1]: root / "annotations" / match[0] for match in matches if match}
+
+
+def list_samples(request: SourceRequest) -> Listing:
+    inputs = []
+    for path in request.paths:
+        images, orphans = request.parsed(path, partial(_parse, path), "coco", 2)
+        mentions = [
+            Mention(name, {"captions": captions}, f"image {image_id} of {path.name}")
+            for name, image_id, captions in images
+        ]
+        # The images of 2014 carry their folder's name: COCO_val2014_000000000042.jpg.
+        below = re.findall(r"COCO_(\w+?)_", images[0][0]) if images else []
+        inputs += named_inputs(
+            request, path, mentions, [path.stem.removeprefix("captions_"), *below]
+        )
+        for image_id in orphans:
+            problem = f"it has captions for the image {image_id}, which its `images` do not list"
+            inputs.append(Input(safe_key(f"image {image_id}"), path.name, problem=problem))
+    return Listing(inputs)
+
+
+def _parse(path: Path) -> tuple[list[tuple[str, str, list[str]]], list[str]]:
+    """Each image's file name, id and captions, and the ids that have only captions."""
+    document = read_document(path)
+    captions: dict[str, list[str]] = {}
+    for entry in entries(path, document, "annotations", image_id=(int, str), caption=(str,)):
+        captions.setdefault(str(entry["image_id"]), []).append(entry["caption"])
+    names: dict[str, str] = {}
+    for entry in entries(path, document, "images", id=(int, str), file_name=(str,)):
+        if names.setdefault(str(entry["id"]), entry["file_name"]) != entry["file_name"]:
+            raise SourceError(f"{path} gives two images the id {entry['id']}. Renumber one.")
+    images = [(name, image_id, captions.get(image_id, [])) for image_id, name in names.items()]
+    return images, sorted(captions.keys() - names.keys())

@@ -1,0 +1,110 @@
+"""What in a folder holds the dataset: caption files, listings, tables, tars or a folder a split."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from shardyard_assets.inputs.split_names import split_in_name, usual_split
+from shardyard_assets.inputs.walking import is_image, source_file, visible
+from shardyard_assets.recipes.images.sources import (
+    arrow_files,
+    coco,
+    extraction,
+    json_files,
+    listings,
+)
+from shardyard_assets.recipes.images.sources.class_names import COUNT_FILE
+from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_store.errors import SourceError
+from shardyard_store.formats.images.saved_dataset import (
+    is_saved_dataset,
+    open_saved_dataset,
+    saved_splits,
+)
+
+BySplit = dict[str, Sequence[Path]]
+"""What is not divided into splits stands under the name ''."""
+
+_METADATA = re.compile(r"(.*/)?metadata\.(csv|tsv|jsonl|parquet)", re.IGNORECASE)
+_LIKELY_JSON = re.compile(r"dataset|caption|annotation|karpathy|label|metadata", re.IGNORECASE)
+_MOST_PICTURES = 5
+"""A repository of tars or tables may show off a few images in its README."""
+
+
+def look_inside(request: SourceRequest) -> BySplit:
+    """Nothing, if the folder's images are themselves the dataset."""
+    root = request.path
+    if files := coco.caption_files(root):
+        return {name: [path] for name, path in files.items()}
+    if file := coco.caption_files(root.parent).get(root.name):
+        return {"": [file]}
+    if splits := saved_splits(root):
+        return {name: [root / name] for name in splits}
+    if is_saved_dataset(root):
+        return {"": open_saved_dataset(root).files}
+    return _listings(request) or split_folders(root) or _further_down(request)
+
+
+def split_folders(root: Path) -> BySplit:
+    folders = [each for each in visible(root) if not is_image(each.name) and each.is_dir()]
+    splits = [each for each in folders if usual_split(each.name) or (each / COUNT_FILE).exists()]
+    # Among other folders, one that is named like a split is a class.
+    is_divided = len(splits) > 1 or splits == folders
+    return {each.name: [each] for each in splits} if is_divided else {}
+
+
+def _listings(request: SourceRequest) -> BySplit:
+    files = visible(request.path)
+    found = [path for path in files if _METADATA.fullmatch(path.name)] or [
+        path for path in files if not is_image(path.name) and _describes_images(path, request)
+    ]
+    by_split = _by_split([path for path in found if split_in_name(path.stem)] or found)
+    for paths in by_split.values():
+        if len(paths) > 1:
+            raise SourceError(
+                f"Both {paths[0].name} and {paths[1].name} in {request.path} list images. "
+                "Name one of them as the source."
+            )
+    return by_split
+
+
+def _describes_images(path: Path, request: SourceRequest) -> bool:
+    suffix = path.suffix.lower()
+    if suffix == ".json" and (_LIKELY_JSON.search(path.stem) or usual_split(path.stem)):
+        return json_files.kind_of(path, request) != "listing" or listings.is_listing(path, request)
+    is_table = suffix in listings.SUFFIXES or path.name.lower() == "captions.txt"
+    return is_table and path.is_file() and listings.is_listing(path, request)
+
+
+def _further_down(request: SourceRequest) -> BySplit:
+    root = request.path
+    files, _ = request.contents
+    others = [name for name in files if not is_image(name)]
+    if described := [root / name for name in others if _METADATA.fullmatch(name)]:
+        return _by_split(described, root)
+    if len(files) - len(others) > _MOST_PICTURES:
+        return {}
+    pictures = sum(source_file(root / name).size for name in files if is_image(name))
+    archives = [name for name in others if extraction.is_archive(name)]
+    for names in (
+        [name for name in archives if not extraction.is_zip(name)],
+        [name for name in others if name.lower().endswith(arrow_files.SUFFIXES)],
+        [] if pictures else archives,
+    ):
+        if sum(source_file(root / name).size for name in names) > pictures:
+            return _by_split([root / name for name in sorted(names, key=_by_number)], root)
+    return {}
+
+
+def _by_split(paths: Sequence[Path], root: Path | None = None) -> BySplit:
+    """By the split in each one's name, if all have one."""
+    groups: dict[str, list[Path]] = {}
+    for path in paths:
+        name = path.relative_to(root).as_posix() if root else path.name
+        groups.setdefault(split_in_name(name) or "", []).append(path)
+    return {"": paths} if "" in groups else dict(groups)
+
+
+def _by_number(name: str) -> list[str | int]:
+    """So that 2.tar comes before 10.tar."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]

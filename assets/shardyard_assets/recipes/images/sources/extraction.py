@@ -1,0 +1,211 @@
+"""Unpacking archives that may be a stranger's: nothing leaves its folder, or fills the disk."""
+
+import bz2
+import gzip
+import lzma
+import os
+import posixpath
+import re
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from shardyard_assets.inputs.walking import is_hidden, source_file
+from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_store.errors import SourceError
+from shardyard_store.formats.tar.scan import compression
+
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz|zst))$", re.IGNORECASE)
+_OPENERS: dict[str | None, Callable[..., Any]] = {
+    None: open,
+    "gzip": gzip.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+}
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+_CHUNK, _BLOCK = 1 << 20, 512
+
+
+@dataclass(frozen=True)
+class ArchiveMember:
+    """A file in an archive."""
+
+    name: str
+    size: int
+    open: Callable[[], IO[bytes] | None]
+    link: str = ""
+    """The member that it is a link to."""
+
+
+class Budget:
+    """How much a source's archives may unpack to, all together."""
+
+    def __init__(self, request: SourceRequest) -> None:
+        packed = sum(source_file(path).size for path in request.paths)
+        self.limit = request.options.max_unpacked or max(10**9, 20 * packed)
+        self._spent = 0
+
+    def spend(self, size: int, archive: Path) -> None:
+        self._spent += size
+        if self._spent > self.limit:
+            raise SourceError(
+                f"{archive} unpacks to more than the limit of {self.limit:,} bytes. If you trust "
+                "it, raise `max_unpacked` in the dataset's `params`, or unpack it yourself."
+            )
+
+
+def is_archive(name: str) -> bool:
+    return bool(_ARCHIVE.search(name))
+
+
+def stem_of(name: str) -> str:
+    return _ARCHIVE.sub("", name)
+
+
+def is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
+def members(archive: Path, budget: Budget) -> Iterator[ArchiveMember]:
+    """The visible files. Each must be read, if at all, before the next is taken."""
+    with _reading(archive):
+        for member in _zip_members(archive) if is_zip(archive.name) else _tar_members(archive):
+            budget.spend(member.size + _BLOCK, archive)
+            if member.name and not any(map(is_hidden, member.name.split("/"))):
+                yield member
+
+
+def extract(archive: Path, folder: Path, budget: Budget) -> None:
+    """No symbolic link is ever made, so no later member can be written through one."""
+    links = []
+    for member in members(archive, budget):
+        if member.link:
+            links.append(member)
+            continue
+        with _creating(archive, folder, member.name) as target, open(target, "xb") as file:
+            for chunk in content(archive, member.open):
+                file.write(chunk)
+    for member in links:
+        if not (folder / member.link).is_file():
+            raise SourceError(
+                f"{archive}: '{member.name}' is a link to '{member.link}', which is no file in "
+                "the archive. Pack it again with its links followed (tar -h)."
+            )
+        with _creating(archive, folder, member.name) as target:
+            os.link(folder / member.link, target)
+
+
+def content(archive: Path, opener: Callable[[], IO[bytes] | None]) -> Iterator[bytes]:
+    with _reading(archive):
+        stream = opener()
+        assert stream is not None
+        with stream:
+            yield from iter(partial(stream.read, _CHUNK), b"")
+
+
+def plain_tars(request: SourceRequest) -> Iterator[Path]:
+    """Each of the request's tars, or a copy of it in the store if it is compressed."""
+    budget = Budget(request)
+
+    def fill(archive: Path, folder: Path) -> None:
+        with open(folder / "plain.tar", "wb") as file:
+            for chunk in content(archive, partial(_decompressed, archive)):
+                budget.spend(len(chunk), archive)
+                file.write(chunk)
+
+    for path in request.paths:
+        if not request.parsed(path, partial(compression, path), "compression", 1):
+            yield path
+            continue
+        identity = ["plain tar", request.access.cache.digest(source_file(path))]
+        why = f"a build must unpack {path.name} first"
+        yield request.access.unpacked.folder(identity, partial(fill, path), why=why) / "plain.tar"
+
+
+def _zip_members(archive: Path) -> Iterator[ArchiveMember]:
+    with zipfile.ZipFile(archive) as opened:
+        for info in opened.infolist():
+            name = _inside(archive, _zip_name(info))
+            if info.flag_bits & 1:
+                raise SourceError(f"{archive} needs a password. Unpack it yourself.")
+            if stat.S_ISLNK(info.external_attr >> 16):
+                with opened.open(info) as file:
+                    target = file.read(4096).decode(errors="replace")
+                link = _inside(archive, posixpath.join(posixpath.dirname(name), target), name)
+                yield ArchiveMember(name, 0, lambda: None, link or ".")
+            elif not info.filename.endswith(("/", "\\")):
+                yield ArchiveMember(name, info.file_size, partial(opened.open, info))
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """macOS and Linux write UTF-8 without saying so, which zipfile then reads as DOS text."""
+    try:
+        return info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
+    except UnicodeError:
+        return info.filename
+
+
+def _tar_members(archive: Path) -> Iterator[ArchiveMember]:
+    with _decompressed(archive) as file, tarfile.open(fileobj=file, mode="r:") as opened:
+        while info := opened.next():
+            name = _inside(archive, info.name)
+            if info.issym() or info.islnk():
+                start = posixpath.dirname(name) if info.issym() else ""
+                link = _inside(archive, posixpath.join(start, info.linkname), name)
+                yield ArchiveMember(name, 0, lambda: None, link or ".")
+            elif info.isfile():
+                yield ArchiveMember(name, info.size, partial(opened.extractfile, info))
+            elif not info.isdir():
+                raise SourceError(f"{archive}: '{name}' is a device or a pipe. It is refused.")
+        # tarfile takes a damaged header, or none at all, for the end. Reading on also makes the
+        # decompressor compare its checksum.
+        if file.tell() - opened.offset < _BLOCK or any(file.read(4 * _CHUNK)):
+            raise tarfile.ReadError(f"no member and no end mark at byte {opened.offset:,}")
+
+
+def _decompressed(archive: Path) -> IO[bytes]:
+    if (kind := compression(archive)) not in _OPENERS:
+        raise SourceError(f"{archive} is compressed with {kind}. Decompress it first.")
+    stream: IO[bytes] = _OPENERS[kind](archive, "rb")
+    return stream
+
+
+def _inside(archive: Path, path: str, link: str = "") -> str:
+    name = posixpath.normpath(path.replace("\\", "/"))
+    if re.match(r"/|[A-Za-z]:/|\.\.(/|$)", name) or "\0" in name:
+        what = f"'{link}' is a link to '{path}', which" if link else f"the member '{path}'"
+        raise SourceError(
+            f"{archive}: {what} leaves the folder that it is unpacked into. The archive is "
+            "refused; pack it again with relative paths."
+        )
+    return "" if name == "." else name
+
+
+@contextmanager
+def _creating(archive: Path, folder: Path, name: str) -> Iterator[Path]:
+    try:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        yield folder / name
+    except (FileExistsError, NotADirectoryError):
+        raise SourceError(
+            f"{archive}: '{name}' comes twice, so it is unclear which is meant. Pack it again."
+        ) from None
+
+
+@contextmanager
+def _reading(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except NotImplementedError as error:
+        raise SourceError(f"Cannot unpack {archive}: {error}. Unpack it yourself.") from error
+    except _DAMAGE as error:
+        raise SourceError(
+            f"{archive} is truncated or damaged ({error}). Copy or download it again."
+        ) from error

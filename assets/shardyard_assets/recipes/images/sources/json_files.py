@@ -1,0 +1,76 @@
+"""Reading JSON, and telling apart the forms that all end in `.json`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.inputs.walking import read_text
+from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_store.errors import SourceError
+
+
+def read_values(text: str, path: Path) -> list[tuple[int, Any]]:
+    """Each value that stands in the file, with its line: one for JSON, many for JSON Lines."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    values: list[tuple[int, Any]] = []
+    at, end, line = 0, 0, 1
+    while True:
+        while end < len(text) and text[end] in " \t\r\n\ufeff\x1a":
+            end += 1
+        if end == len(text):
+            return values
+        line, at = line + text.count("\n", at, end), end
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            raise SourceError(
+                f"{path}, line {error.lineno}: this is not JSON: {error.msg}."
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise SourceError(f"{path}, from line {line}: {error}.") from error
+        values.append((line, value))
+
+
+def read_document(path: Path) -> Any:
+    values = read_values(read_text(path), path)
+    if len(values) != 1:
+        raise SourceError(f"{path} should hold one JSON value, and holds {len(values):,}.")
+    return values[0][1]
+
+
+def kind_of(path: Path, request: SourceRequest) -> str:
+    """`coco`, `karpathy` or `listing`."""
+    kind: str = request.parsed(path, lambda: _kind(path), "json kind", 1)
+    return kind
+
+
+def entries(path: Path, document: Any, part: str, **fields: tuple[type, ...]) -> list[Any]:
+    """The list `part` of a caption file, each entry of which must have `fields`."""
+    found = document.get(part) if isinstance(document, dict) else None
+    if not isinstance(found, list):
+        raise SourceError(f"{path} is no caption file: it has no list of `{part}`.")
+    for index, entry in enumerate(found):
+        for name, kinds in fields.items():
+            if not isinstance(entry, dict) or not isinstance(entry.get(name), kinds):
+                raise SourceError(
+                    f"{path}: {part}[{index}] has no valid `{name}`, as a caption file's must."
+                )
+    return found
+
+
+def _kind(path: Path) -> str:
+    values = read_values(read_text(path), path)
+    document = values[0][1] if len(values) == 1 else None
+    if not isinstance(document, dict) or not document.keys() & {"images", "annotations"}:
+        return "listing"
+    images = document.get("images")
+    first = images[0] if isinstance(images, list) and images else None
+    return "karpathy" if isinstance(first, dict) and "sentences" in first else "coco"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    for name, each in pairs if len(value) < len(pairs) else ():
+        if value[name] != each:
+            raise ValueError(f"an object gives '{name}' twice, with two values")
+    return value

@@ -1,0 +1,55 @@
+"""Karpathy's caption files, such as `dataset_coco.json`, in which each image names its split."""
+
+import posixpath
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.inputs.listing import Listing
+from shardyard_assets.inputs.split_names import choose_rows
+from shardyard_assets.recipes.images.sources.json_files import entries, read_document
+from shardyard_assets.recipes.images.sources.named_files import Mention, named_inputs
+from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_store.errors import SourceError
+
+_FLICKR_FOLDERS = ("flickr30k-images", "flickr30k_images", "Flicker8k_Dataset", "Images")
+
+
+def list_samples(request: SourceRequest) -> Listing:
+    inputs = []
+    files = {path: rows_by_split(path, request) for path in request.paths}
+    counts: Counter[str] = Counter()
+    for groups in files.values():
+        counts.update({name: len(rows) for name, rows in groups.items()})
+    divided = len(counts) > 1
+    if divided and request.split != "restval":  # it is no misspelling, and most leave it out
+        del counts["restval"]
+    chosen, facts = choose_rows(request.split, counts, request.title)
+    for path, groups in files.items():
+        mentions = [
+            Mention(name, {"captions": captions}, f"images[{index}] of {path.name}")
+            for name, captions, index in groups.get(chosen) or groups.get("", [])
+        ]
+        inputs += named_inputs(request, path, mentions, [request.split, *_FLICKR_FOLDERS])
+    return Listing(inputs, facts=facts | {"has_other_splits": divided})
+
+
+def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:
+    groups: dict[str, list[Any]] = request.parsed(path, lambda: _parse(path), "karpathy", 1)
+    return groups
+
+
+def _parse(path: Path) -> dict[str, list[Any]]:
+    groups: dict[str, list[Any]] = {}
+    images = entries(path, read_document(path), "images", filename=(str,), sentences=(list,))
+    for index, image in enumerate(images):
+        captions = [
+            each.get("raw") if isinstance(each, dict) else each for each in image["sentences"]
+        ]
+        if not all(isinstance(caption, str) for caption in captions):
+            raise SourceError(f"{path}: a sentence of images[{index}] has no `raw` text.")
+        name = posixpath.join(str(image.get("filepath") or ""), image["filename"])
+        groups.setdefault(str(image.get("split") or ""), []).append((name, captions, index))
+    if "" in groups and len(groups) > 1:
+        raise SourceError(f"{path}: images[{groups[''][0][2]}] has no `split`. Fill it in.")
+    return groups

@@ -1,0 +1,169 @@
+"""A table with a row for each image file: CSV, TSV, JSON Lines, or a JSON list."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.split_names import (
+    choose_rows,
+    split_in_cell,
+    split_in_name,
+    usual_split,
+)
+from shardyard_assets.inputs.walking import is_image, portable, read_text
+from shardyard_assets.recipes.images.sources.arrow_files import read_parquet
+from shardyard_assets.recipes.images.sources.columns import Columns, role_of, simplified
+from shardyard_assets.recipes.images.sources.delimited import NoListing, read_delimited
+from shardyard_assets.recipes.images.sources.json_files import read_values
+from shardyard_assets.recipes.images.sources.labels import GAP
+from shardyard_assets.recipes.images.sources.named_files import Mention, named_inputs
+from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
+from shardyard_store.errors import SampleError, SourceError
+from shardyard_store.formats.tar.writer import safe_key
+from shardyard_store.hashing import hash_json
+
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_FLOAT = re.compile(r"-?\d+\.0|-?\d(\.\d+)?[eE]\+\d\d")
+
+Rows = Sequence[tuple[str, dict[str, Any]]]
+
+
+def list_samples(request: SourceRequest) -> Listing:
+    inputs = []
+    files = {path: rows_by_split(path, request) for path in request.paths}
+    counts: Counter[str] = Counter()
+    for groups in files.values():
+        counts.update({name: len(rows) for name, rows in groups.items()})
+    chosen, facts = choose_rows(request.split, counts, request.title)
+    for path, groups in files.items():
+        if not (rows := groups.get(chosen) or groups.get("")):
+            continue
+        mentions = [
+            Mention(name, fields, f"{place} of {path.name}", problem)
+            for name, fields, place, problem in rows
+        ]
+        below = [split_in_name(path.stem) or request.split, path.stem]
+        found = named_inputs(request, path, [each for each in mentions if each.name], below)
+        found += _nameless([each for each in mentions if not each.name])
+        prefix = "".join(f"{portable(x)}/" for x in path.parent.relative_to(request.root).parts)
+        inputs += [
+            each._replace(key=safe_key(prefix[:-1]) + "/" + each.key, source=prefix + each.source)
+            if prefix
+            else each
+            for each in found
+        ]
+    return Listing(inputs, facts=facts)
+
+
+def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:
+    """Each row's name, fields, place and problem. A file without splits has the one split ''."""
+    options = request.options
+    is_metadata = path.stem.lower() == "metadata"
+    groups: dict[str, list[Any]] = request.parsed(
+        path,
+        lambda: _parse(path, options, is_metadata),
+        "listing",
+        3,
+        options.for_columns(),
+        is_metadata,
+    )
+    return groups
+
+
+def is_listing(path: Path, request: SourceRequest) -> bool:
+    """Whether a table that lies in a folder is about its images."""
+    options = request.options
+
+    def names_images() -> bool:
+        try:
+            _, rows = _read(path, options)
+        except NoListing:
+            return False
+        return bool(options.image_column or _with_images(rows))
+
+    return bool(request.parsed(path, names_images, "is listing", 1, options.image_column))
+
+
+def _read(path: Path, options: SourceOptions) -> tuple[list[str], Rows]:
+    if path.suffix.lower() == ".parquet":
+        table = read_parquet(path)
+        return table.column_names, [(f"row {n}", row) for n, row in enumerate(table.to_pylist())]
+    text = read_text(path)
+    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
+        return read_delimited(text, path, options.image_column)
+    values = [(f"line {line}", value) for line, value in read_values(text, path)]
+    if len(values) == 1 and isinstance(values[0][1], list):
+        values = [(f"entry {number}", value) for number, value in enumerate(values[0][1], 1)]
+    spellings: dict[str, str] = {}
+    rows = []
+    for place, value in values:
+        if not isinstance(value, dict):
+            raise NoListing(f"{path}, {place} should be an object, with the image's file name.")
+        rows.append((place, {spellings.setdefault(simplified(k), k): v for k, v in value.items()}))
+    return list(spellings.values()), rows
+
+
+def _with_images(rows: Rows) -> list[str]:
+    """The columns in which most cells are the names of images."""
+    some = [row for _, row in rows[:100]]
+    counts = Counter(
+        name
+        for row in some
+        for name, cell in row.items()
+        if isinstance(cell, str) and is_image(cell.strip()) and "://" not in cell
+    )
+    return [name for name, count in counts.items() if 2 * count >= len(some)]
+
+
+def _parse(path: Path, options: SourceOptions, is_metadata: bool) -> dict[str, list[Any]]:
+    names, rows = _read(path, options)
+    if not rows:
+        return {}
+    if twice := [name for name, count in Counter(names).items() if count > 1 and role_of(name)]:
+        raise SourceError(f"{path} has two columns named '{twice[0]}'. Rename or remove one.")
+    columns = Columns.among(names, _with_images(rows), options, str(path))
+    if columns.label:
+        _restore_whole_numbers(rows, columns.label)
+    groups: dict[str, list[Any]] = {}
+    for place, row in rows:
+        name = "" if row.get(columns.image) is None else str(row[columns.image]).strip()
+        try:
+            fields, problem = columns.fields(row), ""
+        except SampleError as error:
+            fields, problem = {}, str(error)
+        split = ""
+        if columns.split and not (split := split_in_cell(row.get(columns.split))):
+            raise SourceError(f"{path}, {place} has no '{columns.split}'. Fill it in.")
+        groups.setdefault(split, []).append((name, fields, place, problem))
+    return _by_top_folder(groups[""]) if is_metadata and "" in groups else groups
+
+
+def _restore_whole_numbers(rows: Rows, column: str) -> None:
+    """pandas writes whole numbers as 1.0 once a cell is blank, and NumPy as 1.0e+00."""
+    filled = [row for _, row in rows if row.get(column) and not GAP.fullmatch(str(row[column]))]
+    cells = [row[column] for row in filled]
+    if all(isinstance(x, str) and _FLOAT.fullmatch(x) and float(x).is_integer() for x in cells):
+        for row in filled:
+            row[column] = int(float(row[column]))
+
+
+def _by_top_folder(rows: list[Any]) -> dict[str, list[Any]]:
+    """Hugging Face lets one `metadata` file describe the folders of all splits."""
+    groups: dict[str, list[Any]] = {}
+    for row in rows:
+        groups.setdefault(re.split(r"[\\/]", row[0].removeprefix("./"))[0], []).append(row)
+    return groups if len(groups) > 1 and all(map(usual_split, groups)) else {"": rows}
+
+
+def _nameless(mentions: list[Mention]) -> list[Input]:
+    """Rejects for rows that name no file, with keys that stay the same when rows move."""
+    seen: Counter[str] = Counter()
+    inputs = []
+    for each in mentions:
+        seen[digest := hash_json(each.fields)[:12]] += 1
+        key = f"no-file-{digest}-{seen[digest]}"
+        inputs.append(Input(key, key, problem="the row names no image file", origin=each.origin))
+    return inputs

@@ -1,0 +1,1 @@
+"""Windows of time from a grid."""

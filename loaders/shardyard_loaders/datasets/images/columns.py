@@ -1,0 +1,105 @@
+"""What `Images` reads beside the image: labels, captions, and anything that is asked for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shardyard_loaders.storage.base import Sample, Storage
+from shardyard_store.errors import SampleError, UsageError, nearest_hint
+from shardyard_store.formats.npy import decode_npy
+from shardyard_store.formats.tar.captions import decode_captions
+
+Columns = Sequence[str] | Mapping[str, str] | None
+
+
+@dataclass(frozen=True)
+class Column:
+    names: tuple[str, ...]
+    """Its entries in the batch."""
+    stored: str
+    """Its member's suffix, or its column's name."""
+    parse: Callable[[Any], tuple[Any, ...]]
+    default: Any = None
+    """What stands for a missing value. With None, that is an error."""
+
+    def read(self, sample: Sample) -> tuple[Any, ...]:
+        if (value := sample.get(self.stored)) is None and (value := self.default) is None:
+            raise SampleError(
+                f"its '{self.stored}' is missing (`columns` can leave '{self.names[0]}' out)"
+            )
+        try:
+            return self.parse(value)
+        except (ValueError, TypeError) as error:
+            raise SampleError(f"its '{self.stored}' is no {self.names[0]}: {error}") from error
+
+
+def choose_columns(storage: Storage[Any], columns: Columns) -> tuple[str | None, list[Column]]:
+    """The image's member or column, and the others. A list selects; a mapping also renames."""
+    description = storage.description
+    if isinstance(columns, str):
+        columns = [columns]
+    if columns is None:
+        wanted = dict(description.roles)
+    elif isinstance(columns, Mapping):
+        wanted = dict(columns)
+        if set(wanted) == {"image"}:
+            wanted |= description.roles
+    else:
+        names = ("text" if name == "texts" else name for name in columns)
+        wanted = {n: description.roles.get(n, n) for n in names if n not in ("image", "key")}
+    if "key" in wanted:
+        raise UsageError("'key' is the sample's key. Give that column another name in `columns`.")
+    for stored in wanted.values():
+        if stored in description.roles.values() or stored in storage.names:
+            continue
+        if storage.lists_all_names:
+            hint = nearest_hint(stored, [*description.roles, *storage.names])
+            raise UsageError(f"{description.title} has no member or column '{stored}'. {hint}")
+    image = wanted.pop("image") if "image" in wanted else storage.image_name()
+    chosen = []
+    for name, stored in wanted.items():
+        if name == "label":
+            classes = len(description.classes.get(stored, ()))
+            chosen.append(Column((name,), stored, partial(_label, classes)))
+        elif name == "text":
+            parse = partial(_captions, description.captions_by_line)
+            chosen.append(Column(("text", "texts"), stored, parse))
+        else:
+            chosen.append(Column((name,), stored, _as_it_is))
+    return image, chosen
+
+
+def _label(classes: int, value: Any) -> tuple[Any]:
+    if isinstance(value, bytes):
+        if value.startswith(b"\x93NUMPY"):
+            return (decode_npy(value).astype(np.float32),)
+        if not -(1 << 63) <= (number := int(value)) < 1 << 63:
+            raise ValueError("it does not fit 64 bits")
+        return (number,)
+    if isinstance(value, list) and classes:  # class numbers, where tars hold a 0/1 vector
+        if not all(0 <= each < classes for each in value):
+            raise ValueError(f"{value} is not within the {classes} classes")
+        vector = np.zeros(classes, np.float32)
+        vector[value] = 1
+        return (vector,)
+    return (value,)
+
+
+def _captions(by_line: bool, value: Any) -> tuple[str, list[str]]:
+    """One text, and all captions."""
+    if isinstance(value, bytes):
+        captions = decode_captions(value.removeprefix(b"\xef\xbb\xbf"))
+        if not by_line:  # its lines may be paragraphs of one caption, of which none must be lost
+            return value.decode("utf-8-sig").rstrip("\r\n"), captions
+    else:
+        captions = value if isinstance(value, list) else [value]
+        if not all(isinstance(caption, str) for caption in captions):
+            raise TypeError(f"it holds {value!r:.60}")
+    return (captions[0] if captions else ""), captions
+
+
+def _as_it_is(value: Any) -> tuple[Any]:
+    return (value,)

@@ -1,0 +1,184 @@
+"""Resizing, cropping and flipping one image, and the tensor that a batch of them fills."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn.functional import interpolate
+
+from shardyard_loaders.arguments import check_choice, whole_number
+from shardyard_loaders.datasets.collate import as_tensor, describe
+from shardyard_loaders.datasets.transforms import call_seeded
+from shardyard_loaders.sampling.order import draw
+from shardyard_loaders.storage.base import Picture, Sample
+from shardyard_loaders.workers.buffers import Buffers
+from shardyard_store.errors import UsageError
+from shardyard_store.formats.images.decoding import Pixels, covering_size
+
+Size = int | Sequence[int] | None
+Crop = Literal["center", "random"]
+
+_TOP, _LEFT, _FLIP = range(3)
+_DTYPES = {
+    name: getattr(torch, name) for name in ("uint8", "float16", "bfloat16", "float32", "float64")
+}
+
+
+@dataclass(frozen=True)
+class Framing:
+    """All that is done to an image on its way from storage to a batch."""
+
+    size: tuple[int, int] | None
+    crop: Crop
+    flip: bool
+    dtype: torch.dtype
+    transform: Callable[[Any], Any] | None
+    exif: bool
+    draft: bool
+
+    @classmethod
+    def of(
+        cls,
+        size: Size,
+        dtype: object,
+        transform: Callable[[Any], Any] | None,
+        *,
+        crop: Crop = "center",
+        flip: bool = False,
+        exif: bool = True,
+        draft: bool = False,
+    ) -> Self:
+        """Check the arguments as a user gave them."""
+        check_choice("crop", crop, "center", "random")
+        for name, value in (("flip", flip), ("exif", exif), ("draft", draft)):
+            check_choice(name, value, True, False)
+        if size is None and (crop == "random" or draft):
+            raise UsageError(f"{'draft=True' if draft else f'crop={crop!r}'} needs a size.")
+        frame = None
+        if size is not None:
+            is_pair = isinstance(size, Sequence) and not isinstance(size, str) and len(size) == 2
+            sides: Any = size if is_pair else (size, size)
+            height, width = (whole_number("size", side, least=1) for side in sides)
+            frame = (height, width)
+        name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+        name = "float32" if name == "float" else name
+        check_choice("dtype", name, *_DTYPES)
+        return cls(frame, crop, flip, _DTYPES[name], transform, exif, draft)
+
+    def pixels(self, picture: Picture, seed: int, into: Pixels | None) -> Pixels:
+        """The framed image. It is `into` itself wherever that saves a copy."""
+        pixels = picture.decode(into, self.size if self.draft else None)
+        if pixels is not into and self.size and pixels.shape[:2] != self.size:
+            pixels = cover(pixels, *self.size, seed if self.crop == "random" else None)
+        if self.flip and draw(seed, _FLIP) & 1:
+            # Ten times as fast as copying NumPy's reversed view.
+            pixels = torch.from_numpy(pixels).flip(1).numpy()
+        return pixels
+
+
+def cover(pixels: Pixels, height: int, width: int, seed: int | None = None) -> Pixels:
+    """Resize until the frame is just covered, with torchvision's rounding, then crop it.
+
+    The crop is drawn from `seed`. Without one it is central.
+    """
+    rows, columns = covering_size(pixels, height, width)
+    if seed is None:
+        top, left = round((rows - height) / 2), round((columns - width) / 2)
+    else:
+        top = draw(seed, _TOP) % (rows - height + 1)
+        left = draw(seed, _LEFT) % (columns - width + 1)
+    if pixels.shape[:2] != (rows, columns):
+        # Only with just these strides does torch stay channels-last, which is much the fastest.
+        image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+        image = interpolate(image, (rows, columns), mode="bicubic", antialias=True)
+        pixels = image.numpy()[0].transpose(1, 2, 0)
+    return pixels[top : top + height, left : left + width]
+
+
+class ImageBatch:
+    """A batch of images that is filled row by row. The first one decides its shape."""
+
+    def __init__(self, framing: Framing, count: int, buffers: Buffers) -> None:
+        self._framing = framing
+        self._count = count
+        self._buffers = buffers
+        self._first_key = ""
+        self._batch: torch.Tensor | None = None
+        self._rows: Pixels | None = None
+        """The batch as NumPy sees it, where images can be decoded straight into it."""
+        self._scratch: Pixels | None = None
+        if framing.size and not framing.transform:
+            self._allocate_pixels((*framing.size, 3))
+
+    @property
+    def images(self) -> torch.Tensor:
+        assert self._batch is not None
+        return self._batch if self._framing.transform else self._batch.permute(0, 3, 1, 2)
+
+    def paint(self, row: int, sample: Sample, picture: Picture, seed: int) -> None:
+        into = self._scratch if self._rows is None else self._rows[row]
+        pixels = self._framing.pixels(picture, seed, into)
+        if pixels is into and self._rows is not None:
+            return
+        if self._framing.transform:
+            image = call_seeded(self._framing.transform, Image.fromarray(pixels), seed, sample)
+            self._put_transformed(row, image, sample)
+            return
+        if row == 0 and not self._framing.size:
+            self._first_key = sample.key
+            self._allocate_pixels(pixels.shape)
+        assert self._batch is not None
+        if pixels.shape != self._batch.shape[1:]:
+            height, width = self._batch.shape[1:3]
+            raise UsageError(
+                f"{sample.shard}: the image of '{sample.key}' is {pixels.shape[1]}x{len(pixels)}, "
+                f"but that of '{self._first_key}' in the same batch is {width}x{height}. "
+                "Pass size= to the dataset, to bring all images to one size."
+            )
+        if self._rows is not None:
+            self._rows[row] = pixels
+        else:
+            _to_unit_range(torch.from_numpy(pixels), self._batch[row])
+
+    def _allocate_pixels(self, shape: Sequence[int]) -> None:
+        self._batch = self._buffers.empty((self._count, *shape), self._framing.dtype)
+        if self._framing.dtype == torch.uint8:
+            self._rows = self._batch.numpy()
+        else:
+            self._scratch = np.empty(shape, np.uint8)
+
+    def _put_transformed(self, row: int, result: object, sample: Sample) -> None:
+        if isinstance(result, Image.Image):
+            result = np.atleast_3d(np.array(result))
+        if not isinstance(result, torch.Tensor | np.ndarray):
+            raise UsageError(
+                f"The transform gave a {type(result).__name__} for '{sample.key}'. "
+                "It must give a tensor, a NumPy array or a PIL image."
+            )
+        image = as_tensor(result)
+        if isinstance(result, np.ndarray) and image.ndim == 3 and image.shape[2] <= 4:
+            image = image.permute(2, 0, 1)  # NumPy's images have their channels last
+        dtype = image.dtype
+        if dtype == torch.uint8 or (dtype.is_floating_point and self._framing.dtype != torch.uint8):
+            dtype = self._framing.dtype
+        if row == 0 or self._batch is None:
+            self._first_key = sample.key
+            self._batch = self._buffers.empty((self._count, *image.shape), dtype)
+        if (image.shape, dtype) != (self._batch.shape[1:], self._batch.dtype):
+            raise UsageError(
+                f"{sample.shard}: the transform gave {describe(image)} for '{sample.key}', but "
+                f"{describe(self._batch[0])} for '{self._first_key}' in the same batch. "
+                "Have it bring all images to one size, or pass size= to the dataset."
+            )
+        if image.dtype == torch.uint8 != dtype:
+            _to_unit_range(image, self._batch[row])
+        else:
+            self._batch[row] = image
+
+
+def _to_unit_range(pixels: torch.Tensor, out: torch.Tensor) -> None:
+    """An image at a time, while it is in the CPU's cache. Dividing gives `ToTensor`'s values."""
+    out.copy_(pixels).div_(255)

@@ -1,0 +1,1 @@
+"""The dataset of latents, and its resampling."""

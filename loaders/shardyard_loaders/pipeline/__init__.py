@@ -1,0 +1,1 @@
+"""From sample indices to batches on a device, with prefetching."""

@@ -1,0 +1,1 @@
+"""The states of a grid: released, in place, or behind a URL."""

@@ -1,0 +1,1 @@
+"""Records in Arrow files: released, in place, or packed from legacy files."""

@@ -1,0 +1,1 @@
+"""Samples in WebDataset tars: released, in place, or behind a URL."""

@@ -1,0 +1,138 @@
+"""Existing tars behind a URL. A reply counts only with the ETag that its tar was indexed by."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from shardyard_loaders.cache import CachedFile, CachedFiles, in_parallel
+from shardyard_loaders.storage.index_cache import Stamp
+from shardyard_loaders.storage.locations import is_web
+from shardyard_store.errors import SourceError, StoreError
+from shardyard_store.formats.tar.index import TarIndex
+from shardyard_store.formats.tar.remote_scan import scan_by_ranges
+from shardyard_store.formats.tar.scan import ScannedTar
+from shardyard_store.hashing import hash_json
+from shardyard_store.io.http import Refused
+from shardyard_store.io.opening import open_folder
+from shardyard_store.io.remote import RemoteFolder, ReplacedError
+
+_REQUESTS_AT_ONCE = 64
+_SCANS = 3
+_SIGNED = re.compile(r"(?:^|&)[^=&]*(?:sig|signature|token)=", re.IGNORECASE)
+
+
+class _Pinned(NamedTuple):
+    """One state of one file."""
+
+    folder: RemoteFolder
+    name: str
+    size: int
+    mark: str
+
+    def where(self, name: str) -> str:
+        return self.folder.where(name)
+
+    def read_range(self, name: str, offset: int, size: int) -> bytes:
+        try:
+            return self.folder.read_range(name, offset, size, self.mark)
+        except ReplacedError:
+            raise self._changed() from None
+
+    def read(self, offset: int, size: int) -> bytes:
+        size = max(0, min(size, self.size - offset))
+        if len(data := self.read_range(self.name, offset, size)) < size:
+            raise self._changed()
+        return data
+
+    def _changed(self) -> StoreError:
+        return StoreError(
+            f"{self.where(self.name)} has changed since the dataset was opened. "
+            "Open the dataset again, which indexes it anew."
+        )
+
+
+class RemoteTars:
+    folder = None
+    remote = True
+
+    def __init__(self, urls: Sequence[str]) -> None:
+        shared = cache(_folder_at)
+        places = [(shared(folder), name) for folder, name in map(_split, urls)]
+        pinned = in_parallel(lambda place: _pin(*place), places)
+        self.stamps = list(map(_stamp, urls, pinned))
+        self._tars = dict(zip(self.stamps, pinned, strict=True))
+        self._files = CachedFiles(map(hash_json, self.stamps), None)
+        folders = [each.folder.location.split("/") for each in pinned]
+        depth = len(posixpath.commonprefix(folders))
+        self.names = [
+            "/".join([*map(unquote, folder[depth:]), each.name])
+            for folder, each in zip(folders, pinned, strict=True)
+        ]
+        # A signed URL is good for its own file alone. The first three parts are scheme and host.
+        first = urls[0].split("/")
+        depths = [] if "?" in urls[0] else [each for each in (depth, depth - 1) if each >= 3]
+        self._layout_folders = ["/".join(first[:each]) for each in depths]
+
+    def scan(self, stamp: Stamp) -> ScannedTar:
+        """A damaged reply looks like a damaged tar, but does not look the same twice."""
+        tar, faults = self._tars[stamp], []
+        scouts = max(2, _REQUESTS_AT_ONCE // len(self.stamps))
+        while True:
+            try:
+                return scan_by_ranges(tar.read, tar.size, stamp.path, scouts, in_parallel)
+            except SourceError as error:
+                faults.append(str(error))
+                if len(faults) == _SCANS or faults.count(str(error)) > 1:
+                    raise
+
+    def file(self, stamp: Stamp, index: TarIndex) -> CachedFile:
+        tar = self._tars[stamp]
+        return self._files.open(tar, tar.name, hash_json(stamp), index.member_count)
+
+    def beside(self, name: str) -> tuple[str, bytes] | None:
+        for folder in map(_folder_at, self._layout_folders):
+            try:
+                if (data := folder.read(name)) is not None:
+                    return folder.where(name), data
+            except StoreError as error:
+                # A bucket that may not be listed refuses a request for what it does not have.
+                if not isinstance(error.__context__, Refused):
+                    raise
+        return None
+
+
+def _folder_at(url: str) -> RemoteFolder:
+    folder = open_folder(url)
+    assert isinstance(folder, RemoteFolder)
+    return folder
+
+
+def _split(url: str) -> tuple[str, str]:
+    """The URL of a file's folder, with the query, and the file's name."""
+    if not is_web(url):
+        folder, _, name = url.rpartition("/")
+        return folder, name
+    path, mark, query = url.partition("?")
+    folder, _, name = path.rpartition("/")
+    return folder + mark + query, unquote(name)
+
+
+def _pin(folder: RemoteFolder, name: str) -> _Pinned:
+    if (found := folder.stat(name)) is None:
+        raise SourceError(f"{folder.where(name)} does not exist. Check the URL.")
+    if found.size and not found.stamp:
+        raise SourceError(
+            f"{folder.where(name)} comes with neither an ETag nor a date, so a change to it would "
+            "go unnoticed. Download it, or build it with the `tars` recipe."
+        )
+    return _Pinned(folder, name, *found)
+
+
+def _stamp(url: str, tar: _Pinned) -> Stamp:
+    """A query may choose the file, but one that signs the URL is new for each job."""
+    query = url.partition("?")[2]
+    state = hash_json([tar.mark, "" if _SIGNED.search(query) else query])
+    return Stamp(tar.where(tar.name), tar.size, 0, 0, int(state[:32], 16))

@@ -1,0 +1,1 @@
+"""Posteriors as records, and as legacy dumps."""

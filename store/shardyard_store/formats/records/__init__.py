@@ -1,0 +1,1 @@
+"""Records in Arrow files, and their indexes."""

@@ -1,0 +1,126 @@
+"""The index of one WebDataset tar: where each sample's members lie.
+
+It is an Arrow table with a row for each sample: `key`, and `members`, a list of `suffix`,
+`offset` and `size`. The offset is that of the member's content, past its header.
+
+The index in a release also has `crc32`, a list with one checksum for each member. By it a reader
+notices that a reply was damaged, or that a tar which the store does not own has changed.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from shardyard_store.io.arrow import integers
+
+TAR_FILE = "data.tar"
+INDEX_FILE = "index.arrow"
+
+IMAGE_SUFFIXES = ("jpg", "png", "jpeg", "webp", "image.npy", "gif", "tif", "tiff", "bmp", "ppm")
+"""A sample's image is the first of these members that it has."""
+
+MOST_SUFFIXES = 256
+"""Summaries list no more. Some tars have suffixes that no two samples share."""
+
+
+class IndexBuilder:
+    """Collects an index, one whole sample at a time."""
+
+    def __init__(self) -> None:
+        self._keys: list[str] = []
+        self._bounds = [0]
+        self._suffixes: list[str] = []
+        self._offsets: list[int] = []
+        self._sizes: list[int] = []
+
+    def add(self, key: str, members: Iterable[tuple[str, int, int]]) -> None:
+        for suffix, offset, size in members:
+            self._suffixes.append(suffix)
+            self._offsets.append(offset)
+            self._sizes.append(size)
+        self._keys.append(key)
+        self._bounds.append(len(self._offsets))
+
+    def table(self) -> pa.Table:
+        members = pa.StructArray.from_arrays(
+            [
+                pa.array(self._suffixes, pa.string()).dictionary_encode(),
+                pa.array(self._offsets, pa.int64()),
+                pa.array(self._sizes, pa.int64()),
+            ],
+            names=["suffix", "offset", "size"],
+        )
+        return pa.table(
+            {
+                "key": pa.array(self._keys, pa.string()),
+                "members": pa.ListArray.from_arrays(pa.array(self._bounds, pa.int32()), members),
+            }
+        )
+
+
+class TarIndex:
+    """Looks samples up in an index without copying it, in about a microsecond a member."""
+
+    def __init__(self, table: pa.Table) -> None:
+        keys, members = _whole(table["key"]), _whole(table["members"])
+        suffixes, offsets, sizes = members.values.flatten()
+        self.suffixes: list[str] = suffixes.dictionary.to_pylist()
+        self._length = len(keys)
+        self._key_bounds = integers(keys, "i")
+        self._key_bytes = memoryview(keys.buffers()[2] or b"")
+        self._bounds = integers(members, "i")
+        self._codes = integers(suffixes.indices, "i")
+        self._offsets = integers(offsets, "q")
+        self._sizes = integers(sizes, "q")
+        self.member_count = len(offsets)
+        self._checksums = None
+        if "crc32" in table.schema.names:
+            self._checksums = integers(_whole(table["crc32"]).values, "I")
+
+    def __len__(self) -> int:
+        return self._length
+
+    def key(self, row: int) -> str:
+        return str(self._key_bytes[self._key_bounds[row] : self._key_bounds[row + 1]], "utf-8")
+
+    def members(self, row: int) -> dict[str, int]:
+        """The number of each of the sample's members, by suffix."""
+        members = {}
+        for number in range(self._bounds[row], self._bounds[row + 1]):
+            members[self.suffixes[self._codes[number]]] = number
+        return members
+
+    def span(self, member: int) -> tuple[int, int]:
+        """The offset and size of a member's content."""
+        return self._offsets[member], self._sizes[member]
+
+    def checksum(self, member: int) -> int | None:
+        return None if self._checksums is None else self._checksums[member]
+
+
+def with_checksums(index: pa.Table, checksums: Iterable[Iterable[int]]) -> pa.Table:
+    """Add each sample's list of CRC-32 values, in the order of its members."""
+    return index.append_column("crc32", pa.array(checksums, pa.list_(pa.uint32())))
+
+
+def common_suffixes(index: pa.Table) -> list[str]:
+    """The suffixes in an index, the most frequent first, and at most `MOST_SUFFIXES`."""
+    suffixes = _whole(index["members"]).values.field("suffix")
+    counts = np.bincount(suffixes.indices.to_numpy())
+    first = np.argsort(-counts, kind="stable")[:MOST_SUFFIXES]
+    return [suffixes.dictionary[code].as_py() for code in first.tolist()]
+
+
+def explain_no_image(suffixes: Iterable[str]) -> str:
+    """Words to follow "has", for members among which there is no image."""
+    found = list(suffixes)
+    text = f"no image member (jpg, png, jpeg, webp), only {', '.join(map(repr, found[:8]))}"
+    if any(suffix.rpartition(".")[2] in IMAGE_SUFFIXES for suffix in found):
+        text += "; a key ends at a name's first dot, so a dot inside it goes into the suffix"
+    return text
+
+
+def _whole(column: pa.ChunkedArray) -> pa.Array:
+    # combine_chunks copies even a single chunk.
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -1,0 +1,99 @@
+"""Reading every sample of a WebDataset tar in turn. The tar may be compressed."""
+
+import bz2
+import gzip
+import lzma
+import os
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from shardyard_store.errors import SourceError
+from shardyard_store.formats.tar.index import TarIndex
+from shardyard_store.formats.tar.scan import compression, scan_tar
+from shardyard_store.io.source_files import unreadable_error
+
+TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
+
+_OPENERS: dict[str, Callable[[str], Any]] = {
+    "gzip": gzip.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+    "zstd": lambda path: pa.input_stream(path, compression="zstd"),
+}
+
+
+class TarSamples:
+    """The samples of an open tar, in the order in which their keys first appear."""
+
+    def __init__(self, file: BinaryIO, shown_as: str) -> None:
+        scanned = scan_tar(file.name, shown_as=shown_as)
+        if scanned.passed_over and not len(scanned.index):
+            raise SourceError(f"{shown_as} holds no samples. Its members must be named KEY.SUFFIX.")
+        self.passed_over = scanned.passed_over
+        self.index = TarIndex(scanned.index)
+        self._file = file
+        self._shown_as = shown_as
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __iter__(self) -> Iterator[tuple[str, dict[str, bytes]]]:
+        return map(self.read, range(len(self)))
+
+    def read(self, row: int) -> tuple[str, dict[str, bytes]]:
+        """A sample's key, and its members by lower-case suffix."""
+        members = {}
+        for suffix, member in self.index.members(row).items():
+            offset, size = self.index.span(member)
+            with _reading(self._shown_as):
+                self._file.seek(offset)
+                members[suffix] = self._file.read(size)
+            if len(members[suffix]) != size:
+                raise SourceError(f"{self._shown_as} changed while it was being read. Try again.")
+        return self.index.key(row), members
+
+
+@contextmanager
+def open_tar(
+    path: str | os.PathLike[str], *, shown_as: str | None = None, scratch: Path | None = None
+) -> Iterator[TarSamples]:
+    """A compressed tar is unpacked first, into `scratch` or else the temporary folder.
+
+    A sample's members need not be neighbours, so a single pass would not do.
+    """
+    path, shown_as = os.fspath(path), shown_as or os.fspath(path)
+    with ExitStack() as stack:
+        with _reading(shown_as):
+            kind = compression(path)
+        if kind:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
+            packed, path = path, os.path.join(folder, "unpacked.tar")
+            with open(path, "wb") as plain:
+                plain.writelines(unpacked(packed, kind, shown_as))
+        with _reading(shown_as):
+            file = stack.enter_context(open(path, "rb"))
+        yield TarSamples(file, shown_as)
+
+
+def unpacked(path: str, kind: str, shown_as: str) -> Iterator[bytes]:
+    with _reading(shown_as), _OPENERS[kind](path) as stream:
+        while chunk := stream.read(1 << 20):
+            yield chunk
+
+
+@contextmanager
+def _reading(shown_as: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise unreadable_error(shown_as, error) from error
+        raise SourceError(
+            f"{shown_as} is truncated or damaged ({error}). Copy or download it again."
+        ) from error

@@ -1,0 +1,1 @@
+"""Reaching files: folders on a disk or behind a URL, HTTP, retries and text."""

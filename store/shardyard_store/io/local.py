@@ -1,0 +1,207 @@
+"""A folder in which a file appears whole or not at all, whenever its writer is killed.
+
+Only a rename or a hard link of one file is relied on. Both are atomic on NFS and Lustre, which
+locks and renames of folders are not.
+"""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import pyarrow as pa
+
+from shardyard_store.errors import MissingError, StoreError
+from shardyard_store.hashing import hash_json
+from shardyard_store.io.arrow import map_table
+from shardyard_store.io.folder import CHUNK, Entry, Folder
+from shardyard_store.io.locate import cache_folder
+from shardyard_store.io.processes import has_ended, this_process
+
+_SCRATCH = "scratch"
+_NO_ROOM = "Free some space, then run the same command again."
+_NO_ACCESS = "Get access to it, or name another store."
+_CURES = {
+    errno.ENOSPC: _NO_ROOM,
+    errno.EDQUOT: _NO_ROOM,
+    errno.EFBIG: "Raise the limit on file size, or lower the size of a shard.",
+    errno.EROFS: _NO_ACCESS,
+    errno.EACCES: _NO_ACCESS,
+    errno.EPERM: _NO_ACCESS,
+}
+
+
+class LocalFolder(Folder):
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.location = str(root)
+
+    def path(self, name: str) -> Path:
+        return self.root / name
+
+    def local(self, name: str) -> Path:
+        return self.root / name
+
+    def read(self, name: str) -> bytes | None:
+        with self.explained("read"), suppress(FileNotFoundError):
+            return self.path(name).read_bytes()
+        return None
+
+    def read_range(self, name: str, offset: int, size: int) -> bytes:
+        with self._opened(name) as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        with self._opened(name) as file:
+            while chunk := file.read(CHUNK):
+                yield chunk
+
+    def table(self, name: str, sha256: str = "") -> pa.Table:
+        if self.size(name) is None:
+            raise MissingError(self.where(name))
+        return map_table(self.path(name))
+
+    def size(self, name: str) -> int | None:
+        with self.explained("read"), suppress(FileNotFoundError):
+            return os.stat(f"{self.root}/{name}").st_size
+        return None
+
+    def names(self, folder: str) -> list[str]:
+        with self.explained("read"), suppress(FileNotFoundError):
+            return sorted(os.listdir(self.path(folder)))
+        return []
+
+    def walk(self, folder: str) -> Iterator[Entry]:
+        found: list[os.DirEntry[str]] = []
+        with self.explained("read"), suppress(FileNotFoundError):
+            found = list(os.scandir(self.path(folder)))
+        for each in found:
+            name = f"{folder}/{each.name}".lstrip("/")
+            if each.is_dir(follow_symlinks=False):
+                yield from self.walk(name)
+                continue
+            try:
+                status = each.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            yield Entry(name, status.st_size, status.st_mtime)
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.scratch() as scratch:
+            (scratch / "file").write_bytes(data)
+            self.adopt(scratch / "file", name)
+
+    def create(self, name: str, data: bytes) -> bool:
+        target = self.path(name)
+        with self.scratch() as scratch:
+            draft = scratch / "file"
+            draft.write_bytes(data)
+            _sync(draft)
+            try:
+                _place(os.link, draft, target)
+            except FileExistsError:
+                # NFS may repeat a request whose reply was lost, and so report our own link.
+                return draft.stat().st_nlink == 2
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                    raise
+                # Without hard links the file still appears whole, but a race can have two winners.
+                if target.exists():
+                    return False
+                _place(os.replace, draft, target)
+            _sync(target.parent)
+        return True
+
+    def adopt(self, draft: Path, name: str) -> None:
+        target = self.path(name)
+        with self.explained("write to"):
+            _sync(draft)
+            _place(os.replace, draft, target)
+            _sync(target.parent)
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with self.explained("write to"):
+                self.path(name).unlink(missing_ok=True)
+            with suppress(OSError):  # the first folder that still holds something ends it
+                for parent in Path(name).parents[:-2]:
+                    self.path(str(parent)).rmdir()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        path = self.path(f"{_SCRATCH}/{this_process()}.{uuid.uuid4().hex[:12]}")
+        with self.explained("write to"):
+            # Not tempfile, whose folders and files ignore the umask.
+            path.mkdir(parents=True)
+            try:
+                yield path
+            finally:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def sweep_scratch(self) -> None:
+        for name in self.names(_SCRATCH):
+            if has_ended(name.rpartition(".")[0]):
+                shutil.rmtree(self.path(f"{_SCRATCH}/{name}"), ignore_errors=True)
+
+    @contextmanager
+    def explained(self, action: str) -> Iterator[None]:
+        """Turn a failure of this folder's file system into a message with its cure."""
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error.filename, str) and not self._holds(error.filename):
+                raise  # it comes from the caller's own work, inside `scratch`
+            cure = _CURES.get(error.errno or 0, "")
+            cause = os.strerror(error.errno) if error.errno else str(error)
+            raise StoreError(f"Cannot {action} {self.root}: {cause}. {cure}".strip()) from error
+
+    @contextmanager
+    def _opened(self, name: str) -> Iterator[BinaryIO]:
+        with self.explained("read"):
+            try:
+                with open(self.path(name), "rb") as file:
+                    yield file
+            except FileNotFoundError:
+                raise MissingError(self.where(name)) from None
+
+    def _holds(self, name: str) -> bool:
+        return Path(name).is_relative_to(self.root) or self.root.is_relative_to(name)
+
+
+def work_folder(store: Folder) -> LocalFolder:
+    """Where a build keeps downloads, unpacked sources and hashes: in the store, if it is local."""
+    if isinstance(store, LocalFolder):
+        return store
+    return LocalFolder(cache_folder() / "builds" / hash_json(store.location)[:16])
+
+
+def _place(move: Callable[[Path, Path], None], draft: Path, target: Path) -> None:
+    """`remove` may take an empty folder away between its making and its use."""
+    for tries_left in range(4, -1, -1):
+        try:
+            with suppress(FileExistsError):
+                target.parent.mkdir(parents=True, exist_ok=True)
+            return move(draft, target)
+        except FileNotFoundError:
+            if not tries_left:
+                raise
+    return None
+
+
+def _sync(path: Path) -> None:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return  # a folder that was removed meanwhile, or a draft whose move will tell
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems sync no folders
+            raise
+    finally:
+        os.close(descriptor)

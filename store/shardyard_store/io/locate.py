@@ -1,0 +1,101 @@
+"""Finding the catalog, the store and the node's cache."""
+
+import io
+import os
+import re
+from pathlib import Path
+
+import platformdirs
+import yaml
+
+from shardyard_store.errors import UsageError
+from shardyard_store.io.text import decode_text
+
+CATALOG_NAME = "shardyard.yaml"
+DEFAULT_STORE = "store"
+
+
+def catalog_path(given: str | os.PathLike[str] | None = None) -> Path:
+    """`given`, else `SHARDYARD_CATALOG`, else the working folder's. It need not exist."""
+    path = Path(given or os.environ.get("SHARDYARD_CATALOG") or CATALOG_NAME).expanduser()
+    return Path(os.path.abspath(path / CATALOG_NAME if path.is_dir() else path))
+
+
+def read_catalog_tree(path: Path) -> yaml.Node | None:
+    """The catalog's YAML, with line numbers, and with each value still as it was typed."""
+    try:
+        # From a stream, YAML's errors quote no line, which might hold a secret.
+        text = io.StringIO(decode_text(path.read_bytes()))
+        node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+    except FileNotFoundError:
+        raise UsageError(
+            f"There is no catalog at {path}. Write one with `shardyard init SOURCE`, "
+            "or name one with --catalog or SHARDYARD_CATALOG."
+        ) from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        raise UsageError(_explain_syntax(path, error)) from error
+    except (ValueError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot read {path}: {error}.") from error
+    return node
+
+
+def expand_variables(text: str, where: str) -> str:
+    """Replace each `${VAR}`. An unset one is an error, lest a path point somewhere else."""
+
+    def value(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise UsageError(f"{where}: the environment variable {match[1]} is not set.")
+        return os.environ[match[1]]
+
+    return re.sub(r"\$\{(\w+)\}", value, text)
+
+
+def resolve_location(location: str, base: Path) -> str:
+    """A URL as it is; a path made absolute from `base`."""
+    if "://" in location:
+        return location
+    return os.path.abspath(base / os.path.expanduser(location))
+
+
+def find_store(given: str | os.PathLike[str] | None = None) -> str:
+    """For readers: `given`, else `SHARDYARD_STORE`, else the store that the catalog names."""
+    if location := given or os.environ.get("SHARDYARD_STORE"):
+        return os.fspath(location)
+    path = catalog_path()
+    if not path.exists():
+        raise UsageError(
+            f"No store is named, and there is no catalog at {path}. "
+            "Set SHARDYARD_STORE or SHARDYARD_CATALOG, or in Python pass store=."
+        )
+    location = DEFAULT_STORE
+    tree = read_catalog_tree(path)
+    for key, node in tree.value if isinstance(tree, yaml.MappingNode) else ():
+        if key.value == "store" and isinstance(node, yaml.ScalarNode) and node.value:
+            location = expand_variables(node.value, f"{path}, line {node.start_mark.line + 1}")
+    return resolve_location(location, path.parent)
+
+
+def cache_folder() -> Path:
+    """The node's cache. It need not exist."""
+    given = os.environ.get("SHARDYARD_CACHE")
+    return (
+        Path(given).expanduser().absolute() if given else platformdirs.user_cache_path("shardyard")
+    )
+
+
+def _explain_syntax(path: Path, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark or error.context_mark
+    problem = error.problem or "a syntax error"
+    cure = ""
+    if "'\\t'" in problem:
+        cure = " Indent with spaces, not tabs."
+    elif "mapping values" in problem:
+        cure = " Check the indentation, and that a plain space follows each colon above."
+    elif "'@'" in problem or "alias" in f"{error.context} {problem}":
+        cure = " Quote a value that starts with '*' or '@', as in schedule: \"*/5 * * * *\"."
+    elif "{" in problem or "scalar" in problem or "alphabetic" in problem:
+        cure = " Check the indentation, and quote a value that holds '{', '*' or ': '."
+    line = f", line {mark.line + 1}" if mark else ""
+    return f"{path}{line}: this is not valid YAML: {problem}.{cure}"

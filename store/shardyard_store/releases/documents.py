@@ -1,0 +1,92 @@
+"""The JSON documents of a store, and the format version that each one carries."""
+
+import json
+from contextlib import suppress
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from shardyard_store.errors import StoreError
+from shardyard_store.hashing import hash_json
+from shardyard_store.io.folder import Folder
+
+FORMAT = 1
+
+
+class Frozen(BaseModel):
+    """A validated value that does not change."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Document(Frozen):
+    """One JSON file of a store."""
+
+    sealed: ClassVar[bool] = False
+    """Whether its file carries a checksum, because nothing else would reveal a flipped digit."""
+
+    format: int = FORMAT
+
+    def to_bytes(self) -> bytes:
+        value = self.model_dump(mode="json")
+        if self.sealed:
+            value["checksum"] = hash_json(value)[:16]
+        return json.dumps(value, indent=1).encode() + b"\n"
+
+    @classmethod
+    def read(cls, folder: Folder, name: str, /, **expected: Any) -> Self | None:
+        """None if there is no such file. `expected` holds the fields that its name implies."""
+        for _ in range(1, folder.fetches):
+            with suppress(DamagedError):
+                return cls._read_once(folder, name, expected)
+        return cls._read_once(folder, name, expected)
+
+    @classmethod
+    def _read_once(cls, folder: Folder, name: str, expected: dict[str, Any]) -> Self | None:
+        if (data := folder.read(name)) is None:
+            return None
+        document = cls.from_bytes(data, folder.where(name))
+        wrong = (field for field, value in expected.items() if getattr(document, field) != value)
+        if fault := document.fault() or next(
+            (f"its {f} is not that of its name" for f in wrong), ""
+        ):
+            raise DamagedError(folder.where(name), fault)
+        return document
+
+    def fault(self) -> str:
+        """How it contradicts its own checksum, if it has one."""
+        return ""
+
+    @classmethod
+    def from_bytes(cls, data: bytes, where: object) -> Self:
+        try:
+            value = json.loads(data)
+        except ValueError as error:
+            raise DamagedError(where, f"it is not JSON ({error})") from error
+        # The format comes first: a newer document need not fit today's fields.
+        found = value.get("format") if isinstance(value, dict) else None
+        if not isinstance(found, int):
+            raise DamagedError(where, "it states no format")
+        if found > FORMAT:
+            raise StoreError(
+                f"{where} has store format {found}, and this Shardyard knows formats up to "
+                f"{FORMAT}. Upgrade Shardyard to use this store."
+            )
+        if cls.sealed and value.pop("checksum", None) != hash_json(value)[:16]:
+            raise DamagedError(where, "its checksum does not match")
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"]))
+            raise DamagedError(where, f"{field}: {first['msg']}") from error
+
+
+class DamagedError(StoreError):
+    """A document is there, but is not what Shardyard wrote."""
+
+    def __init__(self, where: object, cause: str, cure: str = "Restore it from a backup.") -> None:
+        super().__init__(where, cause, cure)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is damaged: {self.args[1]}. {self.args[2]}"

@@ -1,0 +1,111 @@
+"""`latest` and tags, moved atomically without a lock.
+
+Each move creates the next file of a numbered series, holding all pointers. Creating a file that
+must not exist yet is the one compare-and-swap that NFS, Lustre and object stores all offer. Readers
+start from a copy of a recent entry and step forward, so they never list a folder. No entry is ever
+removed: a slow writer could then create it anew, and believe that it had won.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from shardyard_store.errors import StoreError
+from shardyard_store.hashing import hash_json
+from shardyard_store.io.folder import Folder
+from shardyard_store.releases.documents import DamagedError, Document
+
+Action = Literal["publish", "tag", "rollback"]
+
+
+class Pointers(Document):
+    sequence: int = 0
+    latest: str | None = None
+    tags: dict[str, str] = {}
+    rolled_back: list[str] = []
+    """No build moves `latest` to one of these."""
+    leaving: str | None = None
+    """Set until the rollback from this version is reported, so that a retry goes no further."""
+    action: Action = "publish"
+    moved: str = ""
+    checksum: str = ""
+
+    @property
+    def versions(self) -> set[str]:
+        return {*self.tags.values(), *filter(None, [self.latest])}
+
+    def content_checksum(self) -> str:
+        return hash_json(self.model_dump(exclude={"checksum"}, exclude_defaults=True))[:16]
+
+    def fault(self) -> str:
+        return "" if self.checksum == self.content_checksum() else "its checksum does not match"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class PointerLog:
+    def __init__(self, folder: Folder, prefix: str) -> None:
+        self._folder = folder
+        self.prefix = prefix
+        self._recent = f"{prefix}/recent.json"
+
+    def read(self) -> Pointers:
+        try:
+            current = Pointers.read(self._folder, self._recent) or Pointers()
+        except DamagedError as error:
+            raise DamagedError(
+                error.args[0], error.args[1], "Delete it: it is only a copy."
+            ) from error
+        while following := self._numbered(current.sequence + 1):
+            current = following
+        return current
+
+    def history(self, newest: Pointers) -> Iterator[Pointers]:
+        """`newest` and the entries before it, read only as far as they are asked for."""
+        if newest.sequence:
+            yield newest
+        end, step = newest.sequence - 1, 8
+        while end > 0:
+            numbers = range(end, max(0, end - step), -1)
+            entries = self._folder.map(self._numbered, numbers)
+            for number, entry in zip(numbers, entries, strict=True):
+                if entry is None:
+                    raise DamagedError(self._folder.where(self.entry(number)), "it is gone")
+                yield entry
+            end, step = end - step, min(2 * step, 256)
+
+    def versions(self) -> set[str]:
+        """All that `latest` or a tag ever pointed at."""
+        return {version for entry in self.history(self.read()) for version in entry.versions}
+
+    def change(
+        self, action: Action, decide: Callable[[Pointers], dict[str, Any] | None]
+    ) -> Pointers:
+        """Set the fields that `decide` gives, if any. It is asked again if another move wins."""
+        while fields := decide(current := self.read()):
+            stamp = {"sequence": current.sequence + 1, "action": action, "moved": now()}
+            moved = current.model_copy(update=fields | stamp)
+            moved = moved.model_copy(update={"checksum": moved.content_checksum()})
+            if self._folder.create(self.entry(moved.sequence), moved.to_bytes()):
+                with suppress(StoreError):  # the move is made, and readers find it without the copy
+                    self._folder.write(self._recent, moved.to_bytes())
+                return moved
+        return current
+
+    def move_latest(self, version: str, *, expected: str | None) -> bool:
+        """Point `latest` at `version`, unless that was rolled back or `latest` left `expected`."""
+
+        def decide(current: Pointers) -> dict[str, Any] | None:
+            free = current.latest == expected != version and version not in current.rolled_back
+            return {"latest": version, "leaving": None} if free else None
+
+        return self.change("publish", decide).latest == version
+
+    def entry(self, sequence: int) -> str:
+        return f"{self.prefix}/{sequence:08d}.json"
+
+    def _numbered(self, sequence: int) -> Pointers | None:
+        return Pointers.read(self._folder, self.entry(sequence), sequence=sequence)

@@ -1,0 +1,71 @@
+"""What a store knows about one shard."""
+
+from typing import Any
+
+from shardyard_store.hashing import hash_json
+from shardyard_store.releases.documents import Document, Frozen
+
+SAMPLE_TABLE = "samples.arrow"
+
+
+class StoredFile(Frozen):
+    size: int
+    sha256: str
+
+
+class Reject(Frozen):
+    """A sample that is in the source but not in the release."""
+
+    key: str
+    source: str
+    reason: str
+    traceback: str = ""
+    """Kept where the user's code raised."""
+
+
+class Shard(Frozen):
+    """A shard as a manifest lists it."""
+
+    id: str
+    fingerprint: str
+    checksum: str
+    samples: int
+    rejected: int
+    files: dict[str, StoredFile]
+    details: dict[str, Any] = {}
+    """What the recipe's reader needs to know beyond the files."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    @property
+    def mark(self) -> str:
+        """The name of its folder, and of the mark that `verify` sets if it is damaged."""
+        return f"{self.id}.{self.checksum[:16]}"
+
+    @property
+    def folder(self) -> str:
+        """Named by content, so that two builds never write different bytes under one name."""
+        return f"shards/{self.mark}"
+
+
+class ShardRecord(Document):
+    """Written last: a shard exists once its record does."""
+
+    sealed = True
+
+    shard: Shard
+    made_from: dict[str, Any]
+    """The parts of the fingerprint, from which a plan tells what has changed."""
+    rejects: list[Reject]
+    seconds: float
+
+    def fault(self) -> str:
+        shard = self.shard
+        intact = shard.checksum == shard_checksum(shard.files, shard.details)
+        return "" if intact else "its files do not hash to its checksum"
+
+
+def shard_checksum(files: dict[str, StoredFile], details: dict[str, Any]) -> str:
+    return hash_json([{name: [f.size, f.sha256] for name, f in files.items()}, details])

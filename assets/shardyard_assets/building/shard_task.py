@@ -10,7 +10,7 @@ from shardyard_assets.checks.shard_checks import check_reads_back, check_schema
 from shardyard_assets.planning.fingerprint import Method, fingerprint
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.progress import Advance
-from shardyard_assets.recipes import ShardJob
+from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.registry import code_of, find_recipe
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_file

@@ -26,6 +26,7 @@ from shardyard_assets.recipes.images.sources.columns import UnclearColumn
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.posteriors.guess import MOTION_LINES, dump_splits, motion_splits
 from shardyard_assets.recipes.scenes.guess import scene_splits, version_lines
+from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.releases.store import Store
 
@@ -60,9 +61,8 @@ def guess_source(path: Path) -> Guess:
         options = SourceOptions(task="none")
         try:
             root, paths = match_local(str(path), Path())
-            request = SourceRequest(
-                SplitSource("train", str(path), root), root, tuple(paths), access, options
-            )
+            source, text = SplitSource("train", str(path), root), SourceText(access.cache, None)
+            request = SourceRequest(source, root, tuple(paths), access, options, text)
             splits = _splits(request, path, Path(scratch, "outline"))
         except SourceError as error:
             raise UsageError(str(error).replace(f"{scratch}/outline", str(path))) from error

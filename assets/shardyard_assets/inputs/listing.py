@@ -116,3 +116,5 @@ class Listing:
     facts: Mapping[str, Any] = field(default_factory=dict)
     """What the source says of itself, such as its class names. The recipe's `merge` gets them."""
     warnings: Sequence[str] = ()
+    assumed_encodings: Mapping[str, str] = field(default_factory=dict)
+    """The files that are not Unicode; see `SourceText.assumed`. A build warns once for them all."""

@@ -149,10 +149,16 @@ def require_distinct(paths: Iterable[Path]) -> None:
             )
 
 
-def read_text(path: Path) -> str:
+def read_bytes(path: Path) -> bytes:
     try:
-        return decode_text(path.read_bytes())
+        return path.read_bytes()
     except OSError as error:
         raise unreadable_error(path, error) from error
+
+
+def read_text(path: Path) -> str:
+    """Read a text file to which no `encoding` parameter applies. Recipes use `SourceText`."""
+    try:
+        return decode_text(read_bytes(path))
     except ValueError as error:
         raise SourceError(f"Cannot read {path}: {error}.") from error

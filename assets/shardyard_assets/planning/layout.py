@@ -11,6 +11,7 @@ from shardyard_assets.inputs.listing import Input
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.split_names import stray_rows
 from shardyard_assets.recipes.boundaries import shard_id
+from shardyard_assets.recipes.source_text import encoding_warnings
 from shardyard_store.errors import SourceError
 
 
@@ -36,6 +37,7 @@ def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
     parts: list[Part] = []
     passed_over: list[str] = []
     warnings: list[str] = []
+    assumed_encodings: dict[str, str] = {}
     facts = {}
     for source in dataset.splits:
         listing = dataset.recipe.list_inputs(source, access)
@@ -53,5 +55,7 @@ def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
             parts.append(Part(shard_id(source.split, group[0].key), source.split, group))
         passed_over += listing.passed_over
         warnings += listing.warnings
+        assumed_encodings |= listing.assumed_encodings
         facts[source.split] = listing.facts
-    return Layout(parts, passed_over, facts, warnings + stray_rows(facts.values()))
+    warnings += stray_rows(facts.values()) + encoding_warnings(assumed_encodings)
+    return Layout(parts, passed_over, facts, warnings)

@@ -1,39 +1,54 @@
-"""Text files as editors and spreadsheets save them."""
+"""Decoding text files: Unicode, or else a legacy encoding."""
 
-import codecs
+import math
 import re
+from typing import NamedTuple
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_UTF8_LETTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}")
+from charset_normalizer import from_bytes
+
+_UNICODE = ("utf_8", "utf_16", "utf_32")
+_DEFAULT_LEGACY = "cp1252"
+_MAX_CHAOS = 0.5
+"""The library's own limit, 0.2, refuses short Western text such as `¡Hola!` or `20 °C`."""
+_OTHER_ALPHABET = re.compile("[À-ÿ]{4}")
+"""How a Cyrillic or Greek word looks in Windows-1252. The library sees no chaos in a short text."""
 
 
-def decode_text(data: bytes) -> str:
-    """Decode by the byte-order mark, else as UTF-8, else as Windows-1252.
+class Decoded(NamedTuple):
+    text: str
+    legacy_encoding: str | None
+    """The encoding that was used, or None if the text is Unicode."""
 
-    Raises ValueError, with a cause fit to follow a file's name, where that would be a guess.
+
+def decode(data: bytes, encoding: str | None = None) -> Decoded:
+    """Decode UTF-8, or UTF-16 or UTF-32 with a byte-order mark, or else a legacy encoding.
+
+    The legacy encoding is `encoding`, or by default Windows-1252 if the result is plausible.
+    Otherwise this raises ValueError, with a message that can follow a file's name.
     """
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            try:
-                return data.decode(encoding)
-            except UnicodeDecodeError as error:
-                raise ValueError(f"it is damaged at byte {error.start}") from error
-    if b"\0" in data:
+    # With no threshold, every encoding that can decode the data is returned. The library's ranking
+    # is not used, because it prefers Windows-1252 for some valid UTF-8, such as `with ½`.
+    matches = from_bytes(
+        data,
+        cp_isolation=[*_UNICODE, _DEFAULT_LEGACY],
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    )
+    match = min(matches, key=lambda each: each.encoding not in _UNICODE, default=None)
+    text = "" if match is None else str(match)
+    if match is not None and match.encoding in _UNICODE and "\0" not in text:
+        return Decoded(text, None)
+    if encoding:
+        text = data.decode(encoding)
+    # The messages below become reasons for rejects, which are part of a shard's fingerprint.
+    if "\0" in text:
         raise ValueError("it is not text, or is UTF-16 with no byte-order mark; save it as UTF-8")
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    # Western text has a lone accent here and there. Long runs of them are some other alphabet.
-    if not _UTF8_LETTER.search(data) and not re.search(rb"[\xc0-\xff]{4}", data):
-        try:
-            return data.decode("cp1252")
-        except UnicodeDecodeError:
-            pass
+    if encoding or (match and match.chaos < _MAX_CHAOS and not _OTHER_ALPHABET.search(text)):
+        return Decoded(text, encoding or _DEFAULT_LEGACY)
+    line = next((n for n, each in enumerate(data.split(b"\n"), 1) if not each.isascii()), 1)
     raise ValueError(f"line {line} is not UTF-8, and its encoding is unclear; save it as UTF-8")
+
+
+def decode_text(data: bytes, encoding: str | None = None) -> str:
+    """`decode`, for callers that need only the text."""
+    return decode(data, encoding).text

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, TypeAdapter, field_validator
 
-from shardyard_assets.recipes import Params
 from shardyard_assets.recipes.images.encoding import ImageFormat
 from shardyard_assets.recipes.images.sources import SourceOptions
 from shardyard_assets.recipes.images.sources.class_names import template_problem
+from shardyard_assets.recipes.interface import Params
 from shardyard_assets.settings import ByteCount, Count
 
 _TEXTS, _COUNT, _PAIR = TypeAdapter(list[str]), TypeAdapter(Count), TypeAdapter(tuple[Count, Count])

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.recipes import Recipe, ShardJob
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
@@ -19,6 +18,9 @@ from shardyard_assets.recipes.images.params import ImagesParams
 from shardyard_assets.recipes.images.sources import list_source
 from shardyard_assets.recipes.images.sources.class_names import read_class_names, read_templates
 from shardyard_assets.recipes.images.summary import Offer, settle
+from shardyard_assets.recipes.interface import Recipe
+from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.encoding import RAW_SUFFIX
 from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE, TarIndex
@@ -45,13 +47,14 @@ class ImagesRecipe(Recipe[ImagesParams]):
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
         listing = list_source(source, access, self.params)
-        given = {}
+        text, given = SourceText(access.cache, self.params.encoding), {}
         for name, read in (("classes", read_class_names), ("templates", read_templates)):
             value = getattr(self.params, name)
             if isinstance(value, str):
-                value = read(Path(resolve_location(value, source.base)), access.cache)
+                value = read(Path(resolve_location(value, source.base)), text)
             given[f"given_{name}"] = value
-        return replace(listing, facts={**listing.facts, **given})
+        assumed = {**listing.assumed_encodings, **text.assumed}
+        return replace(listing, facts={**listing.facts, **given}, assumed_encodings=assumed)
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         keys, sizes = [each.key for each in inputs], [each.size for each in inputs]

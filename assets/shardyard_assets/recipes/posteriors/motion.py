@@ -12,11 +12,12 @@ import numpy.typing as npt
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.source_cache import SourceCache
 from shardyard_assets.inputs.split_names import choose_split, usual_split
-from shardyard_assets.inputs.walking import file_input, portable, read_text, source_file, visible
+from shardyard_assets.inputs.walking import file_input, portable, source_file, visible
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.posteriors.captions import CaptionLine, parse_line, split_lines
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
 from shardyard_assets.recipes.posteriors.samples import SampleSource, Unencoded
+from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.hashing import hash_json
@@ -44,22 +45,29 @@ def list_clips(
     root: Path, path: Path, split: str, params: PosteriorsParams, cache: SourceCache
 ) -> Listing:
     """`path` is `root`, or the split's list."""
+    text = SourceText(cache, params.encoding)
     lists = split_lists(path.parent if path.is_file() else root)
     present = [each.stem for each in visible(root / CLIPS) if each.suffix == ".npy"]
     passed_over = []
     if own := _list_of(path, split, lists):
-        ids = [(name, f"{own.name}, line {number}") for number, name in _ids(own, cache)]
+        ids = [(name, f"{own.name}, line {number}") for number, name in _ids(own, text)]
         if usual_split(split) == "train":  # told once, not for every split
-            listed = {name for each in (own, *lists.values()) for _, name in _ids(each, cache)}
+            listed = {name for each in (own, *lists.values()) for _, name in _ids(each, text)}
             passed_over = [portable(f"{CLIPS}/{n}.npy") for n in present if n not in listed]
     else:
         ids = [(name, "") for name in present]
     clips = [file_input(portable(n), root, f"{CLIPS}/{n}.npy", {}, origin) for n, origin in ids]
-    texts = [file_input(portable(n), root, f"{TEXTS}/{n}.txt", {}) for n, _ in ids]
-    cache.hash_all(each.file for each in texts if each.file)
-    inputs = [_with_captions(clip, text, cache) for clip, text in zip(clips, texts, strict=True)]
+    captions = [file_input(portable(n), root, f"{TEXTS}/{n}.txt", {}) for n, _ in ids]
+    # Workers parse the captions. Here they are only decoded, to find those that are not Unicode.
+    files = {each.source: each.file for each in captions if each.file}
+    decoded = text.parsed_many(files, lambda _: None, "motion captions", 1)
+    legacy = {name for name, each in decoded.items() if each.error or each.legacy_encoding}
+    inputs = [
+        _with_captions(clip, each, cache, params.encoding if each.source in legacy else None)
+        for clip, each in zip(clips, captions, strict=True)
+    ]
     facts = {"normalization": _normalization(root, cache)} if params.normalize else {}
-    return Listing(inputs, passed_over, facts)
+    return Listing(inputs, passed_over, facts, assumed_encodings=text.assumed)
 
 
 def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded]:
@@ -99,21 +107,25 @@ def _list_of(path: Path, split: str, lists: Mapping[str, Path]) -> Path | None:
     return None
 
 
-def _ids(path: Path, cache: SourceCache) -> Sequence[tuple[int, str]]:
-    def parse() -> list[tuple[int, str]]:
-        lines = enumerate(split_lines(read_text(path)), 1)
+def _ids(path: Path, text: SourceText) -> Sequence[tuple[int, str]]:
+    """The clip ids in a split list, each with its line number."""
+
+    def parse(content: str) -> list[tuple[int, str]]:
+        lines = enumerate(split_lines(content), 1)
         return [(number, line.strip()) for number, line in lines if line.strip()]
 
-    ids: list[tuple[int, str]] = cache.parsed(source_file(path), parse, "clip ids", 1)
+    ids: list[tuple[int, str]] = text.parsed(path, parse, "clip ids", 1)
     return ids
 
 
-def _with_captions(clip: Input, text: Input, cache: SourceCache) -> Input:
+def _with_captions(clip: Input, captions: Input, cache: SourceCache, encoding: str | None) -> Input:
+    """Add the caption file's hash to the clip's fields, and `encoding` if that file needs one."""
     if clip.problem:
         return clip
-    if text.file is None:
-        return clip._replace(source=text.source, file=None, problem=text.problem)
-    return clip._replace(fields={"captions": cache.known(text.file)})
+    if captions.file is None:
+        return clip._replace(source=captions.source, file=None, problem=captions.problem)
+    fields = {"captions": cache.known(captions.file)}
+    return clip._replace(fields=fields | {"encoding": encoding} if encoding else fields)
 
 
 def _normalization(root: Path, cache: SourceCache) -> dict[str, list[float]]:
@@ -179,7 +191,7 @@ def _caption_lines(clip: Input, job: ShardJob) -> dict[int, CaptionLine]:
     file = source_file(root / name)
     data = job.read(Input(name, name, file, digest=clip.fields["captions"]))
     try:
-        text = decode_text(data)
+        text = decode_text(data, clip.fields.get("encoding"))
         if not text.strip():
             raise ValueError("it holds no caption")
     except ValueError as error:

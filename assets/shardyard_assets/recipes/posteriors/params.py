@@ -4,14 +4,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
-from shardyard_assets.recipes import Params
 from shardyard_assets.recipes.images.params import Size, frame_of
+from shardyard_assets.recipes.interface import Params
+from shardyard_assets.recipes.source_text import Encoding
 from shardyard_assets.settings import ByteCount, Count
 from shardyard_assets.user_code.loading import Reference
 
 EncoderKind = Literal["callable", "pt2", "diffusers"]
 DIFFUSERS = "diffusers:"
-MOTION_PARAMS = frozenset({"min_frames", "max_frames", "fps", "normalize"})
+MOTION_PARAMS = frozenset({"min_frames", "max_frames", "fps", "normalize", "encoding"})
 
 _ENCODER_PARAMS = {"weights", "batch_size", "device", "size", *MOTION_PARAMS}
 
@@ -27,12 +28,14 @@ class PosteriorsParams(Params):
     max_frames: Count = 199
     fps: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 20.0
     normalize: bool = True
+    encoding: Encoding | None = None
     logvar_range: tuple[float, float] = (-30.0, 20.0)
     max_count: Count = 2_000
     max_size: ByteCount = 500_000_000
 
+    # `encoding` reaches the fingerprints through the fields of the clips that it affects.
     not_in_version = frozenset(
-        {"weights", "batch_size", "device", "logvar_range", "max_count", "max_size"}
+        {"weights", "batch_size", "device", "encoding", "logvar_range", "max_count", "max_size"}
     )
 
     @property

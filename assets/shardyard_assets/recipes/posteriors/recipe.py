@@ -11,10 +11,10 @@ import pyarrow as pa
 
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.recipes import ShardJob
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.interface import SchemaError
+from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.posteriors import checks, dumps, motion
 from shardyard_assets.recipes.posteriors import images as pictures
 from shardyard_assets.recipes.posteriors.params import MOTION_PARAMS, PosteriorsParams

@@ -12,9 +12,9 @@ from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.source_cache import require_unchanged
 from shardyard_assets.inputs.walking import portable
-from shardyard_assets.recipes import Params, Recipe, ShardJob
 from shardyard_assets.recipes.class_counts import class_counts
-from shardyard_assets.recipes.job import file_of
+from shardyard_assets.recipes.interface import Params, Recipe
+from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.sample_hashes import hash_members
 from shardyard_assets.recipes.tar_inputs import checked_listing
 from shardyard_assets.recipes.tars.checks import check_sample, usual_members

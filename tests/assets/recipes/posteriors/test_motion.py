@@ -145,6 +145,22 @@ def test_windows_files_and_hash_signs_are_ordinary(project, model, encoding):
     assert record["tokens"] == ['["dancer/NOUN", "#/SYM", "1/NUM"]']
 
 
+def test_captions_and_id_lists_in_a_legacy_encoding(project, model):
+    (project.data / "texts/000002.txt").write_bytes("żółw#żółw/NOUN#0#0".encode("cp1250"))
+    set_motion(project, max_count=1)
+    for _ in ("first build", "from the cache"):
+        assert "000002.txt is not Unicode, and was read as cp1252" in project.try_build().err
+    result = set_motion(project, max_count=1, encoding="cp1250").try_build()
+    assert (result.json["latents"]["built"], "Unicode" in result.err) == (1, False)
+    assert records(project)["000002"]["captions"] == ["żółw"]
+
+    shutil.copy(project.data / "new_joint_vecs/000002.npy", project.data / "new_joint_vecs/ż.npy")
+    shutil.copy(project.data / "texts/000002.txt", project.data / "texts/ż.txt")
+    (project.data / "train.txt").write_bytes("ż\n000001\n000002\n000003".encode("cp1250"))
+    project.build()
+    assert records(project)["ż"]["captions"] == ["żółw"]
+
+
 @given(
     st.lists(st.text("abC#/1.", min_size=1, max_size=4), min_size=1, max_size=5),
     st.booleans(),

@@ -6,11 +6,13 @@ Each offers `list_samples(request)`, and `forms` picks among them. A sample is a
 rows among them.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
+from shardyard_assets.recipes.source_text import SourceText
 
 __all__ = ["SourceOptions", "list_source"]
 
@@ -25,11 +27,12 @@ def list_source(
     # Workers import this package for its options, and need none of its readers.
     from shardyard_assets.recipes.images.sources import forms, labels
 
+    text = SourceText(access.cache, options.encoding)
     if form := forms.python_form(source.source):
-        listing = form(SourceRequest(source, Path(), (), access, options))
+        listing = form(SourceRequest(source, Path(), (), access, options, text))
     else:
         root, paths = access.paths(source)
         listing = forms.list_files(
-            SourceRequest(source, root, tuple(paths), access, options, pick_split)
+            SourceRequest(source, root, tuple(paths), access, options, text, pick_split)
         )
-    return labels.with_vectors_resolved(listing)
+    return replace(labels.with_vectors_resolved(listing), assumed_encodings=text.assumed)

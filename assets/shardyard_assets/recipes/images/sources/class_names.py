@@ -3,14 +3,14 @@
 import re
 import unicodedata
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from string import Formatter
 
 from shardyard_assets.inputs.listing import Listing
-from shardyard_assets.inputs.source_cache import SourceCache
 from shardyard_assets.inputs.split_names import usual_split
-from shardyard_assets.inputs.walking import read_text, source_file
 from shardyard_assets.recipes.images.sources.labels import labels_of
+from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SourceError
 
 CLASSES_FILE = "classnames.txt"
@@ -19,18 +19,18 @@ TYPE_FILE = "dataset_type.txt"
 COUNT_FILE = "nshards.txt"
 
 
-def read_lines(path: Path) -> list[str]:
+def split_lines(text: str) -> list[str]:
     """Lines end as editors end them. Unicode's other boundaries stay inside a line."""
-    return re.split(r"\r*\n|\r", read_text(path).removesuffix("\x1a"))
+    return re.split(r"\r*\n|\r", text.removesuffix("\x1a"))
 
 
-def read_class_names(path: Path, cache: SourceCache) -> list[str]:
-    names: list[str] = cache.parsed(source_file(path), lambda: _class_names(path), "classes", 1)
+def read_class_names(path: Path, text: SourceText) -> list[str]:
+    names: list[str] = text.parsed(path, partial(_class_names, path), "classes", 1)
     return names
 
 
-def read_templates(path: Path, cache: SourceCache) -> list[str]:
-    found: list[str] = cache.parsed(source_file(path), lambda: _templates(path), "templates", 1)
+def read_templates(path: Path, text: SourceText) -> list[str]:
+    found: list[str] = text.parsed(path, partial(_templates, path), "templates", 1)
     return found
 
 
@@ -45,7 +45,7 @@ def template_problem(template: str) -> str:
     return f"the template {template!r} should hold {{c}}, and any other brace doubled"
 
 
-def with_names_beside(listing: Listing, folder: Path, cache: SourceCache) -> Listing:
+def with_names_beside(listing: Listing, folder: Path, text: SourceText) -> Listing:
     """Take the names for numbered labels, and the templates, from files that lie with the data."""
     if not any(isinstance(x, int) for each in listing.inputs for x in labels_of(each.fields)):
         return listing
@@ -58,13 +58,14 @@ def with_names_beside(listing: Listing, folder: Path, cache: SourceCache) -> Lis
     ):
         found = [place / name for place in places if (place / name).is_file()]
         if found and not facts.get(fact):
-            facts[fact] = read(found[0], cache)
+            facts[fact] = read(found[0], text)
     return replace(listing, facts=facts)
 
 
-def _class_names(path: Path) -> list[str]:
+def _class_names(path: Path, text: str) -> list[str]:
     names = [
-        unicodedata.normalize("NFC", line.replace("\xa0", " ").strip()) for line in read_lines(path)
+        unicodedata.normalize("NFC", line.replace("\xa0", " ").strip())
+        for line in split_lines(text)
     ]
     while names and not names[-1]:
         names.pop()
@@ -78,8 +79,8 @@ def _class_names(path: Path) -> list[str]:
     return names
 
 
-def _templates(path: Path) -> list[str]:
-    lines = [line.strip() for line in read_lines(path)]
+def _templates(path: Path, text: str) -> list[str]:
+    lines = [line.strip() for line in split_lines(text)]
     for number, line in enumerate(lines, 1):
         if line and (problem := template_problem(line)):
             raise SourceError(f"{path}, line {number}: {problem}.")

@@ -22,7 +22,7 @@ def caption_files(root: Path) -> dict[str, Path]:
 def list_samples(request: SourceRequest) -> Listing:
     inputs = []
     for path in request.paths:
-        images, orphans = request.parsed(path, partial(_parse, path), "coco", 2)
+        images, orphans = request.text.parsed(path, partial(_parse, path), "coco", 2)
         mentions = [
             Mention(name, {"captions": captions}, f"image {image_id} of {path.name}")
             for name, image_id, captions in images
@@ -38,9 +38,9 @@ def list_samples(request: SourceRequest) -> Listing:
     return Listing(inputs)
 
 
-def _parse(path: Path) -> tuple[list[tuple[str, str, list[str]]], list[str]]:
+def _parse(path: Path, text: str) -> tuple[list[tuple[str, str, list[str]]], list[str]]:
     """Each image's file name, id and captions, and the ids that have only captions."""
-    document = read_document(path)
+    document = read_document(text, path)
     captions: dict[str, list[str]] = {}
     for entry in entries(path, document, "annotations", image_id=(int, str), caption=(str,)):
         captions.setdefault(str(entry["image_id"]), []).append(entry["caption"])

@@ -1,130 +1,121 @@
-"""CSV and TSV files as people and spreadsheets save them."""
+"""Reading CSV and TSV listings with the `csv` module, after finding the header and the separator.
+
+`csv.Sniffer` cannot find them: it is misled by title rows, and by the punctuation in captions.
+"""
 
 import csv
 import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from shardyard_assets.inputs.walking import IMAGE_SUFFIXES, is_image
 from shardyard_assets.recipes.images.sources.columns import role_of, simplified
 from shardyard_store.errors import SourceError
 
 _SEPARATORS = ",\t;|"
-_LOOKED_AT = 50
-_IMAGE_NAME = "(?:" + "|".join(map(re.escape, sorted(IMAGE_SUFFIXES))) + ")"
+_MAX_HEADER_LINE = 50
+_IMAGE_SUFFIX = "(?:" + "|".join(map(re.escape, sorted(IMAGE_SUFFIXES))) + ")"
 
 
 class NoListing(SourceError):
-    """The file may be about something else altogether."""
+    """The file does not look like a list of images, and may be unrelated to the dataset."""
 
 
-@dataclass(frozen=True)
-class _Header:
-    separator: str
+class _Header(NamedTuple):
+    """A row that could be the header. Of several, the one that compares greatest is chosen."""
+
+    names_image_column: bool
+    known_columns: int
     line: int
+    width: int
+    separator: str
     names: list[str]
 
 
 def read_delimited(
     text: str, path: Path, image_column: str | None
 ) -> tuple[list[str], list[tuple[str, dict[str, str]]]]:
-    """The columns' names, and each row with its place."""
-    text = text.removesuffix("\x1a")
-    header = _find_header(text, path, image_column)
-    # A title may hold any quotes, so it is never parsed.
-    lines = list(islice(io.StringIO(text, newline=""), header.line - 1, None))
-    try:
-        rows = _rows(lines, header, path, csv.QUOTE_MINIMAL)
-    except SourceError:
-        # Most programs write tabs without quoting, and leave a caption's own quotes as they are.
-        width = len(header.names) - 1
-        if header.separator != "\t" or any(x.count("\t") != width for x in lines if x.strip()):
-            raise
-        rows = _rows(lines, header, path, csv.QUOTE_NONE)
-    return header.names, rows
-
-
-def _find_header(text: str, path: Path, image_column: str | None) -> _Header:
-    lines = list(islice(io.StringIO(text, newline=""), _LOOKED_AT))
-    found = [each for sign in _SEPARATORS for each in _headers(lines, sign, image_column)]
-    if not found:
+    """Return the column names, and each row's position (`line 3`) with its cells by column."""
+    lines = io.StringIO(text.removesuffix("\x1a"), newline="").readlines()
+    candidates = (each for s in _SEPARATORS for each in _possible_headers(lines, s, image_column))
+    if not (header := max(candidates, key=lambda each: each[:4], default=None)):
         raise NoListing(
             f"{path} has no header row that names a column of images. Begin it with a row such "
             "as `file_name,label`, with commas, tabs, semicolons or bars between the columns."
         )
-    return max(found, key=lambda each: (each[0], len(list(filter(None, each[1].names)))))[1]
+    del lines[: header.line - 1]  # a title may hold unbalanced quotes
+    try:
+        return header.names, _rows(lines, header, path, quoted=True)
+    except SourceError:
+        # Most programs write TSV without quoting, and leave a caption's own quotes as they are.
+        tabs = len(header.names) - 1
+        if header.separator != "\t" or any(x.count("\t") != tabs for x in lines if x.strip()):
+            raise
+        return header.names, _rows(lines, header, path, quoted=False)
 
 
-def _headers(
+def _possible_headers(
     lines: list[str], separator: str, image_column: str | None
-) -> Iterator[tuple[tuple[bool, int, int], _Header]]:
-    """Each row above the first image's that could be the header, with how much it looks it."""
-    above = None
-    for number, line in enumerate(lines, 1):
+) -> Iterator[_Header]:
+    """Yield the rows with known column names, and the last row before the first image."""
+    previous = None
+    for number, line in enumerate(lines[:_MAX_HEADER_LINE], 1):
         try:
-            cells = [each.strip() for each in next(_reader([line], separator, strict=False))]
+            [row] = csv.reader([line], delimiter=separator, skipinitialspace=True)
         except csv.Error:
             continue
+        cells = [each.strip() for each in row]
         if any(map(is_image, cells)):
-            if above and len(above.names) >= len(cells) > 1:
-                yield (False, 0, above.line), above
+            if previous and len(previous.names) >= len(cells) > 1:
+                yield previous
             return
-        if any(cells):
-            above = _Header(separator, number, cells)
-            roles = set(map(role_of, cells)) - {None}
-            named = bool(image_column) and simplified(image_column or "") in map(simplified, cells)
-            if (named or "image" in roles) and len(cells) > 1:
-                yield (True, len(roles), number), above
-            elif named or "image" in roles:
-                # `file;name` is not one column, though it is spelt like `file_name`.
-                if not any(sign in cells[0] for sign in _SEPARATORS):
-                    yield (False, 0, number), above
-            elif len(roles) > 1:
-                yield (False, len(roles), number), above
-
-
-def _reader(
-    lines: list[str], separator: str, *, strict: bool, quoting: int = csv.QUOTE_MINIMAL
-) -> Iterator[list[str]]:
-    return csv.reader(
-        lines,
-        delimiter=separator,
-        skipinitialspace=True,
-        strict=strict,
-        quoting=quoting,  # type: ignore[arg-type]
-    )
+        if not any(cells):
+            continue
+        previous = _Header(False, 0, number, sum(map(bool, cells)), separator, cells)
+        roles = set(map(role_of, cells)) - {None}
+        is_named = bool(image_column and simplified(image_column) in map(simplified, cells))
+        has_image = is_named or "image" in roles
+        if len(cells) > 1 and (has_image or len(roles) > 1):
+            yield previous._replace(names_image_column=has_image, known_columns=len(roles))
+        elif has_image and not any(each in cells[0] for each in _SEPARATORS):
+            yield previous  # a single column, which `file;name` is not, though `file_name` is
 
 
 def _rows(
-    lines: list[str], header: _Header, path: Path, quoting: int
+    lines: list[str], header: _Header, path: Path, *, quoted: bool
 ) -> list[tuple[str, dict[str, str]]]:
     names, separator = header.names, header.separator
-    sign = re.escape(separator)
-    swallowed = re.compile(
-        rf"[\r\n][^\r\n]*{_IMAGE_NAME}{sign}|[\r\n].*{sign}.*{_IMAGE_NAME}$", re.I
+    escaped = re.escape(separator)
+    # A cell that holds another image's row: two stray quotes have paired up across lines.
+    holds_row = re.compile(
+        rf"[\r\n][^\r\n]*{_IMAGE_SUFFIX}{escaped}|[\r\n].*{escaped}.*{_IMAGE_SUFFIX}$", re.I
     )
-    if quoting != csv.QUOTE_NONE:  # spaces after a closing quote are padding
-        padding = re.compile(rf'" +(?={sign}|[\r\n]*$)')
+    if quoted:  # the strict parser refuses spaces after a closing quote
+        padding = re.compile(rf'" +(?={escaped}|[\r\n]*$)')
         lines = [line if '""' in line else padding.sub('"', line) for line in lines]
-    reader = _reader(lines, separator, strict=True, quoting=quoting)
+    reader = csv.reader(
+        lines,
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    )
     rows, number = [], header.line
     try:
-        for cells in reader:
-            place = f"line {number}"
-            if any(cell.strip() for cell in cells[len(names) :]):
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells[len(names) :]):
                 raise SourceError(
-                    f"{path}, {place} has {len(cells)} cells, and the header has {len(names)}. "
-                    f"Put double quotes around each cell that holds {separator!r}."
+                    f"{path}, line {number} has {len(cells)} cells, and the header has "
+                    f"{len(names)}. Put double quotes around each cell that holds {separator!r}."
                 )
-            if any(swallowed.search(cell) for cell in cells):
-                raise csv.Error("a quote that opens here takes in the rows below")
-            stripped = [cell.strip() for cell in cells]
-            if any(stripped) and stripped != names:
-                rows.append((place, dict(zip(names, stripped, strict=False))))
-            number = header.line + reader.line_num  # type: ignore[attr-defined]
+            if any(map(holds_row.search, row)):
+                raise csv.Error("a quote that opens here includes the rows below")
+            if any(cells) and cells != names:
+                rows.append((f"line {number}", dict(zip(names, cells, strict=False))))
+            number = header.line + reader.line_num
     except csv.Error as error:
         raise SourceError(
             f"{path}, line {number}: its quotes do not pair up ({error}). Put double quotes "

@@ -31,6 +31,10 @@ _OPENERS: dict[str | None, Callable[..., Any]] = {
 }
 _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 _CHUNK, _BLOCK = 1 << 20, 512
+_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+ZIP_ENCODING = "cp437"
+"""What the zip format prescribes for names that are not flagged as UTF-8."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,9 @@ class ArchiveMember:
     size: int
     open: Callable[[], IO[bytes] | None]
     link: str = ""
-    """The member that it is a link to."""
+    """The name of the member that it links to, if it is a link."""
+    is_unicode: bool = True
+    """Whether the archive stores its name as UTF-8."""
 
 
 class Budget:
@@ -73,19 +79,19 @@ def is_zip(name: str) -> bool:
     return name.lower().endswith(".zip")
 
 
-def members(archive: Path, budget: Budget) -> Iterator[ArchiveMember]:
+def members(archive: Path, budget: Budget, encoding: str | None = None) -> Iterator[ArchiveMember]:
     """The visible files. Each must be read, if at all, before the next is taken."""
     with _reading(archive):
-        for member in _zip_members(archive) if is_zip(archive.name) else _tar_members(archive):
+        for member in (_zip_members if is_zip(archive.name) else _tar_members)(archive, encoding):
             budget.spend(member.size + _BLOCK, archive)
             if member.name and not any(map(is_hidden, member.name.split("/"))):
                 yield member
 
 
-def extract(archive: Path, folder: Path, budget: Budget) -> None:
+def extract(archive: Path, folder: Path, budget: Budget, encoding: str | None) -> None:
     """No symbolic link is ever made, so no later member can be written through one."""
     links = []
-    for member in members(archive, budget):
+    for member in members(archive, budget, encoding):
         if member.link:
             links.append(member)
             continue
@@ -129,39 +135,54 @@ def plain_tars(request: SourceRequest) -> Iterator[Path]:
         yield request.access.unpacked.folder(identity, partial(fill, path), why=why) / "plain.tar"
 
 
-def _zip_members(archive: Path) -> Iterator[ArchiveMember]:
-    with zipfile.ZipFile(archive) as opened:
+def _zip_members(archive: Path, encoding: str | None) -> Iterator[ArchiveMember]:
+    with zipfile.ZipFile(archive, metadata_encoding=encoding) as opened:
         for info in opened.infolist():
-            name = _inside(archive, _zip_name(info))
-            if info.flag_bits & 1:
+            path, is_unicode = (info.filename, False) if encoding else _zip_name(info)
+            name = _inside(archive, path)
+            if info.flag_bits & _ZIP_ENCRYPTED:
                 raise SourceError(f"{archive} needs a password. Unpack it yourself.")
             if stat.S_ISLNK(info.external_attr >> 16):
                 with opened.open(info) as file:
-                    target = file.read(4096).decode(errors="replace")
+                    target = file.read(4096).decode(encoding or "utf-8", errors="replace")
                 link = _inside(archive, posixpath.join(posixpath.dirname(name), target), name)
-                yield ArchiveMember(name, 0, lambda: None, link or ".")
+                yield ArchiveMember(name, 0, lambda: None, link or ".", is_unicode)
             elif not info.filename.endswith(("/", "\\")):
-                yield ArchiveMember(name, info.file_size, partial(opened.open, info))
+                yield ArchiveMember(
+                    name, info.file_size, partial(opened.open, info), "", is_unicode
+                )
 
 
-def _zip_name(info: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 without saying so, which zipfile then reads as DOS text."""
+def _zip_name(info: zipfile.ZipInfo) -> tuple[str, bool]:
+    """A member's name, and whether it is stored as UTF-8.
+
+    macOS and Linux write UTF-8 without setting the flag for it, so zipfile reads it as cp437.
+    """
+    if info.flag_bits & _ZIP_UTF8:
+        return info.filename, True
     try:
-        return info.filename if info.flag_bits & 0x800 else info.filename.encode("cp437").decode()
+        return info.filename.encode(ZIP_ENCODING).decode(), True
     except UnicodeError:
-        return info.filename
+        return info.filename, False
 
 
-def _tar_members(archive: Path) -> Iterator[ArchiveMember]:
-    with _decompressed(archive) as file, tarfile.open(fileobj=file, mode="r:") as opened:
+def _tar_members(archive: Path, encoding: str | None) -> Iterator[ArchiveMember]:
+    errors = "strict" if encoding else "surrogateescape"
+    with (
+        _decompressed(archive) as file,
+        tarfile.open(fileobj=file, mode="r:", encoding=encoding, errors=errors) as opened,
+    ):
         while info := opened.next():
             name = _inside(archive, info.name)
+            is_unicode = not _UNDECODED_BYTE.search(name)
             if info.issym() or info.islnk():
                 start = posixpath.dirname(name) if info.issym() else ""
                 link = _inside(archive, posixpath.join(start, info.linkname), name)
-                yield ArchiveMember(name, 0, lambda: None, link or ".")
+                yield ArchiveMember(name, 0, lambda: None, link or ".", is_unicode)
             elif info.isfile():
-                yield ArchiveMember(name, info.size, partial(opened.extractfile, info))
+                yield ArchiveMember(
+                    name, info.size, partial(opened.extractfile, info), "", is_unicode
+                )
             elif not info.isdir():
                 raise SourceError(f"{archive}: '{name}' is a device or a pipe. It is refused.")
         # tarfile takes a damaged header, or none at all, for the end. Reading on also makes the
@@ -205,6 +226,11 @@ def _reading(archive: Path) -> Iterator[None]:
         yield
     except NotImplementedError as error:
         raise SourceError(f"Cannot unpack {archive}: {error}. Unpack it yourself.") from error
+    except UnicodeDecodeError as error:
+        raise SourceError(
+            f"{archive} has a member name that is not {error.encoding}: {error.object!r}. "
+            "Correct `encoding` in the dataset's `params`, or unpack it yourself."
+        ) from error
     except _DAMAGE as error:
         raise SourceError(
             f"{archive} is truncated or damaged ({error}). Copy or download it again."

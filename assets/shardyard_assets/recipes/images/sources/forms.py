@@ -66,7 +66,7 @@ def list_files(request: SourceRequest) -> Listing:
     require_distinct(request.paths)
     if kind == "archive":
         return list_files(archives.unpacked(request))
-    return with_names_beside(_BY_KIND[kind](request), request.path.parent, request.access.cache)
+    return with_names_beside(_BY_KIND[kind](request), request.path.parent, request.text)
 
 
 def kind_of(request: SourceRequest) -> str:

@@ -1,27 +1,26 @@
 """Reading JSON, and telling apart the forms that all end in `.json`."""
 
 import json
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.inputs.walking import read_text
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
 
+_BETWEEN_VALUES = re.compile(r"[ \t\r\n\ufeff\x1a]*")
+
 
 def read_values(text: str, path: Path) -> list[tuple[int, Any]]:
-    """Each value that stands in the file, with its line: one for JSON, many for JSON Lines."""
+    """Parse each top-level value, with its line number: one for JSON, many for JSON Lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     values: list[tuple[int, Any]] = []
-    at, end, line = 0, 0, 1
-    while True:
-        while end < len(text) and text[end] in " \t\r\n\ufeff\x1a":
-            end += 1
-        if end == len(text):
-            return values
-        line, at = line + text.count("\n", at, end), end
+    start, end, line = 0, 0, 1
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
-            value, end = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise SourceError(
                 f"{path}, line {error.lineno}: this is not JSON: {error.msg}."
@@ -29,10 +28,11 @@ def read_values(text: str, path: Path) -> list[tuple[int, Any]]:
         except (ValueError, RecursionError) as error:
             raise SourceError(f"{path}, from line {line}: {error}.") from error
         values.append((line, value))
+    return values
 
 
-def read_document(path: Path) -> Any:
-    values = read_values(read_text(path), path)
+def read_document(text: str, path: Path) -> Any:
+    values = read_values(text, path)
     if len(values) != 1:
         raise SourceError(f"{path} should hold one JSON value, and holds {len(values):,}.")
     return values[0][1]
@@ -40,7 +40,7 @@ def read_document(path: Path) -> Any:
 
 def kind_of(path: Path, request: SourceRequest) -> str:
     """`coco`, `karpathy` or `listing`."""
-    kind: str = request.parsed(path, lambda: _kind(path), "json kind", 1)
+    kind: str = request.text.parsed(path, partial(_kind, path), "json kind", 1, warn=False)
     return kind
 
 
@@ -58,8 +58,8 @@ def entries(path: Path, document: Any, part: str, **fields: tuple[type, ...]) ->
     return found
 
 
-def _kind(path: Path) -> str:
-    values = read_values(read_text(path), path)
+def _kind(path: Path, text: str) -> str:
+    values = read_values(text, path)
     document = values[0][1] if len(values) == 1 else None
     if not isinstance(document, dict) or not document.keys() & {"images", "annotations"}:
         return "listing"

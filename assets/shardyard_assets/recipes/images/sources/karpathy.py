@@ -2,6 +2,7 @@
 
 import posixpath
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,13 @@ def list_samples(request: SourceRequest) -> Listing:
 
 
 def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:
-    groups: dict[str, list[Any]] = request.parsed(path, lambda: _parse(path), "karpathy", 1)
+    groups: dict[str, list[Any]] = request.text.parsed(path, partial(_parse, path), "karpathy", 1)
     return groups
 
 
-def _parse(path: Path) -> dict[str, list[Any]]:
+def _parse(path: Path, text: str) -> dict[str, list[Any]]:
     groups: dict[str, list[Any]] = {}
-    images = entries(path, read_document(path), "images", filename=(str,), sentences=(list,))
+    images = entries(path, read_document(text, path), "images", filename=(str,), sentences=(list,))
     for index, image in enumerate(images):
         captions = [
             each.get("raw") if isinstance(each, dict) else each for each in image["sentences"]

@@ -13,7 +13,7 @@ from shardyard_assets.inputs.split_names import (
     split_in_name,
     usual_split,
 )
-from shardyard_assets.inputs.walking import is_image, portable, read_text
+from shardyard_assets.inputs.walking import is_image, portable
 from shardyard_assets.recipes.images.sources.arrow_files import read_parquet
 from shardyard_assets.recipes.images.sources.columns import Columns, role_of, simplified
 from shardyard_assets.recipes.images.sources.delimited import NoListing, read_delimited
@@ -29,6 +29,9 @@ SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 _FLOAT = re.compile(r"-?\d+\.0|-?\d(\.\d+)?[eE]\+\d\d")
 
 Rows = Sequence[tuple[str, dict[str, Any]]]
+"""Each row's position in the file, such as `line 3`, and its cells by column."""
+Table = tuple[list[str], Rows]
+"""The column names, and the rows."""
 
 
 def list_samples(request: SourceRequest) -> Listing:
@@ -62,36 +65,37 @@ def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:
     """Each row's name, fields, place and problem. A file without splits has the one split ''."""
     options = request.options
     is_metadata = path.stem.lower() == "metadata"
-    groups: dict[str, list[Any]] = request.parsed(
-        path,
-        lambda: _parse(path, options, is_metadata),
-        "listing",
-        3,
-        options.for_columns(),
-        is_metadata,
-    )
-    return groups
+    variant = ("listing", 3, options.for_columns(), is_metadata)
+
+    def parse(table: Table) -> dict[str, list[Any]]:
+        return _parse(table, path, options, is_metadata)
+
+    if path.suffix.lower() == ".parquet":
+        return dict(request.parsed(path, lambda: parse(_parquet_table(path)), *variant))
+    return dict(request.text.parsed(path, lambda x: parse(_text_table(x, path, options)), *variant))
 
 
 def is_listing(path: Path, request: SourceRequest) -> bool:
-    """Whether a table that lies in a folder is about its images."""
+    """Whether a text table found in a folder lists images."""
     options = request.options
 
-    def names_images() -> bool:
+    def names_images(text: str) -> bool:
         try:
-            _, rows = _read(path, options)
+            _, rows = _text_table(text, path, options)
         except NoListing:
             return False
         return bool(options.image_column or _with_images(rows))
 
-    return bool(request.parsed(path, names_images, "is listing", 1, options.image_column))
+    variant = ("is listing", 1, options.image_column)
+    return bool(request.text.parsed(path, names_images, *variant, warn=False))
 
 
-def _read(path: Path, options: SourceOptions) -> tuple[list[str], Rows]:
-    if path.suffix.lower() == ".parquet":
-        table = read_parquet(path)
-        return table.column_names, [(f"row {n}", row) for n, row in enumerate(table.to_pylist())]
-    text = read_text(path)
+def _parquet_table(path: Path) -> Table:
+    table = read_parquet(path)
+    return table.column_names, [(f"row {n}", row) for n, row in enumerate(table.to_pylist())]
+
+
+def _text_table(text: str, path: Path, options: SourceOptions) -> Table:
     if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
         return read_delimited(text, path, options.image_column)
     values = [(f"line {line}", value) for line, value in read_values(text, path)]
@@ -118,8 +122,10 @@ def _with_images(rows: Rows) -> list[str]:
     return [name for name, count in counts.items() if 2 * count >= len(some)]
 
 
-def _parse(path: Path, options: SourceOptions, is_metadata: bool) -> dict[str, list[Any]]:
-    names, rows = _read(path, options)
+def _parse(
+    table: Table, path: Path, options: SourceOptions, is_metadata: bool
+) -> dict[str, list[Any]]:
+    names, rows = table
     if not rows:
         return {}
     if twice := [name for name, count in Counter(names).items() if count > 1 and role_of(name)]:

@@ -11,6 +11,7 @@ from pydantic import Field
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.walking import source_file, walk
+from shardyard_assets.recipes.source_text import Encoding, SourceText
 from shardyard_assets.settings import ByteCount, Settings
 from shardyard_store.io.locate import resolve_location
 
@@ -26,6 +27,8 @@ class SourceOptions(Settings):
     caption_column: str | None = None
     key_column: str | None = None
     label_separator: Annotated[str, Field(min_length=1)] | None = None
+    encoding: Encoding | None = None
+    """The encoding of text and archive member names that are not Unicode."""
     max_unpacked: ByteCount | None = None
     dataset_root: str = "data"
     """Where torchvision and CLIP_benchmark keep their files."""
@@ -39,8 +42,8 @@ class SourceOptions(Settings):
 
     def for_columns(self) -> dict[str, Any]:
         """Those that decide what a table's rows mean."""
-        names = set(SourceOptions.model_fields) - {"image_folder", "max_unpacked", "dataset_root"}
-        return self.model_dump(include=names)
+        others = {"image_folder", "encoding", "max_unpacked", "dataset_root"}
+        return self.model_dump(include=set(SourceOptions.model_fields) - others)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class SourceRequest:
     paths: tuple[Path, ...]
     access: SourceAccess
     options: SourceOptions
+    text: SourceText
     pick_split: bool = False
     unpacked_to: Path | None = None
     """The top folder, if the paths came out of an archive."""

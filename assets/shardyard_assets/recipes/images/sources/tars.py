@@ -10,9 +10,9 @@ from typing import Any
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.walking import is_image, portable, source_file
 from shardyard_assets.recipes.images.sources import extraction
-from shardyard_assets.recipes.images.sources.class_names import COUNT_FILE, read_lines
+from shardyard_assets.recipes.images.sources.class_names import COUNT_FILE, split_lines
 from shardyard_assets.recipes.images.sources.columns import Columns, role_of
-from shardyard_assets.recipes.images.sources.flat_folder import captions_in
+from shardyard_assets.recipes.images.sources.flat_folder import captions_in, undecodable_caption
 from shardyard_assets.recipes.images.sources.labels import as_label
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_store.errors import SampleError, SourceError
@@ -23,6 +23,7 @@ from shardyard_store.formats.tar.scan import scan_tar, split_name
 from shardyard_store.formats.tar.writer import safe_key
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.io.source_files import unreadable_error
+from shardyard_store.io.text import decode
 
 
 def holds_samples(names: Collection[str], *, alone: bool) -> bool:
@@ -51,9 +52,11 @@ def list_samples(request: SourceRequest) -> Listing:
     for path, plain in zip(request.paths, extraction.plain_tars(request), strict=True):
         name, file = portable(path.relative_to(request.root).as_posix()), source_file(plain)
         parse = partial(_parse, plain, path, options)
-        for key, member, span, digest, fields, problem in request.parsed(
-            plain, parse, "tar", 1, options.for_columns()
-        ):
+        variant = ("tar", 2, options.for_columns(), options.encoding)
+        rows, assumed = request.parsed(plain, parse, *variant)
+        for member, encoding in assumed.items():
+            request.text.note(f"{member} in {path}", encoding)
+        for key, member, span, digest, fields, problem in rows:
             span = span and (span[0], span[1])
             sample = Input(key, f"{name}/{member}", span and file, fields, span, digest, problem)
             found.append((extraction.stem_of(name), sample))
@@ -74,7 +77,7 @@ def _require_all_shards(request: SourceRequest) -> None:
     numbers = {path.stem for path in request.paths}
     if not stated.is_file() or numbers != {path.stem for path in request.root.glob("*.tar")}:
         return
-    count = request.parsed(stated, lambda: read_lines(stated)[0].strip(), "shard count", 1)
+    count = request.text.parsed(stated, lambda text: split_lines(text)[0].strip(), "shard count", 1)
     if count.isdecimal() and (
         int(count) != len(numbers) or numbers != set(map(str, range(int(count))))
     ):
@@ -89,15 +92,19 @@ def _image_among(suffixes: Collection[str]) -> str | None:
     return next((each for each in IMAGE_SUFFIXES if each in suffixes), next(others, None))
 
 
-def _parse(plain: Path, shown: Path, options: SourceOptions) -> list[Sequence[Any]]:
+def _parse(
+    plain: Path, shown: Path, options: SourceOptions
+) -> tuple[list[Sequence[Any]], dict[str, str]]:
+    """A row for each sample, and the encoding assumed for each member that is not Unicode."""
     rows: list[Sequence[Any]] = []
+    assumed: dict[str, str] = {}
     index = scan_tar(plain, shown_as=str(shown)).index
     try:
         with open(plain, "rb", buffering=0) as file:
             for sample in index.to_pylist():
                 key = sample["key"].removeprefix("./")
                 spans = {m["suffix"]: (m["offset"], m["size"]) for m in sample["members"]}
-                members = _Members(file.fileno(), spans)
+                members = _Members(file.fileno(), spans, options.encoding)
                 image = options.image_column or _image_among(spans)
                 if image is None or image not in spans:
                     rows.append((key, key, None, "", {}, f"it has {explain_no_image(spans)}"))
@@ -106,15 +113,21 @@ def _parse(plain: Path, shown: Path, options: SourceOptions) -> list[Sequence[An
                     fields, problem = _fields(members, options, f"{shown}: {key}.json"), ""
                 except SampleError as error:
                     fields, problem = {}, str(error)
+                assumed |= {f"{key}.{s}": name for s, name in members.assumed.items()}
                 digest = hash_bytes(members.read(image))
                 rows.append((key, f"{key}.{image}", spans[image], digest, fields, problem))
     except OSError as error:
         raise unreadable_error(shown, error) from error
-    return rows
+    return rows, assumed
 
 
 class _Members:
-    def __init__(self, descriptor: int, spans: Mapping[str, tuple[int, int]]) -> None:
+    def __init__(
+        self, descriptor: int, spans: Mapping[str, tuple[int, int]], encoding: str | None
+    ) -> None:
+        self.assumed: dict[str, str] = {}
+        """By suffix, the encoding used for text that is not Unicode; '' if none could be."""
+        self._encoding = encoding
         self._descriptor = descriptor
         self._spans = spans
 
@@ -125,6 +138,23 @@ class _Members:
         offset, size = self._spans[suffix]
         return os.pread(self._descriptor, size, offset)
 
+    def text(self, suffix: str) -> str:
+        """Decode a member. Raises ValueError if that fails."""
+        try:
+            text, legacy_encoding = decode(self.read(suffix), self._encoding)
+        except ValueError:
+            self.assumed[suffix] = ""
+            raise
+        if legacy_encoding:
+            self.assumed[suffix] = legacy_encoding
+        return text
+
+    def lines(self, suffix: str) -> list[str]:
+        try:
+            return captions_in(self.text(suffix))
+        except ValueError as error:
+            raise SampleError(undecodable_caption(error)) from error
+
 
 def _fields(members: _Members, options: SourceOptions, where: str) -> dict[str, Any]:
     """From `cls`, `npy` and `txt`, or the members that the user names; else from `json`."""
@@ -133,10 +163,10 @@ def _fields(members: _Members, options: SourceOptions, where: str) -> dict[str, 
     if task not in ("retrieval", "none"):
         fields |= _labels(members, options)
     if task in (None, "retrieval") and (suffix := options.caption_column or "txt") in members:
-        fields["captions"] = captions_in(members.read(suffix))
+        fields["captions"] = members.lines(suffix)
     if fields or task == "none" or "json" not in members:
         return fields
-    return _from_json(members.read("json"), options, where)
+    return _from_json(members, options, where)
 
 
 def _labels(members: _Members, options: SourceOptions) -> dict[str, Any]:
@@ -146,7 +176,7 @@ def _labels(members: _Members, options: SourceOptions) -> dict[str, Any]:
     if suffix not in members:
         return {}
     if suffix != "npy":
-        lines = captions_in(members.read(suffix))
+        lines = members.lines(suffix)
         return {"label": as_label(" ".join(lines))} if lines else {}
     vector = decode_npy(members.read(suffix))
     if vector.ndim != 1 or not set(vector.tolist()) <= {0, 1}:
@@ -154,9 +184,9 @@ def _labels(members: _Members, options: SourceOptions) -> dict[str, Any]:
     return {"labels": list(map(int, vector))}
 
 
-def _from_json(member: bytes, options: SourceOptions, where: str) -> dict[str, Any]:
+def _from_json(members: _Members, options: SourceOptions, where: str) -> dict[str, Any]:
     try:
-        row = json.loads(member)
+        row = json.loads(members.text("json"))
     except ValueError as error:
         raise SampleError(f"its json is not JSON ({error})") from error
     named = {options.label_column, options.caption_column} - {None}

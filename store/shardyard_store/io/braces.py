@@ -1,30 +1,34 @@
-"""The `{000..009}` ranges and `{a,b}` choices that a path or URL may hold."""
+"""Expanding the `{000..009}` ranges and `{a,b}` choices in a path or URL."""
 
 import re
+from itertools import product
+from math import prod
+
+from braceexpand import braceexpand
 
 from shardyard_store.errors import UsageError
 
-BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_MOST = 1_000_000
+BRACES = re.compile(r"(\{(?:\d+\.\.\d+|[^{}]*,[^{}]*)\})")
+_MAX_NAMES = 1_000_000
 
 
 def expand_braces(pattern: str) -> list[str]:
-    """As a shell would: a range keeps the width of a bound that starts with a zero."""
-    names = [""]
-    position = 0
-    for match in BRACES.finditer(pattern):
-        first, last, choices = match.groups()
-        if choices is not None:
-            options = choices.split(",")
-        elif not 0 <= int(last) - int(first) < _MOST:
-            raise UsageError(f"The range {match[0]} in a source runs backwards, or is too long.")
-        else:
-            padded = any(len(bound) > 1 and bound[0] == "0" for bound in (first, last))
-            width = max(len(first), len(last)) if padded else 0
-            options = [f"{number:0{width}d}" for number in range(int(first), int(last) + 1)]
-        if len(names) * len(options) > _MOST:
-            raise UsageError(f"A source's ranges name more than {_MOST:,} files.")
-        between = pattern[position : match.start()]
-        names = [name + between + option for name in names for option in options]
-        position = match.end()
-    return list(dict.fromkeys(name + pattern[position:] for name in names))
+    """Expand ranges and choices as bash does, and drop duplicates. Other text stays as it is.
+
+    braceexpand gets one group at a time. Given a whole path, it would refuse a stray brace in a
+    file's name, and would build every range in memory before its size could be checked.
+    """
+    parts = BRACES.split(pattern)  # text, group, text, ...
+    if prod(map(_count, parts[1::2])) > _MAX_NAMES:
+        raise UsageError(f"A source's ranges name more than {_MAX_NAMES:,} files.")
+    options = [braceexpand(p, escape=False) if i % 2 else [p] for i, p in enumerate(parts)]
+    return list(dict.fromkeys(map("".join, product(*options))))
+
+
+def _count(group: str) -> int:
+    if "," in group:
+        return group.count(",") + 1
+    first, last = map(int, group[1:-1].split(".."))
+    if last < first:
+        raise UsageError(f"The range {group} in a source runs backwards.")
+    return last - first + 1

@@ -35,6 +35,21 @@ def test_an_absurd_range_is_refused(pattern):
         expand_braces(pattern)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        (r"a\b\{1..2}.tar", [r"a\b\1.tar", r"a\b\2.tar"]),
+        (r"{a\,b\\}", ["a\\", r"b\\"]),
+        ("draft {/{08..10}", ["draft {/08", "draft {/09", "draft {/10"]),
+        ("}{x,y}{", ["}x{", "}y{"]),
+        ("{split}/{}/{a..c}/{1..2}", ["{split}/{}/{a..c}/1", "{split}/{}/{a..c}/2"]),
+        ("{1..2,3}", ["1..2", "3"]),
+    ],
+)
+def test_backslashes_and_other_braces_are_part_of_the_name(pattern, names):
+    assert expand_braces(pattern) == names
+
+
 def test_globs_ranges_and_paths_that_look_like_them(tmp_path):
     base = tmp_path / "odd [1]"
     for name in ("a/00.tar", "a/01.tar", "a/03.tar", "a/.hidden.tar", "b[x]/0.tar"):

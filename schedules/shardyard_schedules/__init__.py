@@ -1,1 +1,1 @@
-"""When datasets are looked at and built."""
+"""Dagster schedules and sensors: when sources are checked, datasets built and failures reported."""

@@ -1,4 +1,4 @@
-"""The sensor that keeps a dataset's partitions equal to the shards that its source makes."""
+"""The sensor that keeps a dataset's Dagster partitions in step with its planned shards."""
 
 import threading
 
@@ -12,7 +12,7 @@ from shardyard_store.errors import ShardyardError
 
 
 def discovery_sensor(name: str, load: Load) -> dg.SensorDefinition:
-    """One sensor for each dataset, so that a slow or broken source holds up no other."""
+    """Each dataset has its own sensor, so a slow or broken source does not delay the others."""
     names = Names(name)
     listing = threading.Lock()
 
@@ -26,7 +26,7 @@ def discovery_sensor(name: str, load: Load) -> dg.SensorDefinition:
         instance = context.instance
         fail_killed_runs(instance)
         known = instance.get_dynamic_partitions(names.partitions)
-        # Dagster gives up on a slow tick without ending it. Many would leave schedules no thread.
+        # Dagster abandons a slow tick without stopping it. Such ticks could use up all its threads.
         if not listing.acquire(blocking=False):
             return dg.SensorResult(skip_reason="An earlier tick is still listing the source.")
         try:
@@ -50,7 +50,7 @@ def discovery_sensor(name: str, load: Load) -> dg.SensorDefinition:
 
 
 def _is_being_backfilled(instance: dg.DagsterInstance, names: Names) -> bool:
-    """A backfill breaks if a partition that it has asked for goes away."""
+    """Whether a backfill is running. It would break if one of its partitions were deleted."""
     return any(
         backfill.status.name == "REQUESTED"
         and {names.raw, names.shards} & set(backfill.asset_selection or ())

@@ -1,6 +1,6 @@
-"""The sensor that tells the catalog's webhook of each failed run.
+"""The sensor that posts each failed run to the catalog's webhook.
 
-Dagster's own failure sensor passes over the runs of `shardyard build`, and never tries twice.
+Dagster's own failure sensor ignores the runs of `shardyard build`, and never retries.
 """
 
 import json
@@ -14,25 +14,31 @@ import dagster as dg
 
 from shardyard_assets.catalog.webhook import Webhook
 from shardyard_assets.orchestration.runs import datasets_of, fail_killed_runs
-from shardyard_schedules.posting import PostError, post_json
-from shardyard_store.errors import UsageError
+from shardyard_store.errors import ShardyardError
+from shardyard_store.io.http import Client
+from shardyard_store.io.retry import TransientError, is_transient
 
-_TRIES = 20
+_MAX_ATTEMPTS = 20
+_TIMEOUT_SECONDS = 10.0
 _TICK_SECONDS = 20
-_RUNS_A_TICK = 50
-_LONGEST_ERROR = 1500
+_MAX_RUNS_PER_TICK = 50
+_MAX_ERROR_LENGTH = 1500
+
+
+class _WebhookClient(Client):
+    follows_redirects = False  # the message is for the URL in the catalog, and for no other
 
 
 @dataclass
 class _Cursor:
     after: int | None = None
-    """The last failure that is dealt with."""
+    """The storage id of the last failure that was delivered or given up on."""
     tries: int = 0
-    """Of the one that follows it."""
+    """Delivery attempts for the next failure."""
 
 
 def webhook_sensor(webhook: Webhook, datasets: Collection[str]) -> dg.SensorDefinition:
-    """It tries once a tick, so that an outage of minutes loses nothing and no tick is long."""
+    """Retries happen on later ticks, so ticks stay short and a brief outage loses no message."""
     loaded = time.time()
 
     @dg.sensor(
@@ -53,7 +59,7 @@ def webhook_sensor(webhook: Webhook, datasets: Collection[str]) -> dg.SensorDefi
         for record in _failures(instance, after_storage_id=cursor.after):
             run = instance.get_run_by_id(record.run_id)
             if run and not set(datasets).isdisjoint(datasets_of(run)):
-                note, cursor.tries = _call(webhook, instance, run, record, cursor.tries + 1)
+                note, cursor.tries = _deliver(webhook, instance, run, record, cursor.tries + 1)
                 notes.append(note)
                 if cursor.tries:
                     break
@@ -70,27 +76,43 @@ def _failures(
     instance: dg.DagsterInstance, *, newest_first: bool = False, **bounds: Any
 ) -> list[dg.EventLogRecord]:
     wanted = dg.RunStatusChangeRecordsFilter(dg.DagsterEventType.RUN_FAILURE, **bounds)
-    found = instance.fetch_run_status_changes(wanted, _RUNS_A_TICK, ascending=not newest_first)
+    found = instance.fetch_run_status_changes(
+        wanted, _MAX_RUNS_PER_TICK, ascending=not newest_first
+    )
     return list(found.records)
 
 
-def _call(
+def _deliver(
     webhook: Webhook,
     instance: dg.DagsterInstance,
     run: dg.DagsterRun,
     failure: dg.EventLogRecord,
     tries: int,
 ) -> tuple[str, int]:
-    """What happened, and the tries so far if there is to be another."""
+    """Make one attempt. Return a log message, and the attempts so far, or 0 if no retry follows."""
     try:
-        post_json(webhook.url(), _message(instance, run, failure))
+        _post(webhook.url(), _message(instance, run, failure))
         note = f"The webhook was told of the run {run.run_id[:8]}."
-    except (PostError, UsageError) as error:
+    except TransientError as error:
+        note = f"The webhook was not told of the run {run.run_id[:8]}: {error}."
+        if tries < _MAX_ATTEMPTS:
+            return f"{note} That was try {tries} of {_MAX_ATTEMPTS}.", tries
+    except ShardyardError as error:
         note = f"The webhook was not told of the run {run.run_id[:8]}: {error}"
-        if isinstance(error, PostError) and error.may_pass and tries < _TRIES:
-            return f"{note} That was try {tries} of {_TRIES}.", tries
     instance.report_engine_event(note, run)
     return note, 0
+
+
+def _post(url: str, message: dict[str, Any]) -> None:
+    """Send `message` as JSON. The URL is a secret, so errors call the webhook "it"."""
+    headers, body = {"Content-Type": "application/json"}, json.dumps(message).encode()
+    with _WebhookClient().request(
+        "POST", url, headers, body=body, shown="it", timeout=_TIMEOUT_SECONDS
+    ) as (response, _):
+        if is_transient(response.status):
+            raise TransientError.from_status("it", response.status, response.headers)
+        if not 200 <= response.status < 300:
+            raise ShardyardError(f"it answers {response.status}. Check its URL.")
 
 
 def _message(
@@ -102,8 +124,8 @@ def _message(
         given = data.user_failure_data and data.user_failure_data.description
         causes.append(f"{entry.step_key}: {given or data.error_display_string}".strip())
     error = "\n".join(causes) or failure.event_log_entry.message
-    if len(error) > _LONGEST_ERROR:
-        error = f"{error[:_LONGEST_ERROR]}..."
+    if len(error) > _MAX_ERROR_LENGTH:
+        error = f"{error[:_MAX_ERROR_LENGTH]}..."
     datasets = datasets_of(run)
     # Chat services read `text`, in which angle brackets would make links and mentions.
     plain = error.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

@@ -1,4 +1,4 @@
-"""Every failure that a user can cause. A message names the thing, the cause and the cure."""
+"""The errors that a user can cause. Each message says what failed, why, and how to fix it."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ class SourceError(ShardyardError):
 
 
 class ChecksumError(SourceError):
-    """A source's file does not hold the content that was expected of it."""
+    """A source file does not match its expected checksum."""
 
 
 class StoreError(ShardyardError):
@@ -26,7 +26,7 @@ class StoreError(ShardyardError):
 
 
 class MissingError(StoreError):
-    """A store's file that must be there is not. Its argument is the file's path or URL."""
+    """A required file is missing from a store. The argument is the file's path or URL."""
 
     def __str__(self) -> str:
         return (
@@ -40,7 +40,7 @@ class SampleError(ShardyardError):
 
 
 def nearest_hint(name: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the valid name nearest to `name`, or else lists them."""
+    """Return a sentence that suggests the valid name closest to `name`, or lists the valid ones."""
     names = list(valid)
     if close := get_close_matches(name.lower(), [each.lower() for each in names], n=1):
         return f"Did you mean '{next(each for each in names if each.lower() == close[0])}'?"
@@ -51,7 +51,7 @@ def nearest_hint(name: str, valid: Iterable[str]) -> str:
 
 @contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
-    """Turn a failed import inside the block into a message with the install line."""
+    """Turn a failed import inside the block into an error that says which extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""The one hash behind checksums, fingerprints and versions: SHA-256, in hexadecimal."""
+"""SHA-256 in hexadecimal, which is used for all checksums, fingerprints and versions."""
 
 import hashlib
 import json

@@ -13,7 +13,7 @@ import pytest
 from shardyard.definitions import load_definitions
 from shardyard_assets.orchestration import runs
 from shardyard_schedules import timetables
-from shardyard_schedules.survey import Survey, survey_in_time
+from shardyard_schedules.staleness import StalenessCheck, check_staleness
 from shardyard_store.io.processes import this_process
 from tests.assets.counting import set_words, tar_bytes
 from tests.assets.inputs.downloads.server import Server
@@ -57,7 +57,9 @@ class Clock:
 def clock(project, instance, monkeypatch):
     """It plans in this process, which saves a second a tick."""
     write_classes(project.data / "train", each=3)
-    monkeypatch.setattr(timetables, "survey_in_time", lambda *given: Survey(*given).run(print))
+    monkeypatch.setattr(
+        timetables, "check_staleness", lambda *given: StalenessCheck(*given).run(print)
+    )
     return Clock(project, instance)
 
 
@@ -129,10 +131,10 @@ def test_a_threshold_that_is_widened_is_tried(project):
     project.build()
     for limits, passes in (([98, 99], False), ([-98, 99], True)):
         project.write_catalog(latents=entry | {"params": {"logvar_range": limits}})
-        survey = Survey(project.catalog, ["latents"])
-        assert survey.run(print).run
+        check = StalenessCheck(project.catalog, ["latents"])
+        assert check.run(print).run
         assert project.try_build().json["latents"]["published"] == passes
-        assert not survey.run(print).run
+        assert not check.run(print).run
 
 
 def test_loading_the_definitions_runs_no_check(project):
@@ -236,6 +238,6 @@ def test_a_plan_that_takes_too_long_is_ended_and_left_to_the_run(project, monkey
     project.write_catalog(pets={"recipe": "slow:Recipe", "source": "data"})
     monkeypatch.setenv("DAGSTER_SCHEDULE_GRPC_TIMEOUT_SECONDS", "2")
     before = set(psutil.Process().children())
-    decision = survey_in_time(project.catalog, ["pets"])
+    decision = check_staleness(project.catalog, ["pets"])
     assert (decision.run, decision.reason[:23]) == (True, "Planning takes over 1 s")
     assert set(psutil.Process().children()) <= before

@@ -87,7 +87,7 @@ def test_each_failed_run_is_told_once(project, instance, server, tick):
 
 
 def test_tries_are_bounded_and_keep_the_order(project, instance, server, tick, monkeypatch):
-    monkeypatch.setattr(webhook, "_TRIES", 3)
+    monkeypatch.setattr(webhook, "_MAX_ATTEMPTS", 3)
     for _ in range(3):
         project.run("build")
     third, second, first, _ = (run.run_id for run in instance.get_runs())

@@ -1,4 +1,4 @@
-"""The files that a source's globs, ranges and choices name, on disk or on a server."""
+"""Matching a source's globs, ranges and choices against files on disk or on a server."""
 
 import glob
 import os
@@ -15,15 +15,15 @@ _ZARR_METADATA = (".zgroup", ".zarray", ".zattrs")
 
 
 def fixed_folder(pattern: str) -> str:
-    """What comes before the first part that varies, or before the last part if none does."""
+    """The folder above a pattern's first wildcard, range or choice, or a plain path's parent."""
     varying = re.search(rf"[*?\[]|{BRACES.pattern}", pattern)
     return pattern[: varying.start() if varying else None].rpartition("/")[0]
 
 
 def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
-    """The folder that names are relative to, and the paths that `pattern` names below it.
+    """Return the folder that names are relative to, and the paths below it that match `pattern`.
 
-    A path that exists is never taken for a pattern. A gap in a range, or no match, is an error.
+    A path that exists is never treated as a pattern. A gap in a range, or no match, is an error.
     """
     pattern = os.path.expanduser(pattern)
     if (plain := Path(os.path.abspath(base / pattern))).exists():
@@ -45,7 +45,7 @@ def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
 
 
 def _require_readable(pattern: str, base: Path) -> None:
-    """`glob` takes a folder that it cannot read for an empty one, which would lose samples."""
+    """Raise for an unreadable folder. `glob` treats one as empty, which would lose samples."""
     while (pattern := pattern if pattern.endswith("**") else os.path.dirname(pattern)).strip("/"):
         for name in glob.glob(f"{pattern}/", root_dir=base, recursive=True):
             visible(base / name)
@@ -61,12 +61,12 @@ def is_pattern(text: str) -> bool:
 @dataclass(frozen=True)
 class Selection:
     names: dict[str, str]
-    """Each whole path, by its name relative to the source."""
+    """Maps each name relative to the source to its full path."""
     is_folder: bool
 
 
 def select_names(pattern: str, paths: Collection[str], shown: str) -> Selection:
-    """What `match_local` does, among the paths of all files that a server has."""
+    """Match `pattern` as `match_local` does, but against a server's list of files."""
     from fsspec.utils import glob_translate
 
     pattern = pattern.rstrip("/")
@@ -86,9 +86,9 @@ def select_names(pattern: str, paths: Collection[str], shown: str) -> Selection:
                 )
             found += matches
     names = {path.removeprefix(prefix): path for path in sorted(found)}
-    shown_names = {
+    visible_names = {
         name: path
         for name, path in names.items()
         if all(part and (part in _ZARR_METADATA or not is_hidden(part)) for part in name.split("/"))
     }
-    return Selection(shown_names, is_folder)
+    return Selection(visible_names, is_folder)

@@ -1,4 +1,4 @@
-"""How a recipe reaches its source while it lists it, on disk or at a URL."""
+"""A recipe's access to its source during listing, whether it is on disk or at a URL."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -21,7 +21,7 @@ from shardyard_store.releases.store import StoredDataset
 from shardyard_store.releases.tar_location import download_name
 
 Network = Literal["use", "list", "none"]
-"""`list` asks a server which files there are, but not whether each of them has changed."""
+"""How much to use the network. `list` lists a server's files, but probes none for changes."""
 
 
 class SourceAccess:
@@ -39,14 +39,14 @@ class SourceAccess:
         self.summaries = SummaryCache(stored, may_create=may_fetch)
         self.unpacked = Unpacked(stored, may_unpack=may_fetch)
         self.downloads = Downloads(stored.work, self.cache, progress, may_probe=network == "use")
-        self._listings = Listings(stored, offline=network == "none", remember=may_fetch)
+        self._listings = Listings(stored, offline=network == "none", save=may_fetch)
         self.offline = network == "none"
         self.may_fetch = may_fetch
         self.may_download = may_fetch and network == "use"
-        """For what a recipe fetches by its own means, such as a model."""
+        """Whether a recipe may download things itself, such as a model."""
         self._stored = stored
         self.parent: Release | None = None
-        """The one release that every split of a derived dataset is made from."""
+        """The parent release of a derived dataset. It is opened once, so all splits share it."""
 
     def paths(self, source: SplitSource) -> tuple[Path, list[Path]]:
         """The local files or folders that the source names, and the folder above them all.
@@ -89,7 +89,7 @@ class SourceAccess:
         return Listing(inputs, list(map(portable, others)))
 
     def parent_shards(self, source: SplitSource) -> Listing:
-        """An input for each shard of the parent's split. The facts are its recipe and tables."""
+        """An input for each shard of the parent's split. `facts` has its recipe and tables."""
         if self.parent is None:
             name, pinned, _ = str(source.parent).partition("@")
             if (
@@ -107,21 +107,24 @@ class SourceAccess:
                 key=shard.id,
                 source=shard.id,
                 digest=shard.checksum,
-                parent=ParentShard(shard, stored, split.source, place),
+                parent=ParentShard(shard, stored, split.source, index),
             )
-            for place, shard in enumerate(split.shards)
+            for index, shard in enumerate(split.shards)
         ]
         return Listing(inputs, facts={"recipe": manifest.recipe, "tables": manifest.tables})
 
     def with_digests(self, inputs: Sequence[Input]) -> list[Input]:
-        """The inputs, with every hash filled in that is known without reading or downloading."""
+        """Fill in the inputs' hashes that are known without reading or downloading anything."""
         return [
             each._replace(digest=digest) if (digest := self._known_digest(each)) else each
             for each in inputs
         ]
 
     def downloaded(self, inputs: Sequence[Input]) -> list[Input]:
-        """The inputs as local files, after `downloads.fetch`. No URL or token is left in them."""
+        """Replace remote inputs with their downloads, after `downloads.fetch`.
+
+        The result holds no URL or token.
+        """
         local = []
         for each in inputs:
             if each.remote:
@@ -131,14 +134,14 @@ class SourceAccess:
         return local
 
     def keep_for_readers(self, source: SplitSource, inputs: Sequence[Input]) -> None:
-        """Put downloads that a release will read in place where its readers can reach them.
+        """Copy downloads that a release reads in place into the store, if its readers need that.
 
-        A store on a disk holds them already. Readers of a remote one go to a source that lies in
-        the same kind of object store, and for any other the store gets a copy.
+        A local store holds its downloads already. Readers of a remote store read the source
+        directly if it is in the same kind of object store. Any other source is copied.
         """
         folder = self._stored.folder
-        own = f"{folder.location.partition('://')[0]}://"
-        if folder.local("") or (source.source.startswith(own) and not source.storage_options):
+        scheme = f"{folder.location.partition('://')[0]}://"
+        if folder.local("") or (source.source.startswith(scheme) and not source.storage_options):
             return
         for each in inputs:
             name, file = download_name(each.digest), each.file
@@ -167,7 +170,7 @@ class SourceAccess:
         return None
 
     def _mirror(self, files: list[RemoteFile]) -> Path:
-        """A folder of links that gives the downloads their names."""
+        """Return a folder of symlinks to the downloads, named as the files are in the source."""
         why = "Its source must be downloaded before it can be listed."
         if self.may_fetch:
             self.downloads.fetch(files)

@@ -1,1 +1,1 @@
-"""Reaching files: folders on a disk or behind a URL, HTTP, retries and text."""
+"""File access: local and remote folders, HTTP, retries and text decoding."""

@@ -1,4 +1,4 @@
-"""Arrow IPC files, uncompressed so that readers can map them."""
+"""Arrow IPC files, uncompressed so that readers can memory-map them."""
 
 import os
 from typing import Literal
@@ -9,7 +9,7 @@ from shardyard_store.errors import MissingError, StoreError
 
 
 def table_to_bytes(table: pa.Table) -> bytes:
-    """One record batch, so that the bytes do not depend on how the table was put together."""
+    """Serialise a table as one record batch, so that the bytes do not depend on its chunking."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table.combine_chunks())
@@ -18,7 +18,7 @@ def table_to_bytes(table: pa.Table) -> bytes:
 
 
 def map_table(path: str | os.PathLike[str]) -> pa.Table:
-    """Map a table into memory. The mapping lasts as long as the table, and holds no descriptor."""
+    """Memory-map a table. The mapping lives as long as the table, and keeps no file open."""
     try:
         with pa.memory_map(os.fspath(path)) as file:
             return pa.ipc.open_file(file).read_all()
@@ -31,5 +31,5 @@ def map_table(path: str | os.PathLike[str]) -> pa.Table:
 
 
 def integers(array: pa.Array, code: Literal["i", "I", "q"] = "q") -> memoryview:
-    """An array's values, or its offsets. A memoryview is indexed several times as fast as NumPy."""
+    """View an array's values or offsets as a memoryview, which indexes faster than NumPy."""
     return memoryview(array.buffers()[1] or b"").cast(code)[array.offset :]

@@ -1,4 +1,4 @@
-"""What a store asks of the place where its files lie, on a disk or behind a URL."""
+"""The file operations that a store needs, whether it is on a disk or at a URL."""
 
 import shutil
 from abc import ABC, abstractmethod
@@ -17,14 +17,14 @@ CHUNK = 1 << 20
 
 class Entry(NamedTuple):
     name: str
-    """Relative to the store, not to the folder that was walked."""
+    """The file's path relative to the store, not to the folder that was walked."""
     size: int
     modified: float
-    """Seconds since 1970, by the clock of whatever holds the file."""
+    """The modification time in seconds since 1970, by the clock of the disk or server."""
 
 
 class Folder(ABC):
-    """Files named by relative paths with forward slashes. Each appears whole or not at all.
+    """Files named by relative paths with forward slashes. Every write is atomic.
 
     A folder pickles cheaply, and may be used by several threads and across a fork.
     """
@@ -32,24 +32,27 @@ class Folder(ABC):
     location: str
     """An absolute path, or a URL without credentials."""
     listable = True
-    """Whether `names` and `walk` work. On a web server they raise, as all writing does."""
+    """Whether `names` and `walk` work. On a web server they raise, as every write does."""
     fetches = 1
-    """How often a file must arrive damaged before the file is blamed, and not a network."""
+    """How many times to read a damaged file before blaming the file and not the network."""
 
     @property
     def address(self) -> str:
-        """What `open_folder` opens it again by. It may hold a secret: never show or save it."""
+        """The argument for `open_folder` that reopens this folder. Never show or save it.
+
+        Unlike `location`, it may contain credentials.
+        """
         return self.location
 
     def __str__(self) -> str:
         return self.location
 
     def where(self, name: str) -> str:
-        """A file's path or URL, fit for a message."""
+        """A file's path or URL without credentials, for messages."""
         return f"{self.location}/{name}"
 
     def local(self, name: str) -> Path | None:
-        """A file's path, whether or not it exists, unless the folder lies behind a URL."""
+        """A file's local path, whether or not the file exists. None in a remote folder."""
         return None
 
     @abstractmethod
@@ -58,15 +61,18 @@ class Folder(ABC):
 
     @abstractmethod
     def read_range(self, name: str, offset: int, size: int) -> bytes:
-        """Fewer than `size` bytes only where the file ends. Raises MissingError."""
+        """Read `size` bytes, or fewer if the file ends first. Raises MissingError."""
 
     @abstractmethod
     def chunks(self, name: str) -> Iterator[bytes]:
-        """A file of any size, piece by piece. Raises MissingError."""
+        """Stream a file of any size. Raises MissingError."""
 
     @abstractmethod
     def table(self, name: str, sha256: str = "") -> pa.Table:
-        """An Arrow file: mapped, or else fetched until it has that hash. Raises MissingError."""
+        """Read an Arrow file. Raises MissingError.
+
+        A local file is memory-mapped. A remote one is fetched again if its hash is not `sha256`.
+        """
 
     @abstractmethod
     def size(self, name: str) -> int | None:
@@ -78,7 +84,7 @@ class Folder(ABC):
 
     @abstractmethod
     def walk(self, folder: str) -> Iterator[Entry]:
-        """The files at any depth under `folder`, which need not exist, in no set order."""
+        """The files at any depth under `folder`, which need not exist, in any order."""
 
     @abstractmethod
     def write(self, name: str, data: bytes) -> None:
@@ -86,29 +92,29 @@ class Folder(ABC):
 
     @abstractmethod
     def create(self, name: str, data: bytes) -> bool:
-        """Create a file unless it exists. Of racing callers whose bytes differ, one gets True."""
+        """Create a file unless it exists. If callers race with different bytes, one gets True."""
 
     @abstractmethod
     def adopt(self, draft: Path, name: str) -> None:
-        """Move a finished file from a `scratch` folder to its name, durably."""
+        """Move a finished file from a `scratch` folder into this folder, durably."""
 
     def put(self, file: Path, name: str) -> None:
-        """Copy a local file to its name, durably."""
+        """Copy a local file into this folder, durably."""
         with self.scratch() as scratch:
             self.adopt(shutil.copyfile(file, scratch / "file"), name)
 
     @abstractmethod
     def remove(self, names: Iterable[str]) -> None:
-        """Remove files, in no set order. One that is already gone is no error."""
+        """Remove files in any order. Files that do not exist are ignored."""
 
     @abstractmethod
     def scratch(self) -> AbstractContextManager[Path]:
-        """An empty local folder for drafts. It is removed afterwards."""
+        """Provide an empty local folder for unfinished files, and remove it afterwards."""
 
     @abstractmethod
     def sweep_scratch(self) -> None:
-        """Remove the drafts that killed processes of this machine left behind."""
+        """Remove the scratch folders that killed processes on this machine left behind."""
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """For work that waits on this folder. Behind a URL, many calls run at once."""
+        """Map a function that does I/O on this folder. A remote folder uses many threads."""
         return [function(each) for each in items]

@@ -1,196 +1,255 @@
-"""One GET of a range, over connections that stay open."""
+"""The general HTTP client, on urllib3. Stores, downloads and the webhook all use it.
 
+It adds what urllib3 leaves to its caller: proxies and CA bundles from the environment, logins in
+URLs, and redirects that keep credentials on their host. A URL or a header may be a secret, so none
+reaches a log or an error message.
+"""
+
+import ipaddress
 import logging
 import os
 import re
-import socket
 import ssl
-from collections.abc import Mapping
+import string
+from base64 import b64encode
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
+from urllib3 import BaseHTTPResponse, HTTPHeaderDict, exceptions
 
-from shardyard_store.errors import StoreError
-from shardyard_store.io.folder import CHUNK
-from shardyard_store.io.remote import Piece
-from shardyard_store.io.retry import TRANSIENT_STATUS, TransientError, read_timeout, retry_after
-from shardyard_store.io.socket_client import Connections, Unusual, UnusualFailure
+from shardyard_store.errors import ShardyardError, UsageError
+from shardyard_store.io.retry import TransientError
 
-_OPEN_CONNECTIONS = 256
-_BUNDLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
-_PLAIN_TARGET = re.compile(r"/[!$-~]*")
-_REDIRECTS_ONLY = urllib3.Retry(
-    None, connect=0, read=0, redirect=5, status=0, other=0, respect_retry_after_header=False
-)
+_MAX_REDIRECTS = 30
+_MAX_HOSTS = 64
+_MAX_IDLE_CONNECTIONS = 256
+_DEFAULT_HEADERS = {"User-Agent": "shardyard", "Accept": "*/*"}
+# Only these follow a redirect to another origin, since any other header may hold a token.
+_PUBLIC_HEADERS = ("range", "accept-encoding", "cache-control", "user-agent")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
-_unusual: set[str] = set()
-"""The origins that have once given an answer which only urllib3 can read."""
-
-# urllib3 logs whole URLs, with their signatures. Others' requests are logged as before.
-_asking = ContextVar("asking", default=False)
+# urllib3 logs whole URLs, signatures included. Mute it during our requests, and only during those.
+_in_request = ContextVar("in_request", default=False)
 for _module in ("connection", "connectionpool", "poolmanager", "response", "util.retry"):
-    logging.getLogger(f"urllib3.{_module}").addFilter(lambda record: not _asking.get())
+    logging.getLogger(f"urllib3.{_module}").addFilter(lambda record: not _in_request.get())
 
 
 class Refused(Exception):
-    """An answer that asking again will not change."""
+    """An error status that a retry would not change."""
 
     def __init__(self, status: int, body: bytes) -> None:
         super().__init__(status)
         self.status = status
         found = re.search(rb"<Code>(\w+)</Code>", body)
         self.code = found[1].decode() if found else ""
-        """S3's name for the error. The rest of the body may quote the signature."""
+        """S3's error code. The rest of the body is dropped, as it may quote the signature."""
 
 
-def get(url: str, offset: int, size: int | None, headers: Mapping[str, str] = {}) -> Piece:
-    """Raises TryAgain or Refused. The library's messages quote the URL, so none is passed on."""
-    asked = {**headers, "Accept-Encoding": "identity"}
-    if size is None:
-        asked["Cache-Control"] = "no-cache"  # pointers and manifests change under their names
-    if offset or size is not None:
-        asked["Range"] = f"bytes={offset}-{'' if size is None else offset + size - 1}"
-    origin = "/".join(url.split("/", 3)[:3])
-    target = url[len(origin) :]
-    usual = origin not in _unusual and _PLAIN_TARGET.fullmatch(target)  # urllib3 quotes the rest
-    if size is not None and usual and (direct := _direct(os.getpid(), origin)):
+class Origin(NamedTuple):
+    scheme: str
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, url: str) -> "Origin":
+        """Raises ValueError unless `url` is a valid HTTP or HTTPS URL."""
+        parts = urlsplit(url)
+        if parts.scheme not in _DEFAULT_PORTS or not parts.hostname:
+            raise ValueError
+        return cls(parts.scheme, parts.hostname, parts.port or _DEFAULT_PORTS[parts.scheme])
+
+    def shares_credentials_with(self, other: "Origin") -> bool:
+        """True for the same origin, and for an upgrade to HTTPS on the standard ports."""
+        upgrade = ("http", self.host, 80), ("https", self.host, 443)
+        return self == other or (self, other) == upgrade
+
+
+class Client:
+    """Sends requests over pooled connections. Subclasses hold the settings of one use."""
+
+    error: type[ShardyardError] = ShardyardError
+    """Raised for a failure that a retry would not fix."""
+    ca_variables: tuple[str, ...] = ()
+    """Environment variables that may name a CA bundle. The first one that is set counts."""
+    follows_redirects = True
+
+    @contextmanager
+    def request(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        *,
+        shown: str,
+        timeout: float | urllib3.Timeout,
+        body: bytes | None = None,
+    ) -> Iterator[tuple[BaseHTTPResponse, bool]]:
+        """Make one attempt. Yield the response, its body unread, and whether it was redirected.
+
+        Any status is yielded. A network failure, here or while the body is read, raises
+        TransientError or `error`, in a message that calls the server `shown`.
+        """
+        token = _in_request.set(True)
         try:
-            return _get_directly(direct, origin, target, asked, offset, size)
-        except UnusualFailure:
-            pass
-        except Unusual:
-            _unusual.add(origin)
-    token = _asking.set(True)
-    try:
-        reply = _pool(os.getpid(), origin).request(
-            "GET",
-            url,
-            headers=asked,
-            preload_content=False,
-            retries=_REDIRECTS_ONLY,
-            timeout=read_timeout(),
-        )
-        try:
-            return _piece(reply, offset, size)
+            response, redirected = self._follow(method, url, headers, body, timeout, shown)
+            try:
+                yield response, redirected
+            finally:
+                _release(response)
+        except exceptions.HTTPError as error:
+            raise self.explain(error, shown) from None
         finally:
-            if not reply.isclosed():  # type: ignore[attr-defined]
-                reply.close()  # what is left of the body would be taken for the next reply
-            reply.release_conn()
-    except urllib3.exceptions.HTTPError as error:
-        cause = getattr(error, "reason", None) or error
-        if "CERTIFICATE_VERIFY_FAILED" in str(cause):
-            raise _not_trusted(origin) from None
-        if isinstance(cause, urllib3.exceptions.NewConnectionError):
-            raise TransientError(f"no connection to {origin} can be made") from None
-        if isinstance(cause, urllib3.exceptions.TimeoutError):
-            raise TransientError(f"{origin} does not answer in time") from None
-        raise TransientError(f"the connection to {origin} broke off") from None
-    finally:
-        _asking.reset(token)
+            _in_request.reset(token)
 
-
-def _get_directly(
-    direct: Connections, origin: str, target: str, asked: Mapping[str, str], offset: int, size: int
-) -> Piece:
-    lines = "".join([f"{name}: {value}\r\n" for name, value in asked.items()])
-    host = origin.partition("://")[2]
-    request = f"GET {target} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: shardyard\r\n{lines}\r\n"
-    try:
-        status, headers, body = direct.ask(request.encode(), size, read_timeout())
-    except ssl.SSLCertVerificationError:
-        raise _not_trusted(origin) from None
-    except TimeoutError:
-        raise TransientError(f"{origin} does not answer in time") from None
-    except (ConnectionRefusedError, socket.gaierror):
-        raise TransientError(f"no connection to {origin} can be made") from None
-    except OSError:
-        raise TransientError(f"the connection to {origin} broke off") from None
-    if status == 206:
-        return _partial(headers, body, offset, size)
-    if status == 200:
-        data = body[offset : offset + size]
-        return Piece(data, len(body), _stamp(headers, len(body)), ranged=False)
-    return _failure(status, headers, body, offset)
-
-
-def _piece(reply: urllib3.BaseHTTPResponse, offset: int, size: int | None) -> Piece:
-    status, headers = reply.status, reply.headers
-    if status == 206:
-        return _partial(headers, reply.read(), offset, size)
-    if status == 200:
-        length = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
-        total = int(length) if length.isdigit() else None
-        while offset and (passed := reply.read(min(offset, CHUNK))):
-            offset -= len(passed)
-        data = reply.read(size)
-        if size is not None and len(data) < size:
-            reply.read()  # which raises if the body was cut off
-        return Piece(data, total, _stamp(headers, total), ranged=False)
-    return _failure(status, headers, reply.read(1 << 16), offset)
-
-
-def _partial(headers: Mapping[str, str], data: bytes, offset: int, size: int | None) -> Piece:
-    found = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
-    if not found or (int(found[1]), int(found[2])) != (offset, offset + len(data) - 1):
-        raise TransientError("it sends another range than the one asked for", answered=True)
-    total = int(found[3]) if found[3] != "*" else None
-    ends = [end for end in (total, size and offset + size) if end is not None]
-    if ends and offset + len(data) != min(ends):
-        raise TransientError("it sends less or more than was asked for", answered=True)
-    return Piece(data, total, _stamp(headers, total))
-
-
-def _stamp(headers: Mapping[str, str], total: int | None) -> str:
-    mark = headers.get("etag", "").removeprefix("W/") or headers.get("last-modified", "")
-    return mark and f"{mark} {total}"
-
-
-def _failure(status: int, headers: Mapping[str, str], body: bytes, offset: int) -> Piece:
-    if status == 416:  # the file ends before the range starts
-        return Piece(b"", None if offset else 0, "")
-    if status in TRANSIENT_STATUS:
-        raise TransientError(f"it answers {status}", retry_after(headers), answered=True)
-    raise Refused(status, body)
-
-
-def _not_trusted(origin: str) -> StoreError:
-    return StoreError(
-        f"The certificate of {origin} is not trusted. SSL_CERT_FILE can name your own."
-    )
-
-
-@lru_cache(64)
-def _direct(process: int, origin: str) -> Connections | None:
-    """None if there is a proxy to go through."""
-    parts = urlsplit(origin)
-    if not parts.hostname or not origin.isascii() or _proxy(origin):
-        return None
-    secure = parts.scheme == "https"
-    port = parts.port or (443 if secure else 80)
-    return Connections(parts.hostname, port, secure=secure, bundle=_bundle())
-
-
-def _bundle() -> str | None:
-    return next(filter(None, map(os.environ.get, _BUNDLES)), None)
-
-
-def _proxy(origin: str) -> str | None:
-    scheme, _, host = origin.partition("://")
-    return proxy if (proxy := getproxies().get(scheme)) and not proxy_bypass(host) else None
-
-
-@lru_cache(64)
-def _pool(process: int, origin: str) -> urllib3.PoolManager:
-    """One for each process, as a forked worker must not use its parent's connections."""
-    bundle = _bundle()
-    if proxy := _proxy(origin):
-        parts = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-        login = urllib3.make_headers(proxy_basic_auth=parts.auth) if parts.auth else None
-        return urllib3.ProxyManager(
-            parts.url, proxy_headers=login, maxsize=_OPEN_CONNECTIONS, ca_certs=bundle
+    def send(
+        self, method: str, url: str, headers: HTTPHeaderDict, **options: Any
+    ) -> BaseHTTPResponse:
+        """Send one request. Each redirect calls this again, with its own copy of the headers."""
+        pool = _pool(os.getpid(), self.proxy(Origin.of(url)), self.ca_bundle())
+        return pool.urlopen(
+            method,
+            url,
+            headers=headers,
+            redirect=False,
+            retries=False,
+            preload_content=False,
+            **options,
         )
-    return urllib3.PoolManager(maxsize=_OPEN_CONNECTIONS, ca_certs=bundle)
+
+    def proxy(self, origin: Origin) -> str | None:
+        return find_proxy(origin)
+
+    def ca_bundle(self) -> str | None:
+        """A file or folder of trusted certificates. None selects OpenSSL's, or SSL_CERT_FILE."""
+        return next(filter(None, map(os.environ.get, self.ca_variables)), None)
+
+    def explain(self, error: Exception, shown: str) -> Exception:
+        """Translate an error of urllib3 or of a socket, whose own message may quote the URL."""
+        cause = _root_cause(error)
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            variable = (*self.ca_variables, "SSL_CERT_FILE")[0]
+            return self.error(
+                f"{shown} has a certificate that is not trusted. "
+                f"Set {variable} to use your own CA bundle."
+            )
+        if isinstance(cause, FileNotFoundError):
+            return self.error(f"{shown} needs the CA bundle {self.ca_bundle()}, which is missing.")
+        if isinstance(cause, TimeoutError):
+            return TransientError(f"{shown} does not answer in time")
+        if isinstance(cause, ssl.SSLError):
+            detail = f"TLS: {cause.reason}"
+        else:
+            detail = getattr(cause, "strerror", None) or type(cause).__name__
+        route = " through the proxy" if isinstance(error, exceptions.ProxyError) else ""
+        return TransientError(f"the connection to {shown}{route} failed ({detail})")
+
+    def _follow(
+        self,
+        method: str,
+        url: str,
+        given: Mapping[str, str],
+        body: bytes | None,
+        timeout: float | urllib3.Timeout,
+        shown: str,
+    ) -> tuple[BaseHTTPResponse, bool]:
+        """urllib3 can follow redirects, but would keep the first proxy and any custom header."""
+        try:
+            url, login = split_login(url)
+            given = {**login, **given}
+            for redirects in range(_MAX_REDIRECTS + 1):
+                headers = HTTPHeaderDict(_DEFAULT_HEADERS)
+                headers.update(given)
+                response = self.send(method, url, headers, body=body, timeout=timeout)
+                if not (location := self.follows_redirects and response.get_redirect_location()):
+                    return response, redirects > 0
+                response.drain_conn()
+                _release(response)
+                # http.client decodes headers as Latin-1, so this restores the server's bytes.
+                location = quote(location, string.punctuation, "latin-1")
+                previous, url = url, split_login(urljoin(url, location))[0]
+                if not Origin.of(previous).shares_credentials_with(Origin.of(url)):
+                    given = {k: v for k, v in given.items() if k.lower() in _PUBLIC_HEADERS}
+        except UsageError:
+            raise
+        except ValueError:
+            raise self.error(
+                f"{shown} cannot be requested: its URL, a header or a redirect is invalid."
+            ) from None
+        raise self.error(f"{shown} redirects more than {_MAX_REDIRECTS} times.")
+
+
+def split_login(url: str) -> tuple[str, dict[str, str]]:
+    """Return `url` without its `user:password@`, and the header that carries that login."""
+    login, at, _ = urlsplit(url).netloc.rpartition("@")
+    if not login:
+        return url, {}
+    user, _, password = login.partition(":")
+    header = basic_auth(unquote_to_bytes(user), unquote_to_bytes(password))
+    return url.replace(login + at, "", 1), {"Authorization": header}
+
+
+def basic_auth(user: bytes, password: bytes) -> str:
+    return f"Basic {b64encode(user + b':' + password).decode()}"
+
+
+def find_proxy(origin: Origin, *, use_all_proxy: bool = False) -> str | None:
+    """The proxy that `http_proxy` or `https_proxy` names, unless `no_proxy` exempts the host."""
+    proxies = getproxies()
+    proxy = proxies.get(origin.scheme) or (proxies.get("all") if use_all_proxy else None)
+    if not proxy or proxy_bypass(origin.host) or proxy_bypass(f"{origin.host}:{origin.port}"):
+        return None
+    # The standard library does not know networks, such as 10.0.0.0/8.
+    for entry in proxies.get("no", "").split(","):
+        with suppress(ValueError):
+            if ipaddress.ip_address(origin.host) in ipaddress.ip_network(entry.strip(), False):
+                return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+@lru_cache(64)
+def _pool(process: int, proxy: str | None, bundle: str | None) -> urllib3.PoolManager:
+    """Cached by process id, because a forked worker must not use its parent's connections."""
+    options: dict[str, Any] = {"num_pools": _MAX_HOSTS, "maxsize": _MAX_IDLE_CONNECTIONS}
+    options["ca_cert_dir" if bundle and os.path.isdir(bundle) else "ca_certs"] = bundle
+    if not proxy:
+        return urllib3.PoolManager(**options)
+    try:
+        url, login = split_login(proxy)
+        if url.startswith("socks"):
+            from urllib3.contrib.socks import SOCKSProxyManager
+
+            parts = urlsplit(proxy)
+            user, password = (each and unquote(each) for each in (parts.username, parts.password))
+            return SOCKSProxyManager(url, user, password, **options)
+        headers = {f"Proxy-{name}": value for name, value in login.items()}
+        return urllib3.ProxyManager(url, proxy_headers=headers, **options)
+    except ImportError:
+        raise UsageError("A SOCKS proxy needs the package PySocks. Install it.") from None
+    except ValueError:
+        raise UsageError(
+            "The proxy's URL is invalid. Check http_proxy, https_proxy and all_proxy."
+        ) from None
+
+
+def _release(response: BaseHTTPResponse) -> None:
+    """Return the connection to its pool, closed if an unread body would spoil the next response."""
+    if response.length_remaining == 0:
+        response.drain_conn()
+    response.close()
+    response.release_conn()
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """The error of the socket or of TLS that urllib3 has wrapped, else the innermost error."""
+    while isinstance(error, exceptions.HTTPError):
+        wrapped = [each for each in (*error.args, error.__cause__) if isinstance(each, Exception)]
+        if not wrapped:
+            break
+        error = wrapped[0]
+    return error

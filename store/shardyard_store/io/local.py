@@ -1,7 +1,7 @@
-"""A folder in which a file appears whole or not at all, whenever its writer is killed.
+"""A folder on a local or network disk. Writes are atomic, even if the writer is killed.
 
-Only a rename or a hard link of one file is relied on. Both are atomic on NFS and Lustre, which
-locks and renames of folders are not.
+It relies only on renaming or hard-linking single files. Both are atomic on NFS and Lustre, whereas
+locks and folder renames are not.
 """
 
 import errno
@@ -23,15 +23,15 @@ from shardyard_store.io.locate import cache_folder
 from shardyard_store.io.processes import has_ended, this_process
 
 _SCRATCH = "scratch"
-_NO_ROOM = "Free some space, then run the same command again."
-_NO_ACCESS = "Get access to it, or name another store."
-_CURES = {
-    errno.ENOSPC: _NO_ROOM,
-    errno.EDQUOT: _NO_ROOM,
+_FIX_NO_SPACE = "Free some space, then run the same command again."
+_FIX_NO_ACCESS = "Get access to it, or name another store."
+_FIXES = {
+    errno.ENOSPC: _FIX_NO_SPACE,
+    errno.EDQUOT: _FIX_NO_SPACE,
     errno.EFBIG: "Raise the limit on file size, or lower the size of a shard.",
-    errno.EROFS: _NO_ACCESS,
-    errno.EACCES: _NO_ACCESS,
-    errno.EPERM: _NO_ACCESS,
+    errno.EROFS: _FIX_NO_ACCESS,
+    errno.EACCES: _FIX_NO_ACCESS,
+    errno.EPERM: _FIX_NO_ACCESS,
 }
 
 
@@ -52,12 +52,12 @@ class LocalFolder(Folder):
         return None
 
     def read_range(self, name: str, offset: int, size: int) -> bytes:
-        with self._opened(name) as file:
+        with self._open(name) as file:
             file.seek(offset)
             return file.read(size)
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        with self._opened(name) as file:
+        with self._open(name) as file:
             while chunk := file.read(CHUNK):
                 yield chunk
 
@@ -101,9 +101,9 @@ class LocalFolder(Folder):
         with self.scratch() as scratch:
             draft = scratch / "file"
             draft.write_bytes(data)
-            _sync(draft)
+            _fsync(draft)
             try:
-                _place(os.link, draft, target)
+                _move_into_place(os.link, draft, target)
             except FileExistsError:
                 # NFS may repeat a request whose reply was lost, and so report our own link.
                 return draft.stat().st_nlink == 2
@@ -113,22 +113,22 @@ class LocalFolder(Folder):
                 # Without hard links the file still appears whole, but a race can have two winners.
                 if target.exists():
                     return False
-                _place(os.replace, draft, target)
-            _sync(target.parent)
+                _move_into_place(os.replace, draft, target)
+            _fsync(target.parent)
         return True
 
     def adopt(self, draft: Path, name: str) -> None:
         target = self.path(name)
         with self.explained("write to"):
-            _sync(draft)
-            _place(os.replace, draft, target)
-            _sync(target.parent)
+            _fsync(draft)
+            _move_into_place(os.replace, draft, target)
+            _fsync(target.parent)
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
             with self.explained("write to"):
                 self.path(name).unlink(missing_ok=True)
-            with suppress(OSError):  # the first folder that still holds something ends it
+            with suppress(OSError):  # stop at the first parent that is not empty
                 for parent in Path(name).parents[:-2]:
                     self.path(str(parent)).rmdir()
 
@@ -136,7 +136,7 @@ class LocalFolder(Folder):
     def scratch(self) -> Iterator[Path]:
         path = self.path(f"{_SCRATCH}/{this_process()}.{uuid.uuid4().hex[:12]}")
         with self.explained("write to"):
-            # Not tempfile, whose folders and files ignore the umask.
+            # tempfile is not used, because its folders and files ignore the umask.
             path.mkdir(parents=True)
             try:
                 yield path
@@ -150,18 +150,18 @@ class LocalFolder(Folder):
 
     @contextmanager
     def explained(self, action: str) -> Iterator[None]:
-        """Turn a failure of this folder's file system into a message with its cure."""
+        """Turn an OSError about this folder into a StoreError that says how to fix it."""
         try:
             yield
         except OSError as error:
-            if isinstance(error.filename, str) and not self._holds(error.filename):
-                raise  # it comes from the caller's own work, inside `scratch`
-            cure = _CURES.get(error.errno or 0, "")
+            if isinstance(error.filename, str) and not self._is_own_path(error.filename):
+                raise  # the caller failed on some other file while it used `scratch`
+            fix = _FIXES.get(error.errno or 0, "")
             cause = os.strerror(error.errno) if error.errno else str(error)
-            raise StoreError(f"Cannot {action} {self.root}: {cause}. {cure}".strip()) from error
+            raise StoreError(f"Cannot {action} {self.root}: {cause}. {fix}".strip()) from error
 
     @contextmanager
-    def _opened(self, name: str) -> Iterator[BinaryIO]:
+    def _open(self, name: str) -> Iterator[BinaryIO]:
         with self.explained("read"):
             try:
                 with open(self.path(name), "rb") as file:
@@ -169,39 +169,42 @@ class LocalFolder(Folder):
             except FileNotFoundError:
                 raise MissingError(self.where(name)) from None
 
-    def _holds(self, name: str) -> bool:
+    def _is_own_path(self, name: str) -> bool:
         return Path(name).is_relative_to(self.root) or self.root.is_relative_to(name)
 
 
 def work_folder(store: Folder) -> LocalFolder:
-    """Where a build keeps downloads, unpacked sources and hashes: in the store, if it is local."""
+    """The folder for a build's downloads, unpacked sources and hashes.
+
+    It is the store itself if that is local, and otherwise a folder in the node's cache.
+    """
     if isinstance(store, LocalFolder):
         return store
     return LocalFolder(cache_folder() / "builds" / hash_json(store.location)[:16])
 
 
-def _place(move: Callable[[Path, Path], None], draft: Path, target: Path) -> None:
-    """`remove` may take an empty folder away between its making and its use."""
-    for tries_left in range(4, -1, -1):
+def _move_into_place(move: Callable[[Path, Path], None], draft: Path, target: Path) -> None:
+    """Create the target's folder and move the draft, retrying if `remove` deletes the folder."""
+    for attempts_left in range(4, -1, -1):
         try:
             with suppress(FileExistsError):
                 target.parent.mkdir(parents=True, exist_ok=True)
             return move(draft, target)
         except FileNotFoundError:
-            if not tries_left:
+            if not attempts_left:
                 raise
     return None
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
-        return  # a folder that was removed meanwhile, or a draft whose move will tell
+        return  # the folder was just removed, or the draft is missing and its move will fail
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems sync no folders
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # not all file systems sync folders
             raise
     finally:
         os.close(descriptor)

@@ -16,15 +16,18 @@ DEFAULT_STORE = "store"
 
 
 def catalog_path(given: str | os.PathLike[str] | None = None) -> Path:
-    """`given`, else `SHARDYARD_CATALOG`, else the working folder's. It need not exist."""
+    """The catalog's path: `given`, else `SHARDYARD_CATALOG`, else in the working folder.
+
+    The file need not exist.
+    """
     path = Path(given or os.environ.get("SHARDYARD_CATALOG") or CATALOG_NAME).expanduser()
     return Path(os.path.abspath(path / CATALOG_NAME if path.is_dir() else path))
 
 
 def read_catalog_tree(path: Path) -> yaml.Node | None:
-    """The catalog's YAML, with line numbers, and with each value still as it was typed."""
+    """Parse the catalog into YAML nodes, which keep line numbers and each value's exact text."""
     try:
-        # From a stream, YAML's errors quote no line, which might hold a secret.
+        # Given a stream, PyYAML does not quote the bad line, which might hold a secret.
         text = io.StringIO(decode_text(path.read_bytes()))
         node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except FileNotFoundError:
@@ -42,7 +45,7 @@ def read_catalog_tree(path: Path) -> yaml.Node | None:
 
 
 def expand_variables(text: str, where: str) -> str:
-    """Replace each `${VAR}`. An unset one is an error, lest a path point somewhere else."""
+    """Expand each `${VAR}`. An unset variable is an error, as it would silently change a path."""
 
     def value(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
@@ -53,14 +56,14 @@ def expand_variables(text: str, where: str) -> str:
 
 
 def resolve_location(location: str, base: Path) -> str:
-    """A URL as it is; a path made absolute from `base`."""
+    """Return a URL unchanged, or a path made absolute relative to `base`."""
     if "://" in location:
         return location
     return os.path.abspath(base / os.path.expanduser(location))
 
 
 def find_store(given: str | os.PathLike[str] | None = None) -> str:
-    """For readers: `given`, else `SHARDYARD_STORE`, else the store that the catalog names."""
+    """The store to read from: `given`, else `SHARDYARD_STORE`, else the catalog's store."""
     if location := given or os.environ.get("SHARDYARD_STORE"):
         return os.fspath(location)
     path = catalog_path()
@@ -78,7 +81,7 @@ def find_store(given: str | os.PathLike[str] | None = None) -> str:
 
 
 def cache_folder() -> Path:
-    """The node's cache. It need not exist."""
+    """The path of this node's cache folder, which need not exist."""
     given = os.environ.get("SHARDYARD_CACHE")
     return (
         Path(given).expanduser().absolute() if given else platformdirs.user_cache_path("shardyard")
@@ -88,14 +91,14 @@ def cache_folder() -> Path:
 def _explain_syntax(path: Path, error: yaml.MarkedYAMLError) -> str:
     mark = error.problem_mark or error.context_mark
     problem = error.problem or "a syntax error"
-    cure = ""
+    fix = ""
     if "'\\t'" in problem:
-        cure = " Indent with spaces, not tabs."
+        fix = " Indent with spaces, not tabs."
     elif "mapping values" in problem:
-        cure = " Check the indentation, and that a plain space follows each colon above."
+        fix = " Check the indentation, and that a plain space follows each colon above."
     elif "'@'" in problem or "alias" in f"{error.context} {problem}":
-        cure = " Quote a value that starts with '*' or '@', as in schedule: \"*/5 * * * *\"."
+        fix = " Quote a value that starts with '*' or '@', as in schedule: \"*/5 * * * *\"."
     elif "{" in problem or "scalar" in problem or "alphabetic" in problem:
-        cure = " Check the indentation, and quote a value that holds '{', '*' or ': '."
+        fix = " Check the indentation, and quote a value that holds '{', '*' or ': '."
     line = f", line {mark.line + 1}" if mark else ""
-    return f"{path}{line}: this is not valid YAML: {problem}.{cure}"
+    return f"{path}{line}: this is not valid YAML: {problem}.{fix}"

@@ -1,4 +1,4 @@
-"""The places where a store may lie."""
+"""Choosing the `Folder` class for a path or URL."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,7 @@ from shardyard_store.io.local import LocalFolder
 
 
 def open_folder(location: str | os.PathLike[str]) -> Folder:
-    """Nothing is read, written or connected to yet. A client is imported only for its URLs."""
+    """Open a folder without any I/O. A remote client is imported only when its scheme is used."""
     scheme, is_url, rest = os.fspath(location).partition("://")
     scheme = scheme.lower()
     if not is_url or scheme == "file":
@@ -23,6 +23,6 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
         from shardyard_store.io.s3 import S3Folder
 
         return S3Folder(f"s3://{rest}")
-    from shardyard_store.io.objects import ObjectFolder
+    from shardyard_store.io.object_store import ObjectFolder
 
     return ObjectFolder(f"{scheme}://{rest}")

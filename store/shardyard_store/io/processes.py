@@ -1,4 +1,4 @@
-"""Naming a process, so that a later one can clear up after it if it was killed."""
+"""Identifying a process, so that a later one can clean up after it if it was killed."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ def this_process() -> str:
 
 
 def has_ended(process: str) -> bool:
-    """True only if that is certain. Nothing is known of the processes of another machine."""
+    """Whether a process has certainly ended. Always False for a process on another machine."""
     host, _, pid = process.partition(".")
     if host != _host() or not pid.isdigit():
         return False
@@ -20,14 +20,14 @@ def has_ended(process: str) -> bool:
         return True
     except PermissionError:
         return False
-    # In a container with no init, nothing collects a dead orphan, and its id stays in use.
+    # In a container with no init, nothing reaps a zombie, so its id stays in use.
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as status:
         return status.read().rpartition(b")")[2].split()[0] == b"Z"
     return False
 
 
 def _host() -> str:
-    """The space in which a process id means one process. Containers may share a host name."""
+    """The host name plus the PID namespace, since containers may share a host name."""
     namespace = 0
     with suppress(OSError):
         namespace = os.stat("/proc/self/ns/pid").st_ino

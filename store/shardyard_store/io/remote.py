@@ -1,4 +1,4 @@
-"""What all folders behind a URL share: reads that are tried again, and never spliced."""
+"""The base class of remote folders. Reads are retried, and never mix two versions of a file."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -13,23 +13,26 @@ from shardyard_store.errors import MissingError, StoreError
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.io.folder import Folder
 from shardyard_store.io.local import work_folder
-from shardyard_store.io.retry import retry
+from shardyard_store.io.retry import Budget, GaveUpError, TransientError, retry, store_timeout
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_AT_ONCE = 24
-_PIECE = 16 << 20
+_MAX_THREADS = 24
+_CHUNK_SIZE = 16 << 20
+_FIRST_CONTACT_TIMEOUT = 10.0
+
+_reached: set[str] = set()
+"""The locations whose server has responded at least once."""
 
 
-class Piece(NamedTuple):
+class FileRange(NamedTuple):
     data: bytes
-    size: int | None
-    """Of the whole file."""
+    file_size: int | None
     stamp: str
-    """It changes when the file does. It is empty if the server gives none."""
-    ranged: bool = True
-    """False from a server that sends whole files only."""
+    """Text that changes when the file does. Empty if the server sends no ETag or date."""
+    supports_ranges: bool = True
+    """False if the server ignored the range and sent the file from its start."""
 
 
 class Stat(NamedTuple):
@@ -38,7 +41,7 @@ class Stat(NamedTuple):
 
 
 class ReplacedError(StoreError):
-    """A file is no longer the one whose stamp was taken."""
+    """A file was replaced after its stamp was read."""
 
     def __str__(self) -> str:
         return f"{self.args[0]} was replaced while it was being read. Start again."
@@ -46,45 +49,45 @@ class ReplacedError(StoreError):
 
 class RemoteFolder(Folder):
     fetches = 3
-    cure: str
-    """What to check when it cannot be reached."""
+    fix: str
+    """Advice for the error message when the server cannot be reached."""
 
     @abstractmethod
-    def _get(self, name: str, offset: int, size: int | None) -> Piece:
-        """One try, to the file's end if `size` is None. Raises MissingError or TryAgain."""
+    def _get(self, name: str, offset: int, size: int | None) -> FileRange:
+        """Read once, to the end if `size` is None. Raises MissingError or TransientError."""
 
     def read(self, name: str) -> bytes | None:
         try:
-            return self._piece(name, 0, None).data
+            return self._read(name, 0, None).data
         except MissingError:
             return None
 
     def read_range(self, name: str, offset: int, size: int, stamp: str = "") -> bytes:
-        """With the `stamp` from `stat`, a file that has been replaced raises ReplacedError."""
+        """Given the `stamp` from `stat`, raise ReplacedError if the file has changed since."""
         if size <= 0:
             return b""
-        piece = self._piece(name, offset, size)
-        if stamp and piece.stamp and piece.stamp != stamp:
+        part = self._read(name, offset, size)
+        if stamp and part.stamp and part.stamp != stamp:
             raise ReplacedError(self.where(name))
-        return piece.data
+        return part.data
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        piece = first = self._piece(name, 0, _PIECE)
-        offset, size = 0, _PIECE
+        part = first = self._read(name, 0, _CHUNK_SIZE)
+        offset, size = 0, _CHUNK_SIZE
         while True:
-            yield piece.data
-            offset += len(piece.data)
-            if len(piece.data) < size or offset == piece.size:
+            yield part.data
+            offset += len(part.data)
+            if len(part.data) < size or offset == part.file_size:
                 return
-            # Without ranges each piece costs all the bytes before it, so fewer are better.
-            size = _PIECE if piece.ranged else min(offset, 32 * _PIECE)
-            piece = self._piece(name, offset, size)
-            if piece.stamp and piece.stamp != first.stamp:
+            # Without ranges each read downloads all the bytes before it, so read larger chunks.
+            size = _CHUNK_SIZE if part.supports_ranges else min(offset, 32 * _CHUNK_SIZE)
+            part = self._read(name, offset, size)
+            if part.stamp and part.stamp != first.stamp:
                 raise ReplacedError(self.where(name))
 
     def table(self, name: str, sha256: str = "") -> pa.Table:
         for _ in range(self.fetches):
-            data = self._piece(name, 0, None).data
+            data = self._read(name, 0, None).data
             if sha256 and hash_bytes(data) != sha256:
                 continue
             try:
@@ -97,11 +100,11 @@ class RemoteFolder(Folder):
 
     def stat(self, name: str) -> Stat | None:
         try:
-            piece = self._piece(name, 0, 1)
+            part = self._read(name, 0, 1)
         except MissingError:
             return None
-        size = sum(map(len, self.chunks(name))) if piece.size is None else piece.size
-        return Stat(size, piece.stamp)
+        size = sum(map(len, self.chunks(name))) if part.file_size is None else part.file_size
+        return Stat(size, part.stamp)
 
     def size(self, name: str) -> int | None:
         found = self.stat(name)
@@ -114,9 +117,9 @@ class RemoteFolder(Folder):
         work_folder(self).sweep_scratch()
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        waiting = list(items)
-        if len(waiting) < 2:
-            return list(map(function, waiting))
+        pending = list(items)
+        if len(pending) < 2:
+            return list(map(function, pending))
         failures: list[BaseException] = []
 
         def call(item: T) -> R:
@@ -129,12 +132,28 @@ class RemoteFolder(Folder):
                 failures.append(error)
                 raise
 
-        # Its threads are daemons, so Ctrl-C need not wait for a server that has stalled.
-        with ThreadPool(min(_AT_ONCE, len(waiting))) as pool:
-            return list(pool.imap(call, waiting))
+        # ThreadPool uses daemon threads, so Ctrl-C need not wait for a server that has stalled.
+        with ThreadPool(min(_MAX_THREADS, len(pending))) as pool:
+            return list(pool.imap(call, pending))
 
-    def _piece(self, name: str, offset: int, size: int | None) -> Piece:
-        return self._persist(lambda: self._get(name, offset, size))
+    def _read(self, name: str, offset: int, size: int | None) -> FileRange:
+        return self._retry(lambda: self._get(name, offset, size))
 
-    def _persist(self, attempt: Callable[[], R]) -> R:
-        return retry(attempt, self.location, self.cure)
+    def _retry(self, attempt: Callable[[], R]) -> R:
+        try:
+            result = retry(attempt, self._budget_after)
+        except GaveUpError as error:
+            raise StoreError(
+                f"Cannot reach {self.location}: {error} {self.fix} "
+                "SHARDYARD_TIMEOUT sets how many seconds an outage may last."
+            ) from None
+        _reached.add(self.location)
+        return result
+
+    def _budget_after(self, failure: TransientError) -> Budget:
+        if failure.answered:
+            _reached.add(self.location)
+        seconds = store_timeout()
+        if self.location not in _reached:  # its URL is more likely misspelt than its server busy
+            seconds = min(seconds, _FIRST_CONTACT_TIMEOUT)
+        return Budget(attempts=3, seconds=seconds, first_pause=0.05, max_retry_after=seconds)

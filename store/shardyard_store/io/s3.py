@@ -1,18 +1,19 @@
-"""S3 and its look-alikes. Reads go over signed URLs, at a fraction of the client's CPU time."""
+"""A folder in S3 or a compatible server. Reads use signed URLs, which cost less CPU than s3fs."""
 
 import os
 import time
 from typing import Any, NamedTuple
 
 from shardyard_store.errors import MissingError, needs_extra
-from shardyard_store.io import http
-from shardyard_store.io.objects import ObjectFolder
-from shardyard_store.io.remote import Piece, RemoteFolder, Stat
+from shardyard_store.io.http import Refused
+from shardyard_store.io.http_ranges import get_range
+from shardyard_store.io.object_store import ObjectFolder
+from shardyard_store.io.remote import FileRange, RemoteFolder, Stat
 from shardyard_store.io.retry import read_timeout
 from shardyard_store.io.s3_signer import Signer
 
-_SIGNED_FOR = 3600
-_MOST_SIGNED = 100_000
+_URL_LIFETIME = 3600
+_MAX_CACHED_URLS = 100_000
 _SETTINGS = (
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",
@@ -24,70 +25,74 @@ _SETTINGS = (
 )
 
 
-class _Learnt(NamedTuple):
+class _CachedSigner(NamedTuple):
     signer: Signer
-    signed: float
+    signed_at: float
     settings: tuple[object, ...]
 
 
 class S3Folder(ObjectFolder):
-    cure = "Check the network, and AWS_ENDPOINT_URL if the server is not AWS."
-    denied_cure = (
+    fix = "Check the network, and AWS_ENDPOINT_URL if the server is not AWS."
+    denied_fix = (
         "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and that they may get "
         "and list objects there; a build must also put and delete them."
     )
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
-        self._signed: dict[str, tuple[str, float]] = {}
-        self._signer: _Learnt | None = None
+        self._urls: dict[str, tuple[str, float]] = {}
+        self._signer: _CachedSigner | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_signed": {}, "_signer": None}
+        return vars(self) | {"_urls": {}, "_signer": None}
 
     def stat(self, name: str) -> Stat | None:
         return RemoteFolder.stat(self, name)
 
     def signed_url(self, name: str) -> str:
-        """A secret. Signing asks the server nothing."""
-        return self._signed_as_before(name) or self._signed_anew(name)
+        """A presigned URL for reading a file. It is a secret. Signing makes no request."""
+        return self._sign_from_cache(name) or self._sign_with_client(name)
 
-    def _signed_as_before(self, name: str) -> str | None:
-        oldest = time.time() - _SIGNED_FOR / 2
-        url, signed = self._signed.get(name, ("", 0.0))
+    def _sign_from_cache(self, name: str) -> str | None:
+        oldest = time.time() - _URL_LIFETIME / 2
+        url, signed = self._urls.get(name, ("", 0.0))
         if signed > oldest:
             return url
-        if (known := self._signer) and known.signed > oldest and known.settings == self._settings():
-            return self._remember(name, known.signer.sign(name), known.signed)
+        if (
+            (cached := self._signer)
+            and cached.signed_at > oldest
+            and cached.settings == self._settings()
+        ):
+            return self._cache_url(name, cached.signer.sign(name), cached.signed_at)
         return None
 
-    def _signed_anew(self, name: str) -> str:
+    def _sign_with_client(self, name: str) -> str:
         path, now = self._path(name), time.time()
-        url, secret = self._call(lambda client: (client.sign(path, _SIGNED_FOR), _secret(client)))
-        signer = Signer.like(url, name, secret)
-        self._signer = _Learnt(signer, now, self._settings()) if signer else None
-        return self._remember(name, url, now)
+        url, secret = self._call(lambda client: (client.sign(path, _URL_LIFETIME), _secret(client)))
+        signer = Signer.from_url(url, name, secret)
+        self._signer = _CachedSigner(signer, now, self._settings()) if signer else None
+        return self._cache_url(name, url, now)
 
-    def _remember(self, name: str, url: str, signed: float) -> str:
-        if len(self._signed) >= _MOST_SIGNED:
-            self._signed.clear()
-        self._signed[name] = url, signed
+    def _cache_url(self, name: str, url: str, signed: float) -> str:
+        if len(self._urls) >= _MAX_CACHED_URLS:
+            self._urls.clear()
+        self._urls[name] = url, signed
         return url
 
-    def _get(self, name: str, offset: int, size: int | None) -> Piece:
-        url = self._signed_as_before(name)
+    def _get(self, name: str, offset: int, size: int | None) -> FileRange:
+        url = self._sign_from_cache(name)
         while True:
             try:
-                return http.get(url or self._signed_anew(name), offset, size)
-            except http.Refused as refusal:
-                self._signed.pop(name, None)
+                return get_range(url or self._sign_with_client(name), offset, size)
+            except Refused as refusal:
+                self._urls.pop(name, None)
                 if refusal.code == "NoSuchBucket":
-                    raise self._no_bucket() from None
+                    raise self._no_bucket_error() from None
                 if refusal.status == 404:
                     raise MissingError(self.where(name)) from None
                 if not url:
-                    raise self._refused(refusal.status, refusal.code) from None
-            url = None  # a signature ends with the temporary credentials that made it
+                    raise self._refused_error(refusal.status, refusal.code) from None
+            url = None  # sign again: a signature expires with its temporary credentials
 
     def _path(self, name: str) -> str:
         return f"{self.location.partition('://')[2]}/{name}".rstrip("/")
@@ -116,16 +121,16 @@ class S3Folder(ObjectFolder):
             use_listings_cache=False,
             skip_instance_cache=True,
         )
-        client.retries = 1  # one policy, that of `persist`, bounds the time
+        client.retries = 1  # only our own retry policy decides how long to keep trying
         return client
 
 
 def _secret(client: Any) -> str:
-    """The key that the client signs with. Without it, the client signs every URL itself."""
+    """The client's secret key, or "" if it is unavailable. Then the client signs every URL."""
     from fsspec.asyn import sync
 
     try:
         credentials = client.s3._get_credentials()
         return str(sync(client.loop, credentials.get_frozen_credentials).secret_key)
-    except AttributeError:  # it is anonymous, or botocore has changed
+    except AttributeError:  # the client is anonymous, or botocore's internals have changed
         return ""

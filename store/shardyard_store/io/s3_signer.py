@@ -1,7 +1,7 @@
-"""Signing further URLs after the pattern of one that the S3 client has signed.
+"""Signing S3 URLs quickly, with one URL that the S3 client has signed as the template.
 
-The client takes 2 ms for each, and a forked process must first make its own and find its
-credentials again. A signer takes a hundredth of that, and is still good after a fork.
+The client takes 2 ms for each URL, and a forked process must first create its own client and look
+up credentials again. A `Signer` takes a hundredth of that time, and still works after a fork.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ _SIGNATURE = "&X-Amz-Signature="
 
 @dataclass(frozen=True, repr=False)
 class Signer:
-    """Its URLs expire with the pattern. It is a secret, as they are."""
+    """Signs URLs that expire when the template does. The signer and its URLs are secrets."""
 
     origin: str
     folder: str
@@ -24,8 +24,8 @@ class Signer:
     key: bytes
 
     @classmethod
-    def like(cls, url: str, name: str, secret: str) -> Self | None:
-        """From the URL of `name`. None unless it would make that very URL itself."""
+    def from_url(cls, url: str, name: str, secret: str) -> Self | None:
+        """Make a signer from the signed URL of `name`. None if it cannot reproduce that URL."""
         parts = urlsplit(url)
         query = parts.query.partition(_SIGNATURE)[0]
         values = {key: value for key, [value, *_] in parse_qs(query).items()}
@@ -43,7 +43,7 @@ class Signer:
         return signer if signer.sign(name) == url else None
 
     def sign(self, name: str) -> str:
-        """AWS Signature Version 4, for a GET."""
+        """Return a URL for a GET of `name`, signed with AWS Signature Version 4."""
         path, host = self.folder + quote(name), self.origin.partition("://")[2]
         query = "&".join(sorted(self.query.split("&")))
         request = f"GET\n{path}\n{query}\nhost:{host}\n\nhost\nUNSIGNED-PAYLOAD"

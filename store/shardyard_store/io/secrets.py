@@ -4,7 +4,7 @@ import re
 
 
 def without_secrets(text: str) -> str:
-    """`text` with no user, password or query in any URL or path."""
+    """Remove the user, password and query from every URL or path in `text`."""
     return re.sub(
         r"(?<=\S)\?[^\s'\"]+", "", re.sub(r"://([^/\s]*|[^/\s:@]+:(?!\d+/)[^\s@]*)@", "://", text)
     )

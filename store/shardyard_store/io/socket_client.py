@@ -1,39 +1,41 @@
-"""The usual request for a range, at a fraction of urllib3's CPU time.
+"""A minimal HTTP client for range requests, which needs a fraction of urllib3's CPU time.
 
-A full shuffle makes one for each sample. Only a plain answer is read here: one with a length, that
-is the range, an error or a small whole file. For any other, the caller asks again through urllib3.
+A full shuffle makes one request for each sample. This client reads only responses that have a
+Content-Length and hold the range, an error or a small whole file. For any other response, the
+caller repeats the request with the general client.
 """
 
+import os
 import re
 import socket
 import ssl
 from functools import cache
 from typing import NamedTuple
 
-_MOST_IDLE = 256
-_LONGEST_HEAD = 1 << 16
-_LONGEST_OTHER = 1 << 20
+_MAX_IDLE_CONNECTIONS = 256
+_MAX_HEADER_SIZE = 1 << 16
+_MAX_OTHER_BODY_SIZE = 1 << 20
 _STATUS = re.compile(r"HTTP/1\.([01]) (200|206|[45]\d\d)(?: |$)")
-_LONGEST_LENGTH = 19
+_MAX_LENGTH_DIGITS = 19
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     status: int
     headers: dict[str, str]
-    """By names in lower case."""
+    """The header names are in lower case."""
     body: bytes
 
 
-class Unusual(Exception):
-    """An answer that takes a whole HTTP client."""
+class UnsupportedResponse(Exception):
+    """A response that needs the general HTTP client."""
 
 
-class UnusualFailure(Unusual):
-    """It says nothing of the server's other answers: S3 sends its errors in chunks."""
+class UnsupportedErrorBody(UnsupportedResponse):
+    """An unsupported error response. Other responses may be fine: S3 chunks only its errors."""
 
 
-class Connections:
-    """To one server, from one process. Threads may share them."""
+class SocketClient:
+    """One process's keep-alive connections to one server. Threads may share the client."""
 
     def __init__(self, host: str, port: int, *, secure: bool, bundle: str | None) -> None:
         self._address = (host, port)
@@ -45,58 +47,58 @@ class Connections:
         for each in self._idle:
             each.close()
 
-    def ask(self, request: bytes, most: int, timeout: float) -> Reply:
-        """The answer to a request for `most` bytes. Raises OSError or Unusual."""
+    def send(self, request: bytes, max_size: int, timeout: float) -> Response:
+        """Send a request for up to `max_size` bytes. Raises OSError or UnsupportedResponse."""
         try:
             connection = self._idle.pop()
         except IndexError:
-            return self._exchange(self._connect(timeout), request, most)
+            return self._exchange(self._connect(timeout), request, max_size)
         if connection.gettimeout() != timeout:
             connection.settimeout(timeout)
         try:
-            return self._exchange(connection, request, most)
-        except _NoAnswer:  # the server had closed it as idle, which is no failure
-            return self._exchange(self._connect(timeout), request, most)
+            return self._exchange(connection, request, max_size)
+        except _NoResponse:  # the server had closed the idle connection, which is normal
+            return self._exchange(self._connect(timeout), request, max_size)
 
     def _connect(self, timeout: float) -> socket.socket:
         connection = socket.create_connection(self._address, timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if not self._secure:
             return connection
-        return _context(self._bundle).wrap_socket(connection, server_hostname=self._address[0])
+        return _tls_context(self._bundle).wrap_socket(connection, server_hostname=self._address[0])
 
-    def _exchange(self, connection: socket.socket, request: bytes, most: int) -> Reply:
+    def _exchange(self, connection: socket.socket, request: bytes, max_size: int) -> Response:
         try:
-            reply, stays_open = _exchange(connection, request, most)
+            response, keep_alive = _exchange(connection, request, max_size)
         except BaseException:
             connection.close()
             raise
-        if stays_open and len(self._idle) < _MOST_IDLE:
+        if keep_alive and len(self._idle) < _MAX_IDLE_CONNECTIONS:
             self._idle.append(connection)
         else:
             connection.close()
-        return reply
+        return response
 
 
-class _NoAnswer(ConnectionError):
+class _NoResponse(ConnectionError):
     pass
 
 
-def _exchange(connection: socket.socket, request: bytes, most: int) -> tuple[Reply, bool]:
+def _exchange(connection: socket.socket, request: bytes, max_size: int) -> tuple[Response, bool]:
     try:
         connection.sendall(request)
-        start = connection.recv(_LONGEST_HEAD)
+        start = connection.recv(_MAX_HEADER_SIZE)
     except (ConnectionError, ssl.SSLEOFError):
         start = b""
     if not start:
-        raise _NoAnswer
+        raise _NoResponse(0, "no response")
     while (end := start.find(b"\r\n\r\n")) < 0:
-        if len(start) > _LONGEST_HEAD:
-            raise Unusual
-        start += _more(connection, _LONGEST_HEAD)
+        if len(start) > _MAX_HEADER_SIZE:
+            raise UnsupportedResponse
+        start += _receive(connection, _MAX_HEADER_SIZE)
     first, *lines = start[:end].decode("latin-1").split("\r\n")
     if not (found := _STATUS.match(first)):
-        raise Unusual
+        raise UnsupportedResponse
     status = int(found[2])
     headers: dict[str, str] = {}
     for line in lines:
@@ -105,30 +107,32 @@ def _exchange(connection: socket.socket, request: bytes, most: int) -> tuple[Rep
         headers[name] = f"{headers[name]}, {value}" if name in headers else value
     length = headers.get("content-length", "")
     if (
-        not (length.isdecimal() and len(length) <= _LONGEST_LENGTH)
+        not (length.isdecimal() and len(length) <= _MAX_LENGTH_DIGITS)
         or "transfer-encoding" in headers
         or "content-encoding" in headers
-        or int(length) > (most if status == 206 else _LONGEST_OTHER)
+        or int(length) > (max_size if status == 206 else _MAX_OTHER_BODY_SIZE)
     ):
-        raise Unusual if status < 400 else UnusualFailure
+        raise UnsupportedResponse if status < 400 else UnsupportedErrorBody
     parts = [start[end + 4 :]]
     left = int(length) - len(parts[0])
     if left < 0:
-        raise Unusual
+        raise UnsupportedResponse
     while left:
-        parts.append(_more(connection, left))
+        parts.append(_receive(connection, left))
         left -= len(parts[-1])
-    stays_open = found[1] == "1" and "close" not in headers.get("connection", "").lower()
-    return Reply(status, headers, b"".join(parts)), stays_open
+    keep_alive = found[1] == "1" and "close" not in headers.get("connection", "").lower()
+    return Response(status, headers, b"".join(parts)), keep_alive
 
 
-def _more(connection: socket.socket, most: int) -> bytes:
-    if not (data := connection.recv(min(most, 1 << 20))):
+def _receive(connection: socket.socket, max_size: int) -> bytes:
+    if not (data := connection.recv(min(max_size, 1 << 20))):
         raise ConnectionResetError
     return data
 
 
 @cache
-def _context(bundle: str | None) -> ssl.SSLContext:
-    """Loading the certificates takes longer than a request."""
+def _tls_context(bundle: str | None) -> ssl.SSLContext:
+    """Cached, because loading the certificates takes longer than a request."""
+    if bundle and os.path.isdir(bundle):
+        return ssl.create_default_context(capath=bundle)
     return ssl.create_default_context(cafile=bundle)

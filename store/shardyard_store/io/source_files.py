@@ -1,4 +1,4 @@
-"""Reading files and folders that are the user's, so that a failure is a SourceError."""
+"""Reading the user's source files and folders, with failures reported as SourceError."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ def unreadable_error(path: str | Path, error: OSError) -> SourceError:
 
 
 def list_folder(folder: Path) -> list[str]:
-    """The names that are not hidden, sorted. Nothing, if there is no such folder."""
+    """List a folder's names in order, without hidden ones. A missing folder counts as empty."""
     try:
         return sorted(name for name in os.listdir(folder) if not name.startswith("."))
     except (FileNotFoundError, NotADirectoryError):

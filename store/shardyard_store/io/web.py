@@ -1,20 +1,20 @@
-"""A store that a plain web server serves. It can be read, but neither listed nor written."""
+"""A folder on a plain web server. It can be read, but neither listed nor written."""
 
-from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NoReturn
-from urllib.parse import quote, unquote_to_bytes, urlsplit
+from urllib.parse import quote, urlsplit
 
 from shardyard_store.errors import MissingError, StoreError, UsageError
-from shardyard_store.io import http
 from shardyard_store.io.folder import Entry
-from shardyard_store.io.remote import Piece, RemoteFolder
+from shardyard_store.io.http import Refused, split_login
+from shardyard_store.io.http_ranges import get_range
+from shardyard_store.io.remote import FileRange, RemoteFolder
 
 
 class WebFolder(RemoteFolder):
     listable = False
-    cure = "Check the URL and the network."
+    fix = "Check the URL and the network."
 
     def __init__(self, url: str) -> None:
         try:
@@ -26,22 +26,21 @@ class WebFolder(RemoteFolder):
                 "A store's URL has no valid host and port. In a password, write '/', '?' and '#' "
                 "as %2F, %3F and %23."
             ) from None
-        login, _, host = parts.netloc.rpartition("@")
+        host = parts.netloc.rpartition("@")[2]
         self.location = f"{parts.scheme}://{host}{parts.path.rstrip('/')}"
         self._address = url
         self._query = f"?{parts.query}" if parts.query else ""
-        token = b64encode(unquote_to_bytes(login)).decode()
-        self._headers = {"Authorization": f"Basic {token}"} if login else {}
+        self._headers = split_login(url)[1]
 
     @property
     def address(self) -> str:
         return self._address
 
-    def _get(self, name: str, offset: int, size: int | None) -> Piece:
+    def _get(self, name: str, offset: int, size: int | None) -> FileRange:
         url = f"{self.location}/{quote(name, errors='surrogateescape')}{self._query}"
         try:
-            return http.get(url, offset, size, self._headers)
-        except http.Refused as refusal:
+            return get_range(url, offset, size, self._headers)
+        except Refused as refusal:
             if refusal.status in (404, 410):
                 raise MissingError(self.where(name)) from None
             raise StoreError(

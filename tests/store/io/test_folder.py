@@ -13,7 +13,7 @@ from tests.helpers import wait_for
 WRITER = """
 import sys, itertools
 from pathlib import Path
-from shardyard_store.folders import LocalFolder
+from shardyard_store.io.local import LocalFolder
 folder = LocalFolder(Path(sys.argv[1]))
 for letter in itertools.islice(itertools.cycle([b"a", b"b"]), 5000):
     folder.write("file", letter * 2_000_000)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from shardyard_store.errors import MissingError, StoreError, UsageError
 from shardyard_store.io import remote
 from shardyard_store.io.arrow import table_to_bytes
-from shardyard_store.io.objects import ObjectFolder
+from shardyard_store.io.object_store import ObjectFolder
 from shardyard_store.io.opening import open_folder
 from tests.servers.minio import SECRET
 from tests.servers.ports import free_port
@@ -111,7 +111,7 @@ def test_a_range_is_that_slice_of_the_file(served, offset, size):
 
 @pytest.mark.parametrize("piece", [999, 1000, 5000])
 def test_whole_files_are_read_in_pieces(served, monkeypatch, piece):
-    monkeypatch.setattr(remote, "_PIECE", piece)
+    monkeypatch.setattr(remote, "_CHUNK_SIZE", piece)
     folder = pickle.loads(pickle.dumps(served[0]))
     assert b"".join(folder.chunks("data")) == folder.read("data") == DATA
     assert b"".join(folder.chunks("empty")) == folder.read("empty") == b""
@@ -154,7 +154,7 @@ def test_a_damaged_table_is_fetched_again_and_raises_if_it_stays_so(bucket):
 
 
 def test_a_file_that_is_replaced_is_never_spliced(bucket, monkeypatch):
-    monkeypatch.setattr(remote, "_PIECE", 1000)
+    monkeypatch.setattr(remote, "_CHUNK_SIZE", 1000)
     bucket.put("data", DATA)
     folder = open_folder(bucket.url)
     stamp, pieces = folder.stat("data").stamp, folder.chunks("data")

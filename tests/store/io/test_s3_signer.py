@@ -41,14 +41,14 @@ def test_a_session_token_is_signed_too(bucket, monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy/token+=")
     url = open_folder(bucket.url).signed_url("a")
     assert "dummy%2Ftoken" in url
-    assert Signer.like(url, "a", SECRET)
-    assert Signer.like(url, "a", "another secret") is None
+    assert Signer.from_url(url, "a", SECRET)
+    assert Signer.from_url(url, "a", "another secret") is None
 
 
 @pytest.mark.parametrize("secret", [None, lambda client: ""])
 def test_the_client_signs_again_before_a_url_expires(folder, monkeypatch, secret):
     before = folder.signed_url("first")
-    monkeypatch.setattr(s3, "_SIGNED_FOR", 600)
+    monkeypatch.setattr(s3, "_URL_LIFETIME", 600)
     monkeypatch.setattr(s3, "_secret", secret or s3._secret)
     assert folder.signed_url("first") == before
     now = s3.time.time()

@@ -2,12 +2,6 @@
 
 import io
 import logging
-import shutil
-import socketserver
-import ssl
-import subprocess
-import threading
-from contextlib import contextmanager, suppress
 from http.client import HTTPResponse
 from types import SimpleNamespace
 
@@ -16,45 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardyard_store.errors import StoreError
-from shardyard_store.io import http
-from shardyard_store.io import socket_client as ranges
+from shardyard_store.io import http, http_ranges, socket_client
+from shardyard_store.io.http_ranges import get_range
 from shardyard_store.io.retry import TransientError
-
-PARTIAL = b"HTTP/1.1 206 Partial\r\nContent-Range: bytes 2-5/10\r\n"
-PLAIN = PARTIAL + b"content-LENGTH: 4\r\n\r\n2345"
-
-
-@contextmanager
-def answering(answer, *, once=False, context=None):
-    """Yields the URL of a file, and the connections that were made. `/moved` is always plain."""
-    connections = []
-
-    class Handler(socketserver.BaseRequestHandler):
-        def handle(self):
-            connections.append(self.client_address)
-            with suppress(OSError):
-                end = context.wrap_socket(self.request, True) if context else self.request
-                with end:
-                    while request := end.recv(1 << 16):
-                        for byte in PLAIN if b"/moved" in request else answer:
-                            end.sendall(bytes([byte]))
-                        if once:
-                            return
-
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
-        server.daemon_threads = True
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            scheme = "https" if context else "http"
-            yield f"{scheme}://127.0.0.1:{server.server_address[1]}/file", connections
-        finally:
-            server.shutdown()
+from tests.servers.raw import PARTIAL, PLAIN, answering, self_signed
 
 
 @pytest.mark.parametrize("once", [False, True])
 def test_a_connection_is_used_again_unless_the_server_has_closed_it(once):
     with answering(PLAIN, once=once) as (url, connections):
-        assert [http.get(url, 2, 4).data for _ in range(3)] == [b"2345"] * 3
+        assert [get_range(url, 2, 4).data for _ in range(3)] == [b"2345"] * 3
     assert len(connections) == (3 if once else 1)
 
 
@@ -69,7 +34,7 @@ def test_a_connection_is_used_again_unless_the_server_has_closed_it(once):
 )
 def test_other_ways_to_answer(answer):
     with answering(answer, once=True) as (url, _):
-        assert http.get(url, 2, 4).data == b"2345"
+        assert get_range(url, 2, 4).data == b"2345"
 
 
 @pytest.mark.parametrize(
@@ -77,23 +42,23 @@ def test_other_ways_to_answer(answer):
 )
 def test_a_broken_answer_is_no_data(answer):
     with answering(answer, once=True) as (url, _), pytest.raises(TransientError):
-        http.get(url, 2, 4)
+        get_range(url, 2, 4)
 
 
-def test_an_error_in_chunks_does_not_make_later_requests_dear(monkeypatch):
+def test_an_error_in_chunks_does_not_slow_later_requests(monkeypatch):
     error = b"HTTP/1.1 503 Slow Down\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n\r\n"
-    monkeypatch.setattr(http, "_unusual", set())
+    monkeypatch.setattr(http_ranges, "_needs_general_client", set())
     with answering(error) as (url, _):
         with pytest.raises(TransientError, match="503"):
-            http.get(url, 2, 4)
+            get_range(url, 2, 4)
         monkeypatch.setattr(http, "_pool", None)
-        assert http.get(f"{url}/moved", 2, 4).data == b"2345"
+        assert get_range(f"{url}/moved", 2, 4).data == b"2345"
 
 
 def test_no_log_gets_a_signature(caplog):
     moved = b"HTTP/1.1 302 Found\r\nLocation: /moved?sig=hidden\r\nContent-Length: 0\r\n\r\n"
     with answering(moved) as (url, _), caplog.at_level(logging.DEBUG):
-        assert http.get(f"{url}?sig=hidden", 2, 4).data == b"2345"
+        assert get_range(f"{url}?sig=hidden", 2, 4).data == b"2345"
         logging.getLogger("urllib3.poolmanager").info("another's request")
     assert caplog.messages == ["another's request"]
 
@@ -104,7 +69,7 @@ def parsed(answer, sizes):
     connection = SimpleNamespace(
         sendall=len, recv=lambda most: stream.read(min(most, next(sizes, most)))
     )
-    return ranges._exchange(connection, b"", 100)
+    return socket_client._exchange(connection, b"", 100)
 
 
 BODIES = st.lists(st.sampled_from([b"\r\n", b"0", b"HTTP/1.1 ", b"\xff"]), max_size=9).map(b"".join)
@@ -124,11 +89,11 @@ def test_an_answer_is_read_as_the_standard_library_reads_it_or_not_at_all(plain,
     lines.append(f"content-Length:  {data.draw(st.sampled_from(lengths))} ")
     answer = "\r\n".join([first, *data.draw(st.permutations(lines)), "", ""]).encode("latin-1")
     answer += body
-    with pytest.raises((OSError, ranges.Unusual)):
+    with pytest.raises((OSError, socket_client.UnsupportedResponse)):
         parsed(answer[: data.draw(st.integers(0, len(answer) - len(body) - 1))], sizes)
     try:
         reply, stays_open = parsed(answer, sizes)
-    except (OSError, ranges.Unusual):
+    except (OSError, socket_client.UnsupportedResponse):
         assert not plain
         return
     theirs = HTTPResponse(SimpleNamespace(makefile=lambda _: io.BytesIO(answer)))
@@ -140,23 +105,17 @@ def test_an_answer_is_read_as_the_standard_library_reads_it_or_not_at_all(plain,
             parsed(answer[:-1], sizes)
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="it needs openssl")
 @pytest.mark.parametrize(
     ("name", "trusted"), [("IP:127.0.0.1", True), ("IP:127.0.0.1", False), ("DNS:other.test", True)]
 )
 def test_a_certificate_must_be_trusted_and_the_server_s_own(tmp_path, monkeypatch, name, trusted):
-    key, certificate = tmp_path / "key", tmp_path / "certificate"
-    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
-    options = ["-addext", f"subjectAltName={name}", "-keyout", key, "-out", certificate]
-    subprocess.run([*command.split(), *options], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
+    context, certificate = self_signed(tmp_path, name)
     if trusted:
         monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
     with answering(PLAIN, context=context) as (url, connections):
         if trusted and name.startswith("IP"):
-            assert [http.get(url, 2, 4).data for _ in range(2)] == [b"2345"] * 2
+            assert [get_range(url, 2, 4).data for _ in range(2)] == [b"2345"] * 2
             assert len(connections) == 1
         else:
             with pytest.raises(StoreError, match="is not trusted"):
-                http.get(url, 2, 4)
+                get_range(url, 2, 4)

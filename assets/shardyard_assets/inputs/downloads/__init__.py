@@ -1,1 +1,1 @@
-"""Sources at URLs: listing them, and downloading each file once."""
+"""Listing sources at URLs, and downloading each of their files once."""

@@ -1,22 +1,22 @@
-"""Files behind any other URL that fsspec knows, such as s3://, gs:// or sftp://."""
+"""Listing and downloading files through fsspec, for URLs such as s3://, gs:// or sftp://."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardyard_assets.inputs.downloads.retries import with_retries
 from shardyard_assets.inputs.patterns import fixed_folder, is_pattern, select_names
 from shardyard_assets.inputs.remote_file import (
     DeniedError,
     FileResponse,
-    PassingError,
     RemoteFile,
     RemoteListing,
+    retry_source,
 )
 from shardyard_store.errors import ShardyardError, SourceError, UsageError, needs_extra
 from shardyard_store.hashing import hash_json
-from shardyard_store.io.fsspec_replies import is_about_login, stamp_of
+from shardyard_store.io.fsspec_info import is_auth_error, stamp_of
+from shardyard_store.io.retry import TransientError
 from shardyard_store.io.secrets import without_secrets
 
 
@@ -28,24 +28,24 @@ class FsspecTransport:
     listed: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def probe(self) -> tuple[str, int | None]:
-        with _explained(self.shown):
+        with _translate_errors(self.shown):
             info = self.listed or self.filesystem.info(self.path)
         return stamp_of(info) or f" {info['size']}", info["size"]
 
     @contextmanager
     def open(self, offset: int) -> Iterator[FileResponse]:
-        with _explained(self.shown):
+        with _translate_errors(self.shown):
             before = self._info()
         stamp = stamp_of(before)
         yield FileResponse(offset, before["size"], stamp, self._chunks(offset, before), stamp)
 
     def _chunks(self, offset: int, before: Mapping[str, Any]) -> Iterator[bytes]:
-        with _explained(self.shown), self.filesystem.open(self.path, "rb") as file:
+        with _translate_errors(self.shown), self.filesystem.open(self.path, "rb") as file:
             file.seek(offset)
             yield from iter(lambda: file.read(1 << 22), b"")
             # Each block is a request of its own, so the file could have changed between two.
             if stamp_of(self._info()) != stamp_of(before):
-                raise PassingError(f"{self.shown} changed during its download.")
+                raise TransientError(f"{self.shown} changed during its download")
 
     def _info(self) -> Mapping[str, Any]:
         self.filesystem.invalidate_cache()
@@ -54,7 +54,7 @@ class FsspecTransport:
 
 
 def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    with needs_extra("build", "A source at a URL"):
+    with needs_extra("build", "A source file_url a URL"):
         import fsspec
 
     protocol = url.partition("://")[0]
@@ -64,11 +64,11 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         raise UsageError(f"Cannot read {protocol}:// URLs: {error}.") from None
 
     def connect() -> tuple[Any, str]:
-        with _explained(without_secrets(url)):
+        with _translate_errors(without_secrets(url)):
             filesystem, path = fsspec.core.url_to_fs(url, **options)
             return filesystem, path
 
-    return with_retries(connect)
+    return retry_source(connect)
 
 
 def list_filesystem(url: str, options: Mapping[str, Any]) -> RemoteListing:
@@ -76,25 +76,27 @@ def list_filesystem(url: str, options: Mapping[str, Any]) -> RemoteListing:
     shown = without_secrets(url)
 
     def find() -> dict[str, Any]:
-        with _explained(shown):
+        with _translate_errors(shown):
             filesystem.invalidate_cache()
             root = fixed_folder(pattern) if is_pattern(pattern) else pattern
             found = dict(filesystem.find(root, withdirs=True, detail=True))
             folders = {path for path, info in found.items() if info["type"] == "directory"}
-            # `find` takes a folder that it cannot read for an empty one; `ls` raises.
+            # `find` reports an unreadable folder as empty, whereas `ls` raises.
             for empty in folders - {path.rpartition("/")[0] for path in found}:
                 filesystem.ls(empty)
             return {path: info for path, info in found.items() if path not in folders}
 
-    entries = with_retries(find)
+    entries = retry_source(find)
     selection = select_names(pattern, entries, shown)
     files = []
     for name, path in selection.names.items():
-        at = f"{url.partition('://')[0]}://{path}"
-        transport = FsspecTransport(filesystem, path, at, entries[path])
+        file_url = f"{url.partition('://')[0]}://{path}"
+        transport = FsspecTransport(filesystem, path, file_url, entries[path])
         # Two servers may hold the same path, and differ only in the URL's host or the options.
-        place = [url.split("/")[2].rpartition("@")[2], _endpoint(options), at]
-        files.append(RemoteFile(name, at, hash_json(place), "", entries[path]["size"], transport))
+        address = [url.split("/")[2].rpartition("@")[2], _endpoint(options), file_url]
+        files.append(
+            RemoteFile(name, file_url, hash_json(address), "", entries[path]["size"], transport)
+        )
     return RemoteListing(files, selection.is_folder)
 
 
@@ -104,11 +106,11 @@ def _endpoint(options: Mapping[str, Any]) -> list[str]:
 
 
 @contextmanager
-def _explained(shown: str) -> Iterator[None]:
-    """A client's own message may quote credentials, so only its kind is passed on."""
+def _translate_errors(shown: str) -> Iterator[None]:
+    """Translate a client's errors. Only their type is kept, as a message may quote credentials."""
     try:
         yield
-    except ShardyardError:
+    except (ShardyardError, TransientError):
         raise
     except FileNotFoundError:
         raise SourceError(f"{shown} does not exist. Correct the dataset's `source`.") from None
@@ -116,6 +118,6 @@ def _explained(shown: str) -> Iterator[None]:
         raise UsageError(f"The `storage_options` do not suit {shown}. Check their names.") from None
     except Exception as error:
         kind = type(error).__name__
-        if isinstance(error, PermissionError) or is_about_login(kind):
+        if isinstance(error, PermissionError) or is_auth_error(kind):
             raise DeniedError.of(shown, kind) from None
-        raise PassingError(f"Reading {shown} failed ({kind}).") from None
+        raise TransientError(f"Reading {shown} failed ({kind})") from None

@@ -1,137 +1,166 @@
-"""Files over HTTP and HTTPS."""
+"""Downloading files over HTTP and HTTPS."""
 
+import netrc
+import os
 import re
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
+from http.cookiejar import CookieJar
+from typing import Any
+from urllib.request import Request
 
-import requests
-import urllib3
+import certifi
+from urllib3 import BaseHTTPResponse, HTTPHeaderDict, Timeout
 
-from shardyard_assets.inputs.remote_file import DeniedError, FileResponse, PassingError
+from shardyard_assets.inputs.remote_file import DeniedError, FileResponse, denied_cause
 from shardyard_store.errors import SourceError
-from shardyard_store.io.retry import TRANSIENT_STATUS, retry_after
+from shardyard_store.io.http import Client, Origin, basic_auth, find_proxy
+from shardyard_store.io.retry import TransientError, is_transient
 from shardyard_store.io.secrets import without_secrets
 
-TIMEOUT = (15, 60)  # seconds to connect, and between two reads
-_threads = threading.local()
+CONNECT_TIMEOUT = 15.0
+READ_TIMEOUT = 60.0
 
 
-class _Session(requests.Session):
-    def rebuild_auth(self, request: requests.PreparedRequest, response: requests.Response) -> None:
-        """requests keeps `Authorization` from another host. A token may be in any header."""
-        if self.should_strip_auth(str(response.request.url), str(request.url)):
-            for name in set(map(str.lower, request.headers)) - {
-                "range",
-                "accept-encoding",
-                "user-agent",
-            }:
-                del request.headers[name]
-        super().rebuild_auth(request, response)
+class _DownloadClient(Client, threading.local):
+    """Also uses `all_proxy`, `.netrc` and cookies. Each thread has its own cookies.
+
+    Some data portals redirect to a login host, which takes the `.netrc` login, and then send a
+    cookie with the redirect back to the file.
+    """
+
+    error = SourceError
+    ca_variables = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+
+    def __init__(self) -> None:
+        self._cookies = CookieJar()
+
+    def send(
+        self, method: str, url: str, headers: HTTPHeaderDict, **options: Any
+    ) -> BaseHTTPResponse:
+        if "Authorization" not in headers and (login := _netrc_login(Origin.of(url).host)):
+            headers["Authorization"] = login
+        request = Request(url)  # never sent: the cookie jar takes URLs only in this form
+        self._cookies.add_cookie_header(request)
+        if cookie := request.get_header("Cookie"):
+            headers.setdefault("Cookie", cookie)
+        response = super().send(method, url, headers, **options)
+        self._cookies.extract_cookies(response, request)  # type: ignore[arg-type]
+        return response
+
+    def proxy(self, origin: Origin) -> str | None:
+        return find_proxy(origin, use_all_proxy=True)
+
+    def ca_bundle(self) -> str:
+        return super().ca_bundle() or certifi.where()
+
+
+_client = _DownloadClient()
 
 
 @dataclass(frozen=True)
 class HttpTransport:
-    """Each request starts at the first URL, so a signed redirect that has expired is made anew."""
+    """Every request starts at the original URL, which renews a signed redirect that has expired."""
 
     url: str = field(repr=False)
     headers: Mapping[str, str] = field(repr=False)
 
     def probe(self) -> tuple[str, int | None]:
-        with self._request("HEAD", {}) as response:
-            if response.ok or response.status_code in TRANSIENT_STATUS:
-                self._check(response)
+        with self._request("HEAD", {}) as (response, redirected):
+            if response.status < 400 or is_transient(response.status):
+                self._check_status(response, redirected)
                 return _stamp(response), _size(response)
-        # Signed URLs are often good for GET alone.
-        with self._request("GET", {"Range": "bytes=0-0"}) as response:
-            if response.status_code != 416:  # which an empty file gives
-                self._check(response)
+        # A signed URL is often valid for GET only.
+        with self._request("GET", {"Range": "bytes=0-0"}) as (response, redirected):
+            if response.status != 416:  # the status for an empty file
+                self._check_status(response, redirected)
             return _stamp(response), _size(response)
 
     @contextmanager
     def open(self, offset: int) -> Iterator[FileResponse]:
-        with self._request("GET", {"Range": f"bytes={offset}-"} if offset else {}) as response:
-            if offset and response.status_code == 416:
-                yield FileResponse(
-                    offset, None, "", iter(())
-                )  # with no stamp, the download starts over
+        headers = {"Range": f"bytes={offset}-"} if offset else {}
+        with self._request("GET", headers) as (response, redirected):
+            if offset and response.status == 416:
+                # A response without a stamp makes the download start over.
+                yield FileResponse(offset, None, "", iter(()))
                 return
-            self._check(response)
+            self._check_status(response, redirected)
             start = 0
-            if response.status_code == 206:
+            if response.status == 206:
                 match = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
                 start = int(match[1]) if match else -1
-            chunks = iter(lambda: response.raw.read1(1 << 20, decode_content=True), b"")
-            stamp = _stamp(response) if _is_strong(response) else ""
-            yield FileResponse(start, _size(response), stamp, chunks, _stamp(response))
+            chunks = iter(lambda: response.read1(1 << 20, decode_content=True), b"")
+            strong_stamp = _stamp(response) if _has_strong_validator(response) else ""
+            yield FileResponse(start, _size(response), strong_stamp, chunks, _stamp(response))
 
     @contextmanager
-    def _request(self, method: str, more: Mapping[str, str]) -> Iterator[requests.Response]:
-        session = _threads.__dict__.setdefault("session", None) or _Session()
-        _threads.session = session
-        headers = {**self.headers, "Accept-Encoding": "identity", **more}
+    def _request(
+        self, method: str, extra: Mapping[str, str]
+    ) -> Iterator[tuple[BaseHTTPResponse, bool]]:
+        headers = HTTPHeaderDict(self.headers)
+        headers.update({"Accept-Encoding": "identity", **extra})
         shown = without_secrets(self.url)
-        # Without an `auth` of ours, a default entry in .netrc would replace the token.
-        auth = (lambda request: request) if "authorization" in map(str.lower, headers) else None
-        # The library's messages and tracebacks quote URLs and headers, so none is passed on.
-        try:
-            with session.request(
-                method, self.url, headers=headers, auth=auth, stream=True, timeout=TIMEOUT
-            ) as response:
-                yield response
-        except requests.exceptions.SSLError:
-            raise SourceError(
-                f"The certificate of {shown} is not trusted. REQUESTS_CA_BUNDLE can name yours."
-            ) from None
-        except (requests.Timeout, urllib3.exceptions.TimeoutError):
-            raise PassingError(f"{shown} does not answer in time.") from None
-        except (requests.ConnectionError, urllib3.exceptions.HTTPError):
-            raise PassingError(f"The connection to {shown} failed.") from None
-        except requests.RequestException as error:
-            raise SourceError(f"Cannot request {shown}: {type(error).__name__}.") from None
+        timeout = Timeout(connect=CONNECT_TIMEOUT, read=READ_TIMEOUT)
+        with _client.request(method, self.url, headers, shown=shown, timeout=timeout) as reply:
+            yield reply
 
-    def _check(self, response: requests.Response) -> None:
-        shown, status = without_secrets(self.url), response.status_code
+    def _check_status(self, response: BaseHTTPResponse, redirected: bool) -> None:
+        shown, status = without_secrets(self.url), response.status
         if status in (401, 403):
-            denied = DeniedError.of(shown, status)
-            raise PassingError(str(denied)) if response.history else denied
-        if status in TRANSIENT_STATUS:
-            raise PassingError(f"{shown} answers {status}.", retry_after(response.headers))
+            if redirected:  # the redirect's signature may have expired
+                raise TransientError(denied_cause(shown, status))
+            raise DeniedError.of(shown, status)
+        if is_transient(status):
+            raise TransientError.from_status(shown, status, response.headers)
         if status in (404, 410):
             raise SourceError(f"{shown} does not exist ({status}). Correct the dataset's `source`.")
         if status not in (200, 206):
             raise SourceError(f"{shown} answers {status}.")
 
 
-def _size(response: requests.Response) -> int | None:
+def _netrc_login(host: str) -> str | None:
+    """The Authorization header for `host` from the user's netrc file, if that can be read."""
+    names = [os.environ["NETRC"]] if "NETRC" in os.environ else ["~/.netrc", "~/_netrc"]
+    path = next(filter(os.path.exists, map(os.path.expanduser, names)), None)
+    with suppress(netrc.NetrcParseError, OSError):
+        if path and (entry := netrc.netrc(path).authenticators(host)) and any(entry):
+            login, account, password = entry
+            return basic_auth((login or account).encode(), password.encode())
+    return None
+
+
+def _size(response: BaseHTTPResponse) -> int | None:
+    """The size of the whole file, if the headers give it."""
     if response.headers.get("Content-Encoding", "identity") != "identity":
         return None
-    whole = response.headers.get("Content-Range", "").rpartition("/")[2]
-    size = (
-        whole if response.status_code in (206, 416) else response.headers.get("Content-Length", "")
-    )
+    if response.status in (206, 416):
+        size = response.headers.get("Content-Range", "").rpartition("/")[2]
+    else:
+        size = response.headers.get("Content-Length", "")
     return int(size) if size.isdigit() else None
 
 
-def _stamp(response: requests.Response) -> str:
-    mark = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
-    return f"{mark.removeprefix('W/')} {_size(response)}"
+def _stamp(response: BaseHTTPResponse) -> str:
+    validator = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+    return f"{validator.removeprefix('W/')} {_size(response)}"
 
 
-def _is_strong(response: requests.Response) -> bool:
+def _has_strong_validator(response: BaseHTTPResponse) -> bool:
     """Whether the stamp is sure to change with the bytes, so that a download may be resumed."""
     headers = response.headers
     if _size(response) is None:
         return False
     if etag := headers.get("ETag"):
         return not etag.startswith("W/")
-    # A date counts seconds, so a file that is only just written could change again unseen.
-    return 0 < _time(headers.get("Last-Modified", "")) < _time(headers.get("Date", "")) - 1
+    # Dates have whole seconds, so a file that was just written could change and keep its date.
+    modified, now = (_timestamp(headers.get(name, "")) for name in ("Last-Modified", "Date"))
+    return 0 < modified < now - 1
 
 
-def _time(date: str) -> float:
+def _timestamp(date: str) -> float:
     with suppress(ValueError):
         return parsedate_to_datetime(date).timestamp()
     return 0.0

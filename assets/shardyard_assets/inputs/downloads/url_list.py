@@ -1,4 +1,4 @@
-"""A text file of URLs: one on each line, with a checksum before or after it if there is one."""
+"""Parsing a text file that has one URL on each line, with an optional checksum before or after."""
 
 import re
 from pathlib import Path
@@ -11,13 +11,13 @@ SUFFIXES = (".txt", ".urls", ".csv", ".tsv")
 
 _ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
 _CHECKSUM = r"\"?(?:(?:md5|sha-?\d+)[:=])?([0-9a-f]{32}|[0-9a-f]{40}|[0-9a-f]{64}|[0-9a-f]{128})\"?"
-_GAP = r"[\s,;]+"
+_SEPARATOR = r"[\s,;]+"
 _LINE = re.compile(
-    rf"(?:{_CHECKSUM}{_GAP}\*?)?\"?([a-z][a-z0-9+]*://[^\s\"]+?)\"?(?:{_GAP}{_CHECKSUM})?[\s,;]*",
+    rf"(?:{_CHECKSUM}{_SEPARATOR}\*?)?\"?([a-z][a-z0-9+]*://[^\s\"]+?)\"?(?:{_SEPARATOR}{_CHECKSUM})?[\s,;]*",
     re.IGNORECASE,
 )
 _HEADER = re.compile(
-    rf"(\"?(urls?|links?|checksum|hash|md5|sha-?\d+)\"?({_GAP}|$))+", re.IGNORECASE
+    rf"(\"?(urls?|links?|checksum|hash|md5|sha-?\d+)\"?({_SEPARATOR}|$))+", re.IGNORECASE
 )
 
 
@@ -27,16 +27,17 @@ def is_url_list(path: Path) -> bool:
     except SourceError:
         return False
     return any(
-        re.match(rf"({_CHECKSUM}{_GAP}\*?)?\"?\w+://", line, re.IGNORECASE) for _, line in lines
+        re.match(rf"({_CHECKSUM}{_SEPARATOR}\*?)?\"?\w+://", line, re.IGNORECASE)
+        for _, line in lines
     )
 
 
 def read_url_list(path: Path) -> dict[str, str]:
-    """Each URL, and its checksum as `ALGORITHM:HEX` or nothing."""
+    """Map each URL to its checksum as `ALGORITHM:HEX`, or to "" if it has none."""
     urls: dict[str, str] = {}
     for number, line in _lines(path):
         match = _LINE.fullmatch(line)
-        if not match or (match[1] and match[3]) or _holds_a_separator(match):
+        if not match or (match[1] and match[3]) or _has_unquoted_separator(match):
             raise SourceError(
                 f"{path}, line {number}: this should be a URL, in quotes if it has a comma, "
                 "and perhaps its MD5, SHA-1, SHA-256 or SHA-512 in hexadecimal."
@@ -49,8 +50,8 @@ def read_url_list(path: Path) -> dict[str, str]:
     return urls
 
 
-def _holds_a_separator(match: re.Match[str]) -> bool:
-    """Then a mistyped checksum could pass for a part of the URL."""
+def _has_unquoted_separator(match: re.Match[str]) -> bool:
+    """Whether an unquoted URL has a comma or semicolon, which may precede a mistyped checksum."""
     is_quoted = match.string[: match.start(2)].endswith('"')
     return not is_quoted and bool(re.search("[,;]", re.sub(r"\{.*?\}", "", match[2])))
 

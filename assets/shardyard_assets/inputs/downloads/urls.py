@@ -1,4 +1,4 @@
-"""From a source's URL, or its file of URLs, to the files that it names. No content is fetched."""
+"""Listing the files that a source's URL, or its file of URLs, names. Nothing is downloaded."""
 
 import posixpath
 from collections import Counter
@@ -38,12 +38,12 @@ def list_url(url: str, options: Mapping[str, Any]) -> RemoteListing:
     root = fixed_folder(path)
     files = [_file(each, "", options) for each in expand_braces(url)]
     return RemoteListing(
-        _named(files, [_path(each.shown).removeprefix(unquote(root)) for each in files])
+        _with_names(files, [_path(each.shown).removeprefix(unquote(root)) for each in files])
     )
 
 
 def list_urls(urls: Mapping[str, str], options: Mapping[str, Any]) -> RemoteListing:
-    """Files are named by their last part, or by their whole path where that would not do."""
+    """Name each URL's file by its base name, or by its whole path if base names collide."""
     hosts = {_split(url).netloc.rpartition("@")[2] for url in urls if _is_http(url)}
     if len(hosts) > 1 and any(name in options for name in _HTTP_OPTIONS):
         raise UsageError(
@@ -51,12 +51,13 @@ def list_urls(urls: Mapping[str, str], options: Mapping[str, Any]) -> RemoteList
             "List one host's URLs only."
         )
     files = [_file(url, checksum, options) for url, checksum in urls.items()]
-    last = [posixpath.basename(_path(each.shown)) for each in files]
-    counts = Counter(last)
+    base_names = [posixpath.basename(_path(each.shown)) for each in files]
+    counts = Counter(base_names)
     names = [
-        n if counts[n] == 1 else _path(each.shown) for n, each in zip(last, files, strict=True)
+        n if counts[n] == 1 else _path(each.shown)
+        for n, each in zip(base_names, files, strict=True)
     ]
-    return RemoteListing(_named(files, names))
+    return RemoteListing(_with_names(files, names))
 
 
 def _file(url: str, checksum: str, options: Mapping[str, Any]) -> RemoteFile:
@@ -75,8 +76,11 @@ def _file(url: str, checksum: str, options: Mapping[str, Any]) -> RemoteFile:
     return RemoteFile("", shown, identity, checksum, None, HttpTransport(url, _headers(options)))
 
 
-def _named(files: list[RemoteFile], names: list[str]) -> list[RemoteFile]:
-    """Names that stay inside their folder, and differ even if the URLs do only in their queries."""
+def _with_names(files: list[RemoteFile], names: list[str]) -> list[RemoteFile]:
+    """Give the files names that cannot escape their folder, and that are all different.
+
+    URLs that differ only in their queries get a folder each.
+    """
     names = [posixpath.normpath(f"/{name}").lstrip("/") or "download" for name in names]
     counts = Counter(names)
     return [
@@ -92,7 +96,7 @@ def _split(url: str) -> SplitResult:
             _ = parts.port
     except ValueError:
         raise UsageError(
-            f"{without_secrets(url)} is no valid URL. If it has a password, percent-encode that."
+            f"{without_secrets(url)} is not a valid URL. If it has a password, percent-encode it."
         ) from None
     return parts
 

@@ -1,12 +1,14 @@
+from dataclasses import replace
+
 import pytest
 
-from shardyard_assets.inputs.downloads import retries
+from shardyard_assets.inputs import remote_file
 from tests.assets.inputs.downloads.server import Server
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.005)
+    monkeypatch.setattr(remote_file, "_BUDGET", replace(remote_file._BUDGET, first_pause=0.005))
 
 
 @pytest.fixture

@@ -6,7 +6,9 @@ import time
 
 import pytest
 
-from shardyard_assets.inputs.downloads import http, retries
+from shardyard_assets.inputs.downloads import http
+from shardyard_assets.inputs.remote_file import UnreachableError, retry_source
+from shardyard_store.io.retry import TransientError
 from tests.assets.counting import set_words, tar_bytes
 from tests.helpers import wait_for
 
@@ -51,10 +53,10 @@ def test_retries_are_bounded_and_their_pauses_grow():
             pauses.append(timeout)
 
     def fail():
-        raise retries.PassingError("No.")
+        raise TransientError("it fails")
 
-    with pytest.raises(retries.PassingError, match="try 6"):
-        retries.with_retries(fail, Clock())
+    with pytest.raises(UnreachableError, match="attempt 6"):
+        retry_source(fail, Clock())
     assert pauses == sorted(pauses)
     assert pauses[4] > 10 * pauses[0]
 
@@ -74,7 +76,7 @@ def test_a_poor_line_that_makes_headway_is_not_given_up(project, server, fetch):
 
 
 def test_a_stall_times_out(project, server, fetch, monkeypatch):
-    monkeypatch.setattr(http, "TIMEOUT", (5, 0.5))
+    monkeypatch.setattr(http, "READ_TIMEOUT", 0.5)
     over = threading.Event()
     server.on_gets(lambda handler: (handler.serve(cut=1000), over.wait(60)))
     assert (fetch().status, stored(project)) == (0, [OLD])

@@ -1,4 +1,4 @@
-"""A store in any object store that fsspec knows. Nothing is renamed: an object appears whole."""
+"""A folder in any object store that fsspec supports. Uploads are atomic, so nothing is renamed."""
 
 import os
 import threading
@@ -10,24 +10,25 @@ from typing import Any, TypeVar
 
 from shardyard_store.errors import MissingError, ShardyardError, StoreError, UsageError
 from shardyard_store.io.folder import Entry
-from shardyard_store.io.fsspec_replies import TIMES, is_about_login, stamp_of
-from shardyard_store.io.remote import Piece, RemoteFolder, Stat
-from shardyard_store.io.retry import TRANSIENT_STATUS, TransientError, retry_after
+from shardyard_store.io.fsspec_info import TIME_KEYS, is_auth_error, stamp_of
+from shardyard_store.io.remote import FileRange, RemoteFolder, Stat
+from shardyard_store.io.retry import TransientError, is_transient
 from shardyard_store.io.secrets import without_secrets
 
 R = TypeVar("R")
 
 _PROBE = "conditional-write-probe"
-_CONFLICT = 409  # S3's answer while another conditional write of the same name is under way
+_CONFLICT = 409  # S3's status while another conditional write of the same key is in progress
+_TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
 
-# By process too: a client is no use after a fork, and must not be closed there either.
+# The keys include the process id. A forked child can neither use nor close its parent's client.
 _clients: dict[tuple[object, ...], Any] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
 class ObjectFolder(RemoteFolder):
-    cure = "Check the URL, the client's settings and the network."
-    denied_cure = "Check the credentials, and that they may read, list and write there."
+    fix = "Check the URL, the client's settings and the network."
+    denied_fix = "Check the credentials, and that they may read, list and write there."
 
     def __init__(self, url: str) -> None:
         if without_secrets(url) != url and not url.startswith("abfs"):  # its '@' names an account
@@ -74,28 +75,28 @@ class ObjectFolder(RemoteFolder):
         draft.unlink()
 
     def put(self, file: Path, name: str) -> None:
-        file.stat()  # later on, a missing file would be taken for a missing bucket
+        file.stat()  # inside `_call`, a missing file would be mistaken for a missing bucket
         self._call(lambda client: client.put_file(str(file), self._path(name)))
 
     def remove(self, names: Iterable[str]) -> None:
-        # One by one, because s3fs passes over the failures within a bulk removal.
+        # One by one, because s3fs ignores failures within a bulk removal.
         self.map(lambda n: self._call(lambda c: c.rm_file(self._path(n)), missing=None), names)
 
-    def _get(self, name: str, offset: int, size: int | None) -> Piece:
-        def fetch(client: Any) -> Piece:
+    def _get(self, name: str, offset: int, size: int | None) -> FileRange:
+        def fetch(client: Any) -> FileRange:
             if size is None and not offset:
                 data = client.cat_file(path)
-                return Piece(data, len(data), "")
+                return FileRange(data, len(data), "")
             info = client.info(path)
             end = info["size"] if size is None else min(info["size"], offset + size)
             data = client.cat_file(path, start=offset, end=end) if offset < end else b""
             if len(data) != max(0, end - offset):
-                raise TransientError("it sends less or more than was asked for", answered=True)
-            return Piece(data, info["size"], stamp_of(info))
+                raise TransientError("it sends the wrong number of bytes", answered=True)
+            return FileRange(data, info["size"], stamp_of(info))
 
         path = self._path(name)
         try:
-            return self._try(fetch)
+            return self._attempt(fetch)
         except FileNotFoundError:
             raise MissingError(self.where(name)) from None
 
@@ -105,65 +106,64 @@ class ObjectFolder(RemoteFolder):
                 client.pipe_file(self._path(name), data, mode="create")
             except OSError as error:
                 # s3fs raises FileExistsError only for AWS's own wording of a 412.
-                if isinstance(error, FileExistsError) or _answer(error)[0] == 412:
+                if isinstance(error, FileExistsError) or _response_of(error)[0] == 412:
                     return False
                 raise
             return True
 
-        # A try whose reply was lost may have made the very file that the next one finds. Tries
-        # cannot be counted: aiohttp repeats a PUT on a broken connection without telling.
+        # An attempt whose reply was lost may have created the file that the next attempt finds.
+        # Counting attempts would not help: aiohttp silently repeats a PUT on a broken connection.
         return self._call(put) or self.read(name) == data
 
     def _call(self, work: Callable[[Any], R], **otherwise: Any) -> Any:
-        """`work(client)`, tried again while it may pass. `missing=` stands for an absent file."""
+        """Run `work(client)` with retries. If the file does not exist, return `missing=`."""
         try:
-            return self._persist(lambda: self._try(work))
+            return self._retry(lambda: self._attempt(work))
         except FileNotFoundError:
             if "missing" in otherwise:
                 return otherwise["missing"]
-            raise self._no_bucket() from None
+            raise self._no_bucket_error() from None
 
-    def _try(self, work: Callable[[Any], R]) -> R:
-        """A client's own message may quote credentials, so only its kind is passed on."""
+    def _attempt(self, work: Callable[[Any], R]) -> R:
+        """Run `work(client)` once. Errors keep only their type, as messages may hold secrets."""
         try:
             return work(self._client())
         except (ShardyardError, TransientError):
             raise
         except Exception as error:
-            status, code, headers = _answer(error)
+            status, code, headers = _response_of(error)
             kind = code or type(error).__name__
             if code == "NoSuchBucket":
-                raise self._no_bucket() from None
+                raise self._no_bucket_error() from None
             if isinstance(error, FileNotFoundError):
-                if self._is_absent_object(error):
+                if self._is_missing_object(error):
                     raise
                 raise StoreError(
                     f"The client of {self} needs {error.filename}, which does not exist."
                 ) from None
-            if status in TRANSIENT_STATUS or status == _CONFLICT or code in _PASSING_CODES:
-                wait = retry_after(headers)
-                raise TransientError(f"it answers {status}", wait, answered=True) from None
-            if status or isinstance(error, PermissionError) or is_about_login(kind):
-                raise self._refused(status, kind) from None
+            if is_transient(status) or status == _CONFLICT or code in _TRANSIENT_CODES:
+                raise TransientError.from_status("it", status, headers) from None
+            if status or isinstance(error, PermissionError) or is_auth_error(kind):
+                raise self._refused_error(status, kind) from None
             raise TransientError(f"a request failed ({kind})") from None
 
-    def _is_absent_object(self, error: FileNotFoundError) -> bool:
-        """Not so a file of the client's own, such as a token that is being rotated."""
+    def _is_missing_object(self, error: FileNotFoundError) -> bool:
+        """False if the missing file is the client's own, such as a token that is being rotated."""
         top = self.location.rpartition("/")[2]
         return not isinstance(error.filename, str) or top in Path(error.filename).parts
 
-    def _refused(self, status: int, kind: str) -> StoreError:
+    def _refused_error(self, status: int, kind: str) -> StoreError:
         if status == 507 or "Full" in kind or "Quota" in kind:
-            cure = "Free some space, then run the same command again."
+            fix = "Free some space, then run the same command again."
         else:
-            cure = self.denied_cure
-        return StoreError(f"{self} refuses the request ({kind or status}). {cure}")
+            fix = self.denied_fix
+        return StoreError(f"{self} refuses the request ({kind or status}). {fix}")
 
-    def _no_bucket(self) -> StoreError:
+    def _no_bucket_error(self) -> StoreError:
         return StoreError(f"The bucket of {self} does not exist. Create it, or correct the URL.")
 
     def _path(self, name: str) -> str:
-        root = self._persist(lambda: self._try(lambda c: c._strip_protocol(self.location)))
+        root = self._retry(lambda: self._attempt(lambda c: c._strip_protocol(self.location)))
         return f"{root}/{name}".rstrip("/")
 
     def _client(self) -> Any:
@@ -175,7 +175,7 @@ class ObjectFolder(RemoteFolder):
         return _clients[key]
 
     def _settings(self) -> tuple[object, ...]:
-        """What a client is made from, beside its protocol."""
+        """The settings that, with the protocol, decide which cached client is used."""
         return (self.location,)
 
     def _connect(self) -> Any:
@@ -189,27 +189,24 @@ class ObjectFolder(RemoteFolder):
         return fsspec.core.url_to_fs(self.location, **options)[0]
 
 
-_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
-
-
 def _find(client: Any, top: str) -> Any:
-    """Where a client has no `find` of its own, fsspec's takes an unreadable folder for empty."""
+    """List files recursively, avoiding fsspec's generic `find`, which skips unreadable folders."""
     find = getattr(client, "_find", client.find)
     if find.__module__ not in ("fsspec.spec", "fsspec.asyn"):
         return client.find(top, detail=True)
-    found, waiting = {}, [top]
-    while waiting:
+    found, pending = {}, [top]
+    while pending:
         with suppress(FileNotFoundError):
-            for info in client.ls(folder := waiting.pop(), detail=True):
+            for info in client.ls(folder := pending.pop(), detail=True):
                 if info["type"] != "directory":
                     found[info["name"]] = info
                 elif (name := info["name"].rstrip("/")) != folder:
-                    waiting.append(name)
+                    pending.append(name)
     return found
 
 
-def _answer(error: BaseException | None) -> tuple[int, str, Mapping[str, str]]:
-    """The status, the name of the error and the headers that the server sent, if any."""
+def _response_of(error: BaseException | None) -> tuple[int, str, Mapping[str, str]]:
+    """The HTTP status, error code and headers behind a client's exception, if it has any."""
     while error is not None:
         if isinstance(reply := getattr(error, "response", None), dict):
             sent = reply.get("ResponseMetadata", {})
@@ -223,8 +220,8 @@ def _answer(error: BaseException | None) -> tuple[int, str, Mapping[str, str]]:
 
 
 def _modified(info: Mapping[str, Any]) -> float:
-    """A file of unknown age counts as new, so that it is never collected for being old."""
-    for value in filter(None, map(info.get, TIMES)):
+    """A file's modification time. An unknown time counts as now, so `gc` never finds it old."""
+    for value in filter(None, map(info.get, TIME_KEYS)):
         with suppress(ValueError):
             value = datetime.fromisoformat(value) if isinstance(value, str) else value
             return value.timestamp() if isinstance(value, datetime) else float(value)

@@ -1,4 +1,4 @@
-"""Whether a tick has anything to build."""
+"""Deciding whether a schedule's tick has anything to build."""
 
 import os
 import pickle
@@ -25,29 +25,29 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Survey:
+class StalenessCheck:
     catalog: Path
     names: Sequence[str]
 
     def run(self, advance: Advance) -> Decision:
-        """Each dataset is planned: one that failed last time is stale under a current parent."""
-        reasons, held_up = [], set()
+        """Plan every dataset, since a child that failed is stale even if its parent is current."""
+        reasons, blocked = [], set()
         for name in self.names:
             try:
                 [dataset] = load_catalog(self.catalog).select([name])
-                if dataset.parent in held_up:
-                    held_up.add(name)
+                if dataset.parent in blocked:
+                    blocked.add(name)
                     reasons.append(f"{name} waits for {dataset.parent}.")
                     continue
                 found = _outlook(dataset)
             except ShardyardError as error:
-                # The run downloads what is pending. Any other error fails it, and so is told of.
+                # The run downloads a pending source. Any other error fails it, and is reported.
                 return Decision(True, f"{name}: {error}")
             reasons.append(found.reason if found.state == "current" else f"{name}: {found.reason}")
             if found.needs_build:
                 return Decision(True, reasons[-1])
             if found.state == "failed":
-                held_up.add(name)
+                blocked.add(name)
         return Decision(False, " ".join(["Nothing is stale.", *reasons]))
 
 
@@ -56,14 +56,14 @@ def _outlook(dataset: DatasetEntry) -> Outlook:
     found = outlook(dry_plan(dataset, Progress()), stored)
     if found.state == "failed" and (last := stored.last_build()):
         failed = {check.name for check in last.checks if check.outcome == "failed"}
-        # The user's checks may rest on more than the table, such as a service that was down.
+        # The user's checks may depend on more than the table, such as a service that was down.
         if failed <= set(dataset.checks.custom):
             return Outlook("unpublished", f"{', '.join(sorted(failed))} failed last time.")
     return found
 
 
-def survey_in_time(catalog: Path, names: Sequence[str]) -> Decision:
-    """Plan in a process that can be ended, well before Dagster would give up on the tick."""
+def check_staleness(catalog: Path, names: Sequence[str]) -> Decision:
+    """Plan in a worker process, which is killed well before Dagster's time limit for a tick."""
     limits = (os.environ.get(f"DAGSTER_{kind}GRPC_TIMEOUT_SECONDS") for kind in ("SCHEDULE_", ""))
     seconds = int(next(filter(None, limits), 60)) / 2
     deadline = time.monotonic() + seconds
@@ -72,7 +72,7 @@ def survey_in_time(catalog: Path, names: Sequence[str]) -> Decision:
         return time.monotonic() > deadline
 
     with closing(WorkerProcess(usable_cpus())) as worker:
-        task = pickle.dumps(Survey(catalog, names))
+        task = pickle.dumps(StalenessCheck(catalog, names))
         outcome: Decision | Failure = worker.run(task, lambda count: None, None, is_late)
     if not isinstance(outcome, Failure):
         return outcome

@@ -1,0 +1,134 @@
+"""Reading a byte range of a store's file over HTTP, and checking that it is the right range.
+
+Most requests go through the fast socket client. The general client takes over for whole files,
+proxies, redirects and any response that the socket client does not support.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+
+from urllib3 import BaseHTTPResponse
+
+from shardyard_store.errors import StoreError
+from shardyard_store.io.folder import CHUNK
+from shardyard_store.io.http import Client, Origin, Refused, find_proxy
+from shardyard_store.io.remote import FileRange
+from shardyard_store.io.retry import TransientError, is_transient, read_timeout
+from shardyard_store.io.socket_client import SocketClient, UnsupportedErrorBody, UnsupportedResponse
+
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+_NEEDS_NO_QUOTING = re.compile(r"/[!$-~]*")
+
+_needs_general_client: set[str] = set()
+"""The origins that have sent a response which the socket client does not support."""
+
+_cached_proxy = lru_cache(64)(find_proxy)  # searching the environment costs as much as a request
+
+
+class _StoreClient(Client):
+    error = StoreError
+    ca_variables = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
+
+    def proxy(self, origin: Origin) -> str | None:
+        return _cached_proxy(origin)
+
+
+_client = _StoreClient()
+
+
+def get_range(url: str, offset: int, size: int | None, extra: Mapping[str, str] = {}) -> FileRange:
+    """Make one attempt, reading to the end if `size` is None. Raises TransientError or Refused."""
+    headers = {**extra, "Accept-Encoding": "identity"}
+    if size is None:
+        headers["Cache-Control"] = "no-cache"  # pointers and manifests are overwritten in place
+    if offset or size is not None:
+        headers["Range"] = f"bytes={offset}-{'' if size is None else offset + size - 1}"
+    origin = "/".join(url.split("/", 3)[:3])
+    target = url[len(origin) :]
+    is_simple = origin not in _needs_general_client and _NEEDS_NO_QUOTING.fullmatch(target)
+    if size is not None and is_simple and (client := _socket_client(os.getpid(), origin)):
+        try:
+            return _get_by_socket(client, origin, target, headers, offset, size)
+        except UnsupportedErrorBody:
+            pass
+        except UnsupportedResponse:
+            _needs_general_client.add(origin)
+    with _client.request("GET", url, headers, shown=origin, timeout=read_timeout()) as (reply, _):
+        return _read_response(reply, offset, size)
+
+
+def _get_by_socket(
+    client: SocketClient, origin: str, target: str, sent: Mapping[str, str], offset: int, size: int
+) -> FileRange:
+    lines = "".join([f"{name}: {value}\r\n" for name, value in sent.items()])
+    host = origin.partition("://")[2]
+    request = f"GET {target} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: shardyard\r\n{lines}\r\n"
+    try:
+        status, headers, body = client.send(request.encode(), size, read_timeout())
+    except OSError as error:
+        raise _client.explain(error, origin) from None
+    if status == 206:
+        return _checked_range(headers, body, offset, size)
+    if status == 200:
+        data = body[offset : offset + size]
+        return FileRange(data, len(body), _stamp(headers, len(body)), supports_ranges=False)
+    return _handle_error_status(status, headers, body, offset)
+
+
+def _read_response(response: BaseHTTPResponse, offset: int, size: int | None) -> FileRange:
+    status, headers = response.status, response.headers
+    if status == 206:
+        return _checked_range(headers, response.read(), offset, size)
+    if status == 200:
+        length = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
+        total = int(length) if length.isdigit() else None
+        while offset and (skipped := response.read(min(offset, CHUNK))):
+            offset -= len(skipped)
+        data = response.read(size)
+        if size is not None and len(data) < size:
+            response.read()  # raises if the body was truncated
+        return FileRange(data, total, _stamp(headers, total), supports_ranges=False)
+    return _handle_error_status(status, headers, response.read(1 << 16), offset)
+
+
+def _checked_range(
+    headers: Mapping[str, str], data: bytes, offset: int, size: int | None
+) -> FileRange:
+    found = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
+    if not found or (int(found[1]), int(found[2])) != (offset, offset + len(data) - 1):
+        raise TransientError("it sends the wrong range", answered=True)
+    total = int(found[3]) if found[3] != "*" else None
+    ends = [end for end in (total, size and offset + size) if end is not None]
+    if ends and offset + len(data) != min(ends):
+        raise TransientError("it sends the wrong number of bytes", answered=True)
+    return FileRange(data, total, _stamp(headers, total))
+
+
+def _stamp(headers: Mapping[str, str], total: int | None) -> str:
+    validator = headers.get("etag", "").removeprefix("W/") or headers.get("last-modified", "")
+    return validator and f"{validator} {total}"
+
+
+def _handle_error_status(
+    status: int, headers: Mapping[str, str], body: bytes, offset: int
+) -> FileRange:
+    if status == 416:  # the file ends before the range starts
+        return FileRange(b"", None if offset else 0, "")
+    if is_transient(status):
+        raise TransientError.from_status("it", status, headers)
+    raise Refused(status, body)
+
+
+@lru_cache(64)
+def _socket_client(process: int, origin: str) -> SocketClient | None:
+    """This process's client for `origin`, or None if only the general client can reach it."""
+    try:
+        parts = Origin.of(origin)
+    except ValueError:
+        return None
+    if not origin.isascii() or _client.proxy(parts):
+        return None
+    secure = parts.scheme == "https"
+    return SocketClient(parts.host, parts.port, secure=secure, bundle=_client.ca_bundle())

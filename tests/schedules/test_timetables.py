@@ -198,7 +198,7 @@ def test_no_tick_piles_up_behind_a_run_that_lives(project, instance, clock):
 def test_a_killed_run_blocks_no_tick_for_ever(project, instance, clock, monkeypatch):
     set_family(project)
     script = (
-        "from shardyard_store.processes import this_process as p; print(p(), flush=True); input()"
+        "from shardyard_store.io.processes import this_process as p;print(p(), flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     reused = clock.add_run("refresh_pets", Status.STARTED)

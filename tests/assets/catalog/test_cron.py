@@ -1,10 +1,11 @@
 """The catalog's `schedule`, `verify` and `webhook`."""
 
 from datetime import UTC, datetime, timedelta
-from itertools import islice
+from itertools import islice, product
 
 import dagster as dg
 import pytest
+from cronsim import CronSim
 from dagster._utils.schedules import cron_string_iterator, is_valid_cron_string
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -14,10 +15,11 @@ from shardyard_assets.catalog import load_catalog
 from shardyard_assets.catalog.cron import checked_cron
 
 HEAD = "datasets:\n  pets:\n    recipe: images\n    source: data\n"
+START = datetime(2027, 1, 1, 0, 0, 30, tzinfo=UTC)
 
 
 def field(low, high):
-    """A field's text, with the values that it stands for."""
+    """A strategy for a field's text, with the values that it stands for."""
     numbers, steps = st.integers(low, high), st.integers(1, high)
     spans = st.tuples(st.sets(numbers, min_size=2, max_size=2).map(sorted), steps)
     term = numbers.map(lambda n: (str(n), {n})) | spans.map(
@@ -57,6 +59,51 @@ def test_dagster_ticks_as_an_accepted_line_says(minute, hour, day, month, weekda
     line = checked_cron(line)
     assert is_valid_cron_string(line)
     assert list(islice(cron_string_iterator(start.timestamp(), line, "UTC"), 2)) == expected
+
+
+def dagster_ticks(line, count):
+    return list(islice(cron_string_iterator(START.timestamp(), line, "UTC"), count))
+
+
+@pytest.mark.parametrize("position", range(5))
+def test_dagster_and_cronsim_agree_on_every_accepted_field(position):
+    values = ["*", "0", "1", "07", "23", "59", "sun", "sat", "dec", "l", "lw", "5l", "1#2", "?", ""]
+    ranges = [f"{first}-{last}" for first in values for last in values]
+    accepted = 0
+    for term, rest in product([*values, *ranges], ["", "/3", "/7", "/60", "/2/2", ",2"]):
+        fields = ["0", "3", "*", "*", "*"]
+        fields[position] = term + rest
+        try:
+            line = checked_cron(" ".join(fields))
+        except ValueError:
+            continue
+        accepted += 1
+        assert is_valid_cron_string(line), line
+        assert dagster_ticks(line, 8) == list(islice(CronSim(line, START), 8)), line
+    assert accepted > 15
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("0 3 lw * *", "the day of the month 'lw' should be like"),
+        ("0 3 * * 5l", "the day of the week '5l' should be like"),
+        ("0 3 * * 1/2", "the day of the week '1/2' should be like"),
+        ("0 5-5 * * *", "the range '5-5' should run upward"),
+        ("0 3 * feb-2 *", "the range 'feb-2' should run upward"),
+        ("0 3 30 feb mon", "never comes"),
+    ],
+)
+def test_what_only_cronsim_reads_right_is_refused(line, message):
+    expected = list(islice(CronSim(line, START), 8))
+    assert not is_valid_cron_string(line) or dagster_ticks(line, 8) != expected
+    with pytest.raises(ValueError, match=message):
+        checked_cron(line)
+
+
+def test_a_line_with_both_kinds_of_day_ticks_on_either():
+    ticks = dagster_ticks(checked_cron("0 3 */10 * mon"), 5)
+    assert [each.day for each in ticks] == [1, 4, 11, 18, 21]  # 4 January 2027 is a Monday
 
 
 @pytest.mark.parametrize(

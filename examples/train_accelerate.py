@@ -1,4 +1,4 @@
-"""Accelerate. `prepare` leaves the loader as it is, and `save_state` saves it once registered.
+"""Train with Accelerate. `prepare` leaves the loader unchanged, and `save_state` saves its state.
 
 torchrun --nproc-per-node 2 examples/train_accelerate.py digits checkpoints --stop-after 5
 torchrun --nproc-per-node 2 examples/train_accelerate.py digits checkpoints
@@ -48,8 +48,10 @@ def train(
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="a REF, or labelled images in place")
-    parser.add_argument("folder", type=Path, help="for the checkpoint")
+    parser.add_argument(
+        "data", help="a release (NAME or NAME@VERSION), or a path to labelled images"
+    )
+    parser.add_argument("folder", type=Path, help="the folder for the checkpoint")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--global-batch", type=int, default=64)
     parser.add_argument("--stop-after", type=int, metavar="STEPS")

@@ -1,4 +1,4 @@
-"""Plain DistributedDataParallel, resumable at any step and on any number of ranks.
+"""Train with DistributedDataParallel, resumable at any step and on any number of ranks.
 
 torchrun --nproc-per-node 2 examples/train_ddp.py digits checkpoints --stop-after 5
 torchrun --nproc-per-node 4 examples/train_ddp.py digits checkpoints
@@ -26,12 +26,12 @@ def train(data: str, folder: Path, epochs: int, global_batch: int, stop_after: i
     if checkpoint.exists():
         for name, state in torch.load(checkpoint).items():
             parts[name].load_state_dict(state)
-    shared = DistributedDataParallel(model)
+    ddp_model = DistributedDataParallel(model)
 
     for epoch in range(loader.epoch, epochs):
         loader.set_epoch(epoch)
         for batch in loader:
-            loss = nn.functional.cross_entropy(shared(batch["image"]), batch["label"])
+            loss = nn.functional.cross_entropy(ddp_model(batch["image"]), batch["label"])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -46,8 +46,10 @@ def train(data: str, folder: Path, epochs: int, global_batch: int, stop_after: i
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="a REF, or labelled images in place")
-    parser.add_argument("folder", type=Path, help="for the checkpoint")
+    parser.add_argument(
+        "data", help="a release (NAME or NAME@VERSION), or a path to labelled images"
+    )
+    parser.add_argument("folder", type=Path, help="the folder for the checkpoint")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--global-batch", type=int, default=64)
     parser.add_argument("--stop-after", type=int, metavar="STEPS")

@@ -13,7 +13,7 @@ from shardyard_loaders import Loader, Rollout, Windows
 
 
 class Emulator(nn.Module):
-    """From a state and its forcing to the next state. Longitude wraps around."""
+    """Predicts the next state from a state and its forcing. Longitude wraps around."""
 
     def __init__(self, prognostic: int, boundary: int, water: torch.Tensor) -> None:
         super().__init__()
@@ -56,16 +56,16 @@ def train(windows: Windows, epochs: int) -> Emulator:
 
 @torch.no_grad()
 def roll_out(model: Emulator, rollout: Rollout) -> tuple[float, float]:
-    """The error of the model, and that of keeping the first state, in the source's units."""
+    """Return the RMSE of the model and of persistence (the first state), in the source's units."""
     first = state = rollout[0]["prognostic"]
     squares = []
     for window in rollout:
         state = model(state, window["boundary"])
         truth = rollout.denormalize(window["label"])
-        guesses = rollout.denormalize(torch.stack([state, first]))
-        squares.append((guesses - truth).square().nanmean(dim=(1, 2, 3)))
-    ours, persistence = torch.stack(squares).mean(0).sqrt().tolist()
-    return ours, persistence
+        predictions = rollout.denormalize(torch.stack([state, first]))
+        squares.append((predictions - truth).square().nanmean(dim=(1, 2, 3)))
+    emulator, persistence = torch.stack(squares).mean(0).sqrt().tolist()
+    return emulator, persistence
 
 
 def main() -> None:
@@ -77,8 +77,8 @@ def main() -> None:
     torch.manual_seed(0)
     model = train(Windows(args.ref, "train", hist=0, steps=3, store=args.store), args.epochs)
     rollout = Rollout(args.ref, "val", hist=0, store=args.store)
-    ours, persistence = roll_out(model, rollout)
-    print(f"RMSE over {len(rollout)} steps: emulator {ours:.3f}, persistence {persistence:.3f}")
+    emulator, persistence = roll_out(model, rollout)
+    print(f"RMSE over {len(rollout)} steps: emulator {emulator:.3f}, persistence {persistence:.3f}")
 
 
 if __name__ == "__main__":

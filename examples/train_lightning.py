@@ -1,4 +1,4 @@
-"""Lightning. It sets the loader's epoch, and saves and restores its state, with no help.
+"""Train with Lightning, which itself sets the loader's epoch, and saves and restores its state.
 
 torchrun --nproc-per-node 2 examples/train_lightning.py digits checkpoints --stop-after 5
 torchrun --nproc-per-node 2 examples/train_lightning.py digits checkpoints
@@ -55,8 +55,10 @@ def train(data: str, folder: Path, epochs: int, global_batch: int, stop_after: i
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="a REF, or labelled images in place")
-    parser.add_argument("folder", type=Path, help="for the checkpoint")
+    parser.add_argument(
+        "data", help="a release (NAME or NAME@VERSION), or a path to labelled images"
+    )
+    parser.add_argument("folder", type=Path, help="the folder for the checkpoint")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--global-batch", type=int, default=64)
     parser.add_argument("--stop-after", type=int, metavar="STEPS")

@@ -8,36 +8,36 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from shardyard.commands.completion import whole_refs_in_bash
+from shardyard.commands.completion import bash_ref_completion
 from shardyard_store.errors import ShardyardError, UsageError
 
 COMMANDS = {
-    "demo": "Build some small datasets offline, and train on one.",
-    "init": "Write a catalog, or add a source to it.",
+    "demo": "Build a few small datasets offline, and train on one.",
+    "init": "Create a catalog, or add a source to it.",
     "plan": "Show what a build would do, and why.",
-    "fetch": "Only download.",
-    "build": "Build what is stale, check it, and publish a release.",
+    "fetch": "Download sources without building.",
+    "build": "Build stale shards, check them, and publish a release.",
     "status": "Show releases, checks and rejects.",
     "ui": "Run Dagster's UI and daemon on this machine.",
-    "show": "Draw some samples of a release.",
-    "verify": "Read every byte of a release against its checksum.",
+    "show": "Draw a preview of a release's samples.",
+    "verify": "Verify the checksum of every file in a release.",
     "diff": "Show how two releases differ.",
-    "tag": "Give a release a name.",
-    "rollback": "Go back to an earlier release.",
-    "gc": "Free what no kept release uses.",
+    "tag": "Add or remove a release's tag.",
+    "rollback": "Move `latest` back to an earlier release.",
+    "gc": "Delete old releases and unused files.",
     "copy": "Copy a release to another store.",
-    "export": "Lay a release out for other tools.",
+    "export": "Export a release in a layout that other tools read.",
     "convert": "Convert images for CLIP_benchmark, with no catalog.",
     "trace": "List the next samples of a saved loader state.",
 }
-"""Each is the function of that name in the module of that name under `commands`."""
+"""Each command's summary. The command NAME is the function `shardyard.commands.NAME.NAME`."""
 
 # Plain help starts sooner than Rich's, and fits a narrow terminal.
 _STYLE: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": False}
 
 
 class _Command(TyperCommand):
-    """Its help says `REF`, where Typer's says `{REF}` and `REF <str>`."""
+    """A command whose help shows `REF` instead of Typer's `{REF}` and `REF <str>`."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [piece.strip("{}") for piece in super().collect_usage_pieces(ctx)]
@@ -51,14 +51,14 @@ class _Command(TyperCommand):
 
 
 def load_command(name: str) -> Any:
-    alone = typer.Typer(add_completion=False, **_STYLE)
+    single = typer.Typer(add_completion=False, **_STYLE)
     function = getattr(import_module(f"shardyard.commands.{name}"), name)
-    alone.command(name, cls=_Command)(function)
-    return typer.main.get_command(alone)
+    single.command(name, cls=_Command)(function)
+    return typer.main.get_command(single)
 
 
-class _Commands(TyperGroup):
-    """It lists stand-ins, and calls the real one."""
+class _LazyGroup(TyperGroup):
+    """Lists placeholder commands, and imports a real command only when it is called."""
 
     def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
         name, _, rest = super().resolve_command(ctx, args)
@@ -67,9 +67,9 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(
     name="shardyard",
-    cls=_Commands,
+    cls=_LazyGroup,
     epilog="Start with `shardyard init SOURCE`, then `shardyard build`.\n\n"
-    "Exit status: 0 done, 1 a build or check failed, 2 a wrong call or catalog.",
+    "Exit status: 0 success, 1 a build or check failed, 2 invalid arguments or catalog.",
     no_args_is_help=True,
     context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
     **_STYLE,
@@ -78,7 +78,7 @@ for _name, _summary in COMMANDS.items():
     app.command(_name, short_help=_summary)(lambda: None)
 
 
-def _say_version(asked: bool) -> None:
+def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
@@ -89,19 +89,19 @@ def _say_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_say_version, help="Show the version and exit.")
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Builds checked, versioned training data from a catalog."""
+    """Build checked, versioned training data from a catalog."""
 
 
 def main() -> None:
-    # As Ctrl-C does, these let a build end its workers and cancel its jobs. `nohup` still works.
+    # Treat these like Ctrl-C, so a build stops its workers and jobs. `nohup` still works.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, signal.default_int_handler)
     try:
-        with whole_refs_in_bash():
+        with bash_ref_completion():
             app(prog_name="shardyard")
     except ShardyardError as error:
         from shardyard.terminal import complain

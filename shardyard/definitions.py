@@ -1,4 +1,4 @@
-"""A catalog as Dagster definitions. Loading them imports no torch and touches no source."""
+"""A catalog as Dagster definitions. Loading them neither imports torch nor reads a source."""
 
 import os
 from functools import partial
@@ -18,7 +18,7 @@ __all__ = ["defs", "load_definitions"]
 
 
 def load_definitions(catalog: str | os.PathLike[str] | None = None) -> dg.Definitions:
-    """Each dataset's three assets, its jobs, its sensor and its schedules."""
+    """Return the assets, jobs, sensors and schedules of every dataset in the catalog."""
     loaded = load_catalog(catalog)
     loads = {name: partial(_reload, loaded.path, name) for name in loaded.datasets}
     builds = {name: build_op(name, load) for name, load in loads.items()}
@@ -46,7 +46,7 @@ def load_definitions(catalog: str | os.PathLike[str] | None = None) -> dg.Defini
 
 @dg.definitions
 def defs() -> dg.Definitions:
-    """What `workspace.yaml` names: the catalog in `SHARDYARD_CATALOG`, or in the working folder."""
+    """The target of `workspace.yaml`. It loads `SHARDYARD_CATALOG`, or `./shardyard.yaml`."""
     executor = dg.Definitions(executor=dg.in_process_executor)
     return dg.Definitions.merge(load_definitions(), executor)
 

@@ -47,7 +47,7 @@ def node_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_data():
-    """Public samples that the repository may not ship."""
+    """The folder of public samples that the repository is not allowed to ship."""
     folder = os.environ.get("SHARDYARD_TEST_DATA")
     if not folder:
         pytest.skip("SHARDYARD_TEST_DATA names no folder of real samples")
@@ -69,20 +69,20 @@ def bucket(s3_endpoint):
 
 
 def pytest_configure(config):
-    """Tests start more ranks and workers than a machine has GPUs, so only `-m gpu` sees any."""
+    """Hide GPUs except under `-m gpu`, since tests start more ranks than there are GPUs."""
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_modifyitems(items):
-    """Files that wait come first, lest their waiting be all that is left at the end."""
+    """Run first the files that mostly wait, so that their waiting overlaps other tests."""
     waiting = {item.path for item in items if item.get_closest_marker("waits")}
     items.sort(key=lambda item: item.path not in waiting)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """With SHARDYARD_TEST_ALL set, only the want of a GPU excuses a test."""
+    """With SHARDYARD_TEST_ALL set, a skipped test fails, unless it needs a GPU."""
     report = yield
     if report.skipped and os.environ.get("SHARDYARD_TEST_ALL"):
         reason = report.longrepr[2]

@@ -1,4 +1,4 @@
-"""Small synthetic oceans in each layout, and their windows as the definition gives them."""
+"""Small synthetic oceans in each layout, and a reference implementation of their windows."""
 
 import warnings
 
@@ -13,7 +13,10 @@ CHANNELS = {"prognostic": PROGNOSTIC, "boundary": BOUNDARY}
 
 
 def ocean(times=20, shape=(4, 6), calendar="julian", step=5, seed=0):
-    """Compact. Land deepens with the level and holds NaN, and a longer record extends a shorter."""
+    """An ocean in the compact layout.
+
+    Land holds NaN and grows with depth. A longer record starts with the values of a shorter one.
+    """
     water = np.ones((3, *shape), bool)
     for level in range(3):
         water[level, 0, : level + 1] = False
@@ -42,7 +45,7 @@ def ocean(times=20, shape=(4, 6), calendar="julian", step=5, seed=0):
 
 
 def flat(data, by_depth=False):
-    """One variable for each level."""
+    """Convert an ocean to the layout with one variable for each level."""
     variables = {name: each for name, each in data.items() if "lev" not in each.dims}
     for name, each in data.items():
         for level, depth in enumerate(DEPTHS if "lev" in each.dims else ()):
@@ -58,7 +61,7 @@ def statistics(data):
 
 
 def write(data, path, zarr_format=2, compressed=False, chunks=None):
-    """NetCDF or Zarr by the suffix. Zarr has one time in a chunk, unless `chunks` says more."""
+    """Write NetCDF or Zarr, by the suffix. A Zarr chunk holds one time unless `chunks` is set."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".nc":
         data.to_netcdf(path, unlimited_dims=["time"] if "time" in data.dims else [])
@@ -82,7 +85,7 @@ def write_with_statistics(data, path, **options):
 
 
 def normalised(data, names, over=None, first=True, fill=0.0):
-    """(time, channel, y, x) from a compact ocean, with the statistics of `over`."""
+    """A compact ocean as (time, channel, y, x), normalised with the statistics of `over`."""
     means, stds = map(flat, statistics(data if over is None else over))
     fields = []
     for name in names:

@@ -25,7 +25,7 @@ REPOSITORY = Path(__file__).parent.parent
 
 
 def write_image(path, size=(24, 16), seed=None):
-    """Noise that follows from the last two parts of the path, or from `seed`."""
+    """Write a noise image, seeded by `seed` or else by the last three parts of the path."""
     seed = zlib.crc32(ascii(path.parts[-3:]).encode()) if seed is None else seed
     pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,7 +79,7 @@ def run_cli(*arguments):
 
 class Project:
     def __init__(self, root, store=None):
-        """`store` is a URL, for a store that does not lie beside the catalog."""
+        """Pass a URL as `store` for a store that is not beside the catalog."""
         root.mkdir(parents=True, exist_ok=True)
         self.root = root
         self.catalog = root / "shardyard.yaml"
@@ -91,7 +91,7 @@ class Project:
         self.catalog.write_text(yaml.safe_dump(top | {"datasets": datasets}, sort_keys=False))
 
     def with_pets(self, each=10, splits=("train",), **keys):
-        """Class folders of `cat` and `dog`, in small shards."""
+        """Add a dataset of `cat` and `dog` class folders, with small shards."""
         for split in splits:
             write_classes(self.data / split, each=each)
         self.set_pets(splits, **keys)
@@ -134,7 +134,7 @@ class Project:
         return [release.dataset.shard_path(shard, name) for shard in release.split(split).shards]
 
     def samples(self, ref="pets", split="train"):
-        """The release as the `webdataset` library reads it, by key."""
+        """Read the release with the `webdataset` library. Return its samples by key."""
         import webdataset
 
         tars = list(map(str, self.shard_files(ref, split)))
@@ -144,7 +144,7 @@ class Project:
         return by_key
 
     def rejects(self, name="pets"):
-        """The reasons by source, of the last build whether it was published or not."""
+        """The last build's reject reasons by source, whether it was published or not."""
         status = self.run("status", "--json").json[name]
         rejects = (status["failed_build"] or status)["rejects"]
         return {each["source"]: each["reason"] for each in rejects}

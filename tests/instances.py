@@ -6,7 +6,7 @@ from shardyard_assets.orchestration.instance import dagster_home, open_instance
 
 
 def new_instance(project, tmp_path_factory):
-    """The instance that the project's commands will use, as a context manager."""
+    """Open the Dagster instance that the project's commands will use, as a context manager."""
     empty = tmp_path_factory.getbasetemp() / "empty-dagster/shardyard.yaml"
     if not dagster_home(empty).exists():
         with open_instance(empty):

@@ -39,7 +39,7 @@ WHOLE = "a person walks.#a/DET person/NOUN walk/VERB#0.0#0.0\n"
 
 
 def write_encoder(project, features=263, seed=0):
-    """Returns the same model, for a test to run by itself."""
+    """Write the encoder's files, and return the same model for a test to run directly."""
     (project.root / "my_vae.py").write_text(ENCODER)
     exec(ENCODER, names := {})
     torch.manual_seed(seed)
@@ -49,7 +49,7 @@ def write_encoder(project, features=263, seed=0):
 
 
 def write_motion(folder, frames, features=263):
-    """`frames` gives each id's length. All are listed under train."""
+    """Write a motion folder. `frames` maps ids to lengths, and all are in the train split."""
     for name in ("new_joint_vecs", "texts"):
         (folder / name).mkdir(parents=True, exist_ok=True)
     np.save(folder / "Mean.npy", np.linspace(-1, 1, features, dtype=np.float32))
@@ -82,7 +82,7 @@ def encoded_alone(model, folder, name, span=slice(None)):
 
 
 def records(project, name="latents", split="train"):
-    """By key, through the reader that knows nothing of posteriors."""
+    """Read a release's records by key, with the generic reader instead of `Posteriors`."""
     return {item["key"]: item for item in Records(name, split, store=project.store)}
 
 
@@ -91,7 +91,7 @@ def assert_moments(record, expected):
 
 
 def save_sample(path, steps=5, channels=4, **changed):
-    """A legacy file. None takes a key out."""
+    """Write one sample of a legacy dump. A field that is set to None is left out."""
     generator = torch.Generator().manual_seed(zlib.crc32(path.name.encode()))
     names = ("mean", "logvar", "sample")
     saved = {name: torch.randn(steps, channels, generator=generator) for name in names}
@@ -103,7 +103,7 @@ def save_sample(path, steps=5, channels=4, **changed):
 
 
 def write_dump(folder, count=11):
-    """Of differing lengths, with two captions each. Returns what was saved, by key."""
+    """Write a dump of samples with differing lengths and two captions each. Return them by key."""
     return {
         str(n): save_sample(folder / f"{n}.pt", steps=3 + n % 5, text=[f"one {n}", f"two {n}"])
         for n in range(count)
@@ -111,7 +111,7 @@ def write_dump(folder, count=11):
 
 
 class Trap:
-    """Unpickling it makes a folder."""
+    """A pickle payload that creates a folder if it is ever loaded."""
 
     def __init__(self, path):
         self.path = str(path)

@@ -1,4 +1,4 @@
-"""Lists all that users may rely on. `python -m tests.public_surface` rewrites tests/public.txt.
+"""List the public interface. `python -m tests.public_surface` rewrites tests/public.txt.
 
 Annotations are left out, since Python versions print them differently.
 """
@@ -45,7 +45,7 @@ MODULES = [
     "shardyard_assets.recipes",
     "shardyard_assets.recipes.records",
 ]
-# What users are handed, but neither import nor make.
+# Objects that users receive, but never import or construct.
 HANDED = {
     "Loader.stats": "shardyard_loaders.loader:Stats",
     "Loader.sampler": "shardyard_loaders.loader:_Sampler",
@@ -128,7 +128,7 @@ def member_lines(title, cls, only=None):
 
 
 def instance_attributes(cls):
-    """From the source, since most of these classes cannot be made without data."""
+    """Find attributes in the source, since most of these classes need data to be created."""
     if dataclasses.is_dataclass(cls):
         yield from (field.name for field in dataclasses.fields(cls))
     for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls)))):
@@ -151,7 +151,7 @@ def signature(function):
 
 
 class Named(str):
-    """Stands for a function, whose own repr holds an address."""
+    """A function's name, used instead of its repr, which holds a memory address."""
 
     __repr__ = str.__str__
 
@@ -226,7 +226,7 @@ def key_lines(prefix, model):
 
 
 def choices(annotation):
-    """Each gets a line of its own, so that a further one changes no line."""
+    """The allowed values. Each is listed on its own line, so adding one changes no other line."""
     found = []
     for part in leaves(annotation):
         if isinstance(part, str):

@@ -16,7 +16,7 @@ def small_scene(seed):
 
 
 def raw(scene, **changes):
-    """As WebDataset gives it. A member that is changed to None is left out."""
+    """A scene as WebDataset yields it. A member that is set to None is left out."""
     members = scene.members | changes
     kept = {name.lower(): data for name, data in members.items() if data is not None}
     return {"__key__": f"order_{scene.order_id}", **kept}
@@ -93,7 +93,7 @@ def write_legacy(folder, counts, prefix="train.sem_v10", make=legacy_record):
 
 
 def assert_same_record(found, expected):
-    """`found` may have more fields."""
+    """Compare the expected fields. `found` may have more."""
     for name, value in expected.items():
         assert type(found[name]) is type(value), name
         if hasattr(value, "dtype"):
@@ -102,7 +102,7 @@ def assert_same_record(found, expected):
 
 
 class Touches:
-    """Unpickling it makes a file."""
+    """A pickle payload that creates a file if it is ever loaded."""
 
     def __init__(self, path):
         self.path = str(path)

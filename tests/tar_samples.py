@@ -5,7 +5,7 @@ import tarfile
 
 
 def write_samples(path, samples, mode="w"):
-    """`samples` gives each key's members by suffix."""
+    """`samples` maps each key to its members, by suffix."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, mode) as tar:
         for key, members in samples.items():

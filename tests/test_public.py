@@ -1,4 +1,4 @@
-"""tests/public.txt lists what is released. A line of it, once there, must stay true."""
+"""tests/public.txt lists the released interface. Every line in it must stay true."""
 
 import pytest
 

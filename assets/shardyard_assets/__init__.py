@@ -1,1 +1,1 @@
-"""How datasets are built: the catalog, sources, recipes, the plan, checks and engines."""
+"""Build datasets: the catalog, inputs, recipes, planning, checks, engines and releases."""

@@ -1,4 +1,4 @@
-"""Progress of long stages, with their rate and the time left."""
+"""Report the progress of long stages, with their rate and the time left."""
 
 import threading
 import time
@@ -10,16 +10,16 @@ Advance = Callable[[int], None]
 
 
 class Progress:
-    """Shows nothing."""
+    """The base class of progress displays. It shows nothing itself."""
 
     @contextmanager
     def stage(self, title: str, total: int | None, unit: str) -> Iterator[Advance]:
-        """Yields a function that any thread may call with the number of units just done."""
+        """Start a stage. Yield a thread-safe function to call with the number of units done."""
         yield lambda count: None
 
 
 class LineProgress(Progress):
-    """Writes a line now and then, for logs. A stage that ends quickly writes none."""
+    """Writes a log line at most once in `every` seconds, so a short stage writes none."""
 
     def __init__(self, write: Callable[[str], object], every: float = 10.0) -> None:
         self._write = write
@@ -27,16 +27,16 @@ class LineProgress(Progress):
 
     @contextmanager
     def stage(self, title: str, total: int | None, unit: str) -> Iterator[Advance]:
-        start = shown = time.monotonic()
+        start = last_shown = time.monotonic()
         done = 0
         lock = threading.Lock()
 
         def advance(count: int) -> None:
-            nonlocal done, shown
+            nonlocal done, last_shown
             with lock:
                 done += count
-                if (now := time.monotonic()) - shown >= self._every:
-                    shown = now
+                if (now := time.monotonic()) - last_shown >= self._every:
+                    last_shown = now
                     self._write(f"{title}: {describe(done, total, unit, now - start)}")
 
         yield advance
@@ -44,25 +44,26 @@ class LineProgress(Progress):
 
 @contextmanager
 def batched(advance: Advance, every: float) -> Iterator[Advance]:
-    """Adds counts up, and passes them on once in `every` seconds, and at the end."""
-    held, sent = 0, time.monotonic()
+    """Accumulate counts, and pass the sum to `advance` once in `every` seconds and at the end."""
+    pending, last_sent = 0, time.monotonic()
 
     def add(count: int) -> None:
-        nonlocal held, sent
-        held += count
-        if time.monotonic() - sent > every:
-            advance(held)
-            held, sent = 0, time.monotonic()
+        nonlocal pending, last_sent
+        pending += count
+        if time.monotonic() - last_sent > every:
+            advance(pending)
+            pending, last_sent = 0, time.monotonic()
 
     yield add
-    advance(held)
+    advance(pending)
 
 
 def describe(done: float, total: float | None, unit: str, seconds: float) -> str:
+    """Format progress, as in "500 of 2,000 samples, 50/s, 0:00:30 left"."""
     if unit == "bytes":
         done, total, unit = done / 1e6, total and total / 1e6, "MB"
     text = f"{done:,.0f} {unit}" if total is None else f"{done:,.0f} of {total:,.0f} {unit}"
-    # Earlier, the time has mostly gone into starting workers or waiting in a queue.
+    # An early rate misleads: the time has mostly gone into starting workers or queueing.
     if done <= 0 or seconds <= 0 or done < min((total or 0) / 10, 1000):
         return text
     rate = done / seconds

@@ -1,4 +1,4 @@
-"""The base of all that a catalog may set, and the kinds of value that several parts share."""
+"""The base class of catalog settings, and shared value types such as sizes and durations."""
 
 import re
 from decimal import Decimal
@@ -13,15 +13,15 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-def _number(value: object) -> object:
+def _reject_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
     return value
 
 
-def _bytes(value: object) -> object:
+def _parse_bytes(value: object) -> object:
     if not isinstance(value, str):
-        return _number(value)
+        return _reject_bool(value)
     match = re.fullmatch(r"(\d[\d_]*\.?\d*)\s*(?:([kmgt])(i?))?b?", value.strip().lower())
     if not match:
         raise ValueError("it should be a number of bytes, such as 500000000, 500MB or 1GiB")
@@ -29,13 +29,13 @@ def _bytes(value: object) -> object:
     return round(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 
-def _fraction(value: object) -> object:
+def _parse_fraction(value: object) -> object:
     if isinstance(value, str) and (match := re.fullmatch(r"(\d*\.?\d+)\s*%", value)):
         return float(Decimal(match[1]) / 100)  # in floats, 0.7 / 100 is less than 0.007
-    return _number(value)
+    return _reject_bool(value)
 
 
-def _seconds(value: object) -> int:
+def _parse_seconds(value: object) -> int:
     # A bare number is refused: Slurm would read minutes where most people mean seconds.
     text = str(value).strip().lower()
     if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
@@ -46,14 +46,14 @@ def _seconds(value: object) -> int:
     raise ValueError("it should be a span of time, such as 90s, 30m, 2h or 2:00:00")
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
-ByteCount = Annotated[int, Field(gt=0), BeforeValidator(_bytes)]
-Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_fraction)]
-Seconds = Annotated[int, Field(gt=0), BeforeValidator(_seconds)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_reject_bool)]
+ByteCount = Annotated[int, Field(gt=0), BeforeValidator(_parse_bytes)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_parse_fraction)]
+Seconds = Annotated[int, Field(gt=0), BeforeValidator(_parse_seconds)]
 Location = Annotated[str, Field(min_length=1)]
 
 
 class SplitSettings(Settings):
-    """The keys of one split. A recipe that has more names a subclass as its `Split`."""
+    """The keys of one split. To add keys, a recipe sets its `Split` attribute to a subclass."""
 
     source: Location | None = None

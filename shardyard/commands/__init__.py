@@ -1,1 +1,1 @@
-"""One module for each command. Each imports what is slow to import only when it runs."""
+"""One module for each command. Slow imports are deferred until the command runs."""

@@ -31,22 +31,22 @@ def build(
     engine: Annotated[
         Engine | None,
         typer.Option(
-            metavar="KIND", help="local, inline, slurm or dask, in place of the catalog's."
+            metavar="KIND", help="Override the catalog's engine: local, inline, slurm or dask."
         ),
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Shards to build at once.")
+        int | None, typer.Option(min=1, metavar="N", help="The number of shards to build at once.")
     ] = None,
     task: Annotated[
         str | None,
         typer.Option(
             metavar="I/N",
-            help="Build every Nth shard from the Ith, counted from 0, here and "
-            "without Dagster. A plain `build` then publishes.",
+            help="Build only every Nth shard, starting at index I, on this machine and "
+            "without Dagster. Run a plain `build` afterwards to publish.",
         ),
     ] = None,
     offline: Annotated[
-        bool, typer.Option("--offline", help="Use what `fetch` downloaded, and no network.")
+        bool, typer.Option("--offline", help="Use only what `fetch` has downloaded.")
     ] = False,
     allow_shrink: Annotated[
         bool,
@@ -55,7 +55,7 @@ def build(
         ),
     ] = False,
     no_dagster: Annotated[
-        bool, typer.Option("--no-dagster", help="Build the same, but leave no history for the UI.")
+        bool, typer.Option("--no-dagster", help="Build without recording the run for the UI.")
     ] = False,
     catalog: CatalogFile = None,
     as_json: AsJson = False,
@@ -66,11 +66,11 @@ def build(
         loaded = load_catalog(catalog)
         datasets = loaded.select(names or ())
         progress = terminal_progress()
-        run = partial(build_dataset, progress=progress, only=_share(task) if task else None)
+        run = partial(build_dataset, progress=progress, only=_shard_filter(task) if task else None)
         with needs_extra("build", "Building"):
-            if not find_spec("pandera"):  # only workers import it, and each would fail alike
+            if not find_spec("pandera"):  # fail once here, not in every worker
                 raise ModuleNotFoundError(name="pandera")
-            if not no_dagster and not task:  # many tasks at once would lock up its database
+            if not no_dagster and not task:  # concurrent tasks would lock up Dagster's database
                 from shardyard_assets.orchestration.jobs import build_through_dagster
 
                 run = partial(build_through_dagster, catalog=loaded.path, progress=progress)
@@ -80,44 +80,45 @@ def build(
                 kind = (engine or Engine.local).value
             overrides = {"kind": kind, "workers": workers or dataset.engine.workers}
             if kind == "local" != dataset.engine.kind:
-                overrides["workers"] = workers  # a cluster's count would swamp this machine
+                # A cluster's worker count would overload this machine.
+                overrides["workers"] = workers
             settings = dataset.engine.model_copy(update=overrides)
             checks = dataset.checks.model_copy(update={"max_shrink": 1} if allow_shrink else {})
             reports.append(run(replace(dataset, engine=settings, checks=checks, offline=offline)))
-            _tell(reports[-1], task, quietly=as_json)
+            _print_report(reports[-1], task, quiet=as_json)
     except ShardyardError:
         if as_json:
-            _say_json(reports)
+            _print_json(reports)
         raise
     if as_json:
-        _say_json(reports)
+        _print_json(reports)
     if any(report.errors for report in reports):
         raise typer.Exit(1)
 
 
-def _share(task: str) -> Only:
+def _shard_filter(task: str) -> Only:
     match = re.fullmatch(r"(\d+)/(\d+)", task)
     if not match or int(match[1]) >= int(match[2]):
         raise UsageError(
             f"--task {task} should be I/N, with I from 0 to N - 1, such as 0/4 to 3/4."
         )
-    return lambda place, _: place % int(match[2]) == int(match[1])
+    return lambda index, _: index % int(match[2]) == int(match[1])
 
 
-def _say_json(reports: list[BuildReport]) -> None:
+def _print_json(reports: list[BuildReport]) -> None:
     datasets = {}
     for report in reports:
         datasets[report.dataset] = {field: getattr(report, field) for field in _JSON_FIELDS}
     say_json({"datasets": datasets})
 
 
-def _tell(report: BuildReport, task: str | None, *, quietly: bool) -> None:
+def _print_report(report: BuildReport, task: str | None, *, quiet: bool) -> None:
     name = report.dataset
     for warning in report.warnings:
         complain(f"{name}: {warning}", "warning")
     if report.errors:
         complain(f"{name} was not {'built' if task else 'published'}. " + "\n".join(report.errors))
-    elif not quietly:
+    elif not quiet:
         state = "published" if report.changed else "is current" if report.published else "stored"
         state = "stays rolled back" if report.rolled_back else state
         what = f"{name}, task {task}" if task else f"{name}@{report.version} {state}"

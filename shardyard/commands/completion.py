@@ -1,4 +1,4 @@
-"""What a shell offers at TAB. It must be quick, so it asks no server and imports little."""
+"""Shell completion. It must be quick, so it makes no network requests and imports little."""
 
 import io
 import os
@@ -13,7 +13,7 @@ from shardyard_store.errors import ShardyardError
 
 
 def complete_name(ctx: typer.Context) -> list[str]:
-    """The catalog's datasets."""
+    """Return the names of the catalog's datasets."""
     import yaml
 
     from shardyard_store.io.locate import catalog_path, read_catalog_tree
@@ -30,7 +30,7 @@ def complete_ref(ctx: typer.Context, incomplete: str) -> list[str]:
     name, at, _ = incomplete.partition("@")
     store = _local_store(ctx)
     if at:
-        return [f"{name}@{pin}" for pin in _pins(store, name, versions=True)]
+        return [f"{name}@{pin}" for pin in _tags_and_versions(store, name, versions=True)]
     return (
         sorted(each.name for each in store.glob("datasets/[!.]*")) if store else complete_name(ctx)
     )
@@ -38,12 +38,16 @@ def complete_ref(ctx: typer.Context, incomplete: str) -> list[str]:
 
 def complete_tag(ctx: typer.Context) -> list[str]:
     name = str(ctx.params.get("ref") or "").partition("@")[0]
-    return _pins(_local_store(ctx), name, versions=False)
+    return _tags_and_versions(_local_store(ctx), name, versions=False)
 
 
 @contextmanager
-def whole_refs_in_bash() -> Iterator[None]:
-    """Bash cuts NAME@TAG into three words, and replaces it only from the @ on."""
+def bash_ref_completion() -> Iterator[None]:
+    """Make completion of NAME@TAG work in bash.
+
+    Bash splits it into three words, so they are joined before completing. It replaces only the text
+    from the @ on, so NAME is removed from the completions.
+    """
     words = os.environ.get("COMP_WORDS", "").split("\n")
     if os.environ.get("_SHARDYARD_COMPLETE") != "complete_bash" or "@" not in words:
         yield
@@ -52,18 +56,19 @@ def whole_refs_in_bash() -> Iterator[None]:
     joined = re.sub(r"\n@(\n|$)", "@", "\n".join(typed))
     os.environ["COMP_WORDS"] = "\n".join([joined, *words[len(typed) :]])
     os.environ["COMP_CWORD"] = str(joined.count("\n"))
-    offered = io.StringIO()
+    completions = io.StringIO()
     try:
-        with redirect_stdout(offered):
+        with redirect_stdout(completions):
             yield
     finally:
-        print(re.sub(r"(?m)^[\w-]+(?=@)", "", offered.getvalue()), end="")
+        print(re.sub(r"(?m)^[\w-]+(?=@)", "", completions.getvalue()), end="")
 
 
 def _local_store(ctx: typer.Context) -> Path | None:
     from shardyard_store.io.locate import catalog_path, find_store
 
-    # As for the command itself, a catalog that is named decides. This process only completes.
+    # --catalog overrides the environment, as it does for the command. Changing the environment is
+    # safe, since this process exits after completing.
     if catalog := ctx.params.get("catalog"):
         os.environ["SHARDYARD_CATALOG"] = str(catalog_path(catalog))
         os.environ.pop("SHARDYARD_STORE", None)
@@ -73,7 +78,7 @@ def _local_store(ctx: typer.Context) -> Path | None:
     return None
 
 
-def _pins(store: Path | None, name: str, *, versions: bool) -> list[str]:
+def _tags_and_versions(store: Path | None, name: str, *, versions: bool) -> list[str]:
     from shardyard_store.releases.store import Store
 
     with suppress(ShardyardError):

@@ -35,7 +35,7 @@ def convert(
     ] = Path("data"),
     retrieval: Annotated[bool, typer.Option("--retrieval", help="Samples have captions.")] = False,
     multilabel: Annotated[
-        bool, typer.Option("--multilabel", help="Samples have several labels each.")
+        bool, typer.Option("--multilabel", help="Each sample has several labels.")
     ] = False,
     image_format: Annotated[
         str,
@@ -46,10 +46,10 @@ def convert(
         ),
     ] = "webp",
     max_count: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Samples that fill a shard.")
+        int, typer.Option(min=1, metavar="N", help="The maximum number of samples in a shard.")
     ] = 10_000,
     max_size: Annotated[
-        str, typer.Option(metavar="BYTES", help="The size that fills a shard, such as 500MB.")
+        str, typer.Option(metavar="BYTES", help="End a shard at this size, such as 500MB.")
     ] = "1GB",
 ) -> None:
     """Convert one split of an image dataset for CLIP_benchmark, with no catalog.

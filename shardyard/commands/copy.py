@@ -12,7 +12,9 @@ from shardyard.terminal import counted, say, say_json, terminal_progress
 
 def copy(
     ref: Ref,
-    store: Annotated[str, typer.Argument(metavar="STORE", help="A folder or a URL.")],
+    store: Annotated[
+        str, typer.Argument(metavar="STORE", help="The target store: a folder or a URL.")
+    ],
     catalog: CatalogFile = None,
     as_json: AsJson = False,
 ) -> None:

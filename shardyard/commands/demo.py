@@ -19,7 +19,7 @@ from shardyard_store.io.locate import CATALOG_NAME
 
 def demo(
     folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="Where the demo's files go.")
+        Path, typer.Argument(metavar="DIR", help="The folder for the demo's files.")
     ] = Path("shardyard-demo"),
 ) -> None:
     """Build the demo catalog offline, then train briefly on two ranks."""
@@ -44,7 +44,7 @@ def demo(
             )
         digits = load_catalog(catalog).datasets.get("digits")
         if not digits or Path(digits.splits[0].location).parent != catalog.parent / "demo/digits":
-            raise UsageError(f"{catalog} is not the demo's catalog. Name another folder.")
+            raise UsageError(f"{catalog} is not the demo's catalog. Choose another folder.")
         write_workspace(folder)
         say(f"Writing scikit-learn's handwritten digits as class folders, in {sources}")
         write_digits(sources)
@@ -68,22 +68,23 @@ def demo(
         if catalog.parent == Path.cwd()
         else f" --catalog {shlex.quote(os.path.relpath(catalog))}"
     )
-    say(f"\nTo see the build in Dagster's UI, run: {_own_command()} ui{option}")
+    say(f"\nTo see the build in Dagster's UI, run: {_shardyard_command()} ui{option}")
 
 
 def _train(ref: str, store: str) -> None:
-    # The ranks meet through files, because torch's TCP store listens on every interface.
+    # The rendezvous uses files, because torch's TCP store listens on every interface.
     environment = {
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         "OMP_NUM_THREADS": "1",
     }
-    with tempfile.TemporaryDirectory() as meeting:
+    with tempfile.TemporaryDirectory() as rendezvous:
         torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         torchrun += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
-        torchrun += [f"--rdzv-endpoint={meeting}/agent", "--local-addr=127.0.0.1"]
-        script = ["-m", "shardyard.demo.train", ref, store, f"file://{meeting}/ranks"]
-        # Only torchrun can end its ranks, so it must get one signal, from here, and time to act.
+        torchrun += [f"--rdzv-endpoint={rendezvous}/agent", "--local-addr=127.0.0.1"]
+        script = ["-m", "shardyard.demo.train", ref, store, f"file://{rendezvous}/ranks"]
+        # Only torchrun can stop its ranks. Its own session keeps Ctrl-C from reaching it, so it
+        # gets exactly one signal, from here, and time to clean up.
         with subprocess.Popen(
             [*torchrun, *script], env=os.environ | environment, start_new_session=True
         ) as agent:
@@ -96,8 +97,8 @@ def _train(ref: str, store: str) -> None:
             raise ShardyardError("Training failed; its output is above.")
 
 
-def _own_command() -> str:
-    """`make demo` runs us from an environment that the user has not activated."""
+def _shardyard_command() -> str:
+    """The command by which the user can run Shardyard. `make demo` activates no environment."""
     script = Path(sys.executable).with_name("shardyard")
     if shutil.which("shardyard") == str(script) or not script.exists():
         return "shardyard"

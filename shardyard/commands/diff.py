@@ -11,7 +11,7 @@ from shardyard.commands.options import AsJson, CatalogFile, release_of
 from shardyard.terminal import counted, say, say_json
 from shardyard_assets.releases.diff import ReleaseDiff, diff_releases
 
-_SHOWN = 10
+_MAX_SHOWN = 10
 
 
 def diff(
@@ -26,23 +26,23 @@ def diff(
 ) -> None:
     """Show how two releases differ: parameters, and samples added, removed and changed."""
     releases = release_of(old, catalog), release_of(new, catalog)
-    found = diff_releases(*releases, limit=None if as_json else _SHOWN)
+    result = diff_releases(*releases, limit=None if as_json else _MAX_SHOWN)
     if as_json:
-        say_json(asdict(found))
-    elif found.same:
-        say(f"{found.old} and {found.new} are the same.")
+        say_json(asdict(result))
+    elif result.same:
+        say(f"{result.old} and {result.new} are the same.")
     else:
-        _tell(found)
+        _print_diff(result)
 
 
-def _tell(found: ReleaseDiff) -> None:
-    say(f"{found.old} -> {found.new}")
-    for name, values in found.settings.items():
+def _print_diff(result: ReleaseDiff) -> None:
+    say(f"{result.old} -> {result.new}")
+    for name, values in result.settings.items():
         before, after = ("its default" if each is None else json.dumps(each) for each in values)
         say(f"  {name}: {before} -> {after}")
-    if found.tables:
-        say(f"  tables that differ: {', '.join(found.tables)}")
-    for name, split in found.splits.items():
+    if result.tables:
+        say(f"  tables that differ: {', '.join(result.tables)}")
+    for name, split in result.splits.items():
         say(
             f"  {name}: {split.added.count:,} added, {split.removed.count:,} removed, "
             f"{split.changed.count:,} changed, {split.unchanged:,} unchanged; "

@@ -15,12 +15,12 @@ def export(
     link: Annotated[bool, typer.Option("--link", help="Make hard links, not copies.")] = False,
     catalog: CatalogFile = None,
 ) -> None:
-    """Lay a release out for other tools.
+    """Export a release in a layout that other tools read.
 
-    Images take CLIP_benchmark's layout, posteriors become .pt files, and a grid becomes one Zarr
+    Images are written in CLIP_benchmark's layout, posteriors as .pt files, and a grid as one Zarr
     store for each split.
     """
-    from shardyard_assets.export import export_release
+    from shardyard_assets.export.exporter import export_release
 
     release = release_of(ref, catalog)
     advice = export_release(release, folder, terminal_progress(), link=link)

@@ -8,14 +8,14 @@ from shardyard.terminal import complain, counted, say, say_json, terminal_progre
 
 
 def fetch(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
-    """Only download, so that `build --offline` needs no network."""
+    """Download sources without building, so that `build --offline` needs no network."""
     from shardyard_assets.building.fetch import fetch_dataset
     from shardyard_assets.catalog import load_catalog
 
-    found = {}
+    results = {}
     for dataset in load_catalog(catalog).select(names or ()):
         report = fetch_dataset(dataset, terminal_progress())
-        found[dataset.name] = {
+        results[dataset.name] = {
             "files": report.files,
             "bytes": report.bytes,
             "failed": report.failed,
@@ -26,6 +26,6 @@ def fetch(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fa
             done = f"downloaded {counted(report.files, 'file')}, {decimal(report.bytes)}"
             say(f"{dataset.name}: {done if report.files else 'nothing to download'}")
     if as_json:
-        say_json({"datasets": found})
-    if any(each["failed"] for each in found.values()):
+        say_json({"datasets": results})
+    if any(each["failed"] for each in results.values()):
         raise typer.Exit(1)

@@ -25,18 +25,20 @@ def gc(
     grace: Annotated[
         str,
         typer.Option(
-            metavar="TIME", help="Keep what was superseded within this time: 0, 90m, 12h, 7d."
+            metavar="TIME", help="Keep anything superseded within this time, such as 0, 90m or 7d."
         ),
     ] = "7d",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only tell what would go.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show what would be deleted.")
+    ] = False,
     catalog: CatalogFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Free what no kept release uses, in the catalog's store. Builds may run meanwhile."""
-    seconds = _seconds(grace)
+    """Delete old releases and unused files from the catalog's store. Safe to run during builds."""
+    seconds = _parse_grace(grace)
     loaded = load_catalog(catalog)
     for problem in loaded.broken.values():
-        raise UsageError(f"`gc` removed nothing, as a wrong entry may pin a release. {problem}")
+        raise UsageError(f"`gc` removed nothing, as an invalid entry may pin a release. {problem}")
     policy = Policy(keep, seconds, pins_of(loaded.datasets.values()))
     result = collect(Store(loaded.store), policy, dry_run=dry_run)
     if as_json:
@@ -46,10 +48,10 @@ def gc(
         freed = {k: {"files": count, "bytes": result.bytes[k]} for k, count in result.files.items()}
         say_json({"dry_run": dry_run, "datasets": datasets, "busy": result.busy, "freed": freed})
     else:
-        _tell(result, dry_run)
+        _print_result(result, dry_run)
 
 
-def _seconds(text: str) -> float:
+def _parse_grace(text: str) -> float:
     if text == "0":
         return 0
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", text, re.ASCII)):
@@ -59,11 +61,11 @@ def _seconds(text: str) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
-def _tell(result: Collected, dry_run: bool) -> None:
+def _print_result(result: Collected, dry_run: bool) -> None:
     for name, kept in result.kept.items():
         removed = result.removed[name]
-        fate = "to remove" if dry_run else "removed"
-        say(f"{name}: {counted(len(kept), 'release')} kept, {len(removed):,} {fate}")
+        verb = "to remove" if dry_run else "removed"
+        say(f"{name}: {counted(len(kept), 'release')} kept, {len(removed):,} {verb}")
         if dry_run:
             for version, reason in kept.items():
                 say(f"  keep {version}: {reason}")

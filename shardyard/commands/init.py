@@ -13,15 +13,15 @@ import typer
 from shardyard.commands.options import CatalogFile
 from shardyard.terminal import say
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.catalog.guess import Guess, guess_source
-from shardyard_assets.catalog.json_schema import catalog_schema
-from shardyard_assets.catalog.writing import (
+from shardyard_assets.catalog.editing import (
     EXAMPLE,
     NEW_CATALOG,
     SCHEMA_FILE,
     add_entry,
     entry_lines,
 )
+from shardyard_assets.catalog.guess import Guess, guess_source
+from shardyard_assets.catalog.json_schema import catalog_schema
 from shardyard_assets.inputs.split_names import usual_split
 from shardyard_store.errors import UsageError
 from shardyard_store.io.locate import catalog_path
@@ -43,7 +43,7 @@ def init(
 ) -> None:
     """Write a catalog, its JSON Schema and a workspace.yaml, or add SOURCE to the catalog.
 
-    The recipe and the splits are guessed from what SOURCE holds.
+    The recipe and the splits are guessed from the contents of SOURCE.
     """
     path = catalog_path(catalog)
     guess = guess_source(Path(os.path.abspath(source))) if source else None
@@ -55,9 +55,9 @@ def init(
         if write_workspace(path.parent):
             say(f"Wrote {path.parent / 'workspace.yaml'}")
         if _write_schema(path.parent / SCHEMA_FILE):
-            say(f"Wrote {path.parent / SCHEMA_FILE}, from which editors complete the catalog")
+            say(f"Wrote {path.parent / SCHEMA_FILE}, for completion in editors")
         if source and guess:
-            name = _add(path, source, guess)
+            name = _add_dataset(path, source, guess)
             first = "fill in the commented lines, then " if guess.to_fill_in else ""
             say(f"Next: {first}`shardyard build {name}`, or `shardyard ui`.")
         else:
@@ -67,6 +67,7 @@ def init(
 
 
 def write_workspace(folder: Path) -> bool:
+    """Write `workspace.yaml` unless it exists. Return whether it was written."""
     if (folder / "workspace.yaml").exists():
         return False
     (folder / "workspace.yaml").write_text(WORKSPACE)
@@ -74,7 +75,7 @@ def write_workspace(folder: Path) -> bool:
 
 
 def _write_schema(path: Path) -> bool:
-    """Also where an older Shardyard has left one."""
+    """Write the JSON Schema if it is missing or outdated. Return whether it was written."""
     data = json.dumps(catalog_schema(), indent=1).encode() + b"\n"
     if path.exists() and path.read_bytes() == data:
         return False
@@ -82,7 +83,8 @@ def _write_schema(path: Path) -> bool:
     return True
 
 
-def _add(path: Path, source: Path, guess: Guess) -> str:
+def _add_dataset(path: Path, source: Path, guess: Guess) -> str:
+    """Add the source to the catalog unless it is already listed. Return the dataset's name."""
     catalog = load_catalog(path)
     wanted = set(map(str, guess.splits.values()))
     for dataset in catalog.datasets.values():
@@ -94,8 +96,8 @@ def _add(path: Path, source: Path, guess: Guess) -> str:
     names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
     name = next(each for each in names if each.lower().replace("-", "_") not in taken)
     sources = {
-        split: str(at) if source.is_absolute() else os.path.relpath(at, path.parent)
-        for split, at in guess.splits.items()
+        split: str(location) if source.is_absolute() else os.path.relpath(location, path.parent)
+        for split, location in guess.splits.items()
     }
     lines = entry_lines(name, guess.recipe, sources) + [f"  {x}" for x in guess.to_fill_in]
     if guess.params:
@@ -106,14 +108,13 @@ def _add(path: Path, source: Path, guess: Guess) -> str:
 
 
 def _name_for(source: Path) -> str:
+    """Name a dataset after its source, or after a parent folder if that name is generic."""
     name = source.name.removesuffix(".zarr") if source.is_dir() else source.name.partition(".")[0]
-    if _says_nothing(name) or not source.exists():
-        name = next(
-            (x.name for x in source.parents if x.exists() and not _says_nothing(x.name)), ""
-        )
-    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    return re.sub(r"[^A-Za-z0-9_-]+", "_", plain)[:90].strip("_-") or "dataset"
+    if _is_generic(name) or not source.exists():
+        name = next((x.name for x in source.parents if x.exists() and not _is_generic(x.name)), "")
+    ascii_name = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", ascii_name)[:90].strip("_-") or "dataset"
 
 
-def _says_nothing(name: str) -> bool:
+def _is_generic(name: str) -> bool:
     return bool(usual_split(name)) or name in ("metadata", "data", "images", "annotations")

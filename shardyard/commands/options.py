@@ -14,7 +14,7 @@ Names = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="NAME",
-        help="Datasets of the catalog. By default, all of them.",
+        help="Datasets in the catalog. By default, all of them.",
         autocompletion=complete_name,
     ),
 ]
@@ -23,7 +23,7 @@ CatalogFile = Annotated[
     typer.Option(
         "--catalog",
         metavar="FILE",
-        help="The catalog. By default SHARDYARD_CATALOG, or ./shardyard.yaml.",
+        help="The catalog file. By default SHARDYARD_CATALOG, or ./shardyard.yaml.",
     ),
 ]
 Ref = Annotated[
@@ -36,7 +36,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def release_of(ref: str, catalog: Path | None) -> "Release":
-    """In the store of the catalog that is named, else wherever a loader would look."""
+    """Open a release in the given catalog's store, or else in the store that a loader would use."""
     from shardyard_store.releases.release import open_release
 
     if not catalog:

@@ -14,55 +14,55 @@ from shardyard_assets.releases.outlook import Outlook, outlook
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.releases.store import Store
 
-_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
     """Show what a build would do, and why."""
-    found: dict[str, dict[str, Any]] = {}
+    results: dict[str, dict[str, Any]] = {}
     for dataset in load_catalog(catalog).select(names or ()):
         try:
             planned = dry_plan(dataset, terminal_progress())
-            ahead = outlook(planned, Store(dataset.store).dataset(dataset.name))
+            expected = outlook(planned, Store(dataset.store).dataset(dataset.name))
         except PendingError as pending:
-            found[dataset.name] = {"shards": 1, "stale": {"pending": str(pending)}}
+            results[dataset.name] = {"shards": 1, "stale": {"pending": str(pending)}}
             if not as_json:
                 say(f"{dataset.name}: pending. {pending}")
             continue
         except (SourceError, StoreError) as error:
             complain(f"{dataset.name}: {error}")
-            found[dataset.name] = {"error": str(error)}
+            results[dataset.name] = {"error": str(error)}
             continue
-        found[dataset.name] = {
+        results[dataset.name] = {
             "latest": planned.latest,
             "shards": len(planned.shards),
             "stale": {shard.part.id: shard.reason for shard in planned.stale},
             "dropped": planned.dropped,
             "repairs": planned.repairs,
-            "state": ahead.state,
+            "state": expected.state,
             "passed_over": len(planned.passed_over),
         }
         if not as_json:
-            _tell(planned, ahead)
+            _print_plan(planned, expected)
     if as_json:
-        say_json({"datasets": found})
-    if any("error" in each for each in found.values()):
+        say_json({"datasets": results})
+    if any("error" in each for each in results.values()):
         raise typer.Exit(1)
 
 
-def _tell(planned: Plan, ahead: Outlook) -> None:
+def _print_plan(planned: Plan, expected: Outlook) -> None:
     dataset, stale = planned.dataset, planned.stale
     shards = counted(len(planned.shards), "shard")
     say(f"{dataset.name}: {len(stale):,} of {shards} to build")
-    for shard in stale[:_SHOWN]:
+    for shard in stale[:_MAX_SHOWN]:
         size = counted(len(shard.part.inputs), dataset.recipe.unit.removesuffix("s"))
         say(f"  {shard.part.id} ({size}): {shard.reason}")
-    if stale[_SHOWN:]:
-        say(f"  and {len(stale) - _SHOWN:,} more; --json lists them all")
-    for file in planned.repairs[:_SHOWN]:
-        say(f"  {file} is missing or damaged, and would be made again")
-    if not stale and not planned.repairs and ahead.state != "current":
-        say(f"  {ahead.reason}")
+    if stale[_MAX_SHOWN:]:
+        say(f"  and {len(stale) - _MAX_SHOWN:,} more; --json lists them all")
+    for file in planned.repairs[:_MAX_SHOWN]:
+        say(f"  {file} is missing or damaged, and would be rebuilt")
+    if not stale and not planned.repairs and expected.state != "current":
+        say(f"  {expected.reason}")
     if planned.dropped:
         say(f"  {counted(len(planned.dropped), 'shard')} of the latest release would be left out")
     if rejected := sum(shard.record.shard.rejected for shard in planned.shards if shard.record):

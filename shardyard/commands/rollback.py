@@ -19,14 +19,14 @@ def rollback(
         str,
         typer.Argument(
             metavar="NAME",
-            help="Or NAME@VERSION or NAME@TAG, to go back that far.",
+            help="The dataset. Use NAME@VERSION or NAME@TAG to go back to that release.",
             autocompletion=complete_ref,
         ),
     ],
     catalog: CatalogFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Move `latest` back one release. No build publishes the version that it leaves again."""
+    """Move `latest` back one release. Builds will not publish the rolled-back version again."""
     name, at, pin = ref.partition("@")
     stored = open_dataset(name, load_catalog(catalog).store if catalog else None)
     with rolling_back(stored, pin if at else None, terminal_progress()) as move:

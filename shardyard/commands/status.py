@@ -24,29 +24,29 @@ from shardyard_store.releases.release import Release, open_dataset
 from shardyard_store.releases.shards import Reject
 from shardyard_store.releases.store import Store, StoredDataset
 
-_SHOWN = 10
+_MAX_SHOWN = 10
 
 
 def status(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
     """Show releases, tags, history, counts, sizes, checks and rejects. No source is read."""
-    found = {}
+    results = {}
     for name, store in _stores(names or (), catalog).items():
         try:
-            found[name] = _gather(Store(store).dataset(name), every_release=as_json)
+            results[name] = _read_status(Store(store).dataset(name), every_release=as_json)
         except StoreError as error:
             complain(f"{name}: {error}")
-            found[name] = {"error": str(error)}
+            results[name] = {"error": str(error)}
             continue
         if not as_json:
-            _tell(name, found[name])
+            _print_status(name, results[name])
     if as_json:
-        say_json({"datasets": found})
-    if any("error" in each for each in found.values()):
+        say_json({"datasets": results})
+    if any("error" in each for each in results.values()):
         raise typer.Exit(1)
 
 
 def _stores(names: Sequence[str], catalog: Path | None) -> dict[str, str]:
-    """Each dataset's. A training node may have a store and no catalog."""
+    """Return each dataset's store. A training node may have a store but no catalog."""
     store = os.environ.get("SHARDYARD_STORE")
     if not store or catalog or os.environ.get("SHARDYARD_CATALOG") or catalog_path().exists():
         return {each.name: each.store for each in load_catalog(catalog).select(names)}
@@ -55,10 +55,10 @@ def _stores(names: Sequence[str], catalog: Path | None) -> dict[str, str]:
     return {open_dataset(name, store).name: store for name in names}
 
 
-def _gather(stored: StoredDataset, *, every_release: bool) -> dict[str, Any]:
+def _read_status(stored: StoredDataset, *, every_release: bool) -> dict[str, Any]:
     pointers = stored.pointers.read()
     latest = pointers.latest
-    facts: dict[str, Any] = {
+    info: dict[str, Any] = {
         "version": latest,
         "samples": 0,
         "splits": {},
@@ -66,7 +66,7 @@ def _gather(stored: StoredDataset, *, every_release: bool) -> dict[str, Any]:
         "rejects": [],
         "tags": pointers.tags,
         "rolled_back": pointers.rolled_back,
-        "history": list(islice(_moves(stored, pointers), _SHOWN)),
+        "history": list(islice(_pointer_history(stored, pointers), _MAX_SHOWN)),
         "damaged": [],
     }
     known = {}
@@ -77,8 +77,8 @@ def _gather(stored: StoredDataset, *, every_release: bool) -> dict[str, Any]:
             )
         known[latest] = _summary(manifest)
         rejects = stored.rejects(latest)
-        facts["samples"] = known[latest]["samples"]
-        facts["splits"] = {
+        info["samples"] = known[latest]["samples"]
+        info["splits"] = {
             name: {
                 "samples": s.samples,
                 "rejected": s.rejected,
@@ -87,38 +87,42 @@ def _gather(stored: StoredDataset, *, every_release: bool) -> dict[str, Any]:
             }
             for name, s in manifest.splits.items()
         }
-        facts["checks"] = [check.model_dump() for check in manifest.checks]
-        facts["rejects"] = _flat(rejects.splits if rejects else {})
+        info["checks"] = [check.model_dump() for check in manifest.checks]
+        info["rejects"] = _flatten_rejects(rejects.splits if rejects else {})
         if marks := stored.damaged():
             files = release_files(Release(stored, manifest), find_tars=False)
-            facts["damaged"] = sorted(marks & {file.mark for file in files})
+            info["damaged"] = sorted(marks & {file.mark for file in files})
     versions = stored.versions()
-    facts["release_count"] = len(versions)
-    if not every_release and len(versions) > _SHOWN:  # a manifest may hold megabytes
-        recent = {move["version"] for move in facts["history"]} | pointers.versions
+    info["release_count"] = len(versions)
+    if not every_release and len(versions) > _MAX_SHOWN:  # a manifest can be megabytes, so read few
+        recent = {move["version"] for move in info["history"]} | pointers.versions
         versions = [version for version in versions if version in recent]
-    releases = stored.folder.map(lambda each: known.get(each) or _release(stored, each), versions)
+    releases = stored.folder.map(
+        lambda each: known.get(each) or _read_summary(stored, each), versions
+    )
     # Of releases made within one second, the one published last comes first.
-    place = {move["version"]: -at for at, move in reversed(list(enumerate(facts["history"])))}
-    facts["releases"] = sorted(
+    recency = {
+        move["version"]: -index for index, move in reversed(list(enumerate(info["history"])))
+    }
+    info["releases"] = sorted(
         filter(None, releases),
-        key=lambda each: (each["created"] or "", place.get(each["version"], -_SHOWN)),
+        key=lambda each: (each["created"] or "", recency.get(each["version"], -_MAX_SHOWN)),
         reverse=True,
     )
-    facts["failed_build"] = None
+    info["failed_build"] = None
     if (build := stored.last_build()) and build.version is None:
-        facts["failed_build"] = {
+        info["failed_build"] = {
             "finished": build.finished,
             "checks": [check.model_dump() for check in build.checks],
-            "rejects": _flat(build.rejects),
+            "rejects": _flatten_rejects(build.rejects),
         }
-    return facts
+    return info
 
 
-def _release(stored: StoredDataset, version: str) -> dict[str, Any] | None:
+def _read_summary(stored: StoredDataset, version: str) -> dict[str, Any] | None:
     try:
         manifest = stored.manifest(version)
-    except DamagedError:  # an old release must not hide the others
+    except DamagedError:  # a damaged release must not hide the others
         return {"version": version, "created": None, "samples": None}
     return _summary(manifest) if manifest else None
 
@@ -128,11 +132,11 @@ def _summary(manifest: Manifest) -> dict[str, Any]:
     return {"version": manifest.version, "created": manifest.created, "samples": samples}
 
 
-def _moves(stored: StoredDataset, newest: Pointers) -> Iterator[dict[str, Any]]:
-    """Each change of a pointer, the newest first. A tag that was removed has no version."""
+def _pointer_history(stored: StoredDataset, newest: Pointers) -> Iterator[dict[str, Any]]:
+    """Yield each change of `latest` or a tag, newest first. A removed tag has the version None."""
     for after, before in pairwise(chain(stored.pointers.history(newest), [Pointers()])):
-        was, now = ({"latest": each.latest, **each.tags} for each in (before, after))
-        for pointer, (previous, version) in changed_values(was, now).items():
+        old, new = ({"latest": each.latest, **each.tags} for each in (before, after))
+        for pointer, (previous, version) in changed_values(old, new).items():
             yield {
                 "time": after.moved,
                 "action": after.action,
@@ -142,15 +146,15 @@ def _moves(stored: StoredDataset, newest: Pointers) -> Iterator[dict[str, Any]]:
             }
 
 
-def _flat(rejects: dict[str, list[Reject]]) -> list[dict[str, str]]:
+def _flatten_rejects(rejects: dict[str, list[Reject]]) -> list[dict[str, str]]:
     return [{"split": split, **each.model_dump()} for split in rejects for each in rejects[split]]
 
 
-def _tell(name: str, facts: dict[str, Any]) -> None:
-    if facts["version"] is None:
+def _print_status(name: str, info: dict[str, Any]) -> None:
+    if info["version"] is None:
         say(f"{name}: no release yet")
     else:
-        say(f"{name}@{facts['version']}")
+        say(f"{name}@{info['version']}")
         rows = [
             [
                 split,
@@ -159,49 +163,49 @@ def _tell(name: str, facts: dict[str, Any]) -> None:
                 f"{s['shards']:,}",
                 decimal(s["bytes"]),
             ]
-            for split, s in facts["splits"].items()
+            for split, s in info["splits"].items()
         ]
         say_table([["split", "samples", "rejected", "shards", "size"], *rows])
-        passed = [check["name"] for check in facts["checks"] if check["outcome"] == "passed"]
+        passed = [check["name"] for check in info["checks"] if check["outcome"] == "passed"]
         say(f"  passed: {', '.join(passed)}")
-        _tell_problems(facts["checks"])
-        for each in facts["rejects"][:_SHOWN]:
+        _print_problems(info["checks"])
+        for each in info["rejects"][:_MAX_SHOWN]:
             say(f"  rejected: {each['split']}, {each['source']}: {each['reason']}")
-        if facts["rejects"][_SHOWN:]:
-            say(f"  and {len(facts['rejects']) - _SHOWN:,} more; --json lists them all")
-        if damaged := facts["damaged"]:
+        if info["rejects"][_MAX_SHOWN:]:
+            say(f"  and {len(info['rejects']) - _MAX_SHOWN:,} more; --json lists them all")
+        if damaged := info["damaged"]:
             say(f"  `verify` found damage in {len(damaged):,} of its parts. Run `shardyard build`.")
-        _tell_releases(facts)
-    if failed := facts["failed_build"]:
+        _print_releases(info)
+    if failed := info["failed_build"]:
         say(f"  The last build, at {failed['finished']}, published nothing.")
-        _tell_problems(failed["checks"])
+        _print_problems(failed["checks"])
 
 
-def _tell_releases(facts: dict[str, Any]) -> None:
-    say(f"  {counted(facts['release_count'], 'release')}:")
+def _print_releases(info: dict[str, Any]) -> None:
+    say(f"  {counted(info['release_count'], 'release')}:")
     shown = 0
-    for at, each in enumerate(facts["releases"]):
+    for index, each in enumerate(info["releases"]):
         version = each["version"]
-        pointers = {"latest": facts["version"], **facts["tags"]}
+        pointers = {"latest": info["version"], **info["tags"]}
         marks = [pointer for pointer, target in pointers.items() if target == version]
-        if at >= _SHOWN and not marks:
+        if index >= _MAX_SHOWN and not marks:
             continue
-        marks += ["rolled back"] if version in facts["rolled_back"] else []
+        marks += ["rolled back"] if version in info["rolled_back"] else []
         about = "its manifest is damaged"
         if each["created"]:
             about = f"{each['created']}  {counted(each['samples'], 'sample')}"
         say(f"    {version}  {about}  {', '.join(marks)}".rstrip())
         shown += 1
-    if more := facts["release_count"] - shown:
+    if more := info["release_count"] - shown:
         say(f"    and {more:,} more; --json lists them all")
-    if facts["history"][1:]:
+    if info["history"][1:]:
         say("  history:")
-        for move in facts["history"]:
+        for move in info["history"]:
             change = f"-> {move['version']}" if move["version"] else "removed"
             say(f"    {move['time']}  {move['action']:8}  {move['pointer']} {change}")
 
 
-def _tell_problems(checks: list[dict[str, str]]) -> None:
+def _print_problems(checks: list[dict[str, str]]) -> None:
     for check in checks:
         if check["outcome"] != "passed":
             say(indent(f"{check['outcome']}: {check['name']}: {check['message']}", "  "))

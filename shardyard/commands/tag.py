@@ -19,11 +19,11 @@ def tag(
         str,
         typer.Argument(metavar="TAG", help="A new tag, or `latest`.", autocompletion=complete_tag),
     ],
-    remove: Annotated[bool, typer.Option("--remove", help="Take the tag away.")] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the tag.")] = False,
     catalog: CatalogFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give a release a name, which also keeps it from `gc`. The tag `latest` publishes it."""
+    """Tag a release, which also protects it from `gc`. Tagging it `latest` publishes it."""
     name, at, pin = ref.partition("@")
     stored = open_dataset(name, load_catalog(catalog).store if catalog else None)
     if remove:
@@ -34,11 +34,11 @@ def tag(
         say_json({"datasets": {name: {"tag": tag, **asdict(move)}}})
     elif remove:
         verb = "is" if move.changed else "was already"
-        say(f"The tag {tag} {verb} taken off {name}@{move.version}")
+        say(f"The tag {tag} {verb} removed from {name}@{move.version}")
     elif not move.changed:
         say(f"{name}@{tag} already is {move.version}")
     elif move.previous:
         say(f"{name}@latest is now {move.version}, in place of {move.previous}.")
-        say("The next build publishes what the source makes. Only a `rollback` holds against it.")
+        say("The next build moves `latest` again. Use `rollback` to keep a version unpublished.")
     else:
         say(f"{name}@{tag} is now {move.version}")

@@ -19,7 +19,7 @@ def ui(
     """Run Dagster's UI and daemon on this machine, until Ctrl-C."""
     loaded = load_catalog(catalog)
     if not loaded.datasets:
-        loaded.select()  # raises, and says why there are none
+        loaded.select()  # raises an error that says why there are none
     for problem in loaded.broken.values():
         complain(problem, "warning")
     try:
@@ -36,4 +36,4 @@ def ui(
 
 def _announce(url: str) -> None:
     say(f"The UI is at {url} (Ctrl-C stops it).")
-    say("To build there: Lineage, Materialize all, All (if it asks), Launch.")
+    say("To build there, click Lineage, Materialize all, All (if it asks), then Launch.")

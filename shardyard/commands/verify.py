@@ -11,7 +11,7 @@ from shardyard_assets.releases.verify import verify_release
 
 
 def verify(ref: Ref, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
-    """Read every byte of a release against its checksum. The next build repairs what is damaged."""
+    """Verify the checksum of every file in a release. The next build repairs any damage."""
     report = verify_release(release_of(ref, catalog), terminal_progress())
     if as_json:
         problems = [asdict(problem) for problem in report.problems]

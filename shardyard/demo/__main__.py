@@ -21,12 +21,12 @@ def main() -> None:
     parser.add_argument("path", type=Path, help="a folder that is new or empty")
     kind, path = vars(parser.parse_args()).values()
     try:
-        # Its files have the names of the real datasets', which must never be overwritten.
+        # The files are named like those of real datasets, which must never be overwritten.
         if path.exists() and any(path.iterdir()):
             raise UsageError(f"{path} is not empty. Remove it, or name another folder.")
         with needs_extra("build", f"Writing the synthetic {kind}"):
             write = getattr(import_module(f"shardyard.demo.{_MODULES[kind]}"), f"write_{kind}")
-        if path.exists() and kind == "ocean":  # it takes a folder that is there for a whole store
+        if path.exists() and kind == "ocean":  # write_ocean skips a path that exists
             path.rmdir()
         write(path)
     except UsageError as error:

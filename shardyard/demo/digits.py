@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 
 
 def write_digits(folder: Path) -> None:
-    """Every fifth image goes to `test`. Files that are there stay as they are."""
+    """Write the images as class folders, every fifth under `test`. Existing files are kept."""
     digits = load_digits()
     for index, (image, label) in enumerate(zip(digits.images, digits.target, strict=True)):
         path = folder / ("train" if index % 5 else "test") / str(label) / f"{index:04d}.png"

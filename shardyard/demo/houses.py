@@ -15,14 +15,14 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-from shardyard.demo.house_shapes import GESTALT_IDS, House, Solid
+from shardyard.demo.house_geometry import GESTALT_IDS, House, Solid
 from shardyard_assets.recipes.scenes.palettes import ADE_COLOURS, GESTALT_COLOURS
 from shardyard_store.formats.hoho.colmap import Floats
 from shardyard_store.formats.hoho.scenes import scene_key
 from shardyard_store.formats.tar.writer import TarWriter
 
 _BUILDING, _SKY, _TREE, _GRASS = 1, 2, 4, 9
-_FARTHEST_M = 60
+_MAX_DEPTH_M = 60
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Camera:
     eye: Floats
     rotation: Floats
     depth_factor: float
-    """True depth over the depth in its PNG."""
+    """The ratio of true depth to the depth stored in this view's PNG."""
 
     @property
     def matrix(self) -> Floats:
@@ -45,12 +45,12 @@ class Camera:
         return -self.rotation @ self.eye
 
     def rays(self, pixels: Floats) -> Floats:
-        """Of such a length that a multiple of one is a depth."""
+        """The rays through `pixels`, scaled so that `eye + t * ray` is at depth t."""
         offsets = (pixels - np.divide(self.size, 2)) / self.focal
         return np.asarray(np.column_stack([offsets, np.ones(len(offsets))]) @ self.rotation)
 
     def pixels(self, points: Floats) -> Floats:
-        """NaN for points behind it."""
+        """Project points to pixels. Points behind the camera give NaN."""
         seen = (points - self.eye) @ self.rotation.T @ self.matrix.T
         return seen[:, :2] / np.where(seen[:, 2:] > 0, seen[:, 2:], np.nan)
 
@@ -61,10 +61,10 @@ class Site:
     tree: Solid
 
     def cast(self, eye: Floats, rays: Floats) -> tuple[Floats, npt.NDArray[np.int64]]:
-        """The multiple of each ray at which it first meets something, and that thing's class."""
+        """For each ray, the t at which `eye + t * ray` first hits, and the ADE class hit there."""
         with np.errstate(divide="ignore"):
             ground = np.where(rays[:, 1] < 0, -self.house.height(eye) / rays[:, 1], np.inf)
-        sky = np.full(len(rays), _FARTHEST_M)
+        sky = np.full(len(rays), _MAX_DEPTH_M)
         depths = np.stack([self.house.hit(eye, rays), self.tree.hit(eye, rays), ground, sky])
         return depths.min(axis=0), np.array([_BUILDING, _TREE, _GRASS, _SKY])[depths.argmin(axis=0)]
 
@@ -75,7 +75,7 @@ class SyntheticScene:
     house: House
     cameras: list[Camera]
     members: dict[str, bytes]
-    """By suffix."""
+    """The scene's tar members, by suffix."""
 
 
 def make_scene(
@@ -103,8 +103,8 @@ def make_scene(
             "R": camera.rotation,
             "t": camera.translation,
         }.items():
-            stated = np.zeros_like(value) if pose_only else value
-            members[f"{name}_{camera.name}.npy"] = _npy(stated.astype(np.float32))
+            stored = np.zeros_like(value) if pose_only else value
+            members[f"{name}_{camera.name}.npy"] = _npy(stored.astype(np.float32))
     return SyntheticScene(order_id, house, cameras, members)
 
 
@@ -120,7 +120,7 @@ def write_tar(path: Path, scenes: Iterable[SyntheticScene]) -> None:
 
 
 def write_houses(folder: Path) -> None:
-    """The demo's twelve houses, four in a tar. Tars that are there stay as they are."""
+    """Write the demo's twelve houses, four to a tar. Existing tars are kept."""
     tars = ("train/dataset-0000.tar", "train/dataset-0001.tar", "validation/dataset-0000.tar")
     for number, name in enumerate(tars):
         if not (folder / name).exists():
@@ -131,8 +131,8 @@ def _camera(
     number: int, views: int, house: House, size: tuple[int, int], rng: np.random.Generator
 ) -> Camera:
     angle = 2 * np.pi * (number + rng.uniform(0.2, 0.8)) / views
-    reach, height, zoom, factor = rng.uniform([14, 2, 0.8, 1.1], [18, 10, 0.85, 1.3]).tolist()
-    eye = house.to_world(np.array([reach * np.cos(angle), height, reach * np.sin(angle)]))
+    radius, height, zoom, factor = rng.uniform([14, 2, 0.8, 1.1], [18, 10, 0.85, 1.3]).tolist()
+    eye = house.to_world(np.array([radius * np.cos(angle), height, radius * np.sin(angle)]))
     forward = house.to_world(np.array([0, house.eave_height * 0.8, 0])) - eye
     right = np.cross(forward, [0, 1, 0])
     axes = np.stack([right, np.cross(forward, right), forward])
@@ -151,18 +151,18 @@ def _render(site: Site, camera: Camera) -> dict[str, npt.NDArray[Any]]:
     gestalt[hits] = site.house.gestalt(camera.eye + rays[hits] * to_house[hits, None])
     return {
         "depth": millimetres.astype(np.uint16).reshape(height, width),
-        "ade": _painted(ade, ADE_COLOURS).reshape(height, width, 3),
-        "gestalt": _painted(gestalt, GESTALT_COLOURS).reshape(height, width, 3),
+        "ade": _colourise(ade, ADE_COLOURS).reshape(height, width, 3),
+        "gestalt": _colourise(gestalt, GESTALT_COLOURS).reshape(height, width, 3),
     }
 
 
-def _painted(ids: npt.NDArray[np.int64], palette: Iterable[int]) -> npt.NDArray[np.uint8]:
+def _colourise(ids: npt.NDArray[np.int64], palette: Iterable[int]) -> npt.NDArray[np.uint8]:
     colours: npt.NDArray[np.uint8] = np.array([[*each.to_bytes(3)] for each in palette], np.uint8)
     return colours[ids]
 
 
 def _colmap_zip(site: Site, cameras: list[Camera], count: int, rng: np.random.Generator) -> bytes:
-    """`count` points on whatever the cameras see, each tracked by all that see it."""
+    """A COLMAP text model of `count` visible points, each tracked by all cameras that see it."""
     found = []
     for camera in cameras:
         rays = camera.rays(rng.uniform(0, camera.size, (4 * count // len(cameras) + 16, 2)))
@@ -178,19 +178,19 @@ def _colmap_zip(site: Site, cameras: list[Camera], count: int, rng: np.random.Ge
         pixels = camera.pixels(xyz)
         hidden = site.cast(camera.eye, xyz - camera.eye)[0] < 1 - 1e-6
         rows = np.flatnonzero(((pixels >= 0) & (pixels < camera.size)).all(axis=1) & ~hidden)
-        spots = []
-        for place, row in enumerate(rows.tolist()):
-            points[row] += [image_id, place]
-            spots += [*pixels[row].tolist(), points[row][0]]
+        observations = []
+        for index, row in enumerate(rows.tolist()):
+            points[row] += [image_id, index]
+            observations += [*pixels[row].tolist(), points[row][0]]
         lens = [camera.focal, width / 2, height / 2]
         pose = [*_quaternion(camera.rotation), *camera.translation.tolist()]
         lines["cameras"].append([number + 1, "SIMPLE_PINHOLE", width, height, *lens])
-        lines["images"] += [[image_id, *pose, number + 1, f"{camera.name}.jpg"], spots]
+        lines["images"] += [[image_id, *pose, number + 1, f"{camera.name}.jpg"], observations]
     return _zipped({f"{name}.txt": _text(rows) for name, rows in lines.items()})
 
 
 def _quaternion(rotation: Floats) -> list[float]:
-    """w, x, y, z: the leading eigenvector of a symmetric matrix, which is stable at any angle."""
+    """Convert a rotation to (w, x, y, z). The eigenvector method is stable at any angle."""
     spin, trace = (rotation - rotation.T)[[2, 0, 1], [1, 2, 0]], np.trace(rotation)
     inner = rotation + rotation.T - trace * np.eye(3)
     matrix = np.block([[np.array([[trace]]), spin[None]], [spin[:, None], inner]])
@@ -206,7 +206,7 @@ def _zipped(files: Mapping[str, str]) -> bytes:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for name, text in files.items():
-            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)  # with no date
+            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)  # fixed date
     return file.getvalue()
 
 

@@ -1,4 +1,4 @@
-"""Synthetic clips in HumanML3D's layout. Each feature is a sine wave; no body moves so."""
+"""Synthetic clips in HumanML3D's layout. Each feature is a sine wave, not a real motion."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import numpy as np
 
 _FEATURES, _FPS = 263, 20
 _GAITS = {"strolls": 0.5, "walks": 1.0, "runs": 2.5}
-"""Cycles a second."""
+"""The frequency of each gait, in Hz."""
 _SPLITS = {"train": range(48), "val": range(48, 54), "test": range(54, 60)}
 
 

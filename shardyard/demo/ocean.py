@@ -12,19 +12,19 @@ import xarray as xr
 
 _LATITUDES = np.linspace(-75, 75, 16)
 _LONGITUDES = np.arange(32) * 360 / 32
-_STEPS_A_YEAR = 36
+_STEPS_PER_YEAR = 36
 _YEARS = 3
 
 
 def write_ocean(path: Path) -> None:
-    """Three years of ten-day steps in a 360-day calendar. A store that is there stays as it is."""
+    """Write three years of ten-day steps in a 360-day calendar, unless `path` exists."""
     if path.exists():
         return
     draft = path.with_name(f".{path.name}")
     shutil.rmtree(draft, ignore_errors=True)
     ocean = _simulate()
     year = {
-        name: {"chunks": (_STEPS_A_YEAR, *ocean[name].shape[1:])} for name in ("thetao", "hfds")
+        name: {"chunks": (_STEPS_PER_YEAR, *ocean[name].shape[1:])} for name in ("thetao", "hfds")
     }
     ocean.to_zarr(draft, encoding=year, consolidated=False)
     draft.rename(path)
@@ -40,8 +40,8 @@ def _simulate() -> xr.Dataset:
 
     anomaly = np.stack([patches(), patches()])
     states, fluxes = [], []
-    for step in range(_YEARS * _STEPS_A_YEAR):
-        flux = 40 * np.sin(2 * np.pi * step / _STEPS_A_YEAR) * np.sin(lat) + 30 * patches()
+    for step in range(_YEARS * _STEPS_PER_YEAR):
+        flux = 40 * np.sin(2 * np.pi * step / _STEPS_PER_YEAR) * np.sin(lat) + 30 * patches()
         states.append(anomaly + np.multiply.outer([12, 6], np.cos(lat)))
         fluxes.append(flux)
         surface, below = np.roll(anomaly, 1, axis=-1)

@@ -14,7 +14,7 @@ _SIDE = 64
 
 
 def write_shapes(folder: Path) -> None:
-    """Class folders, with 120 images in `train` and 30 in `test`."""
+    """Write class folders, with 120 images in `train` and 30 in `test`."""
     for number in range(150):
         image, _, shape = _draw(number)
         path = folder / ("train" if number < 120 else "test") / shape / f"{number:04d}.jpg"
@@ -23,12 +23,12 @@ def write_shapes(folder: Path) -> None:
 
 
 def write_tars(folder: Path) -> None:
-    """Two pools of captioned images, in tars of uneven sizes."""
+    """Write two pools of captioned images, in tars of uneven sizes."""
     first = 0
     for pool, counts in {"web": (100, 60, 32), "curated": (40, 24)}.items():
         (folder / pool).mkdir(parents=True, exist_ok=True)
-        for place, count in enumerate(counts):
-            with open(folder / pool / f"{place:05d}.tar", "wb") as file:
+        for index, count in enumerate(counts):
+            with open(folder / pool / f"{index:05d}.tar", "wb") as file:
                 tar = TarWriter(file)
                 for number in range(first, first := first + count):
                     image, colour, shape = _draw(number)

@@ -1,4 +1,4 @@
-"""Trains a small classifier on the digits release. Run it under torchrun."""
+"""Train a small classifier on the digits release. Run it under torchrun."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ EPOCHS = 10
 def train(ref: str, store: str) -> nn.Module:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 128), nn.ReLU(), nn.Linear(128, 10))
-    shared = DistributedDataParallel(model)
+    ddp_model = DistributedDataParallel(model)
     optimiser = torch.optim.AdamW(model.parameters(), lr=5e-3)
     digits = Images(ref, split="train", store=store, dtype=torch.float32)
     with Loader(digits, batch_size=32, seed=0) as loader:
@@ -24,39 +24,41 @@ def train(ref: str, store: str) -> nn.Module:
             loader.set_epoch(epoch)
             total = torch.zeros(())
             for batch in loader:
-                loss = nn.functional.cross_entropy(shared(batch["image"]), batch["label"])
+                loss = nn.functional.cross_entropy(ddp_model(batch["image"]), batch["label"])
                 optimiser.zero_grad()
                 torch.autograd.backward(loss)
                 optimiser.step()
                 total += loss.detach()
             dist.all_reduce(total)
-            _say(f"epoch {epoch + 1}: loss {total / len(loader) / dist.get_world_size():.3f}")
+            _print_on_rank_0(
+                f"epoch {epoch + 1}: loss {total / len(loader) / dist.get_world_size():.3f}"
+            )
     return model
 
 
 @torch.no_grad()
 def evaluate(model: nn.Module, ref: str, store: str) -> None:
     digits = Images(ref, split="test", store=store, dtype=torch.float32)
-    mine: list[tuple[str, bool]] = []
+    results: list[tuple[str, bool]] = []
     with Loader(digits, batch_size=32, shuffle=False) as loader:
         for batch in loader:
-            right = model(batch["image"]).argmax(dim=1) == batch["label"]
-            mine += zip(batch["key"], right.tolist(), strict=True)
+            is_correct = model(batch["image"]).argmax(dim=1) == batch["label"]
+            results += zip(batch["key"], is_correct.tolist(), strict=True)
     ranks: list[list[tuple[str, bool]]] = [[] for _ in range(dist.get_world_size())]
-    dist.all_gather_object(ranks, mine)
+    dist.all_gather_object(ranks, results)
     seen = [sample for rank in ranks for sample in rank]
     if not len(seen) == len(dict(seen)) == len(digits):
         raise SystemExit(
             f"Saw {len(seen)} test samples, {len(dict(seen))} distinct, of {len(digits)}."
         )
-    correct = sum(right for _, right in seen)
-    _say(
+    correct = sum(is_correct for _, is_correct in seen)
+    _print_on_rank_0(
         f"test accuracy {correct / len(seen):.1%}: {correct} of {len(seen)} samples, "
         f"each counted once, on {len(ranks)} ranks"
     )
 
 
-def _say(line: str) -> None:
+def _print_on_rank_0(line: str) -> None:
     if dist.get_rank() == 0:
         print(line, flush=True)
 

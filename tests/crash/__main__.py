@@ -1,4 +1,4 @@
-"""`python -m tests.crash`: a long round of kills and full disks."""
+"""`python -m tests.crash`: a long run of the crash harness, with kills and full disks."""
 
 import argparse
 import tempfile

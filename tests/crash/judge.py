@@ -1,4 +1,4 @@
-"""What a store must look like at any moment, by docs/store.md. It imports nothing of Shardyard."""
+"""Check a store against the invariants of docs/store.md, without importing Shardyard."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class Broken(AssertionError):
-    """A promise was not kept."""
+    """An invariant of the store was violated."""
 
 
 def require(holds, complaint):
@@ -16,7 +16,7 @@ def require(holds, complaint):
 
 
 class Snapshot:
-    """One dataset among the files of a store."""
+    """One dataset's files in a store, as they were at one moment."""
 
     def __init__(self, files, name):
         self.store = files
@@ -60,7 +60,7 @@ class Snapshot:
         return [shard for split in splits for shard in split["shards"]]
 
     def require_sound(self, unbroken):
-        """`unbroken` is the same dataset in a store that nothing ever harmed."""
+        """Check the invariants. `unbroken` is the same dataset in a store that had no faults."""
         for tag, version in self.pointers.items():
             require(version in self.versions, f"{self.name}@{tag} names no manifest")
         for version in self.versions:

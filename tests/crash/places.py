@@ -1,4 +1,4 @@
-"""Where the stores lie, how their files are read without Shardyard, and a disk that can fill."""
+"""Stores on a disk or in a bucket, read without Shardyard, and a disk that can be filled."""
 
 import errno
 import os
@@ -53,7 +53,7 @@ class BucketStore:
 
 
 class Disk:
-    """A folder that, unless it is `real`, only pretends to be full."""
+    """A folder that can be filled up. Unless it is `real`, the disk-full errors are injected."""
 
     def __init__(self, root, real):
         self.root = root
@@ -79,7 +79,7 @@ class Disk:
 
 @contextmanager
 def small_disk(folder, real=True):
-    """A tmpfs in the private mounts of another process, where the system allows those."""
+    """Yield a 64 MB tmpfs in a helper process's mount namespace, or else a simulated disk."""
     folder.mkdir(parents=True)
     script = 'exec unshare -rm sh -c \'mount -t tmpfs -o size=64m none "$0" && echo && cat\' "$0"'
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

@@ -1,4 +1,4 @@
-"""Rounds of: change something, strike a command, judge the store, run the command again."""
+"""The crash harness: inject a fault into a command, check the store, and rerun the command."""
 
 import json
 import os
@@ -35,7 +35,7 @@ _FIRST_GUESSES = {"files": 12, "commits": 3, "requests": 5, "messages": 3, "seco
 
 @dataclass
 class Expected:
-    """What the commands so far should have come to, for one dataset."""
+    """The state that one dataset should have after the commands so far."""
 
     pointers: dict = field(default_factory=dict)
     published: list = field(default_factory=list)
@@ -56,7 +56,7 @@ class Expected:
 
 @contextmanager
 def crash_rounds(sources, folder, seed, endpoint=None, names=NAMES, real_disk=True):
-    """On a disk, or in the S3 server at `endpoint`."""
+    """Yield a `Rounds` whose stores are on a disk, or in the S3 server at `endpoint`."""
     with ExitStack() as stack:
         disk = stack.enter_context(small_disk(folder / "disk", real_disk))
         environment = {"SHARDYARD_CACHE": str(disk.root / "cache")}
@@ -81,22 +81,22 @@ class Rounds:
         self._decks = defaultdict(list)
         self._fills, self._blow = False, None
         self.counts = Counter()
-        """By harm and command."""
+        """The number of faults injected, by kind of fault and command."""
         self.diary = []
-        """Each command that ran, and its blow."""
+        """Each command that ran, with the fault that was injected into it."""
 
     @property
     def kills(self):
         return sum(count for (harm, _), count in self.counts.items() if harm != "fill")
 
     def play(self, kills):
-        """Beside the kills, about one command in five meets a full disk."""
+        """Run rounds until `kills` commands were killed. About one in five gets a full disk."""
         while self.kills < kills:
             command = self._deal("commands", COMMANDS)
             self.strike(command, fill=command != "local" and self._draw.random() < 0.2)
 
     def strike(self, command, name=None, *, fill=False, blow=None):
-        """Play rounds of `command` until a blow, drawn unless given, lands before it has ended."""
+        """Repeat `command` until a fault hits it before it ends. Without `blow`, it is random."""
         self._fills, self._blow, before = fill, blow, self.counts.total()
         for _ in range(20):
             chosen = name or self._deal(command, self._names)
@@ -114,7 +114,7 @@ class Rounds:
         before = self._look(name)
         after = expected.pointers | ({} if version in expected.rolled_back else {"latest": version})
         arguments = ("build", name, *_BUILDS[command])
-        if command == "dagster" and self._draw.random() < 0.3:  # so that it makes its tables anew
+        if command == "dagster" and self._draw.random() < 0.3:  # Dagster must recreate its tables
             shutil.rmtree(self._folder / "dagster", ignore_errors=True)
         if not unharmed:
             self._harm(command, name, arguments)
@@ -180,7 +180,7 @@ class Rounds:
         after = expected.pointers | {"latest": expected.way_back}
         fate = self._harm("rollback", "", ("rollback", name))
         struck = self._judge(name, expected.pointers, after)
-        # After a rollback that has told of its move and ended, another is meant to go further.
+        # Rerunning a rollback that finished and reported its move would roll back further.
         if not fate.out or struck.newest_move["leaving"]:
             self._run("rollback", name)
         expected.rolled_back.add(expected.pointers["latest"])
@@ -232,7 +232,7 @@ class Rounds:
             counting = draw.choice([counting, "files", "seconds"])
         if counting == "files" and self._proxy and command in ("gc", "tag", "rollback"):
             counting = "requests"
-        # How long a command is shows only when one ends, so the guess grows until one does.
+        # A command's length is known only once a run completes, so the guess grows until then.
         key = command, name, counting
         guess = _FIRST_GUESSES[counting] * (3 if command in ("build", "dagster", "copy") else 1)
         length = self._lengths.get(key, guess)
@@ -262,7 +262,7 @@ class Rounds:
         return json.loads(result.out)["datasets"]
 
     def _judge(self, name, *allowed, verify=True):
-        """All datasets are sound, and only this one's pointers may have moved."""
+        """Check every dataset's invariants. Only the pointers of `name` may have moved."""
         files, unbroken = self._store.files(), self._sources.unbroken_files
         for each in self._names:
             found = Snapshot(files, each)
@@ -288,7 +288,7 @@ class Rounds:
         return Snapshot(self._sources.unbroken_files, name)
 
     def _deal(self, deck, cards):
-        """Every card comes once before any comes again."""
+        """Draw from `cards` without replacement, and reshuffle when all are used."""
         if not self._decks[deck]:
             self._decks[deck] = self._draw.sample(cards, len(cards))
         return self._decks[deck].pop()

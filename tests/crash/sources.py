@@ -1,4 +1,4 @@
-"""A catalog of every recipe whose sources can be changed, and what unbroken builds make of them."""
+"""Changeable sources for every recipe, and a reference store built from them with no faults."""
 
 import gzip
 
@@ -18,7 +18,7 @@ EDITIONS = 5
 
 
 class Sources:
-    """Each source has a few editions, so that builds also return to shards that `gc` has taken."""
+    """Each source has a few editions, so builds also return to shards that `gc` has deleted."""
 
     def __init__(self, root):
         self.unbroken = with_every_recipe(Project(root))
@@ -36,7 +36,10 @@ class Sources:
         return project
 
     def change(self, name, edition):
-        """Returns the version that they now make. A derived one's edition is its parent's."""
+        """Switch a source to `edition`, and return the version that a build should give.
+
+        For a derived dataset, `edition` is the parent's version.
+        """
         if name not in DERIVED:
             getattr(self, f"_{name}")(self.data / name, edition)
         if (name, edition) not in self._versions:
@@ -51,7 +54,7 @@ class Sources:
             write_image(folder / name, seed=[edition, name[0] == "c"])
 
     def _web(self, folder, edition):
-        """Compressed: the store then has a copy, and older releases stay whole."""
+        """The tar is compressed, so the store keeps a copy and older releases stay readable."""
         plain = write_tars(self.data / "plain", [2], prefix=f"edition{edition}-") / "0.tar"
         (folder / "2.tar").write_bytes(gzip.compress(plain.read_bytes(), mtime=0))
 

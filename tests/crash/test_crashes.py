@@ -1,4 +1,4 @@
-"""A short round of the crash harness, and proof that it sees writes in the wrong order."""
+"""A short run of the crash harness, and proof that it detects writes in the wrong order."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Running one command in a fork of this process, and striking it at a chosen step or time."""
+"""Run one command in a fork of this process, and inject a fault at a chosen step or time."""
 
 import gc
 import json
@@ -25,28 +25,35 @@ _LONGEST = 300
 
 @dataclass(frozen=True)
 class Blow:
+    """A fault to inject, and when to inject it."""
+
     harm: str
     """`kill`, `kill a worker`, or `fill` for a full disk."""
     counting: str
-    """`files`: every change to one. `commits`: those that give or take a name in the store.
-    `requests`: those that change a bucket. `messages`: of workers. `seconds`."""
+    """What `at` counts.
+
+    `files`: changes to any file. `commits`: changes that add or remove a name in the store.
+    `requests`: requests that change a bucket. `messages`: messages from workers. Or `seconds`.
+    """
     at: float
     late: bool
-    """Whether the step itself still happens."""
+    """Whether the fault comes just after the step, instead of just before it."""
 
 
 @dataclass(frozen=True)
 class Fate:
+    """How the command ended."""
+
     struck: bool
     status: int
     out: str
     err: str
     steps: float
-    """How far it had counted, if it ended by itself."""
+    """The number of steps counted, if the command ran to its end."""
 
 
 def run_victim(arguments, blow, disk, proxy, folder):
-    """`folder` takes its output, and must not lie on `disk`."""
+    """Run the command. Its output is written to `folder`, which must not be on `disk`."""
     for name in ("out", "err", "notes"):
         (folder / name).write_text("")
     requests = _Requests(blow)
@@ -66,7 +73,7 @@ def run_victim(arguments, blow, disk, proxy, folder):
             process = psutil.Process(worker)
             wait_for(lambda process=process: not is_running(process))
     if proxy:
-        # What it had sent still arrives, unless the server had closed that connection.
+        # Requests that were already sent still arrive, unless the server closed the connection.
         with suppress(AssertionError):
             wait_for(lambda: all(s.status or s.fault == "drop" for s in proxy.requests), 5)
     disk.free()
@@ -90,7 +97,7 @@ def _wait(pid, deadline):
 
 
 class _Requests:
-    """Counted by the proxy, which the client cannot get around."""
+    """Counts requests and injects faults in the proxy, which sees every request."""
 
     def __init__(self, blow):
         self._blow = blow
@@ -113,7 +120,7 @@ class _Requests:
 
 
 def _live(arguments, blow, disk, proxy, folder):
-    gc.freeze()  # a collection would copy every page of the parent
+    gc.freeze()  # a garbage collection would copy every page of the parent
     status = 70
     try:
         for number, name in ((1, "out"), (2, "err")):
@@ -123,7 +130,7 @@ def _live(arguments, blow, disk, proxy, folder):
         if proxy:
             os.environ["AWS_ENDPOINT_URL"] = proxy.url
         if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)  # its pool does not survive a fork
+            torch.set_num_threads(1)  # its thread pool does not survive a fork
         trap = _Trap(blow, disk, folder)
         try:
             main()
@@ -140,7 +147,7 @@ def _live(arguments, blow, disk, proxy, folder):
 
 
 class _Trap:
-    """In the victim. It watches Python's audit events, so it needs no help from Shardyard."""
+    """Injects the fault in the forked process, through Python's audit events."""
 
     def __init__(self, blow, disk, folder):
         self._blow = blow
@@ -177,7 +184,7 @@ class _Trap:
             if self.count != self._blow.at:
                 return
         if self._blow.harm == "fill":
-            with suppress(OSError):  # another thread took some of the room
+            with suppress(OSError):  # another thread used some of the space
                 self._disk.fill(pages_left=int(self._blow.late))
             self.note("struck", True)
         elif self._blow.counting == "messages":

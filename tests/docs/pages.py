@@ -1,7 +1,7 @@
 """The manual's pages, their fenced blocks, and the commands in those.
 
 A block whose first line is `# NAME.py` is that file. One that follows `<!-- not run -->` is checked
-like those of the reference, but not run. One that follows `<!-- fragment -->` is passed over.
+like those of the reference, but not run. One that follows `<!-- fragment -->` is skipped.
 """
 
 import re

@@ -20,7 +20,7 @@ from tests.loaders.launching import torchrun
 
 
 class Reader:
-    """Does what a page says, in this process where it can."""
+    """Runs a page's code blocks, in this process where possible."""
 
     def __init__(self):
         self.names = {}
@@ -44,7 +44,7 @@ class Reader:
         if arguments[0] == "build" and not (
             has_slurm and "slurm" in Path("shardyard.yaml").read_text()
         ):
-            arguments += ("--engine", "inline")  # workers would cost their imports
+            arguments += ("--engine", "inline")  # avoids the workers' import time
         result = run_cli(*arguments)
         assert result.status == 0, result.err
         self.printed.append(result.out)
@@ -63,7 +63,7 @@ class Reader:
         self.printed.append(done.stdout)
 
     def make(self, *arguments):
-        """The demo and the tests have tests of their own."""
+        """Skip the commands that run the demo or the tests, which are tested elsewhere."""
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def test_commands_in_the_text_have_the_options_that_it_names(page):
 
 @cache
 def anchors_of(page):
-    """As GitHub makes them."""
+    """The anchors of a page's headings, as GitHub generates them."""
     tokens = tokens_of(page)
     titles = (tokens[at + 1] for at, each in enumerate(tokens) if each.type == "heading_open")
     texts = ("".join(span.content for span in title.children) for title in titles)

@@ -1,6 +1,6 @@
-"""Freezes samples of a new format, from synthetic data: `python -m tests.frozen.freeze`.
+"""Freeze a sample store of a new format, from synthetic data: `python -m tests.frozen.freeze`.
 
-Those of a released format are never made again. If their test fails, users' stores would too.
+A released format's samples are never regenerated. If their test fails, users' stores break too.
 """
 
 import json
@@ -41,7 +41,7 @@ def run(project, *arguments):
 
 
 def build_store(project):
-    """With a tag, a reject, a rollback and a copied release."""
+    """Build a store that has a tag, a reject, a rollback and a copied release."""
     with_every_recipe(project)
     shutil.rmtree(project.data / "pets")
     write_classes(project.data / "pets", each=5, suffix="png")  # decoders agree on PNGs

@@ -50,7 +50,7 @@ def assert_alike(found, expected, where):
     if isinstance(expected, dict) and "dtype" in expected:
         assert found == expected | {"values": pytest.approx(expected["values"], abs=1e-4)}, where
     elif isinstance(expected, dict):
-        for name, value in expected.items():  # a later version may add to a batch
+        for name, value in expected.items():  # later versions may add fields
             assert_alike(found[name], value, f"{where}.{name}")
     elif isinstance(expected, list):
         for at, pair in enumerate(zip(found, expected, strict=True)):

@@ -1,4 +1,4 @@
-"""What each released format stored still opens whole. Mend the code, never these samples."""
+"""Stores of every released format must still open. Fix the code, never these samples."""
 
 import json
 import shutil
@@ -16,7 +16,7 @@ NAMES = {"pets", "web", "words", "houses", "moves", "latents", "ocean"}
 
 @pytest.fixture(params=range(1, FORMAT + 1))
 def frozen(request, tmp_path):
-    """A copy, elsewhere than where it was built."""
+    """A copy of the frozen store, at another path than the one where it was built."""
     return Project(shutil.copytree(HERE / f"format-{request.param}", tmp_path / "project"))
 
 

@@ -63,7 +63,7 @@ def test_bash_completes_names_refs_tags_and_engines(tmp_path):
     release = project.build()["version"]
     project.run("tag", "pets", "paper")
     home = {"HOME": str(tmp_path), "PATH": f"{Path(SHARDYARD).parent}:{os.environ['PATH']}"}
-    # Each line's words are as bash cuts them, and the last is the one at the cursor.
+    # Each line is split into words as bash would, and the cursor is at the last word.
     cases = {
         "bu": ["build"],
         "fetch p": ["pets"],

@@ -1,6 +1,6 @@
-"""The catalog's JSON Schema, from which editors complete keys and mark wrong ones.
+"""Generate the catalog's JSON Schema, which editors use to complete and check keys.
 
-It errs on the side of accepting: the catalog's own reader has the last word.
+The schema is lenient: `load_catalog` decides what is valid.
 """
 
 from pathlib import Path
@@ -16,52 +16,52 @@ from shardyard_store.releases.store import NAME_PATTERN
 Schema = dict[str, Any]
 
 _TEXT: Schema = {"type": "string"}
-_NOTHING: Schema = {"type": "null"}
+_NULL: Schema = {"type": "null"}
 _VARIABLE = _TEXT | {"pattern": r"\$\{\w+\}"}
 _NAME = _TEXT | {"pattern": f"^{NAME_PATTERN.pattern}$"}
-_MEANINGS = {
+_DESCRIPTIONS = {
     "store": "The folder or URL that holds shards and releases.",
     "engine": "Where shards are built.",
     "webhook": "A URL to which each failed run is posted.",
-    "datasets": "The entries, by name.",
+    "datasets": "The datasets, by name.",
     "recipe": "How the source becomes shards: a built-in recipe, or your own module:Class.",
     "source": "A path, glob, {000..009} range or URL. {split} stands for the split's name.",
-    "splits": "A list of names, or a mapping that gives each split keys of its own.",
-    "from": "In place of a source: another dataset, or NAME@VERSION.",
+    "splits": "A list of names, or a mapping from each split's name to its settings.",
+    "from": "Build from another dataset (NAME or NAME@VERSION) instead of a source.",
     "storage_options": "Credentials and settings for a source at a URL.",
     "params": "The recipe's parameters.",
-    "checks": "What blocks a release.",
+    "checks": "The checks that a release must pass.",
     "revision": "Change it to rebuild every shard.",
-    "schedule": "When to build what is stale: a cron line, or cron and timezone.",
-    "verify": "When to read the latest release against its checksums.",
+    "schedule": "When to rebuild stale shards: a cron line, or cron and timezone.",
+    "verify": "When to verify the checksums of the latest release.",
 }
 
 
-class _AsTyped(GenerateJsonSchema):
-    """Values as people write them, such as `500MB` for a number, or `1.50` for a text."""
+class _LenientSchema(GenerateJsonSchema):
+    """Accepts values as people write them, such as `500MB` for a number or `1.50` for a string."""
 
     def function_before_schema(self, schema: Any) -> Schema:
         inner = self.generate_inner(schema["schema"])
-        return inner if schema["schema"]["type"].startswith("model") else _either(inner, _TEXT)
+        return inner if schema["schema"]["type"].startswith("model") else _any_of(inner, _TEXT)
 
     def str_schema(self, schema: Any) -> Schema:
         return {"type": ["string", "number", "boolean"]}
 
     def bool_schema(self, schema: Any) -> Schema:
-        return _either(super().bool_schema(schema), _VARIABLE)
+        return _any_of(super().bool_schema(schema), _VARIABLE)
 
     def int_schema(self, schema: Any) -> Schema:
-        return _either(super().int_schema(schema), _VARIABLE)
+        return _any_of(super().int_schema(schema), _VARIABLE)
 
     def float_schema(self, schema: Any) -> Schema:
-        return _either(super().float_schema(schema), _VARIABLE)
+        return _any_of(super().float_schema(schema), _VARIABLE)
 
     def literal_schema(self, schema: Any) -> Schema:
-        return _either(super().literal_schema(schema), _VARIABLE)
+        return _any_of(super().literal_schema(schema), _VARIABLE)
 
     def tuple_schema(self, schema: Any) -> Schema:
         found = super().tuple_schema(schema)
-        if "prefixItems" in found:  # editors know draft 7, which has no such word
+        if "prefixItems" in found:  # editors support draft 7, which lacks this keyword
             found["items"] = found.pop("prefixItems")
         return found
 
@@ -76,16 +76,16 @@ def catalog_schema() -> Schema:
     references, found = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(models)],
         ref_template="#/definitions/{model}",
-        schema_generator=_AsTyped,
+        schema_generator=_LenientSchema,
     )
-    of = {model: reference for (model, _), reference in references.items()}
+    reference_to = {model: reference for (model, _), reference in references.items()}
     definitions = found["$defs"]
     for each in definitions.values():
-        each.pop("description", None)  # a docstring is written for maintainers
+        each.pop("description", None)  # docstrings are for maintainers, not users
     catalog, entry = definitions.pop("CatalogSettings"), definitions["DatasetSettings"]
-    timing = _either(_TEXT, of[Timing], _NOTHING)
+    timing = _any_of(_TEXT, reference_to[Timing], _NULL)
     entry["properties"] |= {
-        "recipe": _either({"enum": list(recipes)}, _TEXT | {"pattern": ":"}, _VARIABLE),
+        "recipe": _any_of({"enum": list(recipes)}, _TEXT | {"pattern": ":"}, _VARIABLE),
         "splits": {"type": ["array", "object", "string"], "propertyNames": _NAME},
         "schedule": timing,
         "verify": timing,
@@ -95,27 +95,27 @@ def catalog_schema() -> Schema:
             "if": {"properties": {"recipe": {"const": name}}, "required": ["recipe"]},
             "then": {
                 "properties": {
-                    "params": _either(of[recipe.Params], _NOTHING),
-                    "splits": {"additionalProperties": _either(of[recipe.Split], _NOTHING)},
+                    "params": _any_of(reference_to[recipe.Params], _NULL),
+                    "splits": {"additionalProperties": _any_of(reference_to[recipe.Split], _NULL)},
                 }
             },
         }
         for name, recipe in recipes.items()
     ]
     catalog["properties"] |= {
-        "webhook": _either(_TEXT, _NOTHING),
+        "webhook": _any_of(_TEXT, _NULL),
         "datasets": {
             "type": ["object", "null"],
             "propertyNames": _NAME,
-            "additionalProperties": of[DatasetSettings],
+            "additionalProperties": reference_to[DatasetSettings],
         },
     }
     for keys in (catalog["properties"], entry["properties"]):
         for key, value in keys.items():
-            keys[key] = _either(value, _NOTHING) | {"description": _MEANINGS[key]}
-    heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "Shardyard catalog"}
-    return {**catalog, **heading, "definitions": definitions}
+            keys[key] = _any_of(value, _NULL) | {"description": _DESCRIPTIONS[key]}
+    header = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "Shardyard catalog"}
+    return {**catalog, **header, "definitions": definitions}
 
 
-def _either(*choices: Schema) -> Schema:
+def _any_of(*choices: Schema) -> Schema:
     return {"anyOf": list(choices)}

@@ -1,4 +1,4 @@
-"""Reading a catalog into datasets that are ready to plan. No source is touched."""
+"""Load a catalog into validated dataset entries. No source is read."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +16,8 @@ from shardyard_assets.catalog.schema import (
     Timings,
     checked_name,
 )
-from shardyard_assets.catalog.tree import Branch
 from shardyard_assets.catalog.webhook import Webhook, read_webhook
+from shardyard_assets.catalog.yaml_tree import Branch
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.recipes import Recipe
@@ -39,9 +39,9 @@ class DatasetEntry:
     checks: CheckSettings
     engine: EngineSettings
     parent: str | None = None
-    """The name of the dataset that it is made `from:`."""
+    """The name of the dataset that `from:` refers to."""
     offline: bool = False
-    """Whether to go by what was downloaded earlier, and ask no server."""
+    """Whether to use earlier downloads only, and make no network requests."""
     schedule: Timing | None = None
     verify: Timing | None = None
 
@@ -52,11 +52,11 @@ class Catalog:
     store: str
     datasets: dict[str, DatasetEntry]
     broken: dict[str, str]
-    """Why each entry that is wrong is wrong. The others can still be used."""
+    """The error message of each invalid entry, by name. The valid entries can still be used."""
     webhook: Webhook | None = None
 
     def select(self, names: Sequence[str] = ()) -> list[DatasetEntry]:
-        """The named datasets, or all of them, each after the one that it is made from."""
+        """Return the named datasets, or all of them, with parents before their children."""
         known = [*self.datasets, *self.broken]
         if not known:
             raise UsageError(f"{self.path} lists no datasets. Add one: `shardyard init SOURCE`.")
@@ -69,7 +69,7 @@ class Catalog:
         return [dataset for name, dataset in self.datasets.items() if not names or name in names]
 
     def family(self, name: str) -> list[DatasetEntry]:
-        """A dataset and all that are made from it, directly or not, each after its parent."""
+        """Return a dataset and all its descendants, with parents before their children."""
         found = {name: self.select([name])[0]}
         for dataset in self.datasets.values():
             if dataset.parent in found:
@@ -80,19 +80,19 @@ class Catalog:
 def load_catalog(given: str | os.PathLike[str] | None = None) -> Catalog:
     path = catalog_path(given)
     root = Branch(path, read_catalog_tree(path))
-    settings = root.validate(CatalogSettings, leaving=["datasets", "webhook"])
+    settings = root.validate(CatalogSettings, skip=["datasets", "webhook"])
     webhook = read_webhook(root.child("webhook"))
     store = resolve_location(settings.store, path.parent)
     entries = root.child("datasets")
     if not isinstance(entries.node, yaml.MappingNode) and entries.node and entries.node.value:
-        raise entries.error("this should give each dataset's name, and its keys below that.")
+        raise entries.error("this should give each dataset's name, and its keys indented under it.")
     datasets: dict[str, DatasetEntry] = {}
     broken: dict[str, str] = {}
-    taken: dict[str, str] = {}
+    by_folded_name: dict[str, str] = {}
     branches = {str(key): entry for key, entry in entries.children().items()}
 
-    def load(name: str, below: tuple[str, ...] = ()) -> DatasetEntry:
-        """Its parent is loaded first, so `datasets` ends in an order that can be built."""
+    def load(name: str, descendants: tuple[str, ...] = ()) -> DatasetEntry:
+        """Load a dataset after its parent, so that `datasets` ends up in build order."""
         entry = branches[name]
 
         def parent(wanted: str) -> DatasetEntry:
@@ -101,15 +101,17 @@ def load_catalog(given: str | os.PathLike[str] | None = None) -> Catalog:
                 raise where.error(
                     f"there is no dataset '{wanted}'. {nearest_hint(wanted, branches)}"
                 )
-            if wanted in (*below, name):
-                raise where.error(f"this makes a cycle: {' from '.join((*below, name, wanted))}.")
-            return load(wanted, (*below, name))
+            if wanted in (*descendants, name):
+                raise where.error(
+                    f"this makes a cycle: {' from '.join((*descendants, name, wanted))}."
+                )
+            return load(wanted, (*descendants, name))
 
         if name not in datasets:
-            # Dagster's names have no '-', and some file systems ignore case.
-            twin = taken.setdefault(name.lower().replace("-", "_"), name)
-            if twin != name:
-                raise entry.error(f"this name is too much like '{twin}'. Rename one of them.")
+            # Dagster's names cannot contain '-', and some file systems ignore case.
+            similar = by_folded_name.setdefault(name.lower().replace("-", "_"), name)
+            if similar != name:
+                raise entry.error(f"this name is too much like '{similar}'. Rename one of them.")
             datasets[name] = _load_dataset(name, entry, store, settings.engine, parent)
         return datasets[name]
 
@@ -121,7 +123,7 @@ def load_catalog(given: str | os.PathLike[str] | None = None) -> Catalog:
     for name in list(datasets):
         try:
             others = DatasetSettings.model_fields.keys() - Timings.model_fields.keys()
-            timings = branches[name].validate(Timings, leaving=others)
+            timings = branches[name].validate(Timings, skip=others)
             datasets[name] = replace(datasets[name], **dict(timings))
         except UsageError as error:
             broken[name] = str(error)
@@ -141,7 +143,7 @@ def _load_dataset(
     except ValueError as error:
         raise entry.error(f"'{name}' is not allowed: {error}.") from None
     base = entry.file.parent
-    settings = entry.validate(DatasetSettings, leaving=["params", *Timings.model_fields])
+    settings = entry.validate(DatasetSettings, skip=["params", *Timings.model_fields])
     try:
         recipe_class = find_recipe(settings.recipe, base)
     except UsageError as error:
@@ -153,13 +155,13 @@ def _load_dataset(
         parent = load_parent(settings.parent.partition("@")[0])
     engine, checks = settings.engine or engine, settings.checks
     if parent and "max_shrink" not in checks.model_fields_set:
-        checks = checks.model_copy(update={"max_shrink": 1})  # its parent's shrink was accepted
+        checks = checks.model_copy(update={"max_shrink": 1})  # the parent already passed this check
     try:
         recipe = recipe_class(entry.child("params").validate(recipe_class.Params), base)
         splits = tuple(_splits(settings, entry, parent, recipe_class.Split))
     except UsageError:
         raise
-    except (Exception, SystemExit) as error:  # a user's recipe must not take the others with it
+    except (Exception, SystemExit) as error:  # a user's faulty recipe must not break other datasets
         cause = describe_error(error, base)
         raise entry.child("recipe").error(f"{settings.recipe} raised {cause}.") from error
     return DatasetEntry(

@@ -1,4 +1,4 @@
-"""The keys of a catalog. A recipe's `params` and an engine's keys stand with their owners."""
+"""Models of the catalog's keys. Recipes and engines define the models of their own settings."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -44,11 +44,16 @@ class CheckSettings(Settings):
 
 
 def check_label(name: str) -> str:
-    """A check's name in the letters that Dagster allows. No built-in one holds '__'."""
+    """Convert a check's name to the characters that Dagster allows.
+
+    The ':' of a custom check becomes '__', which no built-in check's name contains.
+    """
     return re.sub(r"\W", "_", name.replace(":", "__"), flags=re.ASCII)
 
 
 class Timing(Settings):
+    """When a schedule runs. A plain string is taken as the cron line."""
+
     cron: Annotated[str, AfterValidator(checked_cron)]
     timezone: Annotated[str, AfterValidator(checked_timezone)] = "UTC"
 
@@ -59,7 +64,10 @@ class Timing(Settings):
 
 
 class Timings(Settings):
-    """An entry's schedules. They are read apart, so a wrong one spares the entry's children."""
+    """A dataset's schedules.
+
+    They are validated separately, so a bad schedule does not break derived datasets.
+    """
 
     model_config = ConfigDict(extra="ignore")
 

@@ -1,4 +1,4 @@
-"""The catalog's `webhook`. Its URL is a secret: no message, repr or traceback holds it."""
+"""The catalog's `webhook` setting. Its URL is a secret, kept out of messages and tracebacks."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from shardyard_assets.catalog.tree import Branch
+from shardyard_assets.catalog.yaml_tree import Branch
 from shardyard_store.errors import UsageError
 from shardyard_store.io.locate import expand_variables
 
@@ -15,7 +15,7 @@ from shardyard_store.io.locate import expand_variables
 class Webhook:
     where: str
     text: str = field(repr=False)
-    """As it was typed. Only whoever calls the webhook needs its variables to be set."""
+    """The URL with its variables unexpanded, so only the process that calls it needs them."""
 
     def url(self) -> str:
         url = expand_variables(self.text, self.where).strip()
@@ -23,7 +23,7 @@ class Webhook:
             parts = urlsplit(url)
             is_plain = all("!" <= letter <= "~" for letter in url)
             if is_plain and parts.scheme in ("http", "https") and parts.hostname:
-                _ = parts.port  # raises if it is no number
+                _ = parts.port  # raises if the port is not a number
                 return url
         raise UsageError(
             f"{self.where}: this should be an http:// or https:// URL in ASCII with no spaces, "

@@ -4,8 +4,8 @@ The names, signatures and defaults are those of `clip_benchmark.webdataset_build
 """
 
 from shardyard_assets.convert.command import get_parser_args, main, run
-from shardyard_assets.convert.datasets import convert_dataset, convert_retrieval_dataset
-from shardyard_assets.convert.transforms import PIL_to_bytes, path_to_bytes
+from shardyard_assets.convert.from_python import convert_dataset, convert_retrieval_dataset
+from shardyard_assets.convert.image_bytes import PIL_to_bytes, path_to_bytes
 
 __all__ = [
     "PIL_to_bytes",

@@ -1,4 +1,4 @@
-"""The converter as a command, for any source of the `images` recipe."""
+"""The converter's command line, which takes any source of the `images` recipe."""
 
 import argparse
 import os
@@ -10,9 +10,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.convert.shards import Limits, Members, in_order, report, write_shards
-from shardyard_assets.convert.transforms import checked_format
-from shardyard_assets.export.clip_layout import ClipFolder, ClipMetadata, drafting, require_outside
+from shardyard_assets.convert.image_bytes import checked_format
+from shardyard_assets.convert.sharding import (
+    Members,
+    ShardLimits,
+    format_report,
+    run_in_order,
+    write_shards,
+)
+from shardyard_assets.export.clip_layout import ClipFolder, ClipMetadata, clip_folder
+from shardyard_assets.export.output_folder import require_outside
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.split_names import split_in_name, stray_rows, usual_split
@@ -33,9 +40,9 @@ from shardyard_store.errors import (
 from shardyard_store.formats.images import decoding as images
 from shardyard_store.releases.store import Store
 
-_SHOWN = 20
+_MAX_SHOWN = 20
 _Outcome = tuple[Members, bool] | str
-"""The members and whether the image was a JPEG, or else why the sample is rejected."""
+"""A sample's tar members and whether its image was a JPEG, or the reason it is rejected."""
 
 
 def get_parser_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -47,10 +54,10 @@ def get_parser_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--output", "-o", required=True, help="the folder to write to")
     task = parser.add_mutually_exclusive_group()
     task.add_argument("--retrieval", action="store_true", help="the samples have captions")
-    task.add_argument("--multilabel", action="store_true", help="they have several labels each")
+    task.add_argument("--multilabel", action="store_true", help="each sample has several labels")
     add("--image-format", default="webp", help="webp (lossless), png, jpg or keep")
-    add("--max-count", default=10_000, type=int, help="samples that fill a shard")
-    add("--max-size", default=1_000_000_000, type=int, help="bytes that fill a shard")
+    add("--max-count", default=10_000, type=int, help="maximum samples in a shard")
+    add("--max-size", default=1_000_000_000, type=int, help="bytes after which a shard ends")
     return parser.parse_args(argv)
 
 
@@ -63,33 +70,33 @@ def main() -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Convert one split, as the flags of `get_parser_args` say."""
+    """Convert one split, given the arguments from `get_parser_args`."""
     print(convert_source(args, LineProgress(partial(print, file=sys.stderr))))
 
 
 def convert_source(args: argparse.Namespace, progress: Progress) -> str:
-    """Returns what to tell the user."""
+    """Convert one split, and return a report for the user."""
     if args.retrieval and args.multilabel:
         raise UsageError("--retrieval and --multilabel exclude each other.")
     task: Task | None = "retrieval" if args.retrieval else "multilabel" if args.multilabel else None
     image_format: ImageFormat = (
         "keep" if args.image_format == "keep" else checked_format(args.image_format, "keep")
     )
-    limits, split = Limits(args.max_count, args.max_size), args.split
+    limits, split = ShardLimits(args.max_count, args.max_size), args.split
     options = SourceOptions(task=task, dataset_root=os.fspath(args.dataset_root))
     source = SplitSource(
-        split, _source(os.fspath(args.dataset).replace("{split}", split)), Path.cwd()
+        split, _resolve_source(os.fspath(args.dataset).replace("{split}", split)), Path.cwd()
     )
     require_outside(Path(args.output), source.location)
-    with drafting(Path(args.output), [split]) as layout:
-        listing = _list(source, options, layout, progress)
-        summary = _summary(listing, task, layout)
-        description = ClipMetadata(summary["task"], summary["classes"], summary["templates"])
-        layout.require_fit(description)
-        samples = _Samples(listing.inputs, Annotator(summary), image_format, layout.drafts)
+    with clip_folder(Path(args.output), [split]) as layout:
+        listing = _list_inputs(source, options, layout, progress)
+        summary = _summarise(listing, task, layout)
+        metadata = ClipMetadata(summary["task"], summary["classes"], summary["templates"])
+        layout.require_compatible(metadata)
+        samples = _EncodedSamples(listing.inputs, Annotator(summary), image_format, layout.drafts)
         with progress.stage("converting", len(listing.inputs), "samples") as advance:
             count = write_shards(samples, layout, split, limits, advance)
-        lines = [report(layout, count, layout.commit(description), description)]
+        lines = [format_report(layout, count, layout.commit(metadata), metadata)]
     lines += stray_rows([listing.facts])
     named = split_in_name(Path(source.location).name) or ""
     if "division" not in listing.facts and usual_split(named) not in (None, usual_split(split)):
@@ -97,26 +104,30 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
     if listing.passed_over:
         count, first = len(listing.passed_over), listing.passed_over[0]
         lines.append(
-            f"Passed over, as they are no samples: {first}"
+            f"Skipped, as they are not samples: {first}"
             + f" and {count - 1:,} more" * (count > 1)
             + "."
         )
-    if samples.grown > 1.5 * samples.jpegs > 0:
+    before, after = samples.jpeg_bytes_in, samples.jpeg_bytes_out
+    if after > 1.5 * before > 0:
         lines.append(
-            f"The JPEGs grew to {samples.grown / samples.jpegs:.1f} times their size. "
+            f"The JPEGs grew to {after / before:.1f} times their size. "
             "--image-format keep copies them as they are."
         )
     return "\n".join(lines)
 
 
-def _source(dataset: str) -> str:
-    """A bare name is CLIP_benchmark's if that is installed, for its class names and templates."""
+def _resolve_source(dataset: str) -> str:
+    """Turn `--dataset` into a source.
+
+    A bare name goes to CLIP_benchmark if that is installed, as it has class names and templates.
+    """
     if os.path.exists(os.path.expanduser(dataset)) or re.search(r"[:.*?\[{]|^[/~]", dataset):
         return dataset
     top, slash, _ = dataset.partition("/")
     if slash and top not in ("wds", "tfds", "vtab", "sugar_crepe"):
         raise UsageError(f"There is no file or folder '{dataset}'. Correct --dataset.")
-    # Its builder makes ImageNet-W only from a model's own transform.
+    # CLIP_benchmark can build ImageNet-W only from a model's own transform.
     if find_spec("clip_benchmark") and dataset != "imagenet-w":
         return f"clip_benchmark:{dataset}"
     if dataset.lower() in torchvision_names.NAMES:
@@ -128,7 +139,7 @@ def _source(dataset: str) -> str:
     )
 
 
-def _list(
+def _list_inputs(
     source: SplitSource, options: SourceOptions, layout: ClipFolder, progress: Progress
 ) -> Listing:
     stored = Store(layout.drafts / "store").dataset("source")
@@ -137,7 +148,7 @@ def _list(
             source, SourceAccess(stored, progress, may_fetch=True), options, pick_split=True
         )
     except SourceError as error:
-        raise _for_flags(error) from error
+        raise _with_catalog_hint(error) from error
     target = (layout.root / source.split).resolve()
     for folder in {os.path.dirname(each.file.path) for each in listing.inputs if each.file}:
         if Path(folder).resolve().is_relative_to(target):
@@ -147,21 +158,23 @@ def _list(
     return listing
 
 
-def _summary(listing: Listing, task: Task | None, layout: ClipFolder) -> dict[str, Any]:
+def _summarise(listing: Listing, task: Task | None, layout: ClipFolder) -> dict[str, Any]:
     offer, facts = Offer.of(listing.inputs), dict(listing.facts)
-    # A split that lacks a class must number the others as the splits before it did.
+    # A split that lacks a class must still number its classes as the existing splits do.
     shared = layout.shared_classes()
     names = {label for label in offer.labels if isinstance(label, str)}
     if shared and not facts.get("classes") and names <= set(shared):
         facts["given_classes"] = shared
-    # The default template must not replace those that the other splits are judged by.
+    # The default template must not replace the templates of the existing splits.
     facts["templates"] = facts.get("templates") or layout.shared_templates() or None
     if not task and "captions" in offer.fields and len(offer.fields) > 1:
-        task = "multilabel" if "labels" in offer.fields else "classification"  # no --retrieval
+        # --retrieval is not set
+        task = "multilabel" if "labels" in offer.fields else "classification"
     return settle(task if listing.inputs else "none", [offer], {"": facts})
 
 
-def _for_flags(error: SourceError) -> SourceError:
+def _with_catalog_hint(error: SourceError) -> SourceError:
+    """If an error suggests `params`, add that this command has no flags for them."""
     if "`params`" not in str(error):
         return error
     return SourceError(
@@ -169,8 +182,8 @@ def _for_flags(error: SourceError) -> SourceError:
     )
 
 
-class _Samples:
-    """Each input's members. Rejects are gathered to the end, so that one run lists them all."""
+class _EncodedSamples:
+    """Yields each input's tar members. Rejects are raised together at the end, to list them all."""
 
     def __init__(
         self, inputs: Sequence[Input], annotator: Annotator, image_format: ImageFormat, folder: Path
@@ -179,12 +192,12 @@ class _Samples:
         self._annotator = annotator
         self._format = image_format
         self._job = ShardJob(inputs, {}, folder, lambda count: None)
-        self.jpegs = self.grown = 0
-        """The bytes of the source's JPEGs, before and after."""
+        self.jpeg_bytes_in = self.jpeg_bytes_out = 0
+        """The total size of the source's JPEGs, before and after conversion."""
 
     def __iter__(self) -> Iterator[Members]:
         rejects = []
-        outcomes: Iterator[_Outcome] = in_order(partial(self._members, x) for x in self._inputs)
+        outcomes: Iterator[_Outcome] = run_in_order(partial(self._encode, x) for x in self._inputs)
         for each, outcome in zip(self._inputs, outcomes, strict=True):
             if isinstance(outcome, str):
                 rejects.append(
@@ -192,18 +205,18 @@ class _Samples:
                 )
             elif not rejects:
                 members, was_jpeg = outcome
-                self.jpegs += was_jpeg * each.size
-                self.grown += was_jpeg * sum(map(len, members.values()))
+                self.jpeg_bytes_in += was_jpeg * each.size
+                self.jpeg_bytes_out += was_jpeg * sum(map(len, members.values()))
                 yield members
         if rejects:
-            more = f"\n  and {len(rejects) - _SHOWN:,} more" * (len(rejects) > _SHOWN)
+            more = f"\n  and {len(rejects) - _MAX_SHOWN:,} more" * (len(rejects) > _MAX_SHOWN)
             raise SourceError(
                 f"{len(rejects):,} of {len(self._inputs):,} samples cannot be converted, so "
-                f"nothing was written.{''.join(rejects[:_SHOWN])}{more}\nMend or remove them, or "
-                "use `shardyard build` with `max_rejected`, and then `shardyard export`."
+                f"nothing was written.{''.join(rejects[:_MAX_SHOWN])}{more}\nFix or remove "
+                "them, or use `shardyard build` with `max_rejected`, and then `shardyard export`."
             )
 
-    def _members(self, each: Input) -> _Outcome:
+    def _encode(self, each: Input) -> _Outcome:
         if each.problem:
             return each.problem
         try:

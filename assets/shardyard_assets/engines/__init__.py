@@ -1,4 +1,7 @@
-"""Engines run tasks. They know nothing of shards, and one failed task stops no other."""
+"""Engines run tasks, locally or on a cluster.
+
+They know nothing about shards, and a failed task does not stop the others.
+"""
 
 from collections.abc import Generator, Sequence
 from importlib import import_module

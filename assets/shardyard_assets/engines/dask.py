@@ -1,7 +1,7 @@
-"""Runs tasks on a dask.distributed cluster: the one at `address`, or a new one on this machine.
+"""Run tasks on a dask.distributed cluster: the one at `address`, or a new local one.
 
-A Dask worker hands each task to a process of ours. Dask cannot end a running thread, and its
-workers outlive builds, so they would go on using modules that the user has since edited.
+A Dask worker runs each task in a subprocess. Dask cannot stop a running thread, and its workers
+outlive builds, so they would keep using modules that the user has since edited.
 """
 
 import logging
@@ -27,7 +27,7 @@ R = TypeVar("R")
 
 _CONNECT_SECONDS = 20
 _processes: dict[tuple[str, int], tuple[WorkerProcess, Any]] = {}
-"""On a Dask worker: our process and its log, by build and thread."""
+"""On a Dask worker: each idle subprocess and its log file, by build and thread."""
 
 
 def run(
@@ -38,10 +38,10 @@ def run(
         client.subscribe_topic(build, lambda event: advance(event[1]))
         running: dict[distributed.Future[Any], int] = {}
         finished = distributed.as_completed(loop=client.loop)
-        waiting = iter(enumerate(tasks))
+        pending = iter(enumerate(tasks))
 
         def submit(count: int) -> None:
-            for index, task in islice(waiting, count):
+            for index, task in islice(pending, count):
                 arguments = (build, pickle.dumps(task), settings.time)
                 future = client.submit(_run_task, *arguments, key=f"{build}-{index}")
                 running[future] = index
@@ -62,7 +62,7 @@ def run(
 def _client(settings: EngineSettings, tasks: int) -> Iterator[distributed.Client]:
     with ExitStack() as stack:
         cluster = settings.address or stack.enter_context(
-            # Its workers only wait for our processes, so they need none of their own.
+            # The workers only wait for our subprocesses, so threads are enough.
             distributed.LocalCluster(
                 n_workers=max(1, min(settings.workers or usable_cpus(), tasks)),
                 threads_per_worker=1,
@@ -72,7 +72,7 @@ def _client(settings: EngineSettings, tasks: int) -> Iterator[distributed.Client
                 dashboard_address="127.0.0.1:0",
                 scheduler_kwargs={"dashboard": False},
                 memory_limit=None,
-                # As it closes, it logs a heartbeat that is cut off as an error, with a traceback.
+                # On closing, Dask logs an interrupted heartbeat as an error with a traceback.
                 silence_logs=logging.CRITICAL,
             )
         )
@@ -101,32 +101,33 @@ def _outcome(future: "distributed.Future[Any]") -> Any:
     return outcome
 
 
-def _run_task(build: str, task: bytes, limit: int | None) -> tuple[Any, str, str]:
+def _run_task(build: str, task: bytes, timeout: int | None) -> tuple[Any, str, str]:
+    """Run a task on a Dask worker. Return its outcome, the worker's address and its output."""
     worker = distributed.get_worker()
     key = worker.get_current_task()
-    slot = (build, threading.get_ident())
-    if slot not in _processes:
+    owner = (build, threading.get_ident())
+    if owner not in _processes:
         log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        _processes[slot] = WorkerProcess(threads=1, output=log.fileno()), log
-    process, log = _processes.pop(slot)
+        _processes[owner] = WorkerProcess(threads=1, output=log.fileno()), log
+    process, log = _processes.pop(owner)
 
     def cancelled() -> bool:
         state = worker.state.tasks.get(key)
         return state is None or state.state == "cancelled" or "clos" in worker.status.name
 
     with batched(lambda count: worker.log_event(build, count), every=1) as advance:
-        outcome = process.run(task, advance, limit, cancelled)
+        outcome = process.run(task, advance, timeout, cancelled)
     size = os.fstat(log.fileno()).st_size
     text = os.pread(log.fileno(), 1 << 16, max(0, size - (1 << 16))).decode(errors="replace")
     log.truncate(0)
-    _processes[slot] = process, log
+    _processes[owner] = process, log
     if cancelled():
         _close_idle(build)
     return outcome, worker.address, text
 
 
 def _close_idle(build: str) -> None:
-    for slot in [slot for slot in list(_processes) if slot[0] == build]:
-        if found := _processes.pop(slot, None):
+    for owner in [owner for owner in list(_processes) if owner[0] == build]:
+        if found := _processes.pop(owner, None):
             found[0].close()
             found[1].close()

@@ -1,11 +1,11 @@
-"""Runs tasks one after another in this process, where a debugger can follow them."""
+"""Run tasks one after another in this process, where a debugger can follow them."""
 
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import redirect_stdout
 from typing import TypeVar
 
-from shardyard_assets.engines.tasks import EngineSettings, Failure, Task, attempt
+from shardyard_assets.engines.tasks import EngineSettings, Failure, Task, run_catching
 from shardyard_assets.progress import Advance
 
 R = TypeVar("R")
@@ -15,6 +15,6 @@ def run(
     settings: EngineSettings, tasks: Sequence[Task[R]], advance: Advance
 ) -> Generator[tuple[int, R | Failure], None, None]:
     for index, task in enumerate(tasks):
-        with redirect_stdout(sys.stderr):  # what a task prints must not spoil `--json`
-            outcome = attempt(task, advance)
+        with redirect_stdout(sys.stderr):  # keep a task's output out of `--json`
+            outcome = run_catching(task, advance)
         yield index, outcome

@@ -1,4 +1,4 @@
-"""Runs tasks in worker processes on this machine."""
+"""Run tasks in worker processes on this machine."""
 
 import pickle
 import threading

@@ -1,7 +1,7 @@
-"""A worker process that runs one task after another. `engines.worker` is its other end.
+"""The parent's handle on a worker process, which runs `engines.worker`.
 
-`concurrent.futures` would fail every waiting task when one worker dies, cannot end a stalled one,
-and runs the caller's main script again in each worker.
+`concurrent.futures` does not fit: it fails every pending task when one worker dies, cannot kill a
+stalled worker, and runs the caller's main script again in each worker.
 """
 
 import os
@@ -18,38 +18,38 @@ from shardyard_assets.engines.tasks import Failure
 from shardyard_assets.progress import Advance
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-_SLOT = "SHARDYARD_WORKER_SLOT"
+_SLOT_VARIABLE = "SHARDYARD_WORKER_SLOT"
 
 
 class WorkerProcess:
-    """Starts with its first task, and again after it has died."""
+    """A subprocess that runs one task at a time. It starts on demand, and restarts if it dies."""
 
     def __init__(self, threads: int, output: int = 2, *, slot: int = 0) -> None:
-        """What tasks print goes to the descriptor `output`, so that it cannot spoil `--json`."""
+        """Tasks print to the file descriptor `output`, which keeps them out of `--json`."""
         self._threads = threads
         self._slot = slot
         self._output = output
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def run(
-        self, task: bytes, advance: Advance, limit: int | None, cancelled: Callable[[], bool]
+        self, task: bytes, advance: Advance, timeout: int | None, cancelled: Callable[[], bool]
     ) -> Any:
-        """The outcome of a pickled task, which may take `limit` seconds."""
+        """Run a pickled task for at most `timeout` seconds. Return its result or a `Failure`."""
         process, connection = self._running = self._running or self._start()
         started = None
         try:
             connection.send_bytes(task)
             while not cancelled():
-                if limit and started and time.monotonic() - started > limit:
+                if timeout and started and time.monotonic() - started > timeout:
                     self.close()
-                    return Failure(f"Its worker ran past the engine's `time` of {limit} s.")
+                    return Failure(f"Its worker ran past the engine's `time` of {timeout} s.")
                 if connection.poll(0.2):
                     kind, value = connection.recv()
                     if kind == "done":
                         return value
                     started = started or time.monotonic()
                     advance(value)
-                elif process.poll() is not None:  # children that it forked hold the pipe open
+                elif process.poll() is not None:  # its forked children may keep the pipe open
                     raise EOFError
         except (EOFError, ConnectionError):
             status = process.wait()
@@ -67,28 +67,28 @@ class WorkerProcess:
             connection.close()
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
-        ours, theirs = Pipe()
-        # -P keeps the working folder off the path until ours, which follows, decides about it.
+        parent_end, child_end = Pipe()
+        # -P keeps the working folder off the worker's `sys.path` until it receives the parent's.
         command = [sys.executable, "-P", "-u", "-m", "shardyard_assets.engines.worker"]
         limits = dict.fromkeys(_THREAD_LIMITS, str(self._threads))
-        with theirs:
+        with child_end:
             process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid())],
-                pass_fds=[theirs.fileno()],
+                [*command, str(child_end.fileno()), str(os.getpid())],
+                pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                env={**limits, **os.environ, _SLOT: str(self._slot)},
-                process_group=0,  # Ctrl-C is for the parent, which answers it for all
+                env={**limits, **os.environ, _SLOT_VARIABLE: str(self._slot)},
+                process_group=0,  # only the parent gets Ctrl-C, and it stops the workers
             )
         with suppress(ConnectionError):
-            ours.send(sys.path)
-        return process, ours
+            parent_end.send(sys.path)
+        return process, parent_end
 
 
 def worker_slot() -> int:
-    """This process's number among the workers of its machine, by which it can pick a GPU."""
-    return int(os.environ.get(_SLOT, 0))
+    """This worker's index among the workers of its machine, used to pick a GPU."""
+    return int(os.environ.get(_SLOT_VARIABLE, 0))
 
 
 def usable_cpus() -> int:
@@ -99,7 +99,7 @@ def usable_cpus() -> int:
 
 def _cause_of_death(status: int) -> str:
     if status == -signal.SIGKILL:
-        return "was killed (SIGKILL), perhaps for want of memory"
+        return "was killed (SIGKILL), perhaps because it ran out of memory"
     if status < 0:
         return f"died of a signal: {signal.strsignal(-status)}"
     return f"exited with status {status}"

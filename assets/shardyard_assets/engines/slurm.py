@@ -1,7 +1,7 @@
-"""Runs tasks as one Slurm job array, through submitit.
+"""Run tasks as one Slurm job array, through submitit.
 
-Tasks and outcomes pass through a folder that all nodes share. Whether a job still lives is asked
-of `squeue`, since submitit asks only the accounting database, which many clusters lack.
+Tasks and outcomes pass through a folder that all nodes share. Job states come from `squeue`,
+because submitit asks only the accounting database, which many clusters lack.
 """
 
 import io
@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 import submitit
 from submitit.core.utils import FailedJobError
 
-from shardyard_assets.engines.slurm_job import Exchange, run_job
+from shardyard_assets.engines.slurm_job import JobFolder, run_job
 from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
 from shardyard_assets.progress import Advance
 from shardyard_store.errors import ShardyardError, UsageError
@@ -30,8 +30,8 @@ from shardyard_store.io.local import LocalFolder
 
 R = TypeVar("R")
 
-_LARGEST_ARRAY = 1000  # Slurm's default MaxArraySize
-_ENDINGS = {
+_MAX_ARRAY_SIZE = 1000  # Slurm's default MaxArraySize
+_FINAL_STATES = {
     "CANCELLED": "was cancelled",
     "TIMEOUT": "ran past its limit; raise the engine's `time`",
     "OUT_OF_MEMORY": "ran out of memory; raise the engine's `memory`",
@@ -43,9 +43,10 @@ _ENDINGS = {
     "COMPLETED": "ended without a result",
     "GONE": "left the queue without a result",
 }
-_USUAL_WAITS = ("None", "Priority", "Resources", "JobArrayTaskLimit", "BeginTime", "Prolog")
-_FINDS_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
-_SILENCE_SECONDS = 900
+_USUAL_REASONS = ("None", "Priority", "Resources", "JobArrayTaskLimit", "BeginTime", "Prolog")
+"""Why a job normally waits in the queue. Any other reason is reported."""
+_CONNECTION_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
+_SQUEUE_TIMEOUT_SECONDS = 900
 
 
 def run(
@@ -53,36 +54,36 @@ def run(
 ) -> Generator[tuple[int, R | Failure], None, None]:
     if not shutil.which("sbatch") or not shutil.which("srun"):
         raise UsageError(
-            "Slurm's commands are not on the PATH. Build there, or use --engine local."
+            "Slurm's commands are not on the PATH. Build on the cluster, or use --engine local."
         )
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-    exchange = Exchange(Path(settings.folder).absolute() / name)
-    count = min(len(tasks), settings.workers or _LARGEST_ARRAY)
-    shares = [range(first, len(tasks), count) for first in range(count)]
+    files = JobFolder(Path(settings.folder).absolute() / name)
+    count = min(len(tasks), settings.workers or _MAX_ARRAY_SIZE)
+    assignments = [range(first, len(tasks), count) for first in range(count)]
     jobs: list[submitit.Job[None]] = []
     keep_logs = False
     try:
-        with LocalFolder(exchange.folder).explained("write to"):
-            exchange.folder.mkdir(parents=True)
+        with LocalFolder(files.path).explained("write to"):
+            files.path.mkdir(parents=True)
             for index, task in enumerate(tasks):
-                exchange.task(index).write_bytes(pickle.dumps(task))
-        jobs = _submit(settings, exchange, shares)
-        _say(f"Slurm job {_array_id(jobs)}, of {count} tasks; its logs are in {exchange.folder}")
-        for index, outcome in _watch(jobs, shares, exchange, advance):
+                files.task(index).write_bytes(pickle.dumps(task))
+        jobs = _submit(settings, files, assignments)
+        _log(f"Slurm job {_array_id(jobs)}, of {count} tasks; its logs are in {files.path}")
+        for index, outcome in _watch(jobs, assignments, files, advance):
             keep_logs |= isinstance(outcome, Failure)
             yield index, outcome
     finally:
         if jobs:
-            _slurm("scancel", _array_id(jobs))
-        for each in exchange.folder.glob("*") if keep_logs else ():
+            _run_slurm("scancel", _array_id(jobs))
+        for each in files.path.glob("*") if keep_logs else ():
             if each.suffix not in (".out", ".sh"):
                 each.unlink(missing_ok=True)
         if not keep_logs:
-            shutil.rmtree(exchange.folder, ignore_errors=True)
+            shutil.rmtree(files.path, ignore_errors=True)
 
 
 def sbatch_options(settings: EngineSettings) -> dict[str, Any]:
-    """The settings in submitit's words."""
+    """Translate the engine's settings to submitit's parameters."""
     memory = settings.memory and re.sub(r"[ iB]", "", settings.memory.upper().replace("I", ""))
     options = {
         "job_name": "shardyard",
@@ -92,7 +93,7 @@ def sbatch_options(settings: EngineSettings) -> dict[str, Any]:
         "cpus_per_task": settings.cpus,
         "mem": memory,
         "gres": f"gpu:{settings.gpus}" if settings.gpus not in (None, "0") else None,
-        "array_parallelism": settings.max_parallel or _LARGEST_ARRAY,
+        "array_parallelism": settings.max_parallel or _MAX_ARRAY_SIZE,
         "setup": ["set -e", *settings.setup],
         "wckey": None,
         "stderr_to_stdout": True,
@@ -104,14 +105,14 @@ def sbatch_options(settings: EngineSettings) -> dict[str, Any]:
 
 
 def _submit(
-    settings: EngineSettings, exchange: Exchange, shares: list[range]
+    settings: EngineSettings, files: JobFolder, assignments: list[range]
 ) -> list[submitit.Job[None]]:
-    executor = submitit.SlurmExecutor(exchange.folder)
+    executor = submitit.SlurmExecutor(files.path)
     executor.update_parameters(**sbatch_options(settings))
     try:
-        # submitit prints Slurm's refusal before it raises it.
+        # submitit would print Slurm's error as well as raise it.
         with _outside_this_allocation(), redirect_stderr(io.StringIO()):
-            return executor.map_array(run_job, [exchange] * len(shares), shares)
+            return executor.map_array(run_job, [files] * len(assignments), assignments)
     except FailedJobError as error:
         cause = " ".join(str(error).split())
         raise UsageError(f"Slurm refused the job. Check the `engine`. {cause}") from None
@@ -119,68 +120,69 @@ def _submit(
 
 @contextmanager
 def _outside_this_allocation() -> Iterator[None]:
-    """If the parent is itself a Slurm job, its variables would override the array's options."""
-    kept = {k: v for k, v in os.environ.items() if k in _FINDS_SLURM or k.startswith("SBATCH_")}
+    """Hide the variables of an enclosing Slurm job, which would override the array's options."""
+    kept = {
+        k: v for k, v in os.environ.items() if k in _CONNECTION_VARIABLES or k.startswith("SBATCH_")
+    }
     with submitit.helpers.clean_env():
         os.environ.update(kept)
         yield
 
 
 def _watch(
-    jobs: list[submitit.Job[None]], shares: list[range], exchange: Exchange, advance: Advance
+    jobs: list[submitit.Job[None]], assignments: list[range], files: JobFolder, advance: Advance
 ) -> Generator[tuple[int, Any], None, None]:
-    waiting = {job: set(share) for job, share in zip(jobs, shares, strict=True)}
+    """Poll the jobs, and yield each task's index and outcome as it becomes known."""
+    pending = {job: set(assigned) for job, assigned in zip(jobs, assignments, strict=True)}
     counted = dict.fromkeys(jobs, 0)
-    first = {job: share[0] for job, share in zip(jobs, shares, strict=True)}
+    first = {job: assigned[0] for job, assigned in zip(jobs, assignments, strict=True)}
     ended: dict[str, tuple[str, float]] = {}
-    told = set(_USUAL_WAITS)
-    start = answered = asked = time.monotonic()
-    while waiting:
+    reported_reasons = set(_USUAL_REASONS)
+    start = last_answer = last_poll = time.monotonic()
+    while pending:
         time.sleep(min(5.0, 0.3 + (time.monotonic() - start) / 100))
         now = time.monotonic()
-        if now - asked > min(30.0, 1 + (now - start) / 20):
-            asked = now
+        if now - last_poll > min(30.0, 1 + (now - start) / 20):
+            last_poll = now
             if (states := _states(_array_id(jobs))) is not None:
-                answered = now
-                for job in waiting:
+                last_answer = now
+                for job in pending:
                     state, reason = states.get(job.job_id, ("GONE", ""))
-                    if state not in _ENDINGS:
+                    if state not in _FINAL_STATES:
                         ended.pop(job.job_id, None)  # it was requeued
                     else:
                         ended.setdefault(job.job_id, (state, now))
-                    if state == "PENDING" and reason not in told:
-                        told.add(reason)
-                        _say(f"Slurm job {job.job_id} is waiting: {reason}")
-            elif now - answered > _SILENCE_SECONDS:
+                    if state == "PENDING" and reason not in reported_reasons:
+                        reported_reasons.add(reason)
+                        _log(f"Slurm job {job.job_id} is waiting: {reason}")
+            elif now - last_answer > _SQUEUE_TIMEOUT_SECONDS:
                 raise ShardyardError("`squeue` has not answered for 15 minutes. Build again later.")
-        present = set(exchange.folder.iterdir())
-        for job, indexes in list(waiting.items()):
-            if exchange.progress(first[job]) in present:
+        present = set(files.path.iterdir())
+        for job, indexes in list(pending.items()):
+            if files.progress(first[job]) in present:
                 with suppress(OSError, ValueError):
-                    done = int(exchange.progress(first[job]).read_text())
+                    done = int(files.progress(first[job]).read_text())
                     advance(done - counted[job])
                     counted[job] = done
-            for index in sorted(i for i in indexes if exchange.outcome(i) in present):
+            for index in sorted(i for i in indexes if files.outcome(i) in present):
                 indexes.remove(index)
-                yield index, pickle.loads(exchange.outcome(index).read_bytes())
+                yield index, pickle.loads(files.outcome(index).read_bytes())
             state, since = ended.get(job.job_id, ("", now))
             # A shared file system may show a finished job's last file up to a minute late.
             if indexes and (
                 not state or now - since < (60 if state in ("COMPLETED", "GONE") else 2)
             ):
                 continue
-            del waiting[job]
+            del pending[job]
             _forward_log(job)
             for index in sorted(indexes):
-                yield (
-                    index,
-                    Failure(f"Its Slurm task {job.job_id} {_ENDINGS[state]}. {_log_hint(job)}"),
-                )
+                message = f"Its Slurm task {job.job_id} {_FINAL_STATES[state]}. {_log_hint(job)}"
+                yield index, Failure(message)
 
 
 def _states(array: str) -> dict[str, tuple[str, str]] | None:
-    """Each task's state and the reason for it, or None if Slurm did not answer."""
-    done = _slurm(
+    """The state and reason of each job in the array, or None if Slurm did not answer."""
+    done = _run_slurm(
         "squeue", "--noheader", "--array", "--states=all", "--jobs", array, "--format=%i|%T|%r"
     )
     if done is None or done.returncode:
@@ -189,7 +191,7 @@ def _states(array: str) -> dict[str, tuple[str, str]] | None:
     return {job: (state, reason) for job, state, reason in rows}
 
 
-def _slurm(*command: str) -> subprocess.CompletedProcess[str] | None:
+def _run_slurm(*command: str) -> subprocess.CompletedProcess[str] | None:
     with suppress(subprocess.TimeoutExpired):
         return subprocess.run(command, capture_output=True, text=True, timeout=60)
     return None
@@ -203,7 +205,7 @@ def _forward_log(job: submitit.Job[None]) -> None:
     with suppress(OSError):
         for line in job.paths.stdout.read_text(errors="replace").splitlines()[-200:]:
             if not line.startswith("submitit INFO"):
-                _say(f"[{job.job_id}] {line}")
+                _log(f"[{job.job_id}] {line}")
 
 
 def _log_hint(job: submitit.Job[None]) -> str:
@@ -212,5 +214,5 @@ def _log_hint(job: submitit.Job[None]) -> str:
     return f"It left no log. If it started, check that the nodes can write to {job.paths.folder}"
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     print(line, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""What all engines share: their settings, a task, and its failure."""
+"""What all engines share: their settings, the task interface and task failures."""
 
 import pickle
 import traceback
@@ -17,7 +17,7 @@ Lines = Annotated[list[str], BeforeValidator(lambda v: v.splitlines() if isinsta
 
 
 class EngineSettings(Settings):
-    """Each engine reads the keys that it has a use for, so `--engine` can swap it for another."""
+    """The `engine` block. An engine ignores other engines' keys, so `--engine` can switch kinds."""
 
     kind: Literal["local", "inline", "slurm", "dask"] = "local"
     workers: Count | None = None
@@ -35,14 +35,14 @@ class EngineSettings(Settings):
 
 
 class Task(Protocol[R_co]):
-    """A piece of work that can be pickled, and run twice without harm."""
+    """A unit of work that can be pickled, and is safe to run twice."""
 
     def run(self, advance: Advance) -> R_co: ...
 
 
 @dataclass(frozen=True)
-class Pickled:
-    """Unpickling imports a task's code, so it can fail as the task can."""
+class PickledTask:
+    """A task that is unpickled as it runs, so a failed import counts as the task's failure."""
 
     data: bytes
 
@@ -52,14 +52,16 @@ class Pickled:
 
 @dataclass(frozen=True)
 class Failure:
+    """The outcome of a task that did not succeed."""
+
     message: str
     error: type[ShardyardError] | None = None
-    """The kind of an expected failure."""
+    """The exception's class, if it was one of Shardyard's own."""
     traceback: str = ""
-    """Given for an unexpected one."""
+    """The traceback, if it was any other exception."""
 
 
-def attempt(task: Task[R_co], advance: Advance) -> R_co | Failure:
+def run_catching(task: Task[R_co], advance: Advance) -> R_co | Failure:
     try:
         return task.run(advance)
     except ShardyardError as error:

@@ -1,4 +1,4 @@
-"""The program of a worker process."""
+"""The main program of a worker process. `engines.process` starts it and sends it tasks."""
 
 import faulthandler
 import os
@@ -9,33 +9,33 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from shardyard_assets.engines.tasks import Pickled, attempt
+from shardyard_assets.engines.tasks import PickledTask, run_catching
 from shardyard_assets.progress import batched
 
 
 def serve(connection: Connection) -> None:
     sys.path[:] = connection.recv()
     while True:
-        task = Pickled(connection.recv_bytes())
-        connection.send(("progress", 0))  # the parent starts its clock
+        task = PickledTask(connection.recv_bytes())
+        connection.send(("progress", 0))  # starts the task's timeout in the parent
         with batched(lambda count: connection.send(("progress", count)), every=0.2) as advance:
-            outcome = attempt(task, advance)
+            outcome = run_catching(task, advance)
         connection.send(("done", outcome))
 
 
-def _exit_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
-    _end()
+    _kill_process_group()
 
 
-def _end() -> None:
-    os.killpg(os.getpid(), signal.SIGKILL)  # with whatever a task has started
+def _kill_process_group() -> None:
+    os.killpg(os.getpid(), signal.SIGKILL)  # includes any process that a task started
 
 
 if __name__ == "__main__":
     faulthandler.enable()
-    threading.Thread(target=_exit_with, args=[int(sys.argv[2])], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[int(sys.argv[2])], daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
-    _end()
+    _kill_process_group()

@@ -1,18 +1,17 @@
-"""Writing the folder that CLIP_benchmark reads, for `convert` and `export` alike.
+"""Write the folder layout that CLIP_benchmark reads, for both `convert` and `export`.
 
-Shards are drafted out of sight, and a split is replaced only once all of them are whole.
+Shards are written to a draft folder, and a split is replaced only when all of them are complete.
 """
 
-import errno
 import os
-import shutil
-import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from shardyard_assets.export.context import ExportContext
+from shardyard_assets.export.output_folder import draft_folder
 from shardyard_assets.inputs.walking import read_text, visible
 from shardyard_assets.recipes.images.sources.class_names import (
     CLASSES_FILE,
@@ -20,24 +19,23 @@ from shardyard_assets.recipes.images.sources.class_names import (
     TEMPLATES_FILE,
     TYPE_FILE,
 )
-from shardyard_store.errors import StoreError, UsageError
+from shardyard_store.errors import UsageError
 from shardyard_store.formats.tar.captions import one_line
-from shardyard_store.io.processes import has_ended, this_process
+from shardyard_store.formats.tar.index import TAR_FILE
 
-_DRAFTS = ".shardyard-draft."
-_CONSUMERS_WORKERS = 4
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_CLIP_BENCHMARK_WORKERS = 4
 
 
 @dataclass(frozen=True)
 class ClipMetadata:
-    """What all splits of a layout share."""
+    """The task, class names and templates, which all splits of a folder share."""
 
     task: str
     classes: Sequence[str] = ()
     templates: Sequence[str] = ()
 
     def files(self) -> dict[str, list[str]]:
+        """The lines of each metadata file. A file with no lines is not written."""
         is_typed = self.task in ("multilabel", "retrieval")
         return {
             CLASSES_FILE: [one_line(name) for name in self.classes],
@@ -46,12 +44,12 @@ class ClipMetadata:
         }
 
     def advice(self, shards: Mapping[str, int]) -> list[str]:
-        """What CLIP_benchmark needs beyond its defaults, to read these splits."""
+        """Hints on the options and files that CLIP_benchmark needs to read these splits."""
         notes = [
             f"'{split}' has fewer shards than clip_benchmark has workers: pass it "
             f"--num_workers {number}."
             for split, number in shards.items()
-            if number < _CONSUMERS_WORKERS
+            if number < _CLIP_BENCHMARK_WORKERS
         ]
         if self.task == "none":
             return ["The samples have no labels or captions, which clip_benchmark needs."]
@@ -64,13 +62,13 @@ class ClipMetadata:
 
 
 class ClipFolder:
-    """The folder `root`, in which `splits` are about to be written. Use `drafting` to get one."""
+    """An output folder in which `splits` are being written. Open one with `clip_folder`."""
 
     def __init__(self, root: Path, splits: Collection[str], drafts: Path) -> None:
         self.root = root
         self.drafts = drafts
-        """For whatever else must not outlast the work."""
-        self._others = [
+        """The draft folder. Callers may keep temporary files in it."""
+        self._other_splits = [
             each.name
             for each in visible(root)
             if each.name not in splits and os.path.isfile(each / COUNT_FILE)
@@ -78,115 +76,105 @@ class ClipFolder:
         self._shards: dict[str, list[Path]] = {split: [] for split in splits}
 
     def shared_classes(self) -> list[str]:
-        """The class names that the splits which stay are labelled by."""
-        return self._lines(CLASSES_FILE) if self._others else []
+        """The class names of the folder's other splits, which are not being replaced."""
+        return self._read_lines(CLASSES_FILE) if self._other_splits else []
 
     def shared_templates(self) -> list[str]:
-        return self._lines(TEMPLATES_FILE) if self._others else []
+        return self._read_lines(TEMPLATES_FILE) if self._other_splits else []
 
-    def require_fit(self, description: ClipMetadata) -> None:
-        """Refuse what would make the splits that stay unreadable, or mislabel them."""
-        new, classes = description.files(), self.shared_classes()
-        if self._others and [each.lower() for each in self._lines(TYPE_FILE)] != new[TYPE_FILE]:
+    def require_compatible(self, metadata: ClipMetadata) -> None:
+        """Refuse metadata that would make the folder's other splits unreadable or mislabelled."""
+        new, classes = metadata.files(), self.shared_classes()
+        if (
+            self._other_splits
+            and [each.lower() for each in self._read_lines(TYPE_FILE)] != new[TYPE_FILE]
+        ):
             difference = "is for another task"
         elif classes and new[CLASSES_FILE] and classes != [n.strip() for n in new[CLASSES_FILE]]:
             difference = "has other classes"
         else:
             return
         raise UsageError(
-            f"{self.root / self._others[0]} {difference}, and the splits of a folder share that. "
-            "Write to another folder, or remove that split."
+            f"{self.root / self._other_splits[0]} {difference}, but the splits of a folder must "
+            "agree. Write to another folder, or remove that split."
         )
 
     def next_shard(self, split: str) -> Path:
-        """Where to write the split's next tar."""
+        """Return the draft path for the split's next tar."""
         draft = self.drafts / f"{split}.{len(self._shards[split])}.tar"
         self._shards[split].append(draft)
         return draft
 
-    def commit(self, description: ClipMetadata) -> dict[str, int]:
-        """Put the drafts in place, and return each split's number of shards."""
-        self.require_fit(description)
+    def commit(self, metadata: ClipMetadata) -> dict[str, int]:
+        """Move the drafts into place, and return each split's number of shards."""
+        self.require_compatible(metadata)
         files = {
-            name: self._draft(name, lines) for name, lines in description.files().items() if lines
+            name: self._write_draft(name, lines)
+            for name, lines in metadata.files().items()
+            if lines
         }
         for split in self._shards:
             (self.root / split).mkdir(exist_ok=True)
-        # Without its count, a split that a kill leaves half replaced cannot be read as whole.
-        earlier = {split: self._withdraw(split) for split in self._shards}
-        for name in description.files():
+        # Remove the shard counts first, so a split left half replaced by a kill cannot be read.
+        old_counts = {split: self._remove_count(split) for split in self._shards}
+        for name in metadata.files():
             if name in files:
                 os.replace(files[name], self.root / name)
-            elif not self._others:
+            elif not self._other_splits:
                 (self.root / name).unlink(missing_ok=True)
         for split, drafts in self._shards.items():
             folder = self.root / split
             for number, draft in enumerate(drafts):
                 os.replace(draft, folder / f"{number}.tar")
-            _remove_surplus(folder, len(drafts), earlier[split])
-            os.replace(self._draft(COUNT_FILE, [str(len(drafts))]), folder / COUNT_FILE)
+            _remove_extra_shards(folder, len(drafts), old_counts[split])
+            os.replace(self._write_draft(COUNT_FILE, [str(len(drafts))]), folder / COUNT_FILE)
         return {split: len(drafts) for split, drafts in self._shards.items()}
 
-    def _lines(self, name: str) -> list[str]:
+    def _read_lines(self, name: str) -> list[str]:
         path = self.root / name
         return [line.strip() for line in read_text(path).splitlines()] if path.exists() else []
 
-    def _draft(self, name: str, lines: Sequence[str]) -> Path:
+    def _write_draft(self, name: str, lines: Sequence[str]) -> Path:
         text = "".join(f"{line}\n" for line in lines)
         (self.drafts / name).write_bytes(text.encode(errors="backslashreplace"))
         return self.drafts / name
 
-    def _withdraw(self, split: str) -> int:
-        """Remove the split's count, and return it."""
-        stated = "".join(self._lines(f"{split}/{COUNT_FILE}"))
+    def _remove_count(self, split: str) -> int:
+        """Delete the split's shard count file, and return the count that it held."""
+        stated = "".join(self._read_lines(f"{split}/{COUNT_FILE}"))
         (self.root / split / COUNT_FILE).unlink(missing_ok=True)
         return int(stated) if stated.isdecimal() and len(stated) < 8 else 0
 
 
 @contextmanager
-def drafting(root: Path, splits: Collection[str]) -> Iterator[ClipFolder]:
-    """Unless `commit` is called inside the block, `root` is left as it was."""
-    for split in splits:
-        if not split or split.startswith(".") or "/" in split:
-            raise UsageError(f"The split '{split}' cannot be a folder's name. Choose another.")
-    drafts = root / f"{_DRAFTS}{this_process()}.{uuid.uuid4().hex[:12]}"
-    is_new = not os.path.lexists(root)
-    try:
-        drafts.mkdir(parents=True)
-        for left in root.glob(f"{_DRAFTS}*"):
-            if has_ended(left.name.removeprefix(_DRAFTS).rpartition(".")[0]):
-                shutil.rmtree(left, ignore_errors=True)
+def clip_folder(root: Path, splits: Collection[str]) -> Iterator[ClipFolder]:
+    """Open `root` for writing `splits`. It is left as it was unless the block calls `commit`."""
+    with draft_folder(root, splits) as drafts:
         yield ClipFolder(root, splits, drafts)
-    except OSError as error:
-        named = error.filename2 or error.filename
-        if not (_touches(Path(named), root) if named else error.errno in _NO_ROOM):
-            raise  # it comes from the caller's own work
-        raise StoreError(
-            f"Cannot write to {root}: {error.strerror}. Free some space or get access to it, or "
-            "name another folder."
-        ) from error
-    finally:
-        shutil.rmtree(drafts, ignore_errors=True)
-        if is_new:
-            with suppress(OSError):
-                root.rmdir()
 
 
-def require_outside(root: Path, source: str) -> None:
-    """Among class folders, the output would also be taken for one more class."""
-    if os.path.isdir(source) and root.resolve().is_relative_to(Path(source).resolve()):
-        raise UsageError(
-            f"{root} lies within the source {source}, which is never written to. "
-            "Name a folder outside it."
-        )
+def export_clip(export: ExportContext) -> list[str]:
+    manifest = export.release.manifest
+    tables = manifest.tables
+    metadata = ClipMetadata(tables["task"], tables["classes"], tables["templates"])
+    with clip_folder(export.folder, manifest.splits) as layout:
+        layout.require_compatible(metadata)
+        for name, split in manifest.splits.items():
+            for shard in split.shards:
+                if shard.samples:  # readers refuse a tar whose samples were all rejected
+                    export.copy(shard, TAR_FILE, layout.next_shard(name))
+                    export.advance(1)
+        shards = layout.commit(metadata)
+    if manifest.params.get("image_format") == "raw":
+        return ["clip_benchmark cannot read `image_format: raw`. Build with another format for it."]
+    return metadata.advice(shards)
 
 
-def _touches(path: Path, root: Path) -> bool:
-    return path.is_relative_to(root) or root.is_relative_to(path)
+def _remove_extra_shards(folder: Path, new_count: int, old_count: int) -> None:
+    """Delete the shards that earlier runs wrote beyond `new_count`.
 
-
-def _remove_surplus(folder: Path, kept: int, earlier: int) -> None:
-    """Earlier runs' shards are numbered on without a gap. A `2024.tar` is somebody else's."""
-    end = next(n for n in count(max(kept, earlier)) if not (folder / f"{n}.tar").is_file())
-    for number in reversed(range(kept, end)):  # from the end, so that a kill leaves no gap
+    Shards are numbered without gaps, so a stray `2024.tar` is the user's own file, and is kept.
+    """
+    end = next(n for n in count(max(new_count, old_count)) if not (folder / f"{n}.tar").is_file())
+    for number in reversed(range(new_count, end)):  # from the end, so that a kill leaves no gap
         (folder / f"{number}.tar").unlink(missing_ok=True)

@@ -1,40 +1,38 @@
-"""A release of posteriors as legacy dump folders."""
+"""Export a `posteriors` release as legacy dump folders, with a `.pt` file for each sample."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from shardyard_assets.export.clip_layout import drafting
+from shardyard_assets.export.context import ExportContext
+from shardyard_assets.export.output_folder import draft_folder
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.posteriors import dump
 from shardyard_store.formats.posteriors.record import Posterior
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile
-from shardyard_store.releases.manifest import Manifest
-from shardyard_store.releases.shards import Shard
-
-Verified = Callable[[Shard, str], AbstractContextManager[Path]]
-"""The path of one of a shard's files, which is still what the manifest says."""
 
 
-def write_dumps(manifest: Manifest, root: Path, verified: Verified) -> list[str]:
-    """`root` becomes the dump, or with several splits holds one for each. Returns advice."""
+def export_dumps(export: ExportContext) -> list[str]:
+    """Write the dump into the target folder, or with several splits, into a subfolder for each."""
+    if export.link:
+        raise UsageError("A dump's files are newly written, and cannot be links. Leave out --link.")
+    manifest, root = export.release.manifest, export.folder
     several = len(manifest.splits) > 1
     folders = {split: root / split if several else root for split in manifest.splits}
-    earlier = {split: _earlier_export(folder) for split, folder in folders.items()}
-    made_by = {"release": f"{manifest.dataset}@{manifest.version}", **manifest.params}
-    config = manifest.tables.get("config", made_by | {"weights": manifest.tables["weights"]})
-    with drafting(root, manifest.splits) as layout:
+    previous = {split: _previously_exported(folder) for split, folder in folders.items()}
+    provenance = {"release": f"{manifest.dataset}@{manifest.version}", **manifest.params}
+    config = manifest.tables.get("config", provenance | {"weights": manifest.tables["weights"]})
+    with draft_folder(root, manifest.splits) as drafts:
         for split in folders:
-            (layout.drafts / split).mkdir()
-            for key, posterior in _posteriors(manifest, split, verified):
+            (drafts / split).mkdir()
+            for key, posterior in _posteriors(export, split):
                 # On a file system that ignores case, two keys may have one name.
-                with open(layout.drafts / split / dump.file_name(key), "xb") as file:
+                with open(drafts / split / dump.file_name(key), "xb") as file:
                     file.write(dump.encode_sample(posterior))
         for split, folder in folders.items():
-            _move_in(layout.drafts / split, folder, earlier[split], config)
+            _commit(drafts / split, folder, previous[split], config)
     advice = [f"{folder} has a .pt file for each sample." for folder in folders.values()]
     if "length" not in manifest.tables["fields"]:
         advice.append(
@@ -43,8 +41,11 @@ def write_dumps(manifest: Manifest, root: Path, verified: Verified) -> list[str]
     return advice
 
 
-def _earlier_export(folder: Path) -> set[str]:
-    """Any other `.pt` file would be taken for a sample, and is not ours to remove."""
+def _previously_exported(folder: Path) -> set[str]:
+    """Return the files that an earlier export wrote to `folder`.
+
+    Any other `.pt` file is an error: it would be read as a sample, and is not ours to delete.
+    """
     exported = set(dump.read_meta(folder).exported)
     others = [name for name in dump.sample_names(folder) if name not in exported]
     if not exported and (folder / dump.META_FILE).exists():
@@ -56,29 +57,29 @@ def _earlier_export(folder: Path) -> set[str]:
     return exported
 
 
-def _posteriors(
-    manifest: Manifest, split: str, verified: Verified
-) -> Iterator[tuple[str, Posterior]]:
+def _posteriors(export: ExportContext, split: str) -> Iterator[tuple[str, Posterior]]:
+    manifest = export.release.manifest
     for shard in manifest.splits[split].shards:
-        with verified(shard, RECORDS_FILE) as path:
+        with export.verified(shard, RECORDS_FILE) as path:
             file, fields = RecordFile(path), manifest.tables["fields"]
             for row, key in enumerate(file.keys()):
                 yield key, Posterior.from_record(fields, partial(file.get, row=row))
+        export.advance(1)
 
 
-def _move_in(drafts: Path, folder: Path, earlier: set[str], config: object) -> None:
-    """Until the last step, `meta_info.pt` says that the folder is not whole."""
+def _commit(drafts: Path, folder: Path, previous: set[str], config: object) -> None:
+    """Move the drafts into `folder`. Until the last step, `meta_info.pt` marks it as incomplete."""
 
-    def note(meta: dump.Meta) -> None:
+    def write_meta(meta: dump.Meta) -> None:
         (drafts / dump.META_FILE).write_bytes(dump.encode_meta(meta))
         os.replace(drafts / dump.META_FILE, folder / dump.META_FILE)
 
     names = dump.sample_names(drafts)
     meta = dump.Meta(config, tuple(names))
     folder.mkdir(exist_ok=True)
-    note(replace(meta, exported=tuple(sorted({*names, *earlier})), whole=False))
-    for name in set(dump.sample_names(folder)).intersection(earlier).difference(names):
+    write_meta(replace(meta, exported=tuple(sorted({*names, *previous})), whole=False))
+    for name in set(dump.sample_names(folder)).intersection(previous).difference(names):
         (folder / name).unlink()
     for name in names:
         os.replace(drafts / name, folder / name)
-    note(meta)
+    write_meta(meta)

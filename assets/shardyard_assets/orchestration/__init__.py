@@ -1,1 +1,4 @@
-"""The one subpackage that speaks Dagster. It reports what the core does, and decides nothing."""
+"""The Dagster adapter, and the only subpackage that imports Dagster.
+
+It runs builds and reports their results. All decisions are made by the layers below it.
+"""

@@ -1,4 +1,4 @@
-"""The three assets of a dataset, with their checks."""
+"""Define a dataset's three assets (`raw`, `shards` and `release`) and their checks."""
 
 import warnings
 from collections.abc import Iterator
@@ -9,12 +9,13 @@ from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.catalog.schema import check_label
 from shardyard_assets.checks.release_checks import RELEASE_CHECKS
 from shardyard_assets.orchestration import steps
-from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
+from shardyard_assets.orchestration.cleanup import RESOURCES, closed_with_run
 from shardyard_assets.orchestration.markdown import as_markdown
 from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS, Names, code_version
 from shardyard_store.hashing import hash_json
 
-# A run costs seconds, and a partition within one costs hundredths; the engine works in parallel.
+# Starting a run takes seconds, and a partition within a run only hundredths of a second. The engine
+# builds a run's partitions in parallel.
 _PARTITIONS_PER_RUN = 1000
 
 
@@ -30,9 +31,9 @@ def dataset_assets(dataset: DatasetEntry, load: steps.Load) -> list[dg.AssetsDef
             for name, text in checks.items()
         ]
 
-    own_checks = {check_label(each): f"`{each}` passes." for each in dataset.checks.custom}
+    custom_checks = {check_label(each): f"`{each}` passes." for each in dataset.checks.custom}
 
-    # One step for both, since a shard's inputs are hashed by the worker that builds it.
+    # `raw` and `shards` share a step, since the worker that builds a shard also hashes its inputs.
     @dg.multi_asset(
         name=names.step("shards"),
         group_name=names.group,
@@ -75,7 +76,7 @@ def dataset_assets(dataset: DatasetEntry, load: steps.Load) -> list[dg.AssetsDef
         ],
         check_specs=[
             dg.AssetCheckSpec(name, asset=names.release, description=text)
-            for name, text in (RELEASE_CHECKS | own_checks).items()
+            for name, text in (RELEASE_CHECKS | custom_checks).items()
         ],
         can_subset=True,
         required_resource_keys=set(RESOURCES),
@@ -88,10 +89,10 @@ def dataset_assets(dataset: DatasetEntry, load: steps.Load) -> list[dg.AssetsDef
 
 
 def broken_asset(name: str, problem: str) -> dg.AssetsDefinition:
-    """Stands in for a dataset whose entry in the catalog is wrong, and says how."""
+    """A placeholder for a dataset whose catalog entry is invalid, which shows the error."""
     names = Names(name)
 
-    # With a hash, since what is wrong with it may be that `a-b` and `a_b` make one name here.
+    # The hash keeps step names unique: the error may be that `a-b` and `a_b` have the same name.
     @dg.multi_asset(
         name=names.step(f"broken_{hash_json(name)[:8]}"),
         group_name=names.group,

@@ -12,7 +12,7 @@ import dagster as dg
 from shardyard_assets.orchestration.runs import fail_killed_runs
 from shardyard_store.errors import StoreError
 
-_SETTINGS = """\
+_DAGSTER_YAML = """\
 telemetry:
   enabled: false
 nux:
@@ -30,7 +30,7 @@ _NO_CAPTURE = {
 
 
 def dagster_home(catalog: Path) -> Path:
-    """`DAGSTER_HOME`, else a folder beside the catalog."""
+    """Return `DAGSTER_HOME` if it is set, else a folder beside the catalog."""
     given = os.environ.get("DAGSTER_HOME")
     return Path(given).expanduser().absolute() if given else catalog.parent / ".shardyard/dagster"
 
@@ -38,25 +38,29 @@ def dagster_home(catalog: Path) -> Path:
 @contextmanager
 def open_instance(catalog: Path) -> Iterator[dg.DagsterInstance]:
     home = dagster_home(catalog)
-    with _explained(home, OSError):
+    with _as_store_error(home, OSError):
         home.mkdir(parents=True, exist_ok=True)
         with open(home / "shardyard.lock", "w") as lock:
-            # Two first builds would both create Dagster's tables. The store never relies on this.
+            # The lock keeps two first builds from both creating Dagster's tables. It is optional:
+            # the store never relies on it.
             with suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
             draft = home / "dagster.yaml.draft"  # an empty dagster.yaml would turn telemetry on
             if set(os.listdir(home)) <= {"shardyard.lock", draft.name}:
-                draft.write_text(_SETTINGS)
+                draft.write_text(_DAGSTER_YAML)
                 draft.replace(home / "dagster.yaml")
             instance = dg.DagsterInstance.local_temp(str(home), {"compute_logs": _NO_CAPTURE})
             fail_killed_runs(instance)
-    with _explained(home), instance:
+    with _as_store_error(home), instance:
         yield instance
 
 
 @contextmanager
-def _explained(home: Path, *kinds: type[Exception]) -> Iterator[None]:
-    """Dagster and SQLAlchemy wrap the database's errors in their own."""
+def _as_store_error(home: Path, *kinds: type[Exception]) -> Iterator[None]:
+    """Raise a `StoreError` for any error that was caused by SQLite or by one of `kinds`.
+
+    Dagster and SQLAlchemy wrap such errors in their own, so the chain of causes is searched.
+    """
     try:
         yield
     except Exception as error:

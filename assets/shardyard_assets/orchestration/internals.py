@@ -1,4 +1,4 @@
-"""Every private name of Dagster's that Shardyard uses. A test fails if one of them moves."""
+"""All uses of Dagster's private API. A test fails if one of these names moves."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -31,17 +31,17 @@ def version_tags(
 
 
 def check_target(record: dg.EventLogRecord) -> AssetCheckEvaluationTargetMaterializationData:
-    """Without it the UI shows a passed check as missing."""
+    """Link a check to a materialisation. Otherwise the UI shows a passed check as missing."""
     return AssetCheckEvaluationTargetMaterializationData(
         storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
     )
 
 
 def silent_output(asset: dg.AssetKey) -> dg.MaterializeResult[None]:
-    """Lets the run go on to the steps that depend on `asset`, which events alone do not.
+    """An output that lets the steps downstream of `asset` run, which events alone do not.
 
     A plain output would be recorded as one more materialisation of every partition in the run,
-    all with one data version. Dagster records none for an output with this key.
+    all with one data version. Dagster records none for an output with this metadata key.
     """
     return dg.MaterializeResult(
         asset_key=asset, metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True}
@@ -52,7 +52,7 @@ def silent_output(asset: dg.AssetKey) -> dg.MaterializeResult[None]:
 def kept_connections(instance: dg.DagsterInstance) -> Iterator[None]:
     """Keep SQLite's event databases open. Each statement is still committed at once.
 
-    Dagster otherwise makes an engine, compiles the SQL anew and checkpoints the database for
+    Dagster otherwise creates an engine, compiles the SQL and checkpoints the database for
     each statement, which costs more than building a small shard does.
     """
     storage = instance.event_log_storage
@@ -65,7 +65,7 @@ def kept_connections(instance: dg.DagsterInstance) -> Iterator[None]:
     @contextmanager
     def connect(shard: str) -> Iterator[sqlalchemy.Connection]:
         if shard not in engines:
-            with connect_once(shard):  # which creates the tables
+            with connect_once(shard):  # creates the tables
                 engines[shard] = sqlalchemy.create_engine(
                     storage.conn_string_for_shard(shard),
                     connect_args={"timeout": SQLITE_BUSY_TIMEOUT_SECONDS},

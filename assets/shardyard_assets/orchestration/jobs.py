@@ -1,4 +1,4 @@
-"""The jobs that build what is stale and publish it, and the one that verifies a release."""
+"""Define the jobs that build, refresh and verify a dataset."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ import dagster as dg
 from shardyard_assets.building.build import BuildReport
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.orchestration import steps
-from shardyard_assets.orchestration.closing import RESOURCES, closed_with_run
+from shardyard_assets.orchestration.cleanup import RESOURCES, closed_with_run
 from shardyard_assets.orchestration.instance import open_instance
 from shardyard_assets.orchestration.names import VERIFY_PREFIX, Names
 from shardyard_assets.orchestration.runs import dataset_tags
@@ -22,7 +22,10 @@ def build_op(
     progress: Progress | None = None,
     on_report: Callable[[BuildReport], object] = lambda report: None,
 ) -> dg.OpDefinition:
-    """A plain op, since an asset job can cover only one range of partitions, and no release."""
+    """The op that builds a dataset's stale shards and publishes its release.
+
+    It is a plain op because an asset job covers only one range of partitions, and not the release.
+    """
 
     @dg.op(
         name=Names(name).step("build"),
@@ -45,16 +48,18 @@ def build_job(name: str, build: dg.OpDefinition) -> dg.JobDefinition:
 def refresh_job(
     family: Sequence[DatasetEntry], builds: Mapping[str, dg.OpDefinition]
 ) -> dg.JobDefinition:
-    """A step for each dataset. One that fails stops only those that are made from it."""
+    """A job that builds a dataset and its descendants. A failed step skips only its descendants."""
     name = family[0].name
 
-    def wire() -> None:
+    def compose() -> None:
         done = {name: builds[name]()}
         for dataset in family[1:]:
             done[dataset.name] = builds[dataset.name](parent=done[str(dataset.parent)])
 
-    description = f"Builds and publishes `{name}`, then each dataset that is made from it."
-    return _job(f"refresh_{Names(name).group}", description, [each.name for each in family], wire)
+    description = f"Builds and publishes `{name}`, then each dataset derived from it."
+    return _job(
+        f"refresh_{Names(name).group}", description, [each.name for each in family], compose
+    )
 
 
 def verify_job(name: str, load: steps.Load) -> dg.JobDefinition:
@@ -64,12 +69,12 @@ def verify_job(name: str, load: steps.Load) -> dg.JobDefinition:
     def verify(context: dg.OpExecutionContext) -> None:
         steps.verify_latest(context, name, load)
 
-    description = f"Reads every byte of the latest release of `{name}` against its checksum."
+    description = f"Verifies the checksum of every file in the latest release of `{name}`."
     return _job(f"{VERIFY_PREFIX}{names.group}", description, [name], verify)
 
 
 def _job(
-    name: str, description: str, datasets: Sequence[str], wire: Callable[[], object]
+    name: str, description: str, datasets: Sequence[str], compose: Callable[[], object]
 ) -> dg.JobDefinition:
     @dg.job(
         name=name,
@@ -79,13 +84,13 @@ def _job(
         executor_def=dg.in_process_executor,
     )
     def job() -> None:
-        wire()
+        compose()
 
     return job
 
 
 def build_through_dagster(dataset: DatasetEntry, catalog: Path, progress: Progress) -> BuildReport:
-    """Run the dataset's job in this process, in the history that the UI shows."""
+    """Run the dataset's build job in this process, and record the run for the UI."""
     reports: list[BuildReport] = []
     job = build_job(dataset.name, build_op(dataset.name, lambda: dataset, progress, reports.append))
     with open_instance(catalog) as instance:

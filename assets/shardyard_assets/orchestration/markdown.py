@@ -1,26 +1,26 @@
-"""Users' text in the Markdown that Dagster shows."""
+"""Escape users' text for the Markdown that Dagster's UI renders."""
 
 import re
 from collections.abc import Sequence
 
 from shardyard_assets.printable import printable, printable_line
 
-_WORD_OR_MARK = re.compile(r"[^\s`|\\]+|[`|\\]")
-_MARK = re.compile(r"[\\`*_\[\]<>&|~#!$]")
-_ADDRESS = re.compile(r"://|www\.|@[-\w]+\.", re.IGNORECASE)
+_TOKEN = re.compile(r"[^\s`|\\]+|[`|\\]")
+_SPECIAL = re.compile(r"[\\`*_\[\]<>&|~#!$]")
+_AUTOLINK = re.compile(r"://|www\.|@[-\w]+\.", re.IGNORECASE)
 _STARTS_A_BLOCK = re.compile(r"^(?=[-+=:])|^\d+(?=[.)](?:\s|$))")
 
 
 def as_markdown(text: str) -> str:
-    """Markdown that shows `text` as it is, whatever the file names in it hold."""
-    lines = (_inline(line.strip()) for line in printable(text).split("\n"))
+    """Return Markdown that renders as `text` literally, whatever characters it contains."""
+    lines = (_escape_line(line.strip()) for line in printable(text).split("\n"))
     return "  \n".join(_STARTS_A_BLOCK.sub(r"\g<0>\\", line) for line in lines).strip()
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int) -> str:
-    """The first `left` columns are aligned to the left, the others to the right."""
+    """Format a table whose first `left` columns are left-aligned, and the rest right-aligned."""
     first, *rest = (
-        "| " + " | ".join(_inline(printable_line(cell)) for cell in row) + " |"
+        "| " + " | ".join(_escape_line(printable_line(cell)) for cell in row) + " |"
         for row in (header, *rows)
     )
     return "\n".join([first, "|" + ":--|" * left + "--:|" * (len(header) - left), *rest])
@@ -31,10 +31,10 @@ def python_block(code: str) -> str:
     return f"{fence}python\n{printable(code)}\n{fence}"
 
 
-def _inline(line: str) -> str:
-    return _WORD_OR_MARK.sub(_word, line)
+def _escape_line(line: str) -> str:
+    return _TOKEN.sub(_escape_token, line)
 
 
-def _word(match: re.Match[str]) -> str:
-    # Dagster looks for bare addresses after it has undone all escapes, but it leaves code alone.
-    return f"`{match[0]}`" if _ADDRESS.search(match[0]) else _MARK.sub(r"\\\g<0>", match[0])
+def _escape_token(match: re.Match[str]) -> str:
+    # Dagster links bare URLs and email addresses even when they are escaped, but not inside code.
+    return f"`{match[0]}`" if _AUTOLINK.search(match[0]) else _SPECIAL.sub(r"\\\g<0>", match[0])

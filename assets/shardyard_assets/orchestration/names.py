@@ -1,4 +1,4 @@
-"""What a dataset's assets, checks and partitions are called in Dagster."""
+"""The names of a dataset's assets, checks, steps and partitions in Dagster."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,11 @@ PENDING = "pending"
 """The one partition of a dataset whose shards are not known yet."""
 
 VERIFY_PREFIX = "verify_"
-"""Of the jobs that only read a release."""
+"""The prefix of the names of verify jobs, which only read a release."""
 
 RAW_CHECKS = {
-    "complete": "Every file that the source names is there.",
-    "checksum_matches": "The files hold the content that the plan went by.",
+    "complete": "Every file that the source lists exists.",
+    "checksum_matches": "The files have the checksums that the plan expected.",
 }
 SHARD_CHECKS = {
     "schema": "The sample table passes its pandera schema.",
@@ -45,7 +45,7 @@ class Names:
         return dg.AssetKey([self.dataset, "release"])
 
     def step(self, work: str) -> str:
-        """Dagster refuses a step that has a job's name, as `build_build` would."""
+        """A step's name. It has '__' because Dagster refuses a step with the same name as a job."""
         return f"{self.group}__{work}"
 
     @property
@@ -54,6 +54,7 @@ class Names:
 
 
 def code_version(dataset: DatasetEntry) -> str:
+    """A hash of the recipe, its parameters and revisions, for Dagster's `code_version`."""
     recipe = dataset.recipe
     parts = [
         dataset.recipe_name,

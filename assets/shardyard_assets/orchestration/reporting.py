@@ -1,6 +1,6 @@
-"""A build's results as Dagster's events, one set for each partition.
+"""Report a build's results as Dagster events, separately for each partition.
 
-Outputs cannot do this: a range of partitions would get one outcome and one data version.
+Step outputs cannot do this: a range of partitions would share one outcome and one data version.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -34,11 +34,14 @@ from shardyard_store.releases.shards import ShardRecord
 from shardyard_store.releases.store import Store
 
 Event = dg.AssetMaterialization | dg.AssetCheckEvaluation
-_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 class Reporter:
-    """Makes events. Each must reach Dagster before the next is taken, which refers to it."""
+    """Creates a build's events.
+
+    Pass each event to Dagster before taking the next one, which may refer to it.
+    """
 
     def __init__(
         self, instance: dg.DagsterInstance, plan: Plan, assets: Collection[dg.AssetKey] | None
@@ -47,15 +50,15 @@ class Reporter:
         self._instance = instance
         self._dataset = dataset = plan.dataset
         self._parent = plan.parent
-        self._planned_on = plan.latest
+        self._previous_version = plan.latest
         self._names = names = Names(dataset.name)
         self._assets = {names.raw, names.shards, names.release} if assets is None else assets
         self._stored = Store(dataset.store).dataset(dataset.name)
         self._code_version = code_version(dataset)
-        self._found: dict[dg.AssetKey, tuple[str | None, dg.EventLogRecord | None]] = {}
+        self._latest_cache: dict[dg.AssetKey, tuple[str | None, dg.EventLogRecord | None]] = {}
 
-    def already_shown(self, records: Mapping[str, ShardRecord]) -> set[str]:
-        """The ids of the shards that Dagster already shows as they are, and all green."""
+    def already_reported(self, records: Mapping[str, ShardRecord]) -> set[str]:
+        """The ids of the shards that Dagster already shows as current, with all checks passed."""
         raw = internals.green_partitions(self._instance, self._names.raw, RAW_CHECKS)
         shards = internals.green_partitions(self._instance, self._names.shards, SHARD_CHECKS)
         return {
@@ -82,8 +85,8 @@ class Reporter:
             parent = Names(self._dataset.parent).release if self._dataset.parent else None
             yield self._materialised(asset, part.id, self._raw_version(content), parent, metadata)
         complete = _passed("complete")
-        if absent := [each.source for each in part.inputs if each.problem and not each.file]:
-            message = f"{len(absent):,} missing, such as {absent[0]}. They are rejected."
+        if missing := [each.source for each in part.inputs if each.problem and not each.file]:
+            message = f"{len(missing):,} missing, such as {missing[0]}. They are rejected."
             complete = Check(name="complete", outcome="warned", message=message)
         yield from self._checks(asset, part.id, [complete, _passed("checksum_matches")])
 
@@ -103,7 +106,7 @@ class Reporter:
             accepted = Check(
                 name="samples_accepted",
                 outcome="failed" if rejects_block else "warned",
-                message=f"{len(rejects):,} rejected:\n" + "\n".join(rejects[:_SHOWN]),
+                message=f"{len(rejects):,} rejected:\n" + "\n".join(rejects[:_MAX_SHOWN]),
             )
         if asset in self._assets and accepted.outcome != "failed":
             metadata = {
@@ -127,12 +130,16 @@ class Reporter:
     def release(self, candidate: Candidate, report: BuildReport | None) -> Iterator[Event]:
         asset, manifest = self._names.release, candidate.manifest
         if manifest and report and report.published:
-            metadata = release_metadata(Release(self._stored, manifest), self._planned_on)
+            metadata = release_metadata(Release(self._stored, manifest), self._previous_version)
             yield self._materialised(asset, None, manifest.version, self._names.shards, metadata)
         yield from self._checks(asset, None, candidate.checks)
 
     def _raw_version(self, content: str) -> str:
-        """With the parent's version, or Dagster would call an unchanged shard unsynced for ever."""
+        """The data version of a `raw` partition.
+
+        It includes the parent's version, or Dagster would show an unchanged shard as unsynced after
+        the parent changes.
+        """
         return (hash_json([content, self._parent]) if self._parent else content)[:12]
 
     def _materialised(
@@ -145,10 +152,10 @@ class Reporter:
     ) -> dg.AssetMaterialization:
         code = self._code_version if parent else None
         # The parent of `raw` is a release, which has no partitions.
-        at = None if asset == self._names.raw else partition
-        made_from = self._latest(parent, at) if parent else None
-        self._found.pop(asset, None)
-        tags = internals.version_tags(version, code, made_from)
+        parent_partition = None if asset == self._names.raw else partition
+        parent_record = self._latest(parent, parent_partition) if parent else None
+        self._latest_cache.pop(asset, None)
+        tags = internals.version_tags(version, code, parent_record)
         return dg.AssetMaterialization(asset, partition=partition, metadata=metadata, tags=tags)
 
     def _checks(
@@ -168,13 +175,13 @@ class Reporter:
             )
 
     def _latest(self, asset: dg.AssetKey, partition: str | None) -> dg.EventLogRecord | None:
-        """Each asset's last answer is kept, since its checks and its child ask the same."""
-        if asset not in self._found or self._found[asset][0] != partition:
+        """The latest materialisation, cached because the asset's checks and child also need it."""
+        if asset not in self._latest_cache or self._latest_cache[asset][0] != partition:
             partitions = [partition] if partition else None
             wanted = dg.AssetRecordsFilter(asset, asset_partitions=partitions)
             records = self._instance.fetch_materializations(wanted, limit=1).records
-            self._found[asset] = partition, next(iter(records), None)
-        return self._found[asset][1]
+            self._latest_cache[asset] = partition, next(iter(records), None)
+        return self._latest_cache[asset][1]
 
 
 def _content(part: Part) -> str:

@@ -1,4 +1,4 @@
-"""Running Dagster's web server and daemon, and ending every process of theirs."""
+"""Start Dagster's web server and daemon, and stop all their processes on exit."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ _GRACE_SECONDS = 8
 
 def serve(catalog: Path, module: str, port: int, on_ready: Callable[[str], object]) -> None:
     """Serve the definitions in `module` until SIGINT, SIGTERM or SIGHUP."""
-    if _answers(port):
+    if _is_listening(port):
         raise UsageError(f"Port {port} is taken, perhaps by another UI. Choose one with --port.")
     home = dagster_home(catalog)
     with open_instance(catalog):
@@ -34,7 +34,7 @@ def serve(catalog: Path, module: str, port: int, on_ready: Callable[[str], objec
     options = ["--host", _HOST, "--port", str(port), "--workspace", str(workspace)]
     log = home / "shardyard-ui.log"
     with open(log, "w") as output:
-        # In a session of its own, so that its processes can be told from all others.
+        # A new session lets us find all of Dagster's processes later.
         server = subprocess.Popen(
             [sys.executable, "-P", "-m", "dagster", "dev", *options],
             env=os.environ | {"DAGSTER_HOME": str(home), "SHARDYARD_CATALOG": str(catalog)},
@@ -50,11 +50,11 @@ def serve(catalog: Path, module: str, port: int, on_ready: Callable[[str], objec
             if server.poll() is not None:
                 tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
                 raise ShardyardError(f"Dagster stopped. The end of {log}:\n{tail}")
-            if not ready and (ready := _answers(port)):
+            if not ready and (ready := _is_listening(port)):
                 on_ready(f"http://{_HOST}:{port}")
     finally:
         end_session(server)
-        with open_instance(catalog):  # which marks the runs that were cut short
+        with open_instance(catalog):  # marks interrupted runs as failed
             pass
 
 
@@ -63,25 +63,27 @@ def workspace_text(module: str, folder: str) -> str:
     return yaml.safe_dump({"load_from": [{"python_module": target}]}, sort_keys=False)
 
 
-def _answers(port: int) -> bool:
+def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((_HOST, port)) == 0
 
 
 def end_session(leader: subprocess.Popen[bytes]) -> None:
-    """Signalling `dagster dev` alone would leave its children running."""
-    members = _members(leader.pid)
+    """Stop every process in the leader's session. Signalling `dagster dev` leaves its children."""
+    members = _session_processes(leader.pid)
     with suppress(ProcessLookupError):
         os.killpg(leader.pid, signal.SIGINT)
     psutil.wait_procs(members, timeout=_GRACE_SECONDS)
-    while members := [each for each in {*members, *_members(leader.pid)} if _is_alive(each)]:
+    while members := [
+        each for each in {*members, *_session_processes(leader.pid)} if _is_alive(each)
+    ]:
         for member in members:
             with suppress(psutil.Error):
                 member.kill()
         psutil.wait_procs(members, timeout=0.2)
 
 
-def _members(session: int) -> list[psutil.Process]:
+def _session_processes(session: int) -> list[psutil.Process]:
     members = set()
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):

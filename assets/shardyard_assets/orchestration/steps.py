@@ -1,4 +1,4 @@
-"""What runs inside Dagster's steps: a build, with each result reported as it comes."""
+"""The bodies of Dagster's steps. Each runs part of a build and reports results as they come."""
 
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -19,11 +19,11 @@ from shardyard_store.releases.release import open_release
 
 Events = Generator[Event | dg.MaterializeResult[None], None, None]
 Load = Callable[[], DatasetEntry]
-"""Reads the dataset from the catalog as it is now."""
+"""A function that reloads the dataset's entry from the catalog file."""
 
 
 def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load) -> Events:
-    """`raw`, `shards` or only their checks, for the run's range of partitions."""
+    """Materialise `raw` and `shards`, or only run their checks, for the run's partitions."""
     with _step(context, name) as stack:
         dataset = load()
         names, assets = Names(dataset.name), context.selected_asset_keys
@@ -34,7 +34,7 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load)
         stack.enter_context(build)
         _add_partitions(context.instance, names, [shard.part.id for shard in build.plan.shards])
         if gone := keys - {shard.part.id for shard in build.selected} - {PENDING}:
-            context.log.warning(f"The source no longer makes these shards: {sorted(gone)}")
+            context.log.warning(f"The source no longer has these shards: {sorted(gone)}")
         reporter = Reporter(context.instance, build.plan, assets)
         if names.shards in assets:
             failures = yield from _report_shards(build, reporter, context.log, ())
@@ -49,7 +49,7 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load)
         if failures:
             raise dg.Failure("\n".join(failures[:20]))
         if PENDING in keys:
-            # A backfill goes on to the release only once the partitions it asked for are there.
+            # A backfill starts the release only when all requested partitions are materialised.
             yield from (dg.AssetMaterialization(asset, partition=PENDING) for asset in assets)
         yield from (silent_output(each) for each in (names.raw, names.shards) if each in assets)
 
@@ -61,14 +61,15 @@ def materialise_release(context: dg.AssetExecutionContext, name: str, load: Load
         ids = [shard.part.id for shard in build.plan.shards]
         _add_partitions(context.instance, Names(dataset.name), ids)
         if dataset.parent and "dagster/backfill" in context.run.tags:
-            # The backfill chose its partitions before the parent's new release made others.
+            # The parent's new release may have added shards since the backfill chose its
+            # partitions.
             reporter = Reporter(context.instance, build.plan, None)
             yield from _report_shards(build, reporter, context.log, set(build.records))
         candidate = build.check()
         report = build.release(candidate) if context.selected_asset_keys else None
         yield from Reporter(context.instance, build.plan, None).release(candidate, report)
         if report:
-            _conclude(report, context.log)
+            _log_and_raise_errors(report, context.log)
             if report.published:
                 yield silent_output(Names(dataset.name).release)
 
@@ -80,7 +81,7 @@ def build_and_release(
     progress: Progress | None,
     on_report: Callable[[BuildReport], object],
 ) -> Events:
-    """Build what is stale and publish, in one step. Partitions that are green are left alone."""
+    """Build the stale shards and publish, in one step. Current partitions get no new events."""
     instance = context.instance
     with _step(context, name) as stack:
         dataset = load()
@@ -92,8 +93,8 @@ def build_and_release(
             for key in set(instance.get_dynamic_partitions(names.partitions)) - set(ids):
                 instance.delete_dynamic_partition(names.partitions, key)
             reporter = Reporter(instance, build.plan, None)
-            shown = reporter.already_shown(build.records)
-            yield from _report_shards(build, reporter, context.log, shown)
+            reported = reporter.already_reported(build.records)
+            yield from _report_shards(build, reporter, context.log, reported)
             candidate = build.check()
             report = build.release(candidate)
         except ShardyardError as error:
@@ -102,7 +103,7 @@ def build_and_release(
             raise
         on_report(report)
         yield from reporter.release(candidate, report)
-        _conclude(report, context.log)
+        _log_and_raise_errors(report, context.log)
 
 
 def verify_latest(context: dg.OpExecutionContext, name: str, load: Load) -> None:
@@ -126,13 +127,13 @@ def _add_partitions(instance: dg.DagsterInstance, names: Names, ids: Sequence[st
 
 
 def _report_shards(
-    build: Build, reporter: Reporter, log: dg.DagsterLogManager, shown: Collection[str]
+    build: Build, reporter: Reporter, log: dg.DagsterLogManager, reported: Collection[str]
 ) -> Generator[Event, None, list[str]]:
-    """Build and report. Returns what went wrong."""
+    """Build shards and yield events for those not in `reported`. Return the failure messages."""
     failures, with_rejects = [], []
     with closing(build.shards()) as results:
         for result in results:
-            if result.part.id in shown:
+            if result.part.id in reported:
                 continue
             yield from reporter.raw(result)
             if result.failure:
@@ -142,7 +143,7 @@ def _report_shards(
                 with_rejects.append((result, result.record.rejects))
             else:
                 yield from reporter.shard(result)
-    # Whether a reject fails its partition depends on how many there are in all.
+    # Whether rejects fail a partition depends on the total, so these partitions come last.
     block = build.rejects_block_release()
     for result, rejects in with_rejects:
         yield from reporter.shard(result, rejects_block=block)
@@ -152,7 +153,7 @@ def _report_shards(
     return failures
 
 
-def _conclude(report: BuildReport, log: dg.DagsterLogManager) -> None:
+def _log_and_raise_errors(report: BuildReport, log: dg.DagsterLogManager) -> None:
     for warning in report.warnings:
         log.warning(warning)
     if report.errors:
@@ -163,6 +164,7 @@ def _conclude(report: BuildReport, log: dg.DagsterLogManager) -> None:
 def _step(
     context: dg.OpExecutionContext | dg.AssetExecutionContext, name: str
 ) -> Iterator[ExitStack]:
+    """Wrap a step: claim its run, and turn Shardyard's errors into Dagster failures."""
     instance, is_our_job = context.instance, DATASETS_TAG in context.job_def.run_tags
     try:
         with (

@@ -1,1 +1,1 @@
-"""The user's own code: loading it, and hashing it."""
+"""Load and hash the user's own code."""

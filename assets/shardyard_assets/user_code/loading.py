@@ -1,4 +1,4 @@
-"""The user's own code, named as `module:callable`: loading it, and telling when it has changed."""
+"""Resolve `module:name` references to the user's code, and detect changes to that code."""
 
 import importlib
 import re
@@ -15,9 +15,9 @@ from pydantic import AfterValidator
 from shardyard_assets.user_code.modules import LIBRARY_FOLDERS, find_modules, is_own
 from shardyard_store.errors import UsageError, nearest_hint
 
-_MAKES_NAMES = re.compile(r"import\s*\*|__getattr__|sys\.modules|\b(globals|locals|vars|exec)\(")
+_DYNAMIC_NAMES = re.compile(r"import\s*\*|__getattr__|sys\.modules|\b(globals|locals|vars|exec)\(")
 _loaded: dict[str, tuple[Path, str]] = {}
-"""The file and its hash, for each of the user's modules as it was when we imported it."""
+"""The path and hash of each of the user's modules, at the time when we imported it."""
 
 
 def _checked_reference(reference: str) -> str:
@@ -31,18 +31,19 @@ Reference = Annotated[str, AfterValidator(_checked_reference)]
 
 
 def code_hashes(reference: str, base: Path) -> dict[str, str]:
-    """Of the named module, and the modules under `base` that it imports. None of them is run."""
+    """Hash the referenced module and the modules under `base` that it imports, running none."""
     return {name: digest for name, (_, digest) in find_modules(reference, base).items()}
 
 
 def require_name(reference: str, base: Path) -> None:
-    """Refuse a name that its module cannot have, without running it, so before any job starts."""
+    """Check that the module may define the name, without running it, so a typo starts no job."""
     module_name, _, name = reference.partition(":")
     path, _ = find_modules(reference, base)[module_name]
     name = name.partition(".")[0]
-    if path.suffix != ".py" or path.name == "__init__.py":  # a package has its modules too
+    # In a package, the name may be a submodule.
+    if path.suffix != ".py" or path.name == "__init__.py":
         return
-    if _MAKES_NAMES.search(code := decode_source(path.read_bytes())):
+    if _DYNAMIC_NAMES.search(code := decode_source(path.read_bytes())):
         return
     try:
         symbols = symtable.symtable(code, str(path), "exec").get_symbols()
@@ -55,13 +56,13 @@ def require_name(reference: str, base: Path) -> None:
 
 
 def load_object(reference: str, base: Path) -> Any:
-    """Import what `reference` names, as its files are now, even if this process has seen others."""
+    """Import the referenced object, reloading the user's modules if their files have changed."""
     module_name, _, name = reference.partition(":")
     modules = find_modules(reference, base)
     if str(base) in sys.path:
         sys.path.remove(str(base))
     sys.path.insert(0, str(base))
-    # A module that the user's program imported itself is left as that program has it.
+    # Only modules that we imported are reloaded, never those that the user's program did.
     if any(_loaded.get(name, found) != found for name, found in modules.items()):
         for each in _loaded:
             sys.modules.pop(each, None)
@@ -69,7 +70,7 @@ def load_object(reference: str, base: Path) -> Any:
     for each, (path, _) in modules.items():
         if each not in sys.modules:
             _loaded[each] = modules[each]
-            # Python trusts bytecode whose source has the same size and the same second.
+            # Python reuses stale bytecode if an edit keeps the source's size and mtime second.
             if LIBRARY_FOLDERS.isdisjoint(path.parts):
                 with suppress(OSError):
                     Path(cache_from_source(str(path))).unlink()
@@ -88,7 +89,7 @@ def load_object(reference: str, base: Path) -> Any:
 
 
 def describe_error(error: BaseException, base: Path) -> str:
-    """The error, and the last line of the user's own files that it passed through."""
+    """Format an error, with the last line of the user's code in its traceback."""
     where, frame = "", error.__traceback__
     while frame:
         if is_own(file := Path(frame.tb_frame.f_code.co_filename), base):

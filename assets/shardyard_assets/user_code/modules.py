@@ -1,4 +1,4 @@
-"""Which of the user's modules a `module:callable` rests on, found without running any of them."""
+"""Find the user's modules that a `module:name` reference depends on, without running them."""
 
 import ast
 import importlib
@@ -14,24 +14,27 @@ from shardyard_store.errors import UsageError
 from shardyard_store.hashing import hash_bytes
 
 LIBRARY_FOLDERS = {"site-packages", "shardyard_assets", "shardyard_loaders", "shardyard_store"}
-_MOST_JOINS = 4
+_MAX_JOINS = 4
 
 
 def find_modules(
-    reference: str, base: Path, added: Sequence[str] = ()
+    reference: str, base: Path, extra_paths: Sequence[str] = ()
 ) -> dict[str, tuple[Path, str]]:
-    """Each one's file and hash. `added` is the folders that they may put on `sys.path`."""
+    """Return the path and hash of the referenced module and of the user's modules it imports.
+
+    `extra_paths` are folders that those modules may add to `sys.path`.
+    """
     named = reference.partition(":")[0]
     importlib.invalidate_caches()
     found: dict[str, tuple[Path, str]] = {}
-    waiting, seen = [named], set()
-    while waiting:
-        if (name := waiting.pop()) in seen:
+    pending, seen = [named], set()
+    while pending:
+        if (name := pending.pop()) in seen:
             continue
         seen.add(name)
         if "." in name:
-            waiting.append(name.rpartition(".")[0])
-        spec = _find(name, [str(base), *added, *sys.path])
+            pending.append(name.rpartition(".")[0])
+        spec = _find_spec(name, [str(base), *extra_paths, *sys.path])
         if not spec or not spec.origin:
             continue
         path = Path(spec.origin)
@@ -43,53 +46,60 @@ def find_modules(
             # A checkout with Windows line ends holds the same code.
             found[name] = (path, hash_bytes(code.replace(b"\r\n", b"\n")))
             if path.suffix == ".py":
-                tree = _parsed(code, path)
-                waiting += _imports(tree, spec.parent or "")
-                if b"sys.path" in code and (more := _named_folders(tree, path, base) - {*added}):
-                    return find_modules(reference, base, [*added, *sorted(more)])
+                tree = _parse(code, path)
+                pending += _imports(tree, spec.parent or "")
+                if b"sys.path" in code and (
+                    more := _possible_path_entries(tree, path, base) - {*extra_paths}
+                ):
+                    return find_modules(reference, base, [*extra_paths, *sorted(more)])
     if named not in found:
         raise UsageError(f"There is no module '{named}' in {base}, and none is installed.")
     return dict(sorted(found.items()))
 
 
-def _find(name: str, path: Sequence[str]) -> ModuleSpec | None:
+def _find_spec(name: str, path: Sequence[str]) -> ModuleSpec | None:
     """Find a module without importing the packages above it."""
     spec = None
     for part in name.split("."):
         spec = PathFinder.find_spec(part, path) or (None if spec else _find_by_hook(part))
         if not spec:
             return None
-        # A namespace package's own list would look for `part` on the global path.
-        places = spec.submodule_search_locations
-        path = list(places or ()) if spec.origin else [str(Path(each, part)) for each in path]
+        # A namespace package's own search locations would look `part` up on `sys.path`.
+        locations = spec.submodule_search_locations
+        path = list(locations or ()) if spec.origin else [str(Path(each, part)) for each in path]
     if spec:
         spec.name = name
     return spec
 
 
 def _find_by_hook(name: str) -> ModuleSpec | None:
-    """`pip install -e` may add a finder of its own, and nothing to `sys.path`."""
+    """Ask the import hooks: `pip install -e` may add one instead of an entry in `sys.path`."""
     specs = (each.find_spec(name, None) for each in sys.meta_path if hasattr(each, "find_spec"))
     return next((spec for spec in specs if spec and spec.has_location), None)
 
 
-def _named_folders(tree: ast.AST, path: Path, base: Path) -> set[str]:
-    """The user's folders that a module can reach from its own by joining its strings.
+def _possible_path_entries(tree: ast.AST, path: Path, base: Path) -> set[str]:
+    """Guess which of the user's folders a module may add to `sys.path`, without running it.
 
-    This stands in for running the module. A folder too many at worst rebuilds shards needlessly.
+    The guesses join the module's string constants to its parent folders. An extra folder at worst
+    causes a needless rebuild.
     """
     values = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-    steps = [".", *(each.strip("/") for each in values if isinstance(each, str))]
-    steps += [each for each in values if isinstance(each, str) and os.path.isabs(each)]
+    segments = [".", *(each.strip("/") for each in values if isinstance(each, str))]
+    segments += [each for each in values if isinstance(each, str) and os.path.isabs(each)]
     folders = {str(each) for each in path.parents}
-    for _ in range(_MOST_JOINS):
-        joined = {os.path.normpath(os.path.join(each, step)) for each in folders for step in steps}
+    for _ in range(_MAX_JOINS):
+        joined = {
+            os.path.normpath(os.path.join(each, segment))
+            for each in folders
+            for segment in segments
+        }
         folders = {e for e in joined if os.path.isdir(e) and is_own(Path(e, path.name), base)}
     return folders
 
 
 def is_own(path: Path, base: Path) -> bool:
-    """Under `base`, and no library: an environment, or Shardyard's clone, may lie there too."""
+    """Whether `path` is the user's code: under `base`, but not in an environment or Shardyard."""
     if not path.is_relative_to(base):
         return False
     prefixes = [each for each in (sys.prefix, sys.base_prefix) if not base.is_relative_to(each)]
@@ -97,7 +107,7 @@ def is_own(path: Path, base: Path) -> bool:
     return not any(map(path.is_relative_to, prefixes)) and LIBRARY_FOLDERS.isdisjoint(folders)
 
 
-def _parsed(code: bytes, path: Path) -> ast.AST:
+def _parse(code: bytes, path: Path) -> ast.AST:
     try:
         return ast.parse(code, str(path))
     except SyntaxError as error:
@@ -107,7 +117,7 @@ def _parsed(code: bytes, path: Path) -> ast.AST:
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:
     """Every module that a module may import, inside functions too."""
     for node in ast.walk(tree):
-        with suppress(ImportError):  # a relative import that leaves its package
+        with suppress(ImportError):  # a relative import beyond the top-level package
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):

@@ -31,7 +31,7 @@ from tests.assets.recipes.images.sources.building import (
     write_pets,
 )
 from tests.assets.recipes.images.sources.test_caption_files import write_coco
-from tests.assets.recipes.images.test_images_recipe import upright
+from tests.assets.recipes.images.test_images_recipe import odd_images, upright  # noqa: F401
 from tests.helpers import REPOSITORY, run_cli, write_image
 
 
@@ -119,7 +119,7 @@ def test_shards_roll_as_webdatasets_do(tmp_path_factory, sizes, max_count, max_s
 
 
 @pytest.mark.parametrize("image_format", ["webp", "png", "jpg", "jpeg"])
-def test_odd_images_are_encoded_rightly(out, odd_images, image_format):
+def test_odd_images_are_encoded_rightly(out, odd_images, image_format):  # noqa: F811
     files = [path for path in odd_images.iterdir() if path.suffix not in (".md", ".pillow")]
     dataset = ((Image.open(path), 0) for path in files)
     convert_dataset(dataset, "test", out, transform=PIL_to_bytes(image_format))

@@ -188,7 +188,7 @@ def test_a_failed_build_gives_one_message_and_a_failed_run(project, instance):
 
 
 def test_a_killed_run_is_marked_as_failed(project, instance):
-    script = "from shardyard_store.processes import this_process; print(this_process())"
+    script = "from shardyard_store.io.processes import this_process; print(this_process())"
     ended = subprocess.check_output([sys.executable, "-c", script], text=True).strip()
     job = load_definitions(project.with_pets().catalog).resolve_job_def("build_pets")
     started = dg.DagsterRunStatus.STARTED

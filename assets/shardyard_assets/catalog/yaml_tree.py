@@ -1,7 +1,7 @@
-"""From YAML to validated settings, with the line of whatever is wrong.
+"""Validate YAML nodes against settings models, with line numbers in the errors.
 
 Values are typed as in YAML 1.2, not 1.1: `no`, `007`, `2:00:00` and dates stay text. Where a
-setting wants text, any value is taken as it was typed, so a class named `1.50` keeps its zero.
+setting expects text, any value is kept as it was written, so a class named `1.50` keeps its zero.
 """
 
 import re
@@ -23,13 +23,13 @@ Keys = tuple[str | int, ...]
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
 class Branch:
-    """One place in a catalog, and all below it."""
+    """A node of the catalog's YAML, with its line and the keys that lead to it."""
 
     file: Path
     node: yaml.Node | None
@@ -45,6 +45,7 @@ class Branch:
         return UsageError(f"{self.where}: {without_secrets(problem)}")
 
     def children(self) -> dict[str | int, "Branch"]:
+        """The items of a list or mapping, with `<<` merges applied. A repeated key is an error."""
         if len(self.keys) > _MAX_DEPTH:
             raise UsageError(f"{self.file}, line {self.line}: this value contains itself.")
         if isinstance(self.node, yaml.SequenceNode):
@@ -66,14 +67,14 @@ class Branch:
         return merged | own
 
     def child(self, key: str | int) -> "Branch":
-        """The branch under `key`, or an empty one at this line."""
+        """The branch under `key`, or an empty branch at this line if the key is absent."""
         return self.children().get(key) or Branch(self.file, None, self.line, (*self.keys, key))
 
-    def validate(self, model: type[M], *, leaving: Collection[str] = ()) -> M:
-        """This branch as a `model`. What lies under the keys in `leaving` is not read."""
+    def validate(self, model: type[M], *, skip: Collection[str] = ()) -> M:
+        """Validate this branch as a `model`, ignoring the values of the keys in `skip`."""
         as_text: set[Keys] = set()
         while True:
-            value = {} if self.node is None else self._value((), as_text, leaving)
+            value = {} if self.node is None else self._value((), as_text, skip)
             try:
                 return model.model_validate({} if value is None else value)
             except ValidationError as error:
@@ -82,35 +83,36 @@ class Branch:
             if not_text <= as_text:
                 # A misspelt key also makes the right one missing; the misspelling is the cause.
                 first = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
-                raise self._explain(first, model)
+                raise self._to_usage_error(first, model)
             as_text |= not_text
 
     def _child(self, key: str | int, mark: yaml.Node, node: yaml.Node) -> "Branch":
         return Branch(self.file, node, mark.start_mark.line + 1, (*self.keys, key))
 
-    def _value(self, at: Keys, as_text: set[Keys], leaving: Collection[str] = ()) -> Any:
+    def _value(self, path: Keys, as_text: set[Keys], skip: Collection[str] = ()) -> Any:
+        """Convert to Python values. Scalars whose path is in `as_text` stay strings."""
         if isinstance(self.node, yaml.ScalarNode):
             if "engine" in self.keys and "setup" in self.keys:  # the job's shell expands these
                 return self.node.value
             text = expand_variables(self.node.value, self.where)
-            return text if self.node.style or at in as_text else _typed(text)
+            return text if self.node.style or path in as_text else _parse_scalar(text)
         values: dict[str | int, Any] = {
-            key: {} if key in leaving else child._value((*at, key), as_text)
+            key: {} if key in skip else child._value((*path, key), as_text)
             for key, child in self.children().items()
         }
         if isinstance(self.node, yaml.SequenceNode):
             return list(values.values())
-        # `params:` with nothing behind it means the default.
-        keeps_none = "splits" in at or "args" in at
+        # A key with no value, such as a bare `params:`, means the default.
+        keeps_none = "splits" in path or "args" in path
         return {key: value for key, value in values.items() if value is not None or keeps_none}
 
-    def _explain(self, problem: ErrorDetails, model: type[BaseModel]) -> UsageError:
+    def _to_usage_error(self, problem: ErrorDetails, model: type[BaseModel]) -> UsageError:
         branch, keys = self, problem["loc"]
         for key in keys:
             branch = branch.children().get(key, branch)
         kind, given = problem["type"], problem["input"]
         if kind == "extra_forbidden":
-            hint = nearest_hint(str(keys[-1]), _keys_of(model, keys[:-1]))
+            hint = nearest_hint(str(keys[-1]), _allowed_keys(model, keys[:-1]))
             return branch.error(f"unknown key '{keys[-1]}'. {hint}")
         if kind == "missing":
             return branch.error(f"the key '{keys[-1]}' is missing, or has no value.")
@@ -124,25 +126,25 @@ class Branch:
         return branch.error(f"{shown} is not allowed: {cause}.")
 
 
-def _typed(text: str) -> object:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
+def _parse_scalar(text: str) -> object:
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
     if _INTEGER.fullmatch(text):
         return int(text)
     return float(text) if _FLOAT.fullmatch(text) else text
 
 
-def _keys_of(model: type[BaseModel], keys: Keys) -> list[str]:
+def _allowed_keys(model: type[BaseModel], keys: Keys) -> list[str]:
     """The keys allowed in the block that `keys` lead to."""
-    skip = False
+    at_entry_name = False
     for key in keys:
         fields = {field.alias or name: field for name, field in model.model_fields.items()}
-        if not skip and key in fields:
+        if not at_entry_name and key in fields:
             annotation = fields[str(key)].annotation
             model = next(_models_in(annotation), model)
-            skip = getattr(annotation, "__origin__", None) in (dict, list)
+            at_entry_name = getattr(annotation, "__origin__", None) in (dict, list)
         else:
-            skip = False  # that was the user's name for an entry
+            at_entry_name = False  # this key is a user's name for an entry, not a field
     return [field.alias or name for name, field in model.model_fields.items()]
 
 

@@ -1,4 +1,4 @@
-"""Samples into shards as CLIP_benchmark's converter cuts them: in order, under running keys."""
+"""Write samples into shards as CLIP_benchmark's converter does: in order, with numbered keys."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -19,8 +19,8 @@ Members = Mapping[str, bytes]
 
 
 @dataclass(frozen=True)
-class Limits:
-    """A shard ends once it has reached either, so the last sample may overshoot `max_size`."""
+class ShardLimits:
+    """A shard ends when it reaches either limit, so its last sample may take it past `max_size`."""
 
     max_count: int
     max_size: float
@@ -32,9 +32,13 @@ class Limits:
 
 
 def write_shards(
-    samples: Iterable[Members], layout: ClipFolder, split: str, limits: Limits, advance: Advance
+    samples: Iterable[Members],
+    layout: ClipFolder,
+    split: str,
+    limits: ShardLimits,
+    advance: Advance,
 ) -> int:
-    """Draft the split's shards, and return the number of samples."""
+    """Write the split's shards as drafts, and return the number of samples."""
     samples, total = iter(samples), 0
     for first in samples:
         with open(layout.next_shard(split), "xb", buffering=1 << 20) as file:
@@ -52,34 +56,37 @@ def write_shards(
     return total
 
 
-def report(
-    layout: ClipFolder, samples: int, shards: Mapping[str, int], description: ClipMetadata
+def format_report(
+    layout: ClipFolder, samples: int, shards: Mapping[str, int], metadata: ClipMetadata
 ) -> str:
     [(split, count)] = shards.items()
     tars = "0.tar" if count == 1 else f"{{0..{count - 1}}}.tar"
     summary = f"Wrote {samples:,} sample{'s' * (samples > 1)} to {layout.root / split / tars}"
-    return "\n".join([summary, *description.advice(shards)])
+    return "\n".join([summary, *metadata.advice(shards)])
 
 
-def in_order(jobs: Iterable[T | Callable[[], T]]) -> Iterator[T]:
-    """Run the callables among `jobs` on all CPUs, a few ahead. Codecs release the GIL."""
+def run_in_order(jobs: Iterable[T | Callable[[], T]]) -> Iterator[T]:
+    """Yield the jobs' results in order. A job that is not callable is its own result.
+
+    Callables run a few jobs ahead, in a thread for each CPU. The image codecs release the GIL.
+    """
     workers = usable_cpus()
-    waiting: deque[Future[T] | T] = deque()
+    pending: deque[Future[T] | T] = deque()
 
     def oldest() -> T:
-        job = waiting.popleft()
+        job = pending.popleft()
         return job.result() if isinstance(job, Future) else job
 
     pool = ThreadPoolExecutor(workers)
     try:
         for job in jobs:
-            if not callable(job) and not waiting:
+            if not callable(job) and not pending:
                 yield job
                 continue
-            waiting.append(pool.submit(job) if callable(job) else job)
-            if len(waiting) > 4 * workers:
+            pending.append(pool.submit(job) if callable(job) else job)
+            if len(pending) > 4 * workers:
                 yield oldest()
-        while waiting:
+        while pending:
             yield oldest()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -1,7 +1,7 @@
 """A synthetic house whose geometry is known exactly: four walls, a gable roof and a chimney.
 
-Lengths are in metres and Y is up. A house's own frame has the ridge along X, and the middle of the
-floor at its origin.
+Lengths are in metres and Y is up. A house's local frame has the ridge along X, and the middle of
+the floor at its origin.
 """
 
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ _EDGES = [
 
 
 class Solid(NamedTuple):
-    """The points p with normals · p <= offsets. The normals have length one."""
+    """A convex solid: the points p with normals · p <= offsets. The normals have unit length."""
 
     normals: Floats
     offsets: Floats
@@ -38,13 +38,13 @@ class Solid(NamedTuple):
     def box(cls, low: Floats, high: Floats) -> Self:
         return cls(np.concatenate([np.eye(3), -np.eye(3)]), np.concatenate([high, -low]))
 
-    def outside(self, points: Floats) -> Floats:
-        """How far beyond its farthest face each point lies. Inside, it is negative."""
+    def signed_distance(self, points: Floats) -> Floats:
+        """Each point's largest signed distance to a face's plane, which is negative inside."""
         beyond: Floats = (self.normals @ points.T - self.offsets[:, None]).max(axis=0)
         return beyond
 
     def hit(self, eye: Floats, rays: Floats) -> Floats:
-        """The multiple of each ray at which it enters, or infinity."""
+        """For each ray, the t at which `eye + t * ray` enters the solid, or infinity for a miss."""
         towards = self.normals @ rays.T
         with np.errstate(all="ignore"):
             crossing = (self.offsets - self.normals @ eye)[:, None] / towards
@@ -70,7 +70,7 @@ class House:
     @property
     def vertices(self) -> Floats:
         """Two apexes, four eave ends, and the four corners of the chimney's flashing."""
-        return self.to_world(self._own_vertices)
+        return self.to_world(self._local_vertices)
 
     @property
     def edges(self) -> npt.NDArray[np.int64]:
@@ -84,34 +84,36 @@ class House:
         return np.asarray(points @ self._axes + self.position)
 
     def height(self, points: Floats) -> Floats:
-        """Above the ground."""
+        """The height of each point above the ground."""
         return np.asarray(points[..., 1] - self.position[1])
 
     def distance(self, points: Floats) -> Floats:
-        """From the house's surface, for points that are near it."""
-        own = self._to_own(points)
-        return np.abs(np.minimum(self._body.outside(own), self._chimney.outside(own)))
+        """The distance of each point from the house's surface. It is accurate only near it."""
+        local = self._to_local(points)
+        return np.abs(
+            np.minimum(self._body.signed_distance(local), self._chimney.signed_distance(local))
+        )
 
     def hit(self, eye: Floats, rays: Floats) -> Floats:
-        eye, rays = self._to_own(eye), rays @ self._axes.T
+        eye, rays = self._to_local(eye), rays @ self._axes.T
         return np.minimum(self._body.hit(eye, rays), self._chimney.hit(eye, rays))
 
     def gestalt(self, points: Floats) -> npt.NDArray[np.int64]:
-        """The class that is painted at each of these points of its surface."""
-        own = self._to_own(points)
-        on_roof = (self._body.normals[-2:] @ own.T).max(axis=0) > self._body.offsets[-1] - 0.01
+        """The gestalt class id at each of these points of the house's surface."""
+        local = self._to_local(points)
+        on_roof = (self._body.normals[-2:] @ local.T).max(axis=0) > self._body.offsets[-1] - 0.01
         ids = np.where(on_roof, GESTALT_IDS["roof"], GESTALT_IDS["horizontal_siding"])
-        ids[self._body.outside(own) > 0.01] = GESTALT_IDS["brick"]
-        corners = self._own_vertices
+        ids[self._body.signed_distance(local) > 0.01] = GESTALT_IDS["brick"]
+        corners = self._local_vertices
         for first, second, name in _EDGES:
-            along, offset = corners[second] - corners[first], own - corners[first]
+            along, offset = corners[second] - corners[first], local - corners[first]
             foot = np.clip(offset @ along / (along @ along), 0, 1)[:, None] * along
             ids[_within(offset - foot, _LINE_WIDTH)] = GESTALT_IDS[name]
         for corner, name in zip(corners, _VERTEX_NAMES, strict=True):
-            ids[_within(own - corner, _CORNER_RADIUS)] = GESTALT_IDS[name]
+            ids[_within(local - corner, _CORNER_RADIUS)] = GESTALT_IDS[name]
         return ids
 
-    def _to_own(self, points: Floats) -> Floats:
+    def _to_local(self, points: Floats) -> Floats:
         return (points - self.position) @ self._axes.T
 
     @cached_property
@@ -124,7 +126,7 @@ class House:
         return (self.ridge_height - self.eave_height) / self.half_width
 
     @cached_property
-    def _own_vertices(self) -> Floats:
+    def _local_vertices(self) -> Floats:
         ends, sides = (-self.half_length, self.half_length), (-self.half_width, self.half_width)
         around = (-_CHIMNEY_HALF_WIDTH, _CHIMNEY_HALF_WIDTH)
         plan = [(x, z) for z in (0, *sides) for x in ends]
@@ -141,7 +143,7 @@ class House:
 
     @cached_property
     def _chimney(self) -> Solid:
-        low, high = self._own_vertices[6].copy(), self._own_vertices[9].copy()
+        low, high = self._local_vertices[6].copy(), self._local_vertices[9].copy()
         low[1], high[1] = self.eave_height, self.ridge_height + 0.3
         return Solid.box(low, high)
 

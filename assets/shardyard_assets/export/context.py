@@ -1,4 +1,4 @@
-"""What a layout is handed to export one release."""
+"""What a layout's writer gets: the release, the target folder and verified shard files."""
 
 import errno
 import os
@@ -15,19 +15,15 @@ from shardyard_store.releases.shards import Shard
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportContext:
     release: Release
     folder: Path
     link: bool
     advance: Advance
-
-    def place(self, shard: Shard, name: str, target: Path) -> None:
-        """`copy`, for a shard of which one file is wanted."""
-        self.copy(shard, name, target)
-        self.advance(1)
+    """The writer calls this with 1 after each shard."""
 
     def copy(self, shard: Shard, name: str, target: Path) -> None:
-        """Copy or link one of a shard's files, which must still be what the manifest says."""
+        """Copy or hard-link one of a shard's files, and verify it against the manifest."""
         file = CheckedFile.of_shard(self.release.dataset, shard, name)
         if not self.link:
             file.copy_to(target)
@@ -37,10 +33,9 @@ class Export:
 
     @contextmanager
     def verified(self, shard: Shard, name: str) -> Iterator[Path]:
-        """For a layout that writes its files anew from one of a shard's."""
+        """Yield a local path to one of a shard's files, verified against the manifest."""
         with CheckedFile.of_shard(self.release.dataset, shard, name).on_disk() as path:
             yield path
-        self.advance(1)
 
 
 def _link(source: Path, target: Path) -> None:

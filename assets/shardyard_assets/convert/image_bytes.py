@@ -1,4 +1,4 @@
-"""Turning whatever a dataset gives as its image into bytes."""
+"""Transforms that turn a dataset's images into encoded bytes."""
 
 import os
 from dataclasses import dataclass
@@ -15,18 +15,18 @@ Format = Literal["webp", "png", "jpg"]
 _FORMATS: dict[str, Format] = {"webp": "webp", "png": "png", "jpg": "jpg", "jpeg": "jpg"}
 
 
-def checked_format(image_format: str, *also: str) -> Format:
-    """`also` are other names that the caller has dealt with."""
+def checked_format(image_format: str, *other_names: str) -> Format:
+    """Validate a format's name. The error also suggests `other_names`, which the caller handles."""
     name = str(image_format).lower().lstrip(".")
     if name not in _FORMATS:
-        hint = nearest_hint(name, ["webp", "png", "jpg", *also])
+        hint = nearest_hint(name, ["webp", "png", "jpg", *other_names])
         raise UsageError(f"There is no image format '{image_format}'. {hint}")
     return _FORMATS[name]
 
 
 @dataclass(frozen=True)
 class ImageEncoder:
-    """A class, so that a dataset which holds one can be pickled."""
+    """Encodes images. It is a class so that a dataset with this transform can be pickled."""
 
     image_format: Format
 

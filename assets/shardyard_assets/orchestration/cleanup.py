@@ -1,7 +1,7 @@
-"""Ending a step's work when its run is stopped.
+"""Stop a step's workers and cluster jobs when its run is interrupted.
 
 An interrupt that arrives while Dagster stores an event is raised outside the step's generator,
-which is then left open. Its workers and cluster jobs would go on, unless something closed it.
+which is left open with its work still running. A resource closes the generator when the run ends.
 """
 
 from collections.abc import Generator, Iterator
@@ -25,5 +25,6 @@ RESOURCES = {"shardyard_exits": _exits}
 def closed_with_run(
     context: dg.OpExecutionContext | dg.AssetExecutionContext, events: Generator[T, None, None]
 ) -> Iterator[T]:
+    """Return `events`, registered to be closed when the run ends."""
     stack: ExitStack = context.resources.shardyard_exits
     return stack.enter_context(closing(events))

@@ -1,4 +1,4 @@
-"""Writing a new catalog, or adding a dataset to one without disturbing what is there."""
+"""Write a new catalog, or add a dataset to one while keeping its comments and formatting."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from shardyard_assets.catalog.tree import Branch
+from shardyard_assets.catalog.yaml_tree import Branch
 from shardyard_store.errors import UsageError
 from shardyard_store.io.locate import read_catalog_tree
 from shardyard_store.io.text import decode_text
@@ -29,17 +29,22 @@ EXAMPLE = """\
 
 
 def entry_lines(name: str, recipe: str, sources: Mapping[str, str]) -> list[str]:
-    """A dataset's entry, with one `source` for all splits if a pattern covers them."""
-    lines = [f"{_scalar(name)}:", f"  recipe: {recipe}"]
-    if pattern := _pattern(sources):
-        splits = ", ".join(map(json.dumps if any(map(str.isdigit, sources)) else _scalar, sources))
-        return [*lines, f"  source: {_scalar(pattern)}", f"  splits: [{splits}]"]
-    own = [f"    {_scalar(split)}: {{source: {json.dumps(at)}}}" for split, at in sources.items()]
-    return [*lines, "  splits:", *own]
+    """The YAML lines of a dataset, with a single `source` if one pattern covers all splits."""
+    lines = [f"{_yaml_scalar(name)}:", f"  recipe: {recipe}"]
+    if pattern := _common_pattern(sources):
+        splits = ", ".join(
+            map(json.dumps if any(map(str.isdigit, sources)) else _yaml_scalar, sources)
+        )
+        return [*lines, f"  source: {_yaml_scalar(pattern)}", f"  splits: [{splits}]"]
+    per_split = [
+        f"    {_yaml_scalar(split)}: {{source: {json.dumps(path)}}}"
+        for split, path in sources.items()
+    ]
+    return [*lines, "  splits:", *per_split]
 
 
 def add_entry(path: Path, lines: list[str]) -> None:
-    """Put an entry after the last dataset of the catalog at `path`."""
+    """Insert an entry's lines after the last dataset of the catalog at `path`."""
     root = Branch(path, read_catalog_tree(path))
     text = decode_text(path.read_bytes())
     newline = "\r\n" if "\r\n" in text else "\n"
@@ -49,33 +54,34 @@ def add_entry(path: Path, lines: list[str]) -> None:
         raise UsageError(f"Add this to `datasets` in {path} yourself:\n" + "\n".join(lines))
     if datasets.node is None:
         old.append("datasets:")
-    later = [
+    later_lines = [
         each.line
         for each in root.children().values()
         if datasets.node and each.line > datasets.line
     ]
-    at = min(later, default=len(old) + 1) - 1
+    insert_at = min(later_lines, default=len(old) + 1) - 1
     indent = 2
     if isinstance(datasets.node, yaml.MappingNode):
         indent = datasets.node.value[0][0].start_mark.column
-    new = [*old[:at], *(" " * indent + line for line in lines), *old[at:], ""]
+    new = [*old[:insert_at], *(" " * indent + line for line in lines), *old[insert_at:], ""]
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     draft.write_bytes(newline.join(new).encode())
     draft.chmod(path.stat().st_mode)
     draft.replace(path.resolve())
 
 
-def _pattern(sources: Mapping[str, str]) -> str | None:
+def _common_pattern(sources: Mapping[str, str]) -> str | None:
+    """A `source` that expands to each split's path through `{split}`, or None."""
     split, source = next(iter(sources.items()))
     if len(set(sources.values())) == 1:
         return source
     for match in re.finditer(re.escape(split), source):
         pattern = f"{source[: match.start()]}{{split}}{source[match.end() :]}"
-        if all(pattern.replace("{split}", name) == at for name, at in sources.items()):
+        if all(pattern.replace("{split}", name) == path for name, path in sources.items()):
             return pattern
     return None
 
 
-def _scalar(text: str) -> str:
+def _yaml_scalar(text: str) -> str:
     plain = re.fullmatch(r"[\w./~][\w./{}-]*", text) and text.lower() not in ("null", "~")
     return text if plain else json.dumps(text, ensure_ascii=False)

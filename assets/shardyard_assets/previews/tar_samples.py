@@ -1,59 +1,60 @@
-"""A few samples of a release's tars, each for the price of its own bytes."""
+"""Reading a few samples of a release's tars for a preview, fetching only their own bytes."""
 
 import io
-import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from shardyard_assets.previews.ranges import read_exactly
 from shardyard_assets.previews.sampler import BUDGET, SamplePosition, Sampler, spread
-from shardyard_store.errors import SampleError, SourceError
+from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.decoding import EncodedImage
-from shardyard_store.formats.npy import decode_npy
-from shardyard_store.formats.tar.index import IMAGE_SUFFIXES, INDEX_FILE
-from shardyard_store.releases.tar_location import TarLocation, find_tar
+from shardyard_store.formats.tar.index import INDEX_FILE, TarIndex
+from shardyard_store.formats.tar.members import find_image
+from shardyard_store.formats.tar.reader import TarReader, TarSample
+from shardyard_store.releases.tar_location import TarLocation
+from shardyard_store.releases.tar_shards import TarShard
 
 MOST_TEXT = 4096
-_MOST_PIXELS = 200_000_000
-"""Decoded for one picture. An ordinary JPEG counts for less, as it is decoded at an eighth."""
-_THUMBNAIL = 400
+"""The most bytes of a text member that a preview reads."""
+_MAX_PIXELS = 200_000_000
+"""The pixel budget of one preview. Ordinary JPEGs are exempt: they are decoded at an eighth."""
+_THUMBNAIL_SIDE = 400
+
+
+class _RangeReader(TarReader):
+    """Fetches each member with a request of its own."""
+
+    def __init__(self, tar: TarLocation, index: TarIndex) -> None:
+        super().__init__(tar.folder.where(tar.name), index, verify=True)
+        self._tar = tar
+
+    def fetch(self, member: int, offset: int, size: int) -> bytes:
+        return read_exactly(self._tar.folder, self._tar.name, offset, size)
 
 
 class Member(NamedTuple):
-    offset: int
     size: int
-    checksum: int | None
 
 
-@dataclass(frozen=True)
-class LocatedSample:
-    key: str
-    tar: TarLocation
-    members: dict[str, Member]
+class LocatedSample(TarSample):
+    """A sample of a preview, with the sizes that the preview's budget is planned by."""
+
+    @property
+    def members(self) -> dict[str, Member]:
+        return {suffix: Member(self.size(suffix)) for suffix in self.names()}
 
     @property
     def image_suffix(self) -> str | None:
-        return next((suffix for suffix in IMAGE_SUFFIXES if suffix in self.members), None)
+        return find_image(self.names())
 
     @property
     def image_bytes(self) -> int:
-        return self.members[self.image_suffix].size if self.image_suffix else 0
+        return self.size(suffix) if (suffix := self.image_suffix) else 0
 
-    def read(self, suffix: str, most: int) -> bytes:
-        """The member, or as much as `most` of its start."""
-        offset, size, checksum = self.members[suffix]
-        data = read_exactly(self.tar.folder, self.tar.name, offset, min(size, most))
-        if size <= most and checksum not in (None, zlib.crc32(data)):
-            raise SourceError(
-                f"{self.tar.folder.where(self.tar.name)} has changed since this release was "
-                "built. Put it back, or run `shardyard build`."
-            )
-        return data
+    read = TarSample.head
 
 
 class Thumbnail(NamedTuple):
@@ -63,24 +64,21 @@ class Thumbnail(NamedTuple):
     problem: str = ""
 
 
-def locate(sampler: Sampler, places: Iterable[SamplePosition]) -> list[LocatedSample]:
+def locate(sampler: Sampler, positions: Iterable[SamplePosition]) -> list[LocatedSample]:
+    """Find the samples at `positions`, reading only their own rows of each index."""
     stored, source = sampler.release.dataset, sampler.release.split(sampler.split).source
 
-    def find(place: SamplePosition) -> LocatedSample:
-        index, row = sampler.open(place.shard, INDEX_FILE), (place.row, place.row + 1)
-        [key], [members] = index.column("key", *row), index.column("members", *row)
-        sums = index.column("crc32", *row)[0] if "crc32" in index.schema.names else None
-        found = {
-            m["suffix"]: Member(int(m["offset"]), int(m["size"]), None if sums is None else sums[n])
-            for n, m in enumerate(members)
-        }
-        return LocatedSample(key, find_tar(stored, source, place.shard), found)
+    def find(position: SamplePosition) -> LocatedSample:
+        file, row = sampler.open(position.shard, INDEX_FILE), position.row
+        index = TarIndex.of_row({n: file.column(n, row, row + 1)[0] for n in file.schema.names})
+        tar = TarShard(stored, source, position.shard).locate()
+        return LocatedSample(_RangeReader(tar, index), 0)
 
-    return sampler.folder.map(find, places)
+    return sampler.folder.map(find, positions)
 
 
 def affordable(samples: Sequence[LocatedSample]) -> list[LocatedSample]:
-    """As many as the budget allows, still evenly spaced; and at least one."""
+    """Choose evenly spaced samples whose images fit the byte budget, and at least one."""
     for count in range(len(samples), 0, -1):
         chosen = [samples[at] for at in spread(count, len(samples))]
         if sum(sample.image_bytes for sample in chosen) <= BUDGET:
@@ -89,34 +87,30 @@ def affordable(samples: Sequence[LocatedSample]) -> list[LocatedSample]:
 
 
 def thumbnail(sample: LocatedSample, among: int) -> Thumbnail:
-    """One of `among`, which share the time for decoding."""
+    """Decode a thumbnail within 1/`among` of the preview's pixel budget."""
     if (suffix := sample.image_suffix) is None:
         return Thumbnail(None, None, "no image")
     if sample.image_bytes > BUDGET:
         return Thumbnail(None, None, "too large to show")
-    data = sample.read(suffix, BUDGET)
     try:
         if suffix.endswith("npy"):
-            pixels = decode_npy(data)
-            if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
-                raise SampleError("it is not uint8 (H, W, 3)")
-            size = pixels.shape[1], pixels.shape[0]
+            pixels = sample.image().decode()
+            height, width, _ = pixels.shape
         else:
-            encoded = EncodedImage(data)
-            if encoded.shape is None and _pixel_count(data) > max(16e6, _MOST_PIXELS / among):
+            encoded = EncodedImage(data := sample.get(suffix) or b"")
+            if encoded.shape is None and _pixel_count(data) > max(16e6, _MAX_PIXELS / among):
                 return Thumbnail(None, None, "too large to show")
-            pixels = encoded.decode(at_least=(_THUMBNAIL // 2, _THUMBNAIL // 2))
+            pixels = encoded.decode(at_least=(_THUMBNAIL_SIDE // 2, _THUMBNAIL_SIDE // 2))
             height, width, _ = encoded.shape or pixels.shape
-            size = width, height
     except SampleError:
         return Thumbnail(None, None, "cannot be decoded")
     image = Image.fromarray(pixels)
-    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    return Thumbnail(image, size)
+    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    return Thumbnail(image, (width, height))
 
 
 def _pixel_count(data: bytes) -> int:
-    with suppress(Exception):  # decoding will tell
+    with suppress(Exception):  # a damaged image is reported when it is decoded
         image = Image.open(io.BytesIO(data), formats=["PNG", "JPEG", "WEBP", "TIFF", "GIF"])
         return image.width * image.height
     return 0

@@ -160,9 +160,14 @@ class Storage(ABC, Generic[Opened]):
     def _open(self, shard: int) -> Opened: ...
 
     def _locate(self, index: int) -> tuple[Opened, int]:
-        """A sample's shard, and its row there."""
+        """Return a sample's open shard, and its row in that shard."""
         number = bisect_right(self._starts, index) - 1
         return self._shard(number), index - self._starts[number]
+
+    def _position(self, index: int) -> tuple[int, int]:
+        """Return the number of a sample's shard and its row there, without opening the shard."""
+        number = bisect_right(self._starts, index) - 1
+        return number, index - self._starts[number]
 
     def _shard(self, number: int) -> Opened:
         if (shard := self._open_shards.get(number)) is None:

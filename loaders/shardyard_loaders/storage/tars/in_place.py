@@ -10,13 +10,14 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from shardyard_loaders.cache import CachedFile
 from shardyard_loaders.storage.base import StorageInfo
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
-from shardyard_loaders.storage.tars.base import Tar, TarStorage, usual_roles
+from shardyard_loaders.storage.tars.base import LocalTar, TarStorage
 from shardyard_store.errors import SourceError, StoreError, UsageError
 from shardyard_store.formats.tar.index import MOST_SUFFIXES, TarIndex, common_suffixes
+from shardyard_store.formats.tar.members import default_roles
+from shardyard_store.formats.tar.reader import TarReader
 from shardyard_store.formats.tar.scan import ScannedTar, scan_tar
 from shardyard_store.hashing import hash_bytes, hash_json
 from shardyard_store.io.arrow import map_table, table_to_bytes
@@ -39,7 +40,7 @@ class Tars(Protocol):
 
     def scan(self, stamp: Stamp) -> ScannedTar: ...
 
-    def file(self, stamp: Stamp, index: TarIndex) -> DataFile | CachedFile: ...
+    def open(self, stamp: Stamp, index: TarIndex) -> TarReader: ...
 
     def beside(self, name: str) -> tuple[str, bytes] | None:
         """The place and content of a file in the tars' folder, or in the one above."""
@@ -60,8 +61,8 @@ class LocalTars:
         with unchanged(stamp):
             return scan_tar(stamp.path)
 
-    def file(self, stamp: Stamp, index: TarIndex) -> DataFile:
-        return DataFile(stamp.path, stamp.size, modified=stamp.modified)
+    def open(self, stamp: Stamp, index: TarIndex) -> LocalTar:
+        return LocalTar(DataFile(stamp.path, stamp.size, modified=stamp.modified), index)
 
     def beside(self, name: str) -> tuple[str, bytes] | None:
         for path in (self.folder / name, self.folder.parent / name):
@@ -79,7 +80,7 @@ class TarsInPlace(TarStorage):
         summary = self._cache.summary(title, tars.stamps, self._summarise, self._merge)
         self._names: list[str] = summary["suffixes"]
         task = "".join(self._layout_lines("dataset_type.txt")).lower()
-        roles = usual_roles(self._names, multilabel=task == "multilabel")
+        roles = default_roles(self._names, multilabel=task == "multilabel")
         classes = self._layout_lines("classnames.txt") if "label" in roles else []
         description = StorageInfo(
             title=title,
@@ -110,10 +111,9 @@ class TarsInPlace(TarStorage):
             "Name a folder written by save_to_disk, or a release that has those columns."
         )
 
-    def _open(self, shard: int) -> Tar:
+    def _open(self, shard: int) -> TarReader:
         stamp = self._tars.stamps[shard]
-        index = TarIndex(self._index(stamp))
-        return Tar(shard, self._tars.file(stamp, index), index)
+        return self._tars.open(stamp, TarIndex(self._index(stamp)))
 
     def _index(self, stamp: Stamp) -> pa.Table:
         if stamp in self._uncached:

@@ -7,9 +7,10 @@ from functools import cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from shardyard_loaders.cache import CachedFile, CachedFiles, in_parallel
+from shardyard_loaders.cache import CachedFiles, in_parallel
 from shardyard_loaders.storage.index_cache import Stamp
 from shardyard_loaders.storage.locations import is_web
+from shardyard_loaders.storage.tars.base import CachedTar
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.formats.tar.index import TarIndex
 from shardyard_store.formats.tar.remote_scan import scan_by_ranges
@@ -88,9 +89,10 @@ class RemoteTars:
                 if len(faults) == _SCANS or faults.count(str(error)) > 1:
                     raise
 
-    def file(self, stamp: Stamp, index: TarIndex) -> CachedFile:
+    def open(self, stamp: Stamp, index: TarIndex) -> CachedTar:
         tar = self._tars[stamp]
-        return self._files.open(tar, tar.name, hash_json(stamp), index.member_count)
+        file = self._files.open(tar, tar.name, hash_json(stamp), index.member_count)
+        return CachedTar(file, index)
 
     def beside(self, name: str) -> tuple[str, bytes] | None:
         for folder in map(_folder_at, self._layout_folders):

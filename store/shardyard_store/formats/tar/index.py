@@ -7,7 +7,8 @@ The index in a release also has `crc32`, a list with one checksum for each membe
 notices that a reply was damaged, or that a tar which the store does not own has changed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -74,9 +75,18 @@ class TarIndex:
         self._offsets = integers(offsets, "q")
         self._sizes = integers(sizes, "q")
         self.member_count = len(offsets)
+        self.has_checksums: bool = "crc32" in table.schema.names
         self._checksums = None
-        if "crc32" in table.schema.names:
+        if self.has_checksums:
             self._checksums = integers(_whole(table["crc32"]).values, "I")
+
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any]) -> "TarIndex":
+        """Make an index of one sample from its row's values, for a reader that fetched no more."""
+        builder = IndexBuilder()
+        builder.add(row["key"], [(m["suffix"], m["offset"], m["size"]) for m in row["members"]])
+        table = builder.table()
+        return cls(with_checksums(table, [row["crc32"]]) if "crc32" in row else table)
 
     def __len__(self) -> int:
         return self._length

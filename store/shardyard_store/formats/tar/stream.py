@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.index import TarIndex
+from shardyard_store.formats.tar.reader import TarReader
 from shardyard_store.formats.tar.scan import compression, scan_tar
 from shardyard_store.io.source_files import unreadable_error
 
@@ -28,17 +29,31 @@ _OPENERS: dict[str, Callable[[str], Any]] = {
 }
 
 
-class TarSamples:
-    """The samples of an open tar, in the order in which their keys first appear."""
+class FileReader(TarReader):
+    """Reads members from an open file. It is not thread-safe."""
+
+    def __init__(self, file: BinaryIO, shown_as: str, index: TarIndex) -> None:
+        super().__init__(shown_as, index)
+        self._file = file
+
+    def fetch(self, member: int, offset: int, size: int) -> bytes:
+        with _reading(self.path):
+            self._file.seek(offset)
+            data = self._file.read(size)
+        if len(data) != size:
+            raise SourceError(f"{self.path} changed while it was being read. Try again.")
+        return data
+
+
+class TarSamples(FileReader):
+    """The samples of an open tar that has no index yet, in the order of their keys' first use."""
 
     def __init__(self, file: BinaryIO, shown_as: str) -> None:
         scanned = scan_tar(file.name, shown_as=shown_as)
         if scanned.passed_over and not len(scanned.index):
             raise SourceError(f"{shown_as} holds no samples. Its members must be named KEY.SUFFIX.")
+        super().__init__(file, shown_as, TarIndex(scanned.index))
         self.passed_over = scanned.passed_over
-        self.index = TarIndex(scanned.index)
-        self._file = file
-        self._shown_as = shown_as
 
     def __len__(self) -> int:
         return len(self.index)
@@ -47,16 +62,9 @@ class TarSamples:
         return map(self.read, range(len(self)))
 
     def read(self, row: int) -> tuple[str, dict[str, bytes]]:
-        """A sample's key, and its members by lower-case suffix."""
-        members = {}
-        for suffix, member in self.index.members(row).items():
-            offset, size = self.index.span(member)
-            with _reading(self._shown_as):
-                self._file.seek(offset)
-                members[suffix] = self._file.read(size)
-            if len(members[suffix]) != size:
-                raise SourceError(f"{self._shown_as} changed while it was being read. Try again.")
-        return self.index.key(row), members
+        """Return a sample's key, and its members by lower-case suffix."""
+        sample = self.sample(row)
+        return sample.key, {suffix: sample.get(suffix) or b"" for suffix in sample.names()}
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The checks that a shard must pass before it enters the store."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -8,6 +9,8 @@ import pyarrow.compute as pc
 from shardyard_assets.recipes import Recipe, ShardJob
 from shardyard_assets.recipes.interface import SchemaError
 from shardyard_store.errors import ShardyardError
+from shardyard_store.formats.tar.conformance import must_conform, webdataset_mismatch
+from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
@@ -66,6 +69,22 @@ def check_reads_back(table: pa.Table, recipe: Recipe[Any], job: ShardJob) -> Non
         raise ReadBackError(
             f"The shard reads back {len(found):,} samples, and its table lists {len(listed):,}; "
             + (f"only one of them has '{odd[0]}'." if odd else "their order differs.")
+        )
+    _check_webdataset(job)
+
+
+def _check_webdataset(job: ShardJob) -> None:
+    """If the recipe wrote an indexed tar, require that `webdataset` finds the indexed samples."""
+    files = [name for name in (TAR_FILE, INDEX_FILE) if (job.folder / name).is_file()]
+    if not must_conform(files, job.details):
+        return
+    index = (job.folder / INDEX_FILE).read_bytes()
+    with open(job.folder / TAR_FILE, "rb", buffering=0) as tar:
+        mismatch = webdataset_mismatch(iter(partial(tar.read, 1 << 16), b""), index)
+    if mismatch:
+        raise ReadBackError(
+            f"The shard does not read back from {TAR_FILE}: {mismatch}. Fix the recipe, so that "
+            "each sample's members are adjacent and named KEY.SUFFIX, with no dot in the key."
         )
 
 

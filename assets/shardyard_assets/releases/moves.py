@@ -8,7 +8,7 @@ from typing import Any
 
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.contents import ReleaseFile, release_files
-from shardyard_assets.releases.verify import read_files
+from shardyard_assets.releases.verify import check_checksums
 from shardyard_store.errors import StoreError, UsageError, nearest_hint
 from shardyard_store.releases.leases import Lease
 from shardyard_store.releases.pointers import Pointers
@@ -182,7 +182,7 @@ def _require_usable(
 
     suspect = stored.folder.map(is_suspect, files)
     unsure = [file for file, each in zip(files, suspect, strict=True) if each]
-    problems = read_files(unsure, progress) if unsure else []
+    problems = check_checksums(unsure, progress) if unsure else []
     if problem := next((each for each in problems if each), None):
         ref = f"{stored.name}@{version}"
         raise StoreError(f"{ref} is damaged. {problem}. `shardyard verify {ref}` tells more.")

@@ -1,31 +1,40 @@
-"""Reading every byte of a release again, and marking what is damaged for the next build."""
+"""`verify`: reading every byte of a release, and marking damaged files for the next build."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.pool import ThreadPool
+from typing import TypeVar
 
 from shardyard_assets.printable import listed
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.releases.contents import ReleaseFile, release_files
 from shardyard_store.errors import MissingError, ShardyardError, StoreError
+from shardyard_store.formats.tar.conformance import must_conform, webdataset_mismatch
+from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE
 from shardyard_store.releases.arrays import is_intact
 from shardyard_store.releases.documents import DamagedError
 from shardyard_store.releases.release import Release, gone_error
 
+T = TypeVar("T")
+
 _THREADS = 8
+_NOT_WEBDATASET = "webdataset"
 
 
 @dataclass(frozen=True)
 class Problem:
     file: str
-    """Its path or URL."""
+    """The file's path or URL."""
     cause: str
     kind: str
-    """That of its `ReleaseFile`, or `rejects`."""
+    """The kind of its `ReleaseFile`; `rejects` for the list of rejects; or `webdataset` for a tar
+    that matches its checksum, but in which that library finds other samples than the index."""
     shard: str | None = None
     certain: bool = True
-    """False if the file could not be read, which says nothing of its content."""
+    """False if the file could not be read, so that its content may well be intact."""
 
     def __str__(self) -> str:
         return f"{self.file}: {self.cause}"
@@ -39,6 +48,7 @@ class VerifyReport:
     bytes: int
     problems: tuple[Problem, ...] = ()
     cure: str = ""
+    """What the user should do about the problems."""
 
     @property
     def ok(self) -> bool:
@@ -51,63 +61,125 @@ class VerifyReport:
 
     @property
     def message(self) -> str:
-        """The first few problems, and the cure."""
+        """The heading, the first few problems, and what to do about them."""
         return f"{self.heading}{listed(list(map(str, self.problems)))}\n{self.cure}"
 
 
 def verify_release(release: Release, progress: Progress) -> VerifyReport:
-    """It removes and changes no data, and reports all the same if it may not write."""
+    """Check every file of a release, and update the store's damage marks.
+
+    No data is removed or changed. Without write access, the report is still returned.
+    """
     stored, version = release.dataset, release.manifest.version
     files = release_files(release)
-    found = read_files(files, progress)
+    found = _check_files(files, _indexes_of_tars(release), progress)
     problems = [*filter(None, found), *filter(None, [_rejects_problem(release)])]
     if problems and stored.folder.size(stored.manifest_file(version)) is None:
         raise gone_error(stored, version)
-    faulty = [(file, problem) for file, problem in zip(files, found, strict=True) if problem]
-    damaged = {file.mark for file, problem in faulty if problem.certain and file.kind != "source"}
-    sound = {file.mark for file in files} - {file.mark for file, _ in faulty}
-    refusal = ""
+    # A tar that only `webdataset` objects to is not marked: a rebuild would give the same bytes.
+    failed = [
+        (file, problem)
+        for file, problem in zip(files, found, strict=True)
+        if problem and problem.kind != _NOT_WEBDATASET
+    ]
+    damaged = {file.mark for file, problem in failed if problem.certain and file.kind != "source"}
+    intact = {file.mark for file in files} - {file.mark for file, _ in failed}
+    write_error = ""
     try:
         stored.mark_damaged(damaged)
-        stored.clear_damaged(sound & stored.damaged())
+        stored.clear_damaged(intact & stored.damaged())
     except ShardyardError as error:
-        refusal = str(error) if damaged else ""
+        write_error = str(error) if damaged else ""
     size = sum(file.expected.size for file in files if file.expected)
-    cure = _cure(stored.name, problems, refusal)
-    return VerifyReport(stored.name, version, len(files), size, tuple(problems), cure)
+    advice = _advice(stored.name, problems, write_error)
+    return VerifyReport(stored.name, version, len(files), size, tuple(problems), advice)
 
 
-def read_files(files: Sequence[ReleaseFile], progress: Progress) -> list[Problem | None]:
-    """What is wrong with each file, by its checksum."""
+def check_checksums(files: Sequence[ReleaseFile], progress: Progress) -> list[Problem | None]:
+    """Compare each file with its checksum. Returns a problem, or None, for each file."""
+    return _check_files(files, {}, progress)
+
+
+def _indexes_of_tars(release: Release) -> dict[str, str]:
+    """Map the name of each tar that `webdataset` must be able to read to the name of its index."""
+    name = release.dataset.shard_file
+    return {
+        name(shard, TAR_FILE): name(shard, INDEX_FILE)
+        for split in release.manifest.splits.values()
+        for shard in split.shards
+        if must_conform(shard.files, shard.details)
+    }
+
+
+def _check_files(
+    files: Sequence[ReleaseFile], indexes: dict[str, str], progress: Progress
+) -> list[Problem | None]:
+    """Read each file once. A tar in `indexes` passes through `webdataset` while it is hashed."""
+    by_name = {file.name: number for number, file in enumerate(files) if file.kind == "shard"}
+    index_of = {by_name[tar]: by_name[index] for tar, index in indexes.items()}
+    read_with_their_tars = set(index_of.values())
+    found: list[Problem | None] = [None] * len(files)
+
+    def check(number: int) -> None:
+        file = files[number]
+        if number not in index_of:
+            found[number], _ = _read(file, advance, lambda chunks: None)
+            return
+        found[index_of[number]], index = _read(files[index_of[number]], advance, b"".join)
+        problem, mismatch = _read(file, advance, partial(webdataset_mismatch, index=index or b""))
+        if mismatch:
+            problem = Problem(file.where, mismatch, _NOT_WEBDATASET, file.shard)
+        found[number] = problem
+
     total = sum(file.expected.size for file in files if file.expected)
-    # Its threads are daemons, so Ctrl-C need not wait for the end of a large file.
+    # The pool's threads are daemons, so Ctrl-C need not wait for the end of a large file.
     with ThreadPool(_THREADS) as pool, progress.stage("verifying", total, "bytes") as advance:
-        return list(pool.imap(lambda file: _read(file, advance), files))
+        list(pool.imap(check, (n for n in range(len(files)) if n not in read_with_their_tars)))
+    return found
 
 
-def _read(file: ReleaseFile, advance: Advance) -> Problem | None:
+def _read(
+    file: ReleaseFile, advance: Advance, consume: Callable[[Iterator[bytes]], T]
+) -> tuple[Problem | None, T | None]:
+    """Check a file while `consume` reads it. Returns its problem, or else what `consume` returned.
+
+    A remote file that does not match is fetched again, in case the network damaged it.
+    """
     try:
-        cause = _fault(file, advance)
-        for _ in range(1, file.folder.fetches):
-            cause = cause and _fault(file, lambda _: None)
+        for attempt in range(file.folder.fetches):
+            cause, result = _read_once(file, (lambda _: None) if attempt else advance, consume)
+            if not cause:
+                return None, result
     except MissingError:
         cause = "it is missing"
     except (ShardyardError, OSError) as error:
-        return Problem(file.where, str(error), file.kind, file.shard, certain=False)
-    return Problem(file.where, cause, file.kind, file.shard) if cause else None
+        return Problem(file.where, str(error), file.kind, file.shard, certain=False), None
+    return Problem(file.where, cause, file.kind, file.shard), None
 
 
-def _fault(file: ReleaseFile, advance: Advance) -> str:
+def _read_once(
+    file: ReleaseFile, advance: Advance, consume: Callable[[Iterator[bytes]], T]
+) -> tuple[str, T | None]:
     if file.expected is None:
-        return "" if is_intact(file.folder, file.name) else "its values do not match their hash"
+        intact = is_intact(file.folder, file.name)
+        return "" if intact else "its values do not match their hash", None
     digest, size = hashlib.sha256(), 0
-    for chunk in file.folder.chunks(file.name):
-        digest.update(chunk)
-        size += len(chunk)
-        advance(len(chunk))
+
+    def hashed_chunks() -> Iterator[bytes]:
+        nonlocal size
+        for chunk in file.folder.chunks(file.name):
+            digest.update(chunk)
+            size += len(chunk)
+            advance(len(chunk))
+            yield chunk
+
+    result = consume(chunks := hashed_chunks())
+    deque(chunks, maxlen=0)  # hash whatever `consume` left unread
     if size != file.expected.size:
-        return f"it has {size:,} bytes, not {file.expected.size:,}"
-    return "" if digest.hexdigest() == file.expected.sha256 else "its checksum does not match"
+        return f"it has {size:,} bytes, not {file.expected.size:,}", None
+    if digest.hexdigest() != file.expected.sha256:
+        return "its checksum does not match", None
+    return "", result
 
 
 def _rejects_problem(release: Release) -> Problem | None:
@@ -126,24 +198,29 @@ def _rejects_problem(release: Release) -> Problem | None:
     return None
 
 
-def _cure(name: str, problems: Sequence[Problem], refusal: str) -> str:
-    cures = []
-    certain = {problem.kind for problem in problems if problem.certain}
-    if refusal:
-        cures.append(
-            f"The damage could not be marked for the next build. {refusal} "
+def _advice(name: str, problems: Sequence[Problem], write_error: str) -> str:
+    sentences = []
+    kinds = {problem.kind for problem in problems if problem.certain}
+    if write_error:
+        sentences.append(
+            f"The damage could not be marked for the next build. {write_error} "
             f"With write access, run `shardyard verify` again and then `shardyard build {name}`."
         )
-    elif certain - {"source"}:
-        cures.append(
+    elif kinds - {"source", _NOT_WEBDATASET}:
+        sentences.append(
             f"`shardyard build {name}` repairs the store's files, as far as the source still "
             "makes them. Restore any others from a backup."
         )
-    if "source" in certain:
-        cures.append(
-            "This release reads its tars where they lie. Put them back as they were, or run "
-            f"`shardyard build {name}` for a new release of what is there now."
+    if "source" in kinds:
+        sentences.append(
+            "This release reads its tars in place, from the source. Put them back as they were, "
+            f"or run `shardyard build {name}` for a new release of what is there now."
+        )
+    if _NOT_WEBDATASET in kinds:
+        sentences.append(
+            "A tar that `webdataset` misreads is not damaged: its recipe wrote it that way. "
+            f"Fix the recipe, then run `shardyard build {name}`."
         )
     if not all(problem.certain for problem in problems):
-        cures.append("Run `shardyard verify` again once every file can be read.")
-    return " ".join(cures)
+        sentences.append("Run `shardyard verify` again once every file can be read.")
+    return " ".join(sentences)

@@ -1,4 +1,4 @@
-"""Train with Accelerate. `prepare` leaves the loader unchanged, and `save_state` saves its state.
+"""Train with Accelerate. `prepare` leaves the loader as is; once registered, it is checkpointed.
 
 torchrun --nproc-per-node 2 examples/train_accelerate.py digits checkpoints --stop-after 5
 torchrun --nproc-per-node 2 examples/train_accelerate.py digits checkpoints

@@ -1,1 +1,1 @@
-"""Each stored format, with its reader beside its writer."""
+"""The file formats that Shardyard reads and writes, each with its reader and its writer."""

@@ -1,8 +1,8 @@
-"""Reading a pickle of tensors, arrays and plain values, without running anything that it names.
+"""Reading a pickle of tensors, arrays and plain values without running any code that it names.
 
-Not even torch's and NumPy's own rebuilding functions are called. A pickled tensor names one that
-unpickles more bytes unchecked, and NumPy can be asked to take bytes for object pointers. Stand-ins
-take their places, and make only numeric arrays over checked bounds.
+Even torch's and NumPy's own rebuild functions are unsafe. A pickled tensor names a function that
+unpickles further bytes with no check, and NumPy can be told to treat bytes as object pointers. So
+substitutes are called instead, which create only numeric arrays and check their bounds.
 """
 
 import io
@@ -32,33 +32,35 @@ _STORAGES = {
 
 
 def load_data(file: BinaryIO) -> Any:
-    """The pickled value, with its tensors as NumPy arrays. Raises ValueError with the cause."""
+    """Unpickle `file`, with tensors as NumPy arrays. Raises ValueError if unsafe or damaged."""
     try:
-        return _resolved(_Unpickler(file).load(), {})
-    except _Refused as error:
+        return _unwrap(_Unpickler(file).load(), {})
+    except _UnsafeError as error:
         raise ValueError(f"it holds {error}, which is not plain data, and was not run") from None
     except OSError:
         raise
-    except Exception as error:  # damage surfaces as almost any error
+    except Exception as error:  # a damaged pickle can raise almost any error
         raise ValueError(f"it is truncated or damaged ({error})") from error
 
 
-class _Refused(Exception):
-    """Its text names what was asked for."""
+class _UnsafeError(Exception):
+    """The pickle asks for something that is not plain data. The message says what."""
 
 
 class _Dtype:
+    """The substitute for `numpy.dtype`. It accepts only numbers and strings."""
+
     def __init__(self, code: str, *_: object) -> None:
         self.value = np.dtype(code)
         if self.value.kind not in "biufU":
-            raise _Refused(f"an array of {self.value}")
+            raise _UnsafeError(f"an array of {self.value}")
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.value = self.value.newbyteorder(state[1])
 
 
 class _Array:
-    """NumPy pickles an array as an empty one, and then its content."""
+    """The substitute for an array. NumPy pickles one as an empty array followed by its state."""
 
     def __init__(self, *_: object) -> None:
         self.value: Array
@@ -68,8 +70,8 @@ class _Array:
         self.value = _from_buffer(data, dtype, shape, "F" if fortran else "C").value
 
 
-def _holding(values: Array) -> _Array:
-    """Wrapped, because a pickle may set the state of whatever it is handed."""
+def _wrap(values: Array) -> _Array:
+    """Wrap an array, so that the pickle cannot call the real array's `__setstate__`."""
     array = _Array()
     array.value = values
     return array
@@ -78,8 +80,8 @@ def _holding(values: Array) -> _Array:
 def _from_buffer(data: bytes, dtype: _Dtype, shape: Any, order: Any, axes: Any = None, /) -> _Array:
     flat = np.frombuffer(data, dtype.value)
     if order == "K":
-        return _holding(flat.reshape(shape).transpose(axes))
-    return _holding(flat.reshape(shape, order=order))
+        return _wrap(flat.reshape(shape).transpose(axes))
+    return _wrap(flat.reshape(shape, order=order))
 
 
 def _scalar(dtype: _Dtype, data: bytes) -> Any:
@@ -87,29 +89,30 @@ def _scalar(dtype: _Dtype, data: bytes) -> Any:
 
 
 def _storage(data: bytes) -> _Array:
-    """torch's first format: five pickles, then a count and the values."""
+    """Parse a storage in torch's legacy format: five pickles, an element count, then the values."""
     file = io.BytesIO(data)
     magic, _, system, (_, code, *_), _ = (_StorageUnpickler(file).load() for _ in range(5))
     if magic != _TORCH_MAGIC or not system["little_endian"] or code not in _STORAGES.values():
         raise ValueError("a tensor's header is not torch's")
     [count] = struct.unpack("<Q", file.read(8))
-    return _holding(np.frombuffer(data, code, count, file.tell()))
+    return _wrap(np.frombuffer(data, code, count, file.tell()))
 
 
 def _tensor(storage: _Array, offset: int, shape: Any, strides: Any, *more: Any) -> _Array:
+    """The substitute for `_rebuild_tensor_v2`: a strided view of a storage, with bounds checks."""
     if any(more[2:]):
-        raise _Refused("a tensor whose negation is pending")
+        raise _UnsafeError("a tensor whose negation is pending")
     values, size = storage.value, storage.value.itemsize
     if 0 in shape:
-        return _holding(np.empty(shape, values.dtype))
+        return _wrap(np.empty(shape, values.dtype))
     last = offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
     if min(offset, last, *shape, *strides) < 0 or last >= values.size:
         raise ValueError("a tensor reaches beyond its storage")
     steps = [step * size for step in strides]
-    return _holding(np.ndarray(shape, values.dtype, values, offset * size, steps))
+    return _wrap(np.ndarray(shape, values.dtype, values, offset * size, steps))
 
 
-_STAND_INS: dict[str, Callable[..., object]] = {
+_SUBSTITUTES: dict[str, Callable[..., object]] = {
     "collections.OrderedDict": dict,
     "_codecs.encode": lambda text, _: text.encode("latin-1"),  # bytes, in protocol 2
     "__builtin__.bytes": lambda: b"",
@@ -128,9 +131,9 @@ class _Unpickler(pickle.Unpickler):
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
         full = f"{module}.{name}"
-        if stand_in := _STAND_INS.get(full.replace("numpy._core.", "numpy.core.")):
-            return partial(stand_in)  # a throwaway, so that setting its state harms nothing
-        raise _Refused(full)
+        if substitute := _SUBSTITUTES.get(full.replace("numpy._core.", "numpy.core.")):
+            return partial(substitute)  # a new object, so a pickle that sets its state does no harm
+        raise _UnsafeError(full)
 
 
 class _StorageUnpickler(_Unpickler):
@@ -138,17 +141,17 @@ class _StorageUnpickler(_Unpickler):
         return pid
 
 
-def _resolved(value: Any, done: dict[int, Any]) -> Any:
-    """`value` with arrays for their stand-ins. A part that comes many times is walked once."""
+def _unwrap(value: Any, memo: dict[int, Any]) -> Any:
+    """Replace each `_Array` in `value` by its array. With `memo`, shared parts are done once."""
     if isinstance(value, _Array):
         return value.value
     if isinstance(value, _Dtype | partial):
-        raise _Refused("a type or a function")
+        raise _UnsafeError("a type or a function")
     if not isinstance(value, dict | list | tuple):
         return value
-    if id(value) not in done:
+    if id(value) not in memo:
         if isinstance(value, dict):
-            done[id(value)] = {name: _resolved(each, done) for name, each in value.items()}
+            memo[id(value)] = {name: _unwrap(each, memo) for name, each in value.items()}
         else:
-            done[id(value)] = type(value)(_resolved(each, done) for each in value)
-    return done[id(value)]
+            memo[id(value)] = type(value)(_unwrap(each, memo) for each in value)
+    return memo[id(value)]

@@ -1,4 +1,4 @@
-"""Arrays as `.npy` members."""
+"""Arrays in NumPy's `.npy` format, as tar members hold them."""
 
 import io
 import math
@@ -13,13 +13,15 @@ from shardyard_store.errors import SampleError
 
 
 def decode_npy(data: bytes) -> npt.NDArray[Any]:
-    """A read-only view of `data`. Unlike `numpy.load`, it allocates nothing on a header's word."""
+    """Return the array as a read-only view of `data`. Raises SampleError if it is corrupt.
+
+    Unlike `numpy.load`, this never allocates memory, so a false shape in the header is harmless.
+    """
     file = io.BytesIO(data)
     try:
-        old = npy.read_magic(file) == (1, 0)
-        shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-            file
-        )
+        is_version_1 = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
         if math.prod(shape) * dtype.itemsize != len(data) - file.tell():
             raise ValueError(f"its size does not fit the shape {shape}")
         values = np.frombuffer(data, dtype, offset=file.tell())
@@ -30,7 +32,7 @@ def decode_npy(data: bytes) -> npt.NDArray[Any]:
 
 @lru_cache(maxsize=64)
 def pixels_header(shape: tuple[int, ...]) -> bytes:
-    """The bytes that `numpy.save` puts before a uint8 array of this shape."""
+    """The header that `numpy.save` writes for a uint8 array of this shape."""
     file = io.BytesIO()
     npy.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
     return file.getvalue()

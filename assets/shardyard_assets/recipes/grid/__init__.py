@@ -1,1 +1,1 @@
-"""The `grid` recipe: from Zarr or NetCDF to the packed form, one span of time to a shard."""
+"""The `grid` recipe: packs Zarr or NetCDF into shards that each hold one span of times."""

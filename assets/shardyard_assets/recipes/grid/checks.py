@@ -1,4 +1,4 @@
-"""The pandera schemas of a span: of the values that go in, and of the store that comes out."""
+"""The pandera checks of a span: on the source's values, and on the Zarr store that is written."""
 
 from pathlib import Path
 
@@ -14,21 +14,27 @@ from shardyard_store.formats.grids import packed
 from shardyard_store.formats.grids.grid import Floats, Grid
 from shardyard_store.formats.grids.times import Times
 
-_ROUND = (1e20, 1e30, 1e34, 1e35, 1e36, 1e37, 1e38, np.inf)
-_OF_TOOLS = (9.999e20, 9.99e33, 9.969209968386869e36, 3.4028234e38)  # GRIB, GrADS, NetCDF, GDAL
-_USUAL_FILL_VALUES = np.array(sorted(_ROUND + _OF_TOOLS), np.float32)
+_ROUND_FILL_VALUES = (1e20, 1e30, 1e34, 1e35, 1e36, 1e37, 1e38, np.inf)
+# The defaults of GRIB, GrADS, NetCDF and GDAL.
+_TOOL_FILL_VALUES = (9.999e20, 9.99e33, 9.969209968386869e36, 3.4028234e38)
+_FILL_VALUES = np.array(sorted(_ROUND_FILL_VALUES + _TOOL_FILL_VALUES), np.float32)
 
 
-def check_states(state: Floats, grid: Grid, where: str) -> None:
-    """One time's stored values. Land may hold anything, and water may be NaN."""
+def check_state(state: Floats, grid: Grid, where: str) -> None:
+    """Check one time's raw values for infinity and undeclared fill values on water.
 
-    def faults(values: Floats) -> list[tuple[int, ...]]:
-        huge = np.abs(values) >= _USUAL_FILL_VALUES[0]
+    Land may hold anything, and water may be NaN.
+    """
+
+    def first_fill_value(values: Floats) -> list[tuple[int, ...]]:
+        huge = np.abs(values) >= _FILL_VALUES[0]
         huge &= grid.mask
-        huge[huge] = np.isin(np.abs(values[huge]), _USUAL_FILL_VALUES)
+        huge[huge] = np.isin(np.abs(values[huge]), _FILL_VALUES)
         return list(map(tuple, np.argwhere(huge)[:1])) if huge.any() else []
 
-    check = pandera.Check(lambda array: not faults(array.values), name="no fill value on water")
+    check = pandera.Check(
+        lambda array: not first_fill_value(array.values), name="no fill value on water"
+    )
     schema = pandera.DataArraySchema(
         dtype=np.float32,
         dims=packed.DIMENSIONS[1:],
@@ -39,7 +45,7 @@ def check_states(state: Floats, grid: Grid, where: str) -> None:
     try:
         _validate(schema, xr.DataArray(state, dims=packed.DIMENSIONS[1:]), where)
     except SchemaError:
-        for channel, lat, lon in faults(state):
+        for channel, lat, lon in first_fill_value(state):
             raise SchemaError(
                 f"{where}: '{grid.channels.names[channel]}' is {state[channel, lat, lon]:g} on "
                 f"water, at latitude {grid.latitudes[lat]:g} and longitude "
@@ -50,7 +56,7 @@ def check_states(state: Floats, grid: Grid, where: str) -> None:
 
 
 def check_packed(folder: Path, grid: Grid) -> list[str]:
-    """Read a packed span back through xarray, a time at once. Returns its times."""
+    """Read a packed span back through xarray, one time at a time. Returns the times' keys."""
     schema = pandera.DataArraySchema(
         dtype=np.float32,
         dims=packed.DIMENSIONS[1:],
@@ -64,14 +70,16 @@ def check_packed(folder: Path, grid: Grid) -> list[str]:
     )
     with xr.open_dataset(folder, engine="zarr", decode_times=False, cache=False) as store:
         keys = Times(store["time"].attrs["calendar"], store["time"].values).keys()
-        for at, key in enumerate(keys):
-            _validate(schema, store[packed.VARIABLE][at].load(), f"The normalised state at {key}")
+        for index, key in enumerate(keys):
+            _validate(
+                schema, store[packed.VARIABLE][index].load(), f"The normalised state at {key}"
+            )
     return keys
 
 
 def _validate(schema: pandera.DataArraySchema, array: xr.DataArray, where: str) -> None:
-    # By default pandera looks only at the metadata of lazy arrays, and its environment variables
-    # can turn it off altogether.
+    # By default pandera checks only the metadata of lazy arrays, and environment variables can turn
+    # it off altogether.
     with config_context(validation_enabled=True, validation_depth=ValidationDepth.SCHEMA_AND_DATA):
         try:
             schema.validate(array)

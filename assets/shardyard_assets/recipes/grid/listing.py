@@ -1,4 +1,4 @@
-"""Listing a split's times. No field is read, and nothing at all of a source that is unchanged."""
+"""Listing a split's times. This reads no field, and does not even open an unchanged source."""
 
 import os
 from bisect import bisect_left, bisect_right
@@ -22,12 +22,12 @@ from shardyard_store.formats.grids.times import Times
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.arrays import hash_array
 
-_FOR_LISTING = ("seconds", "stamps", "files", "extents")
+_LISTING_ONLY = ("seconds", "stamps", "files", "extents")
 
 
 @dataclass(frozen=True)
-class Reading:
-    """How every time of a split is read."""
+class ReadSettings:
+    """The read settings that all times of a split share."""
 
     channels: Channels
     mask: str | None
@@ -36,13 +36,13 @@ class Reading:
 
 @dataclass(frozen=True)
 class TimeLocation:
-    """Where one time lies."""
+    """One time of the source, and the files to open to read it."""
 
-    reading: Reading
+    settings: ReadSettings
     seconds: int
     paths: list[str]
     stamp: str
-    """It changes whenever the time's values or the mask may have."""
+    """A hash that changes whenever the time's values or the mask may have changed."""
 
 
 def list_times(
@@ -58,54 +58,57 @@ def list_times(
     mask = str(extras["mask"]) if "mask" in extras else params.mask
     files = [file for path in (*paths, *extras.values()) for file in _files_of(path)]
 
-    def look() -> dict[str, Any]:
+    def describe() -> dict[str, Any]:
         wait_until_settled(files)
-        return _outline(paths, params, extras, mask, source.base)
+        return _describe_source(paths, params, extras, mask, source.base)
 
-    asked = [params.prognostic, params.boundary, mask, {k: str(v) for k, v in extras.items()}]
-    outline = access.summaries.remembered(["grid", revision, asked, files], look)
+    options = [params.prognostic, params.boundary, mask, {k: str(v) for k, v in extras.items()}]
+    description = access.summaries.remembered(["grid", revision, options, files], describe)
     assert isinstance(source.settings, GridSplit)
     warnings: list[str] = []
-    times = Times(outline["calendar"], outline["seconds"])
+    times = Times(description["calendar"], description["seconds"])
     where = f"{source.location}, split '{source.split}'"
     part = times.between(source.settings.start, source.settings.end, where, warnings.append)
 
-    channels = Channels(tuple(outline["prognostic"]), tuple(outline["boundary"]))
-    cells = len(outline["latitudes"]) * len(outline["longitudes"])
-    reading = Reading(channels, mask, 4 * len(channels.names) * cells)
+    channels = Channels(tuple(description["prognostic"]), tuple(description["boundary"]))
+    cells = len(description["latitudes"]) * len(description["longitudes"])
+    settings = ReadSettings(channels, mask, 4 * len(channels.names) * cells)
     seconds = times.seconds.tolist()
-    holders = _holders(outline["extents"], seconds)
-    # One store is named by the source itself, so that renaming it changes nothing.
-    is_one = paths == named and not paths[1:] and not is_pattern(source.source)
+    files_by_time = _files_by_time(description["extents"], seconds)
+    # A single store is recorded as ".", so that renaming it changes no fingerprint.
+    is_single = paths == named and not paths[1:] and not is_pattern(source.source)
     root = named[0] if paths != named and not named[1:] else root
     inputs = [
         Input(
             key,
-            "." if is_one else portable(os.path.relpath(outline["files"][at], root)),
-            place=TimeLocation(reading, seconds[at], holders[at], outline["stamps"][at]),
+            "." if is_single else portable(os.path.relpath(description["files"][index], root)),
+            place=TimeLocation(
+                settings, seconds[index], files_by_time[index], description["stamps"][index]
+            ),
         )
-        for at, key in enumerate(times[part].keys(), part.start)
+        for index, key in enumerate(times[part].keys(), part.start)
     ]
-    facts = {name: value for name, value in outline.items() if name not in _FOR_LISTING}
+    facts = {name: value for name, value in description.items() if name not in _LISTING_ONLY}
     return Listing(inputs, facts=facts | {"where": where}, warnings=warnings)
 
 
 def grid_files(path: Path) -> list[Path]:
-    """The NetCDF files in a plain folder. Any other path stands for itself."""
-    inside = [] if is_zarr(path) else visible(path)
-    return [each for each in inside if each.suffix.lower() in NETCDF_SUFFIXES] or [path]
+    """The NetCDF files in `path` if it is a plain folder with some; otherwise just `path`."""
+    entries = [] if is_zarr(path) else visible(path)
+    return [each for each in entries if each.suffix.lower() in NETCDF_SUFFIXES] or [path]
 
 
-def _outline(
+def _describe_source(
     paths: Sequence[Path], params: GridParams, extras: dict[str, Path], mask: str | None, base: Path
 ) -> dict[str, Any]:
+    """Open the source and describe it, in values that the store can cache."""
     with needs_extra("build", "The grid recipe"):
         from shardyard_store.formats.grids.source import GridSource
 
     source = GridSource(paths, params.prognostic, params.boundary)
     water = source.mask(mask, base)
     water_hash = None if water is None else hash_array(water)
-    every = range(len(source.times))
+    all_times = range(len(source.times))
     return {
         "prognostic": list(source.channels.prognostic),
         "boundary": list(source.channels.boundary),
@@ -117,20 +120,20 @@ def _outline(
         "mask": water,
         **{k: source.statistic(extras[k], k) if k in extras else None for k in ("means", "stds")},
         "seconds": np.asarray(source.times.seconds),
-        "stamps": [hash_json([source.state_at(time), water_hash])[:32] for time in every],
-        "files": [source.file_at(time) for time in every],
+        "stamps": [hash_json([source.stamps_at(time), water_hash])[:32] for time in all_times],
+        "files": [source.file_at(time) for time in all_times],
         "extents": source.extents(),
     }
 
 
-def _holders(extents: dict[str, list[int] | None], seconds: list[int]) -> list[list[str]]:
-    """The files to open for each time, so that a worker need not open all of a long glob."""
-    holders: list[list[str]] = [[] for _ in seconds]
+def _files_by_time(extents: dict[str, list[int] | None], seconds: list[int]) -> list[list[str]]:
+    """The files to open for each time, so that a worker need not open every file of a glob."""
+    files_by_time: list[list[str]] = [[] for _ in seconds]
     for path, extent in extents.items():
         first, last = extent or (seconds[0], seconds[-1])
-        for each in holders[bisect_left(seconds, first) : bisect_right(seconds, last)]:
+        for each in files_by_time[bisect_left(seconds, first) : bisect_right(seconds, last)]:
             each.append(path)
-    return holders
+    return files_by_time
 
 
 def _is_a_file(given: str, base: Path) -> bool:
@@ -138,7 +141,7 @@ def _is_a_file(given: str, base: Path) -> bool:
 
 
 def _files_of(path: Path) -> Iterator[SourceFile]:
-    """Hidden ones too, as Zarr v2 keeps its metadata in them."""
+    """All files at `path`, including hidden ones, since Zarr v2 keeps its metadata in those."""
     if not path.is_dir():
         yield source_file(path)
     for folder, folders, names in os.walk(path, followlinks=True):

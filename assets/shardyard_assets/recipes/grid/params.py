@@ -1,4 +1,4 @@
-"""What a catalog may say of a grid, and of each of its splits."""
+"""The `params` of the `grid` recipe, and the settings of its splits."""
 
 from typing import Annotated, Self
 
@@ -20,7 +20,7 @@ Date = Annotated[str, AfterValidator(_checked_date)]
 class GridSplit(SplitSettings):
     start: Date | None = None
     end: Date | None = None
-    """Excluded."""
+    """The end is exclusive."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -30,7 +30,7 @@ class GridSplit(SplitSettings):
 
 
 class GridParams(Params):
-    # What the files hold enters the summary, so their places need not.
+    # These files' content enters the summary, so their paths need not affect the version.
     not_in_version = frozenset({"means", "stds", "mask"})
     not_in_fingerprint = frozenset({"max_count"})
 
@@ -39,9 +39,9 @@ class GridParams(Params):
     means: str | None = None
     stds: str | None = None
     mask: str | None = None
-    """A variable of the source, or a file."""
+    """The name of a variable in the source, or the path of a file."""
     max_count: Count | None = None
-    """The times in a span."""
+    """The maximum number of times in a span."""
 
     @model_validator(mode="after")
     def _both_or_neither(self) -> Self:

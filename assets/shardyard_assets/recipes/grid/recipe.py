@@ -1,4 +1,4 @@
-"""The `grid` recipe. A sample is one time, and a shard is one Zarr store of a span of them."""
+"""The `grid` recipe. A sample is one time, and a shard is a Zarr store of consecutive times."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,8 +19,8 @@ from shardyard_store.formats.grids.grid import Grid
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
 
-_SPAN_BYTES = 2 << 30
-_SPAN_TIMES = 128
+_MAX_SPAN_BYTES = 2 << 30
+_MAX_SPAN_TIMES = 128
 
 
 class GridRecipe(ScanningRecipe[GridParams]):
@@ -32,21 +32,22 @@ class GridRecipe(ScanningRecipe[GridParams]):
         return list_times(source, self.params, access, self.revision)
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
-        """Counted from the split's start, so that later times disturb only the last span."""
-        inputs = sorted(inputs, key=lambda each: each.place.seconds)  # a year may have five digits
-        fitting = _SPAN_BYTES // inputs[0].place.reading.state_bytes
-        count = self.params.max_count or max(1, min(_SPAN_TIMES, fitting))
+        """Count spans from the split's start, so that appending times changes only the last."""
+        # Keys do not sort by time once a year has five digits.
+        inputs = sorted(inputs, key=lambda each: each.place.seconds)
+        fitting = _MAX_SPAN_BYTES // inputs[0].place.settings.state_bytes
+        count = self.params.max_count or max(1, min(_MAX_SPAN_TIMES, fitting))
         return [inputs[start : start + count] for start in range(0, len(inputs), count)]
 
     def scan_key(self, inputs: Sequence[Input]) -> object:
-        return [inputs[0].place.reading.channels.names, [each.place.stamp for each in inputs]]
+        return [inputs[0].place.settings.channels.names, [each.place.stamp for each in inputs]]
 
     def scan(
         self, split: str, inputs: Sequence[Input], advance: Advance
     ) -> tuple[Sequence[str], Mapping[str, Any]]:
         from shardyard_assets.recipes.grid.span import Span
 
-        return Span(inputs).scan(self.base, advance, gather=split == TRAIN)
+        return Span(inputs).scan(self.base, advance, with_statistics=split == TRAIN)
 
     def merge(
         self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]

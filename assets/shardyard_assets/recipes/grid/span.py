@@ -1,4 +1,4 @@
-"""The work on one span of time: scanning it for the summary, and packing it."""
+"""A worker's two passes over one span of times: scanning it, and packing it into a shard."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,58 +9,59 @@ import pyarrow as pa
 
 from shardyard_assets.inputs.listing import Input
 from shardyard_assets.progress import Advance
-from shardyard_assets.recipes.grid.checks import check_states
+from shardyard_assets.recipes.grid.checks import check_state
 from shardyard_assets.recipes.grid.listing import TimeLocation
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_store.errors import ChecksumError
 from shardyard_store.formats.grids import packed
 from shardyard_store.formats.grids.grid import Floats, Grid, Mask
-from shardyard_store.formats.grids.normalizing import Normalizer
-from shardyard_store.formats.grids.source import GridSource
+from shardyard_store.formats.grids.source import GridSource, Normalizer
 from shardyard_store.formats.grids.statistics import Climatology, DailyMeans, RunningMoments
 from shardyard_store.formats.grids.times import Times
 from shardyard_store.releases.arrays import hash_array
 
-# Several times are read at once, as a compressed chunk may hold many.
+# Read several times at once, because one compressed chunk may hold many.
 _BLOCK_BYTES = 256 << 20
 
 
 class Span:
     def __init__(self, inputs: Sequence[Input]) -> None:
         self._inputs = inputs
-        places: list[TimeLocation] = [each.place for each in inputs]
-        self._reading = places[0].reading
-        channels = self._reading.channels
-        paths = dict.fromkeys(path for place in places for path in place.paths)
+        locations: list[TimeLocation] = [each.place for each in inputs]
+        self._settings = locations[0].settings
+        channels = self._settings.channels
+        paths = dict.fromkeys(path for location in locations for path in location.paths)
         self._source = GridSource(list(map(Path, paths)), channels.prognostic, channels.boundary)
-        record = self._source.times
-        self._times = Times(record.calendar, np.array([place.seconds for place in places]))
-        if not np.isin(self._times.seconds, record.seconds).all():
-            raise self._changed()
-        self._numbers: list[int] = np.searchsorted(record.seconds, self._times.seconds).tolist()
+        source_times = self._source.times
+        self._times = Times(source_times.calendar, np.array([each.seconds for each in locations]))
+        if not np.isin(self._times.seconds, source_times.seconds).all():
+            raise self._changed_error()
+        self._time_indices: list[int] = np.searchsorted(
+            source_times.seconds, self._times.seconds
+        ).tolist()
 
     def scan(
-        self, base: Path, advance: Advance, *, gather: bool
+        self, base: Path, advance: Advance, *, with_statistics: bool
     ) -> tuple[list[str], dict[str, Any]]:
-        """Each time's hash and, with `gather`, the span's share of statistics and mask."""
+        """Hash each time, and optionally gather the span's part of the statistics and the mask."""
         source = self._source
-        mask = source.mask(self._reading.mask, base)
+        mask = source.mask(self._settings.mask, base)
         moments = [RunningMoments()] * source.shape[0]
         daily = {channel: DailyMeans() for channel in source.derived}
         seen = np.zeros(source.shape, bool)
         digests = []
         for day, (_, state) in zip(self._times.days_of_year(), self._states(mask), strict=True):
             digests.append(hash_array(state))
-            for channel, field in enumerate(state if gather else ()):
-                known = np.isfinite(field)
-                seen[channel] |= known
+            for channel, field in enumerate(state if with_statistics else ()):
+                finite = np.isfinite(field)
+                seen[channel] |= finite
                 if channel in daily:
                     daily[channel].add(day, field)
                 else:
-                    wet = known if mask is None else known & mask[channel]
-                    moments[channel] += RunningMoments.of(field[wet])
+                    on_water = finite if mask is None else finite & mask[channel]
+                    moments[channel] += RunningMoments.of(field[on_water])
             advance(1)
-        if not gather:
+        if not with_statistics:
             return digests, {}
         values: dict[str, Any] = {"moments": [[m.count, m.mean, m.squares] for m in moments]}
         if mask is None:
@@ -70,17 +71,18 @@ class Span:
         return digests, values
 
     def pack(self, job: ShardJob) -> pa.Table:
+        """Normalise the span, write it into `job.folder`, and return its sample table."""
         grid = Grid.from_tables(job.summary)
         normalize = Normalizer(self._source, grid, Climatology.from_tables(job.summary))
         water = np.count_nonzero(grid.mask)
         missing, checksums = [], []
         states = zip(self._states(grid.mask), job.inputs(), strict=True)
-        for at, ((time, state), item) in enumerate(states):
+        for row, ((time, state), item) in enumerate(states):
             if hash_array(state) != item.digest:
-                raise self._changed()
-            check_states(state, grid, f"{self._source.file_at(time)}, at {item.key}")
+                raise self._changed_error()
+            check_state(state, grid, f"{self._source.file_at(time)}, at {item.key}")
             missing.append(water - sum(normalize(f, time, c) for c, f in enumerate(state)))
-            packed.write_state(job.folder, at, state)
+            packed.write_state(job.folder, row, state)
             checksums.append(packed.checksums(state))
         packed.write_description(job.folder, grid, self._times)
         return pa.table(
@@ -95,15 +97,15 @@ class Span:
         )
 
     def _states(self, mask: Mask | None) -> Iterator[tuple[int, Floats]]:
-        """Each time's number in the source, and its stored values, which the next may overwrite."""
-        count = max(1, min(len(self._numbers), _BLOCK_BYTES // self._reading.state_bytes))
+        """Yield each time's index in the source, and its raw values in a reused buffer."""
+        count = max(1, min(len(self._time_indices), _BLOCK_BYTES // self._settings.state_bytes))
         block = np.empty((count, *self._source.shape), np.float32)
-        for start in range(0, len(self._numbers), count):
-            targets = dict(zip(self._numbers[start : start + count], block, strict=False))
+        for start in range(0, len(self._time_indices), count):
+            targets = dict(zip(self._time_indices[start : start + count], block, strict=False))
             self._source.read(range(block.shape[1]), targets, mask)
             yield from targets.items()
 
-    def _changed(self) -> ChecksumError:
+    def _changed_error(self) -> ChecksumError:
         return ChecksumError(
             f"{self._source.title} changed while it was being read. Run the build again."
         )

@@ -1,4 +1,4 @@
-"""A grid's statistics, climatology and mask, from the scans of its training split alone."""
+"""Computing a grid's statistics, climatology and mask from the scans of its training split."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,7 +20,7 @@ def merge_scans(
 ) -> dict[str, Any]:
     source = facts.get(TRAIN) or next(iter(facts.values()))
     where = source["where"]
-    _require_alike(source, facts)
+    _require_same_grid(source, facts)
     if TRAIN not in scans and (
         source["means"] is None or source["mask"] is None or source["derived"]
     ):
@@ -39,28 +39,28 @@ def merge_scans(
         mask = np.unpackbits(seen, count=int(np.prod(shape))).reshape(shape).astype(bool)
     mean, std = np.empty((2, shape[0]), np.float32)
     climatologies = []
-    for at, name in enumerate(channels.names):
-        if at in source["derived"]:
+    for channel, name in enumerate(channels.names):
+        if channel in source["derived"]:
             daily = DailyMeans()
             for part in parts:
                 daily.add_part(part, name)
             climatologies.append(daily.climatology(name, where))
-            mean[at], std[at] = daily.anomalies.mean, daily.anomalies.std
+            mean[channel], std[channel] = daily.anomalies.mean, daily.anomalies.std
         elif source["means"] is not None:
-            mean[at], std[at] = source["means"][at], source["stds"][at]
+            mean[channel], std[channel] = source["means"][channel], source["stds"][channel]
         else:
             moments = sum(
-                (RunningMoments(*part["moments"][at]) for part in parts), RunningMoments()
+                (RunningMoments(*part["moments"][channel]) for part in parts), RunningMoments()
             )
-            mean[at], std[at] = moments.mean, moments.std
+            mean[channel], std[channel] = moments.mean, moments.std
     grid = Grid(channels, source["latitudes"], source["longitudes"], mask, mean, std)
     grid.check(where)
-    described = {name: source[name] for name in ("calendar", "units")}
-    return grid.to_tables() | Climatology.to_tables(climatologies) | described
+    attributes = {name: source[name] for name in ("calendar", "units")}
+    return grid.to_tables() | Climatology.to_tables(climatologies) | attributes
 
 
-def _require_alike(source: Values, facts: Mapping[str, Values]) -> None:
-    """Splits with sources of their own must still make one grid."""
+def _require_same_grid(source: Values, facts: Mapping[str, Values]) -> None:
+    """Check that all splits, which may have different sources, describe the same grid."""
     ours = with_references(source)
     for other in facts.values():
         theirs = with_references(other)

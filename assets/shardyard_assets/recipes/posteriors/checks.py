@@ -1,4 +1,4 @@
-"""The sample table of posteriors, the checks on it, and the statistics that follow from it."""
+"""The sample table of posteriors, its checks, and the latent statistics computed from it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 _PER_CHANNEL = pa.list_(pa.float32())
 COLUMNS = {
     "channels": pa.int32(),
-    "steps": pa.int32(),  # of a sequence, as stored; of an image, its height times its width
-    "length": pa.int32(),  # how many of them are valid
+    "steps": pa.int32(),  # a sequence's stored steps, or an image's height times width
+    "length": pa.int32(),  # the number of valid steps
     "frames": pa.int64(),
     "finite": pa.bool_(),
     "clamped": pa.bool_(),
@@ -34,14 +34,14 @@ COLUMNS = {
     "mean_variance": _PER_CHANNEL,
 }
 
-_COLLAPSED = 0.02
-"""A channel whose mean moves by less than this share of its draws' spread carries only noise."""
-_CHANNELS_CURE = "an encoder's output must be (B, steps, channels), or (B, channels, h, w)"
-_LOGVAR_CURE = "clamp it in the encoder, or widen `logvar_range` in `params`"
+_COLLAPSE_RATIO = 0.02
+"""A channel has collapsed to noise if its means' deviation is under this share of its draws'."""
+_CHANNELS_HINT = "an encoder's output must be (B, steps, channels), or (B, channels, h, w)"
+_LOGVAR_HINT = "clamp it in the encoder, or widen `logvar_range` in `params`"
 
 
 def describe(posterior: Posterior) -> dict[str, Any]:
-    """Its values for `COLUMNS`. Without moments, the draw stands in for the mean."""
+    """A posterior's values for `COLUMNS`. If it has no moments, its draw is used as the mean."""
     latent, moments = _by_step(posterior.latent), posterior.moments
     length = len(latent) if posterior.length is None else posterior.length
     row = {
@@ -56,7 +56,7 @@ def describe(posterior: Posterior) -> dict[str, Any]:
         "captions": posterior.captions and [each.text for each in posterior.captions],
         "label": posterior.label if isinstance(posterior.label, int) else None,
     }
-    with np.errstate(all="ignore"):  # `finite` tells of it
+    with np.errstate(all="ignore"):  # the column `finite` reports NaN and infinity
         for name, values in (
             ("latent", latent),
             ("mean", _by_step(moments.mean) if moments else latent),
@@ -76,15 +76,15 @@ def shard_schema(params: PosteriorsParams, *, captioned: bool) -> "DataFrameSche
     overflow = ", or store it with `dtype: float32`" if params.dtype == "float16" else ""
     in_range = check(
         lambda logvar, _: pc.invert(_outside(logvar, low, high)),
-        f"log-variance in {low:g}..{high:g} ({_LOGVAR_CURE})",
+        f"log-variance in {low:g}..{high:g} ({_LOGVAR_HINT})",
     )
     checks = {
         "finite": check(
-            lambda finite, _: finite, f"finite values (mend the encoder's NaN or inf{overflow})"
+            lambda finite, _: finite, f"finite values (fix the encoder's NaN or inf{overflow})"
         ),
         "channels": check(
             lambda counts, _: pc.equal(counts, pc.min(counts)),
-            f"one channel count ({_CHANNELS_CURE})",
+            f"one channel count ({_CHANNELS_HINT})",
         ),
         "length": check(
             lambda n, table: pc.and_(pc.greater(n, 0), pc.less_equal(n, table["steps"])),
@@ -99,7 +99,7 @@ def shard_schema(params: PosteriorsParams, *, captioned: bool) -> "DataFrameSche
         checks["captions"] = check(
             lambda captions, _: pc.greater(pc.list_value_length(captions), 0), "captions present"
         )
-    # `finite` comes first, since what it finds makes other checks fail too.
+    # `finite` is checked first, because NaN or infinity also makes other checks fail.
     return DataFrameSchema(
         {
             name: Column(COLUMNS[name], checks.get(name), nullable=name in optional)
@@ -109,38 +109,41 @@ def shard_schema(params: PosteriorsParams, *, captioned: bool) -> "DataFrameSche
 
 
 def check_release(tables: Mapping[str, pa.Table], params: PosteriorsParams) -> list[str]:
-    """What no single shard shows. `logvar_range` may have been narrowed since they were built."""
-    whole = pa.concat_tables(tables.values())
-    if not len(whole):
+    """Run the checks that need all shards, and return the warnings.
+
+    `logvar_range` is checked again, because it may have been narrowed since the shards were built.
+    """
+    samples = pa.concat_tables(tables.values())
+    if not len(samples):
         return []
-    usual = pc.mode(whole["channels"])[0]["mode"]
-    if odd := _first(whole, pc.not_equal(whole["channels"], usual)):
+    usual = pc.mode(samples["channels"])[0]["mode"]
+    if row := _first_row(samples, pc.not_equal(samples["channels"], usual)):
         raise SchemaError(
-            f"'{odd['key']}' has {odd['channels']} channels, and most samples have {usual}. "
-            f"There must be one channel count: {_CHANNELS_CURE}."
+            f"'{row['key']}' has {row['channels']} channels, and most samples have {usual}. "
+            f"There must be one channel count: {_CHANNELS_HINT}."
         )
     low, high = params.logvar_range
     for name in ("logvar_min", "logvar_max"):
-        if odd := _first(whole, _outside(whole[name], low, high)):
+        if row := _first_row(samples, _outside(samples[name], low, high)):
             raise SchemaError(
-                f"The log-variance of '{odd['key']}' reaches {odd[name]:g}, which is outside "
-                f"{low:g}..{high:g}: {_LOGVAR_CURE}."
+                f"The log-variance of '{row['key']}' reaches {row[name]:g}, which is outside "
+                f"{low:g}..{high:g}: {_LOGVAR_HINT}."
             )
     warnings = []
-    if clamped := pc.sum(whole["clamped"]).as_py():
+    if clamped := pc.sum(samples["clamped"]).as_py():
         warnings.append(
-            f"In {clamped:,} of {len(whole):,} files, m_len is above the stored steps. "
+            f"In {clamped:,} of {len(samples):,} files, m_len is above the stored steps. "
             "`lengths` is clamped to them, and `frames` keeps m_len."
         )
-    if 0 < (without := whole["logvar_min"].null_count) < len(whole):
-        odd = _first(whole, pc.is_null(whole["logvar_min"]))
+    if 0 < (without := samples["logvar_min"].null_count) < len(samples):
+        row = _first_row(samples, pc.is_null(samples["logvar_min"]))
         warnings.append(
-            f"{without:,} of {len(whole):,} samples, such as {odd['source']}, have no 'mean' and "
-            "'logvar', so the release cannot be resampled."
+            f"{without:,} of {len(samples):,} samples, such as {row['source']}, have no 'mean' "
+            "and 'logvar', so the release cannot be resampled."
         )
-    described = _described(tables)
-    moving, drawn = (_pooled(described, name) for name in ("mean", "latent"))
-    if collapsed := np.flatnonzero(moving.std <= _COLLAPSED * drawn.std).tolist():
+    basis = _statistics_samples(tables)
+    means, draws = (_pooled(basis, name) for name in ("mean", "latent"))
+    if collapsed := np.flatnonzero(means.std <= _COLLAPSE_RATIO * draws.std).tolist():
         shown = ", ".join(map(str, collapsed[:10])) + (", ..." if collapsed[10:] else "")
         warnings.append(
             f"{len(collapsed)} of {usual} latent channels have collapsed ({shown}): their mean "
@@ -150,11 +153,11 @@ def check_release(tables: Mapping[str, pa.Table], params: PosteriorsParams) -> l
 
 
 def latent_statistics(tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-    drawn = _pooled(_described(tables), "latent")
+    draws = _pooled(_statistics_samples(tables), "latent")
     return {
-        "channels": len(drawn.mean),
-        "mean": drawn.mean.tolist(),
-        "std": drawn.std.tolist(),
+        "channels": len(draws.mean),
+        "mean": draws.mean.tolist(),
+        "std": draws.std.tolist(),
         "without_moments": sum(table["logvar_min"].null_count for table in tables.values()),
     }
 
@@ -166,7 +169,7 @@ class _Pooled:
 
 
 def _pooled(table: pa.Table, name: str) -> _Pooled:
-    """Over all valid steps, from each sample's own mean and variance."""
+    """Each channel's mean and deviation over all valid steps, pooled from the samples' own."""
     means, variances = (
         pc.list_flatten(table[f"{name}_{each}"]).to_numpy().reshape(len(table), -1)
         for each in ("mean", "variance")
@@ -176,12 +179,16 @@ def _pooled(table: pa.Table, name: str) -> _Pooled:
     return _Pooled(mean, np.sqrt(np.average(variances + (means - mean) ** 2, 0, weights)))
 
 
-def _described(tables: Mapping[str, pa.Table]) -> pa.Table:
-    """Training normalises with the statistics, so they must not know the other splits."""
+def _statistics_samples(tables: Mapping[str, pa.Table]) -> pa.Table:
+    """The samples to take statistics from: `train`, or all if there is no such split.
+
+    Training normalises with these statistics, so the other splits must not leak into them.
+    """
     return tables["train"] if len(tables.get("train", ())) else pa.concat_tables(tables.values())
 
 
 def _by_step(values: Floats) -> Floats:
+    """View a latent as (steps, channels). An image's steps are its pixels."""
     return values if values.ndim == 2 else values.reshape(len(values), -1).T
 
 
@@ -189,6 +196,6 @@ def _outside(values: pa.ChunkedArray, low: float, high: float) -> pa.ChunkedArra
     return pc.fill_null(pc.or_(pc.less(values, low), pc.greater(values, high)), False)
 
 
-def _first(table: pa.Table, where: pa.ChunkedArray) -> dict[str, Any]:
-    row = pc.index(where, True).as_py()
-    return {} if row < 0 else dict(table.slice(row, 1).to_pylist()[0])
+def _first_row(table: pa.Table, where: pa.ChunkedArray) -> dict[str, Any]:
+    index = pc.index(where, True).as_py()
+    return {} if index < 0 else dict(table.slice(index, 1).to_pylist()[0])

@@ -1,4 +1,4 @@
-"""A legacy dump folder as a source. Its posteriors are packed as they are."""
+"""A legacy dump folder as a source. Its posteriors are stored unchanged, with no encoder."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -16,13 +16,13 @@ from shardyard_store.formats.posteriors.torch_files import as_json
 from shardyard_store.io.source_files import unreadable_error
 from shardyard_store.releases.arrays import hash_array
 
-_VOTERS = 15
-"""So many files settle the channel count, and those that differ from it are rejected."""
+_VOTING_FILES = 15
+"""This many files vote on the channel count. Files with another count are rejected."""
 
 
 def list_dump(folder: Path, names: list[str], cache: SourceCache) -> Listing:
     inputs = [file_input(portable(n).removesuffix(dump.SUFFIX), folder, n, {}) for n in names]
-    voters = [each.file for each in inputs[:_VOTERS] if each.file]
+    voters = [each.file for each in inputs[:_VOTING_FILES] if each.file]
     votes = [cache.parsed(f, partial(_channels, Path(f.path)), "channels", 1) for f in voters]
     config = {}
     if (meta := folder / dump.META_FILE).exists():
@@ -35,18 +35,19 @@ def list_dump(folder: Path, names: list[str], cache: SourceCache) -> Listing:
 
 
 def read_dump(job: ShardJob) -> Iterator[tuple[SampleSource, Posterior]]:
-    usual = job.summary["channels"]
+    expected = job.summary["channels"]
     for each in job.inputs():
         try:
             posterior = dump.decode_sample(job.read(each), each.key)
-            if usual and (channels := posterior.latent.shape[1]) != usual:
-                raise SampleError(dump.other_channels(channels, usual))
+            if expected and (channels := posterior.latent.shape[1]) != expected:
+                raise SampleError(dump.other_channels(channels, expected))
             if not all(caption.text.strip() for caption in posterior.captions or ()):
                 raise SampleError("its 'text' is empty")
         except SampleError as error:
             job.reject(each.key, each.source, str(error))
             continue
-        # A file also holds its own name and a random draw, so copies of a clip never hash alike.
+        # Copies of a clip never have the same bytes, since a file also holds its own name and a
+        # random draw. So duplicates are found by the hash of the mean.
         media = hash_array(posterior.moments.mean if posterior.moments else posterior.latent)
         yield SampleSource(each.key, each.source, job.digest(each), media), posterior
 

@@ -1,4 +1,4 @@
-"""Running the encoder. Padding would change the latents, so a batch holds one shape only."""
+"""Running the encoder in batches. Padding would change the latents, so a batch has one shape."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,14 +22,20 @@ _CONTRACTS = {
 
 @dataclass(frozen=True)
 class Encoder:
-    """Its errors name no sample or length, so that all shards fail with one message."""
+    """Runs a model over samples.
+
+    Its errors name no sample or length, so that all shards fail with the same message.
+    """
 
     model: Model
     params: PosteriorsParams
     base: Path
 
     def encode(self, samples: Iterable[Unencoded]) -> Iterator[tuple[Unencoded, Moments]]:
-        """In the order given. A sample waits until its batch is full, or the samples end."""
+        """Encode samples, and yield them in their original order.
+
+        A sample is held back until the batch of its shape is full, or the samples run out.
+        """
         order: deque[Unencoded] = deque()
         waiting: defaultdict[tuple[int, ...], list[Unencoded]] = defaultdict(list)
         done: dict[int, Moments] = {}
@@ -53,7 +59,7 @@ class Encoder:
         batch = torch.from_numpy(np.stack([each.values for each in samples]))
         contract = f"It must {_CONTRACTS[batch.ndim]}, for any B"
         try:
-            # TF32 and tuned kernels would make a latent depend on its batch and its GPU.
+            # TF32 and auto-tuned kernels would make a latent depend on its batch and its GPU.
             exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
             with torch.no_grad(), exact:
                 result = self.model.encode(batch.to(self.model.device, self.model.dtype))
@@ -70,15 +76,16 @@ class Encoder:
                 f"The encoder {self.params.encoder} raised {describe_error(error, self.base)}. "
                 f"{contract}."
             ) from error
-        if fault := _fault(result, batch):
-            raise EncoderError(f"The encoder {self.params.encoder} returned {fault}. {contract}.")
+        if problem := _output_problem(result, batch):
+            raise EncoderError(f"The encoder {self.params.encoder} returned {problem}. {contract}.")
         assert isinstance(result, tuple | list)
-        # Copied, since a model may use its output's memory again.
+        # Copy the output, since the model may reuse its memory.
         mean, logvar = (each.to("cpu", torch.float32, copy=True).numpy() for each in result)
         return list(map(Moments, mean, logvar))
 
 
-def _fault(result: object, batch: torch.Tensor) -> str:
+def _output_problem(result: object, batch: torch.Tensor) -> str:
+    """Describe what is wrong with an encoder's output; "" if it is a valid (mean, logvar)."""
     if not isinstance(result, tuple | list):
         return f"a {type(result).__name__}"
     if len(result) != 2:

@@ -1,4 +1,4 @@
-"""The files that hold an encoder's weights. They count by content, never by place."""
+"""Finding and hashing an encoder's weights. Fingerprints use their content, never their path."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _AUTOENCODER_FILES = ("config.json", "diffusion_pytorch_model")
 
 
 def find_weights(params: PosteriorsParams, base: Path, access: SourceAccess) -> dict[str, str]:
-    """Their `path` and their `digest`, or nothing if the encoder has no files."""
+    """The weights' `path` and `digest`; empty if the encoder has no weight files."""
     if params.encoder_kind == "diffusers":
         path = _autoencoder_folder(str(params.encoder).removeprefix(DIFFUSERS), base, access)
     elif given := params.encoder if params.encoder_kind == "pt2" else params.weights:
@@ -34,19 +34,19 @@ def find_weights(params: PosteriorsParams, base: Path, access: SourceAccess) -> 
     files = _files(path, params)
     access.cache.hash_all(files.values())
     digests = {name: access.cache.known(file) for name, file in files.items()}
-    return {"path": str(path), "digest": _joined(digests)}
+    return {"path": str(path), "digest": _combined_digest(digests)}
 
 
 @contextmanager
-def as_planned(weights: Mapping[str, str], params: PosteriorsParams) -> Iterator[Path | None]:
-    """Make sure that what the block loads from the path is what the fingerprint covers."""
+def verified_weights(weights: Mapping[str, str], params: PosteriorsParams) -> Iterator[Path | None]:
+    """Yield the weights' path, checking before and after the block that they match the plan."""
     if not weights:
         yield None
         return
     path = Path(weights["path"])
     files = _files(path, params)
     try:
-        digest = _joined({name: hash_file(file.path) for name, file in files.items()})
+        digest = _combined_digest({name: hash_file(file.path) for name, file in files.items()})
     except OSError as error:
         raise unreadable_error(path, error) from error
     if digest == weights["digest"]:
@@ -66,8 +66,8 @@ def _files(path: Path, params: PosteriorsParams) -> dict[str, SourceFile]:
     return {portable(name): source_file(path / name) for name in names}
 
 
-def _joined(digests: Mapping[str, str]) -> str:
-    """A single file keeps its own SHA-256, so that `sha256sum` finds it again."""
+def _combined_digest(digests: Mapping[str, str]) -> str:
+    """Combine the files' hashes. A single file keeps its own, which `sha256sum` can confirm."""
     return digests.get("") or hash_json(digests)
 
 
@@ -75,13 +75,13 @@ def _autoencoder_folder(name: str, base: Path, access: SourceAccess) -> Path:
     folder = Path(resolve_location(name, base))
     if not folder.exists() and (on_hub := _HUB_NAME.fullmatch(name)):
         folder = _from_hub(on_hub["repo"], on_hub["revision"], folder, access)
-    for place in (folder / "vae", folder):  # a whole pipeline keeps its autoencoder in the first
-        if (place / "config.json").is_file():
-            return place
+    for candidate in (folder / "vae", folder):  # a pipeline keeps its autoencoder in `vae`
+        if (candidate / "config.json").is_file():
+            return candidate
     raise SourceError(f"{folder} has no config.json. Name a folder written by `save_pretrained`.")
 
 
-def _from_hub(repo: str, revision: str | None, missing: Path, access: SourceAccess) -> Path:
+def _from_hub(repo: str, revision: str | None, local_path: Path, access: SourceAccess) -> Path:
     with needs_extra("diffusers", f"The encoder {DIFFUSERS}{repo}"):
         from huggingface_hub import snapshot_download
 
@@ -95,13 +95,13 @@ def _from_hub(repo: str, revision: str | None, missing: Path, access: SourceAcce
                 local_files_only=not access.may_download,
             )
         )
-    except Exception as error:  # its message may quote the request's headers
+    except Exception as error:  # not chained, since its message may quote the request's headers
         if not access.may_download:
             raise PendingError(
-                f"{missing} does not exist, and {repo} has not been downloaded from Hugging Face. "
-                "A build or `shardyard fetch` does that, where there is a network."
+                f"{local_path} does not exist, and {repo} has not been downloaded from Hugging "
+                "Face. A build or `shardyard fetch` does that, where there is a network."
             ) from None
         raise SourceError(
-            f"{missing} does not exist, and Hugging Face did not give {repo} "
+            f"{local_path} does not exist, and Hugging Face did not give {repo} "
             f"({type(error).__name__}). Check the name, the network and HF_TOKEN."
         ) from None

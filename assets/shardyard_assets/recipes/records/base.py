@@ -1,4 +1,4 @@
-"""What all recipes of records share: writing them, and holding them to one set of fields."""
+"""The base class of recipes that write records. It checks that all have the same fields."""
 
 import json
 from abc import abstractmethod
@@ -25,30 +25,30 @@ from shardyard_store.io.arrow import table_to_bytes
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
 
-_IDENTITY = {"key": pa.string(), "source": pa.string(), "content_hash": pa.string()}
+_REQUIRED_COLUMNS = {"key": pa.string(), "source": pa.string(), "content_hash": pa.string()}
 
 
 @dataclass(frozen=True)
 class Record:
     key: str
     source: str
-    """The `source` of the input that it came from."""
+    """The `source` of the input that the record came from."""
     content_hash: str
-    """SHA-256, in hexadecimal, of what it was made from. `diff` and `leakage` compare these."""
+    """The hexadecimal SHA-256 of the record's source data. `diff` and `leakage` compare these."""
     fields: Mapping[str, object]
     columns: Mapping[str, object] = field(default_factory=dict)
-    """Its values for the recipe's `columns`."""
+    """The record's values for the recipe's own `columns` of the sample table."""
 
 
 class RecordRecipe(Recipe[P]):
-    """A subclass gives `list_inputs` and `records`."""
+    """A recipe whose shards `Records` reads. A subclass implements `list_inputs` and `records`."""
 
     columns: ClassVar[Mapping[str, pa.DataType]] = {}
     """The recipe's own columns of the sample table."""
 
     @abstractmethod
     def records(self, job: ShardJob) -> Iterator[Record]:
-        """The shard's records. List each sample that gives none with `job.reject`."""
+        """Yield the shard's records. Call `job.reject` for each sample that gives no record."""
 
     def build(self, job: ShardJob) -> pa.Table:
         rows = []
@@ -60,13 +60,14 @@ class RecordRecipe(Recipe[P]):
                 except FieldError as error:
                     raise SchemaError(f"{record.source}: {error}") from None
                 rows.append(
-                    {name: getattr(record, name) for name in _IDENTITY} | {**record.columns}
+                    {name: getattr(record, name) for name in _REQUIRED_COLUMNS} | {**record.columns}
                 )
             writer.finish()
         index = index_records(job.folder / RECORDS_FILE)
         (job.folder / RECORD_INDEX).write_bytes(table_to_bytes(index))
-        table = pa.Table.from_pylist(rows, pa.schema({**_IDENTITY, **self.columns}))
-        # The shard's fields, stored once, travel with its table to the release's checks.
+        table = pa.Table.from_pylist(rows, pa.schema({**_REQUIRED_COLUMNS, **self.columns}))
+        # The release's checks see only sample tables, so the fields' types go into a column. It is
+        # dictionary-encoded, which stores them once.
         fields = [json.dumps(fields_to_json(writer.fields))]
         return table.append_column(
             "fields", pa.DictionaryArray.from_arrays(np.zeros(len(rows), np.int32), fields)
@@ -91,7 +92,7 @@ class RecordRecipe(Recipe[P]):
 
 
 def shard_fields(tables: Mapping[str, pa.Table]) -> Iterator[tuple[str, Fields]]:
-    """Each shard's fields, after words that name its first record."""
+    """Yield a description of each shard's first record, for errors, and the shard's fields."""
     for split, table in tables.items():
         for batch in table.to_batches():
             for row in batch.slice(0, 1).to_pylist():
@@ -100,7 +101,7 @@ def shard_fields(tables: Mapping[str, pa.Table]) -> Iterator[tuple[str, Fields]]
 
 
 def release_fields(tables: Mapping[str, pa.Table]) -> Fields:
-    """Over all splits, so that a field which is ragged in one is a list in every batch."""
+    """Merge the fields of all splits, so that a field that is ragged in one is ragged in all."""
     shards = shard_fields(tables)
     first, joined = next(shards, ("", {}))
     for name, fields in shards:

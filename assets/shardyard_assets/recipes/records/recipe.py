@@ -1,4 +1,4 @@
-"""The user's function over each sample of some tars, into Arrow records."""
+"""The `records` recipe. It runs the user's function on each sample of some tars."""
 
 import errno
 import inspect
@@ -15,7 +15,8 @@ from pydantic import JsonValue
 
 from shardyard_assets.inputs.listing import Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.recipes import Params, ShardJob
+from shardyard_assets.recipes.interface import Params
+from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH, hash_members
 from shardyard_assets.recipes.tar_inputs import (
@@ -28,9 +29,9 @@ from shardyard_assets.user_code.loading import Reference, code_hashes, describe_
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.tar.stream import TAR_SUFFIXES
 
-_MOST_TRACEBACKS = 100
-"""For each line that raises, in each shard. A function may fail on millions of samples."""
-_MACHINE_ERRNOS = {
+_MAX_TRACEBACKS = 100
+"""Tracebacks kept per shard for each line that raises, since millions of samples may fail."""
+_SYSTEM_ERRNOS = {
     getattr(errno, name) for name in ("ENOSPC", "EDQUOT", "ENOMEM", "EMFILE", "EIO", "ESTALE")
 }
 
@@ -53,24 +54,25 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
 
     def records(self, job: ShardJob) -> Iterator[Record]:
         function = self._load_function()
-        raised: Counter[str] = Counter()
+        error_counts: Counter[str] = Counter()
         for tar in job.inputs():
             for sample in samples_of(tar, job):
                 try:
-                    # The arguments are copied, lest one sample's changes to them reach the next.
+                    # Copy the arguments, so that one call's changes to them do not reach the next.
                     fields = function(
                         _as_dict(sample), generator_for(sample.key), **deepcopy(self.params.args)
                     )
                 except (Exception, SystemExit) as error:
-                    # The machine's faults fail the shard: a stored reject would outlive the cure.
-                    if isinstance(error, OSError) and error.errno in _MACHINE_ERRNOS:
-                        raise SourceError(  # as an OSError, it would be blamed on the store
+                    # A system error fails the shard. A reject would be stored, and would remain
+                    # after the error was fixed.
+                    if isinstance(error, OSError) and error.errno in _SYSTEM_ERRNOS:
+                        raise SourceError(  # an OSError would be reported as the store's
                             f"'{sample.key}' raised {describe_error(error, self.base)}. "
-                            "Mend the machine's fault, then run the same command again."
+                            "Fix the system error, then run the same command again."
                         ) from error
-                    if _lacks_library_or_memory(error):
+                    if _is_import_or_memory_error(error):
                         raise
-                    self._reject(job, sample, error, raised)
+                    self._reject(job, sample, error, error_counts)
                     continue
                 if fields is None:
                     reason = f"{self.params.function} returned None for '{sample.key}'"
@@ -86,15 +88,15 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
 
     def _load_function(self) -> Callable[..., object]:
         name = self.params.function
-        foreseen = code_hashes(name, self.base)
+        planned = code_hashes(name, self.base)
         function: Callable[..., object] = load_object(name, self.base)
-        if unforeseen := code_hashes(name, self.base).keys() - foreseen:
+        if unplanned := code_hashes(name, self.base).keys() - planned:
             raise UsageError(
-                f"{name} imports '{min(unforeseen)}' from a folder that it puts on sys.path as it "
+                f"{name} imports '{min(unplanned)}' from a folder that it puts on sys.path as it "
                 "runs, so edits there would go unnoticed. Put that folder on PYTHONPATH."
             )
         try:
-            with suppress(ValueError):  # a compiled function may not tell its signature
+            with suppress(ValueError):  # a compiled function may have no signature
                 inspect.signature(function).bind("sample", "rng", **self.params.args)
         except TypeError as error:
             raise UsageError(
@@ -104,26 +106,26 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
         return function
 
     def _reject(
-        self, job: ShardJob, sample: SourceSample, error: BaseException, raised: Counter[str]
+        self, job: ShardJob, sample: SourceSample, error: BaseException, error_counts: Counter[str]
     ) -> None:
         *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-        raised[place := f"{frame.f_code.co_filename}:{line}"] += 1
-        kept = ""
-        if raised[place] <= _MOST_TRACEBACKS:
-            below_us = error.__traceback__ and error.__traceback__.tb_next
-            kept = "".join(traceback.format_exception(type(error), error, below_us)).strip()
+        error_counts[location := f"{frame.f_code.co_filename}:{line}"] += 1
+        trace = ""
+        if error_counts[location] <= _MAX_TRACEBACKS:
+            user_frames = error.__traceback__ and error.__traceback__.tb_next
+            trace = "".join(traceback.format_exception(type(error), error, user_frames)).strip()
         reason = f"'{sample.key}' raised {describe_error(error, self.base)}"
-        # Relative paths keep the store the same wherever the project lies.
-        reason, kept = (text.replace(f"{self.base}{os.sep}", "") for text in (reason, kept))
-        job.reject(sample.key, sample.source, reason, traceback=kept)
+        # Make paths relative, so that the store does not depend on the project's location.
+        reason, trace = (text.replace(f"{self.base}{os.sep}", "") for text in (reason, trace))
+        job.reject(sample.key, sample.source, reason, traceback=trace)
 
 
-def _lacks_library_or_memory(error: BaseException) -> bool:
-    # By name, since a GPU's is a RuntimeError of a library that may not be imported.
+def _is_import_or_memory_error(error: BaseException) -> bool:
+    # Match by name: a GPU's out-of-memory error belongs to a library that may not be imported.
     return isinstance(error, ImportError | MemoryError) or "OutOfMemory" in type(error).__name__
 
 
 def _as_dict(sample: SourceSample) -> dict[str, Any]:
-    """The key is under `key`, as `Samples` gives it, and under `__key__`, as WebDataset does."""
+    """The function's `sample`. Its key is under `key` (`Samples`) and `__key__` (WebDataset)."""
     members = {".key" if name == "key" else name: data for name, data in sample.members.items()}
     return {**members, "key": sample.key, "__key__": sample.key}

@@ -1,1 +1,1 @@
-"""The `scenes` recipe and its featuriser: a raw HoHo scene becomes a labelled point cloud."""
+"""The `scenes` recipe, whose featuriser turns a raw HoHo scene into a labelled point cloud."""

@@ -1,4 +1,4 @@
-"""All the points that a scene offers, with the classes that its views vote for."""
+"""Collecting a scene's candidate points, and counting its views' votes on their classes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import numpy.typing as npt
 
 from shardyard_assets.recipes.scenes.depth import DepthFit, fit_depths, sample_house, tracked_rows
 from shardyard_assets.recipes.scenes.palettes import ADE_COLOURS, TIERS
-from shardyard_assets.recipes.scenes.pngs import Ids, Pixels
-from shardyard_assets.recipes.scenes.views import Spots, View
+from shardyard_assets.recipes.scenes.pngs import Ids, PixelIndices
+from shardyard_assets.recipes.scenes.views import View, ViewPoints
 from shardyard_store.formats.hoho.colmap import Floats, Points
 from shardyard_store.formats.hoho.scenes import CAMERA_POINT, COLMAP_POINT, DEPTH_POINT
 
@@ -23,17 +23,19 @@ ADE_PRIORITY = np.arange(len(ADE_COLOURS))
 
 @dataclass(frozen=True)
 class Tally:
-    """For each point. With no votes, ids are -1 and shares are 0."""
+    """The result of the vote on each point. With no votes, ids are -1 and shares are 0."""
 
     winner: Ids
     runner_up: Ids
     share_of_two: Floats
+    """The winner's share of the votes for the winner and the runner-up."""
     share_of_all: Floats
+    """The winner's share of all votes."""
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """COLMAP's points, then each view's depth points, then the cameras."""
+    """The points to choose from: COLMAP's, then each view's depth points, then the cameras."""
 
     xyz: Floats
     kinds: npt.NDArray[np.int64]
@@ -41,7 +43,7 @@ class Candidates:
     rgb: npt.NDArray[np.uint8]
     gestalt_votes: Ids
     ade_votes: Ids
-    """Both have a row for each view and a column for each point. -1 abstains."""
+    """Both arrays of votes have a row for each view and a column for each point. -1 is no vote."""
 
 
 def gather_candidates(
@@ -57,15 +59,15 @@ def gather_candidates(
     gestalt, ade = np.full((2, len(views), len(xyz)), -1, np.int16)
     for number, (view, fit) in enumerate(zip(views, fits, strict=True)):
         tracked = tracked_rows(view, points)
-        seen, landed, _ = view.project(points.xyz[tracked])
-        agreeing, there = _agreeing(view, fit, from_depth)
-        for rows, spots in (
-            (tracked[seen], landed),
-            (starts[0] + agreeing, there),
+        seen, tracked_at, _ = view.project(points.xyz[tracked])
+        visible, visible_at = _unoccluded(view, fit, from_depth)
+        for rows, positions in (
+            (tracked[seen], tracked_at),
+            (starts[0] + visible, visible_at),
             (np.arange(starts[number], starts[number + 1]), sampled[number][0]),
         ):
-            gestalt[number, rows] = spots.read(view.gestalt)
-            ade[number, rows] = spots.read(view.ade)
+            gestalt[number, rows] = positions.read(view.gestalt)
+            ade[number, rows] = positions.read(view.ade)
 
     seen_by = np.bincount(points.track_rows, minlength=len(points.xyz))
     support = np.minimum(seen_by / _VIEWS_FOR_FULL_CONFIDENCE, 1)
@@ -81,16 +83,16 @@ def gather_candidates(
 
 
 def tally(votes: Ids, priority: npt.NDArray[np.intp]) -> Tally:
-    """Count each column of votes."""
-    counter = np.min_scalar_type(len(votes))  # narrow numbers are summed several times as fast
+    """Count the votes on each point. A tie goes to the class that comes first in `priority`."""
+    count_type = np.min_scalar_type(len(votes))  # a narrow integer type sums several times as fast
     winner, runner_up = np.full((2, votes.shape[1]), -1, np.int16)
-    first, second, total = np.zeros((3, votes.shape[1]), counter)
-    cast = np.bincount(votes.reshape(-1) + 1, minlength=len(priority) + 1)[1:]
-    for each in priority[cast[priority] > 0].tolist():
-        count = (votes == each).view(np.uint8).sum(axis=0, dtype=counter)
-        wins, places = count > first, count > second
-        # Products, since `where` pays for a branch at each point.
-        runner_up += places * (each - runner_up) + wins * (winner - each)
+    first, second, total = np.zeros((3, votes.shape[1]), count_type)
+    totals = np.bincount(votes.reshape(-1) + 1, minlength=len(priority) + 1)[1:]
+    for each in priority[totals[priority] > 0].tolist():
+        count = (votes == each).view(np.uint8).sum(axis=0, dtype=count_type)
+        wins, beats_second = count > first, count > second
+        # Arithmetic is faster than `np.where`, which branches on every point.
+        runner_up += beats_second * (each - runner_up) + wins * (winner - each)
         winner += wins * (each - winner)
         second, first = np.maximum(second, np.minimum(first, count)), np.maximum(first, count)
         total += count
@@ -99,8 +101,8 @@ def tally(votes: Ids, priority: npt.NDArray[np.intp]) -> Tally:
     )
 
 
-def _agreeing(view: View, fit: DepthFit, xyz: Floats) -> tuple[Pixels, Spots]:
-    """The points that are not hidden from a view, by its own depth."""
-    seen, spots, depth = view.project(xyz)
-    agrees = abs(fit.metres(view, spots) - depth) <= _DEPTH_TOLERANCE * depth
-    return seen[agrees], spots[agrees]
+def _unoccluded(view: View, fit: DepthFit, xyz: Floats) -> tuple[PixelIndices, ViewPoints]:
+    """The points that a view sees unoccluded, judged by its depth image, and their positions."""
+    seen, positions, depth = view.project(xyz)
+    agrees = abs(fit.metres(view, positions) - depth) <= _DEPTH_TOLERANCE * depth
+    return seen[agrees], positions[agrees]

@@ -1,4 +1,4 @@
-"""From monocular depth, whose scale is unknown, to points in metres."""
+"""Scaling monocular depth to metres, and sampling 3D points from it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,12 @@ import numpy as np
 import numpy.typing as npt
 
 from shardyard_assets.recipes.scenes.palettes import BACKGROUND, IS_HOUSE, TIERS
-from shardyard_assets.recipes.scenes.pngs import Pixels
-from shardyard_assets.recipes.scenes.views import Spots, View
+from shardyard_assets.recipes.scenes.pngs import PixelIndices
+from shardyard_assets.recipes.scenes.views import View, ViewPoints
 from shardyard_store.formats.hoho.colmap import Floats, Points
 
-_FARTHEST_M = 50
-_FEWEST_FOR_FIT = 10
+_MAX_DEPTH_M = 50
+_MIN_FIT_POINTS = 10
 _UNFITTED_CONFIDENCE = 0.25
 _POINTS_PER_VIEW = 4096
 _FIRST_DRAWS = 8 * _POINTS_PER_VIEW
@@ -21,42 +21,47 @@ _FIRST_DRAWS = 8 * _POINTS_PER_VIEW
 
 @dataclass(frozen=True)
 class DepthFit:
+    """The factor that scales a view's depth image to COLMAP's depths, and a confidence in it."""
+
     factor: float
     confidence: float
 
-    def metres(self, view: View, spots: Spots) -> Floats:
-        """The scaled depth at these spots. Where there is none, it is not positive."""
-        return np.asarray(spots.read(view.depth) * (self.factor / 1000))
+    def metres(self, view: View, positions: ViewPoints) -> Floats:
+        """The scaled depth at these positions; zero or negative where the view has no depth."""
+        return np.asarray(positions.read(view.depth) * (self.factor / 1000))
 
 
-def tracked_rows(view: View, points: Points) -> Pixels:
-    """The COLMAP points whose track has this view."""
+def tracked_rows(view: View, points: Points) -> PixelIndices:
+    """The rows of the COLMAP points whose track includes this view."""
     return points.track_rows.compress(points.track_images == view.image_id)
 
 
 def fit_depths(views: Sequence[View], points: Points) -> list[DepthFit]:
-    """Each view's factor from its own COLMAP points, or else the median of the others'."""
+    """Fit each view to its COLMAP points. One with too few gets the median factor of the rest."""
     fits = [_fit(view, points.xyz[tracked_rows(view, points)]) for view in views]
     factors = [fit.factor for fit in fits if fit] or [1.0]
-    borrowed = DepthFit(float(np.median(factors)), _UNFITTED_CONFIDENCE)
-    return [fit or borrowed for fit in fits]
+    fallback = DepthFit(float(np.median(factors)), _UNFITTED_CONFIDENCE)
+    return [fit or fallback for fit in fits]
 
 
-def sample_house(view: View, fit: DepthFit, rng: np.random.Generator) -> tuple[Spots, Floats]:
-    """Random pixels of the house that have depth, and their points in the world."""
-    spots = Spots(np.zeros(0), np.zeros(0))
+def sample_house(view: View, fit: DepthFit, rng: np.random.Generator) -> tuple[ViewPoints, Floats]:
+    """Draw random house pixels that have depth. Returns their positions and world coordinates."""
+    positions = ViewPoints(np.zeros(0), np.zeros(0))
     if view.depth is not None and view.gestalt is not None and view.ade is not None:
-        # Hits among random pixels are as random as all hits, so most need never be looked up.
+        # House pixels found in a random subset are a uniform sample of all house pixels, so most
+        # pixels never need to be looked up.
         for pixels in _growing_subsets(view.depth.size, rng):
             hits = _on_house(view, fit, pixels, view.depth.shape)
             if len(hits) >= _POINTS_PER_VIEW:
                 break
-        spots = Spots.centres(np.sort(rng.permutation(hits)[:_POINTS_PER_VIEW]), view.depth.shape)
-    return spots, view.unproject(spots, fit.metres(view, spots))
+        positions = ViewPoints.centres(
+            np.sort(rng.permutation(hits)[:_POINTS_PER_VIEW]), view.depth.shape
+        )
+    return positions, view.unproject(positions, fit.metres(view, positions))
 
 
-def _growing_subsets(size: int, rng: np.random.Generator) -> Iterator[Pixels]:
-    """Ever more pixels, drawn at random, and at last all of them."""
+def _growing_subsets(size: int, rng: np.random.Generator) -> Iterator[PixelIndices]:
+    """Yield growing random subsets of the pixels, and finally all of them."""
     drawn, count = np.zeros(size, bool), _FIRST_DRAWS
     while count < size // 2:
         drawn[rng.integers(size, size=count)] = True
@@ -65,26 +70,31 @@ def _growing_subsets(size: int, rng: np.random.Generator) -> Iterator[Pixels]:
     yield np.arange(size)
 
 
-def _on_house(view: View, fit: DepthFit, pixels: Pixels, shape: tuple[int, ...]) -> Pixels:
-    spots = Spots.centres(pixels, shape)
-    [house] = np.nonzero(IS_HOUSE[spots.read(view.ade)])
-    spots = spots[house]
-    usable = (TIERS[spots.read(view.gestalt)] < BACKGROUND) & _in_range(fit.metres(view, spots))
-    hits: Pixels = pixels[house[usable]]
+def _on_house(
+    view: View, fit: DepthFit, pixels: PixelIndices, shape: tuple[int, ...]
+) -> PixelIndices:
+    """Those of `pixels` that both segmentations call house, and whose depth is in range."""
+    positions = ViewPoints.centres(pixels, shape)
+    [house] = np.nonzero(IS_HOUSE[positions.read(view.ade)])
+    positions = positions[house]
+    usable = (TIERS[positions.read(view.gestalt)] < BACKGROUND) & _in_range(
+        fit.metres(view, positions)
+    )
+    hits: PixelIndices = pixels[house[usable]]
     return hits
 
 
 def _fit(view: View, tracked: Floats) -> DepthFit | None:
-    _, spots, true = view.project(tracked)
-    estimated = spots.read(view.depth) / 1000
-    usable = IS_HOUSE[spots.read(view.ade)] & _in_range(true) & _in_range(estimated)
-    if usable.sum() < _FEWEST_FOR_FIT:
+    _, positions, actual = view.project(tracked)
+    estimated = positions.read(view.depth) / 1000
+    usable = IS_HOUSE[positions.read(view.ade)] & _in_range(actual) & _in_range(estimated)
+    if usable.sum() < _MIN_FIT_POINTS:
         return None
-    true, estimated = true[usable], estimated[usable]
-    factor = float(np.median(true / estimated))
-    residual = np.median(abs(factor * estimated - true) / true)
+    actual, estimated = actual[usable], estimated[usable]
+    factor = float(np.median(actual / estimated))
+    residual = np.median(abs(factor * estimated - actual) / actual)
     return DepthFit(factor, math.exp(-5 * residual))
 
 
 def _in_range(metres: Floats) -> npt.NDArray[np.bool_]:
-    return (metres > 0) & (metres < _FARTHEST_M)
+    return (metres > 0) & (metres < _MAX_DEPTH_M)

@@ -1,4 +1,4 @@
-"""From one raw scene to its record."""
+"""The featuriser, which turns one raw scene into its record."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_assets.recipes.scenes.archive import read_colmap_zip
 from shardyard_assets.recipes.scenes.candidates import (
     ADE_PRIORITY,
     GESTALT_PRIORITY,
     gather_candidates,
     tally,
 )
+from shardyard_assets.recipes.scenes.colmap_zip import read_colmap_zip
 from shardyard_assets.recipes.scenes.palettes import TIERS
 from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_assets.recipes.scenes.selection import BoundingBox, choose_points
@@ -24,21 +24,21 @@ from shardyard_store.formats.hoho.colmap import MODEL_FILES, Points, read_colmap
 from shardyard_store.formats.hoho.names import CHIMNEYS_REMOVED
 from shardyard_store.formats.hoho.scenes import CAMERA_POINT, stored_scene
 
-_NO_MODEL = {f"{stem}.txt": b"" for stem in MODEL_FILES}
+_EMPTY_MODEL = {f"{stem}.txt": b"" for stem in MODEL_FILES}
 
 
 @dataclass(frozen=True)
 class Featurised:
     record: dict[str, Any]
-    """As it is stored."""
+    """The record, in its stored types."""
     skipped_views: int
-    """Those with no camera."""
+    """The number of views that were skipped because they have no camera."""
 
 
 def featurise(scene: Mapping[str, Any], params: ScenesParams) -> Featurised:
-    """`scene` is as `decode_wds_sample` gives it. Raises SampleError if it must be rejected."""
-    packed = scene["colmap"]
-    model = read_colmap(_NO_MODEL) if packed is None else read_colmap_zip(packed)
+    """Featurise a result of `decode_wds_sample`. Raises SampleError if it must be rejected."""
+    zipped = scene["colmap"]
+    model = read_colmap(_EMPTY_MODEL) if zipped is None else read_colmap_zip(zipped)
     views = read_views(scene, model, use_depth=params.use_depth)
     record = make_record(scene, views, model.points, params)
     return Featurised(record, len(scene["image_ids"]) - len(views))
@@ -47,7 +47,7 @@ def featurise(scene: Mapping[str, Any], params: ScenesParams) -> Featurised:
 def make_record(
     scene: Mapping[str, Any], views: Sequence[View], points: Points, params: ScenesParams
 ) -> dict[str, Any]:
-    """All that follows the decoding."""
+    """Build the record from a scene whose images and COLMAP model are already decoded."""
     check_wireframe(scene["wf_vertices"], scene["wf_edges"])
     rng = generator_for(scene["order_id"])
     candidates = gather_candidates(views, points, rng)
@@ -78,6 +78,7 @@ def make_record(
 
 
 def _targets(scene: Mapping[str, Any], box: BoundingBox, params: ScenesParams) -> dict[str, Any]:
+    """The ground-truth fields: the raw wireframe, and its normalised and padded vertices."""
     vertices, edges = scene["wf_vertices"], scene["wf_edges"]
     targets = {
         "wf_vertices_raw": vertices,

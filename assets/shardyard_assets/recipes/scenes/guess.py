@@ -1,4 +1,4 @@
-"""Telling HoHo's tars, or legacy shards, by their looks, for `shardyard init`."""
+"""Detecting HoHo's tars and legacy shards, for `shardyard init`."""
 
 import tarfile
 from contextlib import suppress
@@ -9,11 +9,11 @@ from shardyard_assets.inputs.split_names import usual_split
 from shardyard_assets.inputs.walking import visible
 from shardyard_store.formats.hoho.names import parse_shard_name
 
-_MEMBERS_SEEN = 300
+_MAX_MEMBERS_INSPECTED = 300
 
 
 def scene_splits(path: Path) -> dict[str, Path]:
-    """Each split's source, if `path` is a copy of the dataset, a part of one, or a cache."""
+    """The source of each split, if `path` is a copy of the dataset, a part of one, or a cache."""
     for top in (path, path / "data"):
         folders = (each for each in visible(top) if usual_split(each.name))
         if found := {each.name: each for each in folders if _holds_scenes(each)}:
@@ -24,7 +24,7 @@ def scene_splits(path: Path) -> dict[str, Path]:
 
 
 def version_lines(path: Path) -> tuple[str, ...]:
-    """The parameter that picks a folder's legacy shards: the newest, if it has several versions."""
+    """The `params` line that selects the newest version of a folder's legacy shards, if any."""
     versions = {name.split(".")[1] for name in _legacy_names(path)}
     return (f"cache_version: {max(versions, key=lambda x: (len(x), x))}",) if versions else ()
 
@@ -35,8 +35,8 @@ def _legacy_names(folder: Path) -> list[str]:
 
 def _holds_scenes(path: Path) -> bool:
     if first := next((each for each in [*visible(path), path] if each.suffix == ".tar"), None):
-        # The other guesses say why a tar cannot be read.
+        # The other recipes' guesses report an unreadable tar.
         with suppress(OSError, tarfile.TarError), tarfile.open(first, "r:") as tar:
-            members = islice(tar, _MEMBERS_SEEN)
+            members = islice(tar, _MAX_MEMBERS_INSPECTED)
             return any(each.name.lower().endswith(".wf_vertices.npy") for each in members)
     return False

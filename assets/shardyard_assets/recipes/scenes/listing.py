@@ -1,4 +1,4 @@
-"""Which files a split of scenes is made from: tars, or legacy shards."""
+"""Listing the files of one split of scenes: tars, or legacy shards."""
 
 import re
 from contextlib import suppress
@@ -21,36 +21,36 @@ _SPLITS = ("train", "test", *split_spellings("validation"))
 
 
 def list_scenes(source: SplitSource, access: SourceAccess, params: ScenesParams) -> Listing:
-    """Its facts say whether the inputs are legacy shards."""
+    """List one split. The listing has the fact `legacy` if its inputs are legacy shards."""
     if "://" in source.source:
         if params.legacy:
             raise UsageError(f"`legacy` needs a local folder for the split '{source.split}'.")
         listing = _remote_tars(source, access)
-        return listing if is_pattern(source.source) else _of_split(listing, source)
-    if (other := _respelled(source)) and not _is_there(source) and _is_there(other):
+        return listing if is_pattern(source.source) else _select_split(listing, source)
+    if (other := _with_hoho_split_name(source)) and not _exists(source) and _exists(other):
         source = other
     folder = Path(source.location)
     if not folder.is_dir():
         _, paths = match_local(source.source, source.base)
         if params.legacy or all(path.suffix in (".pkl", ".count") for path in paths):
-            return _legacy_shards(source, paths, params, whole=False)
+            return _legacy_shards(source, paths, params, complete=False)
         return access.files(source, TAR_SUFFIXES)
     paths = [folder / name for name in list_folder(folder)]
     if not params.legacy:
         tars = _tars_in(folder, source, access)
         if tars.inputs or not any(parse_shard_name(path.name) for path in paths):
             return tars
-    return _legacy_shards(source, paths, params, whole=True)
+    return _legacy_shards(source, paths, params, complete=True)
 
 
-def _respelled(source: SplitSource) -> SplitSource | None:
-    """With the dataset's own name for the split's folder, if the catalog uses another."""
+def _with_hoho_split_name(source: SplitSource) -> SplitSource | None:
+    """The source with HoHo's own name for the split's folder; None if that changes nothing."""
     name = split_spellings(source.split)[0]
     text = re.sub(rf"(?<![^/]){re.escape(source.split)}(?![^/])", name, source.source)
     return None if text == source.source else replace(source, source=text)
 
 
-def _is_there(source: SplitSource) -> bool:
+def _exists(source: SplitSource) -> bool:
     with suppress(SourceError):
         return bool(match_local(source.source, source.base))
     return False
@@ -60,8 +60,8 @@ def _remote_tars(source: SplitSource, access: SourceAccess) -> Listing:
     try:
         return access.files(source, TAR_SUFFIXES)
     except SourceError as error:
-        # Its subclasses tell of a failing server or a missing token, which no other name cures.
-        if type(error) is SourceError and (other := _respelled(source)):
+        # A subclass reports a server failure or a missing token, which another name cannot fix.
+        if type(error) is SourceError and (other := _with_hoho_split_name(source)):
             with suppress(SourceError):
                 return access.files(other, TAR_SUFFIXES)
         raise
@@ -71,18 +71,23 @@ def _tars_in(folder: Path, source: SplitSource, access: SourceAccess) -> Listing
     if downloaded := downloaded_tars(folder, source.split):
         found = (file_input(name, path.parent, path.name, {}) for name, path in downloaded.items())
         return Listing([each._replace(source=each.key) for each in found])
-    if own := split_folder(folder, source.split):
-        source = replace(source, source=str(own))
-    return _of_split(access.files(source, TAR_SUFFIXES), source)
+    if subfolder := split_folder(folder, source.split):
+        source = replace(source, source=str(subfolder))
+    return _select_split(access.files(source, TAR_SUFFIXES), source)
 
 
-def _of_split(listing: Listing, source: SplitSource) -> Listing:
-    """Of a folder that has folders for splits, only this split's tars, named from its folder."""
-    own, known = split_spellings(source.split), "|".join(map(re.escape, (*_SPLITS, source.split)))
-    places = {each.key: re.match(rf"(?:.*?/)??({known})/", each.key) for each in listing.inputs}
-    if not (matches := [match for match in places.values() if match]):
+def _select_split(listing: Listing, source: SplitSource) -> Listing:
+    """If the listing has split folders, keep this split's tars, keyed relative to its folder."""
+    spellings, known = (
+        split_spellings(source.split),
+        "|".join(map(re.escape, (*_SPLITS, source.split))),
+    )
+    match_by_key = {
+        each.key: re.match(rf"(?:.*?/)??({known})/", each.key) for each in listing.inputs
+    }
+    if not (matches := [match for match in match_by_key.values() if match]):
         return listing
-    folders = sorted({match[0] for match in matches if match[1] in own})
+    folders = sorted({match[0] for match in matches if match[1] in spellings})
     if not folders:
         cause = (
             f"no folder for the split '{source.split}', and {matches[0].string} "
@@ -90,8 +95,8 @@ def _of_split(listing: Listing, source: SplitSource) -> Listing:
         )
     elif len(folders) > 1:
         cause = f"both {folders[0]} and {folders[1]} for the split '{source.split}'"
-    elif loose := [key for key, match in places.items() if not match]:
-        cause = f"{folders[0]} for the split '{source.split}', but also {loose[0]}"
+    elif outside := [key for key, match in match_by_key.items() if not match]:
+        cause = f"{folders[0]} for the split '{source.split}', but also {outside[0]}"
     else:
         start = len(folders[0])
         inside = (each for each in listing.inputs if each.key.startswith(folders[0]))
@@ -102,10 +107,10 @@ def _of_split(listing: Listing, source: SplitSource) -> Listing:
 
 
 def _legacy_shards(
-    source: SplitSource, paths: list[Path], params: ScenesParams, *, whole: bool
+    source: SplitSource, paths: list[Path], params: ScenesParams, *, complete: bool
 ) -> Listing:
     split, version = source.split, params.cache_version
-    shards = select_shards(paths, split, version, whole=whole)
+    shards = select_shards(paths, split, version, complete=complete)
     if not shards:
         raise no_shards_error(source.location, paths, split, version)
     inputs = [

@@ -1,4 +1,4 @@
-"""The colours, as 0xRRGGBB, in which HoHo paints its classes. A class's id is its position.
+"""The colours, as 0xRRGGBB, of HoHo's segmentation classes. A class's id is its position.
 
 Names, order and colours are those of hoho2025 0.2.2 (https://github.com/s23dr/hoho2025),
 Copyright 2026 Jack Langerman & Dmytro Mishkin, Apache-2.0. The ADE classes are those of the ADE20K
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 BACKGROUND = 4
-"""The last tier. Before it come corners, roof lines, roof faces and the rest of the house."""
+"""The last tier. Tiers 0 to 3 are corners, roof lines, roof faces and the rest of the house."""
 
 
 class GestaltClass(NamedTuple):
@@ -85,10 +85,10 @@ ADE_COLOURS = (
 )
 # fmt: on
 ADE_HOUSE = (0, 1, 8, 14, 25, 79)
-"""Wall, building, window, door and house, as in the toolkit, and hut."""
+"""The house's ADE classes: wall, building, window, door and house as in hoho2025, and hut."""
 
 GESTALT_COLOURS = tuple(each.colour for each in GESTALT)
 
-# Both are indexed by id, and have one more entry, which the id -1 finds.
+# Both are indexed by class id, and have an extra last entry for the id -1 (no class).
 TIERS = np.array([*(each.tier for each in GESTALT), BACKGROUND], np.int8)
 IS_HOUSE = np.isin(np.arange(len(ADE_COLOURS) + 1), ADE_HOUSE)

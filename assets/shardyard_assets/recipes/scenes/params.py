@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from shardyard_assets.recipes import Params
+from shardyard_assets.recipes.interface import Params
 from shardyard_assets.settings import Count
 from shardyard_store.formats.hoho.names import CACHE_VERSION, parse_version
 
@@ -18,5 +18,5 @@ class ScenesParams(Params):
     footprint_plane: Literal["xz", "xy"] = "xz"
     legacy: bool = False
 
-    # It reaches the shards and the release through the summary.
+    # `legacy` affects the shards and the version through the summary instead.
     not_in_version = frozenset({"legacy"})

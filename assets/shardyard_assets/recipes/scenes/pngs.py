@@ -1,4 +1,4 @@
-"""A view's PNGs: depth in millimetres, and classes painted as colours."""
+"""Decoding a view's PNGs: depth in millimetres, and segmentations with a colour per class."""
 
 import struct
 from collections.abc import Sequence
@@ -12,32 +12,34 @@ import numpy.typing as npt
 from shardyard_store.errors import SampleError, needs_extra
 
 Ids = npt.NDArray[np.int16]
-Pixels = npt.NDArray[np.intp]
-"""Numbers of pixels, counted row by row."""
+PixelIndices = npt.NDArray[np.intp]
+"""Flat indices of pixels, in row-major order."""
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_MOST_PIXELS = 1 << 27
+_MAX_PIXELS = 1 << 27
 
 
 class ClassImage(Protocol):
+    """A segmentation, read as class ids."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def take(self, pixels: Pixels, /) -> Ids:
-        """The class of each of these pixels, or -1."""
+    def take(self, pixels: PixelIndices, /) -> Ids:
+        """The class id of each of these pixels, or -1 for an unknown colour."""
 
 
 @dataclass(frozen=True)
-class _Painted:
-    """Looks up only the pixels that are asked for, which are a few in a hundred."""
+class _Segmentation:
+    """Maps colours to classes only for the pixels that are read, which are a few percent."""
 
     shape: tuple[int, int]
     colours: npt.NDArray[np.uint8]
     table: npt.NDArray[np.uint8]
 
-    def take(self, pixels: Pixels, /) -> Ids:
+    def take(self, pixels: PixelIndices, /) -> Ids:
         flat, first = self.colours.reshape(-1), pixels * self.colours.shape[1]
-        red, green, blue = (flat[at:].take(first).astype(np.int32) for at in range(3))
+        red, green, blue = (flat[channel:].take(first).astype(np.int32) for channel in range(3))
         ids: Ids = self.table.take(red << 16 | green << 8 | blue).astype(np.int16) - 1
         return ids
 
@@ -49,7 +51,9 @@ def read_classes(data: bytes, name: str, palette: Sequence[int]) -> ClassImage:
     if image.shape[2] < 3:
         image = image[..., [0, 0, 0]]
     height, width, channels = image.shape
-    return _Painted((height, width), image.reshape(-1, channels), _table(tuple(palette)))
+    return _Segmentation(
+        (height, width), image.reshape(-1, channels), _colour_table(tuple(palette))
+    )
 
 
 def read_depth(data: bytes, name: str) -> npt.NDArray[np.uint16]:
@@ -67,7 +71,7 @@ def _decode(data: bytes, name: str) -> npt.NDArray[Any]:
         if not data.startswith(_SIGNATURE):
             raise ValueError("it is no PNG")
         width, height = struct.unpack_from(">II", data, 16)
-        if width * height > _MOST_PIXELS:
+        if width * height > _MAX_PIXELS:
             raise ValueError(f"it claims {width} by {height} pixels")
         return np.atleast_3d(png_decode(data))
     except (ValueError, RuntimeError, struct.error) as error:
@@ -75,9 +79,9 @@ def _decode(data: bytes, name: str) -> npt.NDArray[Any]:
 
 
 @cache
-def _table(palette: tuple[int, ...]) -> npt.NDArray[np.uint8]:
-    """One more than each colour's class. Its untouched pages of zeros take no memory."""
+def _colour_table(palette: tuple[int, ...]) -> npt.NDArray[np.uint8]:
+    """A lookup table from 0xRRGGBB to the class id plus one. Its unused pages take no memory."""
     table = np.zeros(1 << 24, np.uint8)
-    for number, colour in reversed([*enumerate(palette, 1)]):  # a shared colour is the first's
+    for number, colour in reversed([*enumerate(palette, 1)]):  # the first class with a colour wins
         table[colour] = number
     return table

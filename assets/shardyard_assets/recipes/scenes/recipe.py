@@ -1,4 +1,4 @@
-"""HoHo tars, featurised into Arrow records; or legacy shards, imported as they are."""
+"""The `scenes` recipe. It featurises HoHo's tars, or imports legacy shards, into Arrow records."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,13 +26,13 @@ from shardyard_store.hashing import hash_bytes, hash_json
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
 
-_SIZES = {"n_pts": "scene_xyz", "k_verts": "verts_gt"}
-"""The parameters that a record shows, as the lengths of these fields."""
+_SIZE_FIELDS = {"n_pts": "scene_xyz", "k_verts": "verts_gt"}
+"""Maps each size parameter to the field whose length it sets."""
 
 
 class ScenesRecipe(RecordRecipe[ScenesParams]):
     Params = ScenesParams
-    columns = dict.fromkeys([*_SIZES, "n_gt_verts", "skipped_views"], pa.int32())
+    columns = dict.fromkeys([*_SIZE_FIELDS, "n_gt_verts", "skipped_views"], pa.int32())
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
         return checked_listing(list_scenes(source, access, self.params))
@@ -47,7 +47,7 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
                 "Their records come from different featurisers. Make two datasets of them, or set "
                 "`legacy: true` if every split has legacy shards."
             )
-        unused = self.params.for_version().keys() - {"cache_version", *_SIZES}
+        unused = self.params.for_version().keys() - {"cache_version", *_SIZE_FIELDS}
         if True in splits and unused:
             raise SourceError(
                 f"Legacy shards are imported as they are, so `{min(unused)}` would have no effect. "
@@ -69,28 +69,30 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
         super().check(tables)
         scenes = pa.concat_tables(tables.values())
-        for name, field in _SIZES.items() if len(scenes) else ():
+        for name, field in _SIZE_FIELDS.items() if len(scenes) else ():
             stated = getattr(self.params, name)
             size, wanted = scenes[name][0].as_py(), f"that of '{scenes['key'][0]}'"
             if name in self.params.model_fields_set:
                 size, wanted = stated, f"`{name}`"
-            for odd in scenes.filter(pc.field(name) != size).slice(0, 1).to_pylist():
+            for row in scenes.filter(pc.field(name) != size).slice(0, 1).to_pylist():
                 raise SourceError(
-                    f"The field '{field}' of '{odd['key']}' in {odd['source']} has the length "
-                    f"{odd[name]}, and {wanted} is {size}. Legacy shards are imported as they are: "
+                    f"The field '{field}' of '{row['key']}' in {row['source']} has the length "
+                    f"{row[name]}, and {wanted} is {size}. Legacy shards are imported as they are: "
                     "keep those of one size, or build from the tars."
                 )
-        return [*_oddities(scenes), *_gaps(tables)]
+        return [*_scene_warnings(scenes), *_missing_tar_warnings(tables)]
 
     def _featurised(self, tar: Input, job: ShardJob) -> Iterator[Record]:
         for sample in samples_of(tar, job):
             try:
                 scene = decode_wds_sample({**sample.members, "__key__": sample.key})
-                made = featurise(scene, self.params)
+                featurised = featurise(scene, self.params)
             except SampleError as error:
                 job.reject(sample.key, tar.source, f"'{sample.key}': {error}")
             else:
-                yield _record(made.record, tar, sample.content_hash(), made.skipped_views)
+                yield _record(
+                    featurised.record, tar, sample.content_hash(), featurised.skipped_views
+                )
 
     def _imported(self, shard: Input, job: ShardJob) -> Iterator[Record]:
         records = read_legacy_shard(Path(file_of(shard).path), shard.fields["count"])
@@ -106,23 +108,25 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
 
 
 def _record(scene: Mapping[str, Any], source: Input, content: str, skipped_views: int) -> Record:
-    columns = {name: len(scene[field]) for name, field in _SIZES.items()}
+    columns = {name: len(scene[field]) for name, field in _SIZE_FIELDS.items()}
     columns |= {"n_gt_verts": int(scene["n_gt_verts"]), "skipped_views": skipped_views}
     return Record(scene_key(scene["order_id"]), source.source, content, scene, columns)
 
 
-def _oddities(scenes: pa.Table) -> Iterator[str]:
+def _scene_warnings(scenes: pa.Table) -> Iterator[str]:
+    """Warn of scenes with too many vertices, no wireframe, or views that have no camera."""
     vertices = pc.field("n_gt_verts")
-    for condition, words in (
+    for condition, message in (
         (vertices > pc.field("k_verts"), "verts_gt holds only the first k_verts vertices"),
         (vertices == 0, "The wireframe is empty"),
         (pc.field("skipped_views") > 0, "Views that have no camera are left out"),
     ):
         if keys := scenes.filter(condition)["key"].to_pylist():
-            yield f"{words} in {len(keys):,} of {len(scenes):,} scenes, such as '{keys[0]}'."
+            yield f"{message} in {len(keys):,} of {len(scenes):,} scenes, such as '{keys[0]}'."
 
 
-def _gaps(tables: Mapping[str, pa.Table]) -> Iterator[str]:
+def _missing_tar_warnings(tables: Mapping[str, pa.Table]) -> Iterator[str]:
+    """Warn of splits whose tars' numbers have gaps."""
     for split, table in tables.items():
         names = pc.unique(table["source"]).to_pylist()
         numbers = {int(m[1]) for name in names if (m := re.search(r"dataset-(\d+)\.tar", name))}

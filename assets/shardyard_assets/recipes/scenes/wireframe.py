@@ -1,4 +1,4 @@
-"""The true wireframe, and the filter that takes chimneys out of it."""
+"""Checking the ground-truth wireframe, and removing chimneys from it."""
 
 from itertools import combinations
 from typing import Literal
@@ -11,7 +11,7 @@ from shardyard_store.errors import SampleError
 Vertices = npt.NDArray[np.float32]
 Edges = npt.NDArray[np.int64]
 
-_MOST_CHIMNEY_VERTICES = 4
+_MAX_CHIMNEY_VERTICES = 4
 _CHIMNEY_AREA_M2 = 2.0
 _AXES = {"xz": [0, 2], "xy": [0, 1]}
 
@@ -26,19 +26,25 @@ def check_wireframe(vertices: Vertices, edges: Edges) -> None:
 def without_chimneys(
     vertices: Vertices, edges: Edges, plane: Literal["xz", "xy"]
 ) -> npt.NDArray[np.bool_]:
-    """Which vertices stay: all but small, separate parts. If none would, all do."""
-    parts = np.arange(len(vertices))
+    """The mask of the vertices to keep: all but small connected components, which are chimneys.
+
+    If that would remove every vertex, all are kept.
+    """
+    components = np.arange(len(vertices))
     for first, second in edges.tolist():
-        parts[parts == parts[first]] = parts[second]
+        components[components == components[first]] = components[second]
     kept = np.ones(len(vertices), bool)
-    for part in np.flatnonzero(np.bincount(parts) <= _MOST_CHIMNEY_VERTICES):
-        corners = vertices[parts == part][:, _AXES[plane]].tolist()
-        kept[parts == part] = _hull_area(corners) >= _CHIMNEY_AREA_M2
+    for component in np.flatnonzero(np.bincount(components) <= _MAX_CHIMNEY_VERTICES):
+        corners = vertices[components == component][:, _AXES[plane]].tolist()
+        kept[components == component] = _hull_area(corners) >= _CHIMNEY_AREA_M2
     return kept if kept.any() else ~kept
 
 
 def _hull_area(corners: list[list[float]]) -> float:
-    """Of at most four points. The triangles of four cover their hull twice, convex or not."""
+    """The area of the convex hull of at most four points.
+
+    The four triangles of four points cover their hull exactly twice, even if one point is inside.
+    """
     triangles = sum(
         abs((bx - ax) * (cy - ay) - (by - ay) * (cx - ax)) / 2
         for (ax, ay), (bx, by), (cx, cy) in combinations(corners, 3)

@@ -1,4 +1,4 @@
-"""The states of a `grid` release behind a URL. One channel at one time is one range."""
+"""Reading a `grid` release from a URL, with one byte range for each channel at each time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -30,6 +30,7 @@ class RemoteStates(ReleasedStates):
         super().__init__(release, split, prognostic, boundary, start, end)
 
     def ranges(self, channels: Sequence[int], times: Iterable[int]) -> Iterator[Range]:
+        """The byte ranges that `read` needs for these channels at these times."""
         for time in times:
             shard, table, row, _ = self._places[time]
             checksums = table[CHECKSUMS][row].as_py()

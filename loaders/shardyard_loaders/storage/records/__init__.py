@@ -1,1 +1,1 @@
-"""Records in Arrow files: released, in place, or packed from legacy files."""
+"""The storage of `Records`, `Scenes` and `Posteriors`. All three read Arrow files of records."""

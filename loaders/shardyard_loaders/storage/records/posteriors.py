@@ -1,4 +1,4 @@
-"""Where posteriors lie: in a release, or in a legacy dump that is packed into the node's cache."""
+"""Opening posteriors: from a release, or from a legacy dump converted in the node's cache."""
 
 import io
 import os
@@ -32,16 +32,16 @@ _PLACEHOLDER = Posterior(np.empty((0, 0), np.float32), None, 0, 0, ())
 class PosteriorStorage:
     records: RecordStorage
     tables: Mapping[str, Any]
-    """A release's, or as much of them as a dump has."""
+    """The release's tables. A dump has only `config` and part of `latents`."""
     in_place: bool
-    """Then each record has `problem`, which says why its file is unusable if it is."""
+    """True for a dump. Its records have a field `problem`: why the file is unusable, or ""."""
 
 
 def open_posteriors(
     data: Location, split: str | None, store: Location | None, limit: int | None
 ) -> PosteriorStorage:
     if not is_ref(data):
-        return _in_place(_dump_folder(data, split), limit)
+        return _open_in_place(_dump_folder(data, split), limit)
     release = open_release(str(data), store)
     if "latents" not in release.manifest.tables:
         raise UsageError(
@@ -52,30 +52,30 @@ def open_posteriors(
 
 
 def _dump_folder(data: Location, split: str | None) -> Path:
-    place = os.path.abspath(os.path.expanduser(data))
-    given = Path(place.replace("{split}", split or "train"))
+    location = os.path.abspath(os.path.expanduser(data))
+    given = Path(location.replace("{split}", split or "train"))
     if not given.is_dir():
-        raise SourceError(f"{given} is no folder. Name a folder of .pt files, or a REF.")
+        raise SourceError(f"{given} is not a folder. Name a folder of .pt files, or a REF.")
     if split is None and dump.sample_names(given):
         return given
     folder = dump.split_folder(given, split or "train")
-    if folder == given and split not in (None, "train", given.name) and "{split}" not in place:
+    if folder == given and split not in (None, "train", given.name) and "{split}" not in location:
         raise UsageError(f"{given} has no subfolder '{split}'. To read its files, leave split out.")
     return folder
 
 
-def _in_place(folder: Path, limit: int | None) -> PosteriorStorage:
+def _open_in_place(folder: Path, limit: int | None) -> PosteriorStorage:
     names = dump.sample_names(folder)[:limit]
     if not names:
         raise SourceError(f"{folder} holds no samples. Name the folder that has the .pt files.")
     config = dump.read_config(folder)
-    runs = {}
+    by_stamp = {}
     for start in range(0, len(names), _PACKED_TOGETHER):
         files = names[start : start + _PACKED_TOGETHER]
-        run = _Run(str(folder), start, len(files), _joint_stamp(_stamps(folder, files)))
-        runs[run.stamp] = run, files
+        shard = _DumpShard(str(folder), start, len(files), _combined_stamp(_stamps(folder, files)))
+        by_stamp[shard.stamp] = shard, files
     merged = IndexCache().summary(
-        str(folder), list(runs), lambda stamp: _summarise(*runs[stamp]), _merge
+        str(folder), list(by_stamp), lambda stamp: _summarise(*by_stamp[stamp]), _merge
     )
     if merged["channels"] is None:
         raise SourceError(f"No file in {folder} can be used. {merged['problems'][0]}.")
@@ -91,10 +91,10 @@ def _in_place(folder: Path, limit: int | None) -> PosteriorStorage:
             "`lengths` is clamped to them, and `frames` keeps m_len.",
             stacklevel=4,
         )
-    shards = [run for run, _ in runs.values()]
+    shards = [shard for shard, _ in by_stamp.values()]
     fields = fields_from_json(merged["fields"])
-    arguments, counts = {"data": str(folder)}, [run.files for run in shards]
-    size = sum(stamp.size for stamp in runs)
+    arguments, counts = {"data": str(folder)}, [shard.files for shard in shards]
+    size = sum(stamp.size for stamp in by_stamp)
     records = RecordStorage(
         str(folder), merged["version"], arguments, fields, shards, counts, size=size
     )
@@ -102,8 +102,11 @@ def _in_place(folder: Path, limit: int | None) -> PosteriorStorage:
     return PosteriorStorage(records, {"config": config, "latents": latents}, True)
 
 
-class _Run(NamedTuple):
-    """Neighbouring files of a dump, packed into one. It holds no names, so it pickles cheaply."""
+class _DumpShard(NamedTuple):
+    """Consecutive files of a dump, converted to one Arrow file in the node's cache.
+
+    It does not hold the files' names, so that it is cheap to pickle.
+    """
 
     folder: str
     start: int
@@ -113,18 +116,18 @@ class _Run(NamedTuple):
     def open(self, names: Sequence[str] = ()) -> RecordFile:
         cache = IndexCache()
         path = cache.path([self.stamp], "posteriors")
-        with suppress(StoreError):  # not there yet, or cleared away
+        with suppress(StoreError):  # not cached yet, or evicted
             return RecordFile(path)
         folder = Path(self.folder)
         names = names or dump.sample_names(folder)[self.start : self.start + self.files]
         stamps = _stamps(folder, names)
-        if not stamps or _joint_stamp(stamps) != self.stamp:
+        if not stamps or _combined_stamp(stamps) != self.stamp:
             raise SourceError(f"{folder} has changed since the dataset was opened. Open it again.")
         cache.write(path, _pack(stamps))
         return RecordFile(path)
 
     def check(self) -> None:
-        """The cache replaces its files, and never shortens one."""
+        """Nothing to check: the cache replaces its files, and never truncates one."""
 
     def sources(self, rows: range) -> list[str]:
         file = self.open()
@@ -135,13 +138,14 @@ def _stamps(folder: Path, names: Sequence[str]) -> list[Stamp]:
     return [Stamp.of(os.path.join(folder, name)) for name in names]
 
 
-def _joint_stamp(stamps: Sequence[Stamp]) -> Stamp:
-    """One that changes whenever any of theirs does."""
+def _combined_stamp(stamps: Sequence[Stamp]) -> Stamp:
+    """A single stamp that changes whenever any of `stamps` does."""
     size = sum(stamp.size for stamp in stamps)
     return Stamp(stamps[0].path, size, 0, 0, int(hash_json(stamps), 16))
 
 
 def _pack(stamps: Sequence[Stamp]) -> bytes:
+    """Convert `.pt` files to the bytes of an Arrow file. An unusable file gets a placeholder."""
     file = io.BytesIO()
     writer = RecordWriter(file)
     for stamp in stamps:
@@ -156,14 +160,14 @@ def _pack(stamps: Sequence[Stamp]) -> bytes:
             posterior, problem = dump.decode_sample(data, key), ""
         except SampleError as error:
             posterior, problem = _PLACEHOLDER, str(error)
-        about = {"file": name, "sha256": hash_bytes(data), "problem": problem}
-        writer.add(key, posterior.to_record() | about | {"clamped": posterior.clamped})
+        file_fields = {"file": name, "sha256": hash_bytes(data), "problem": problem}
+        writer.add(key, posterior.to_record() | file_fields | {"clamped": posterior.clamped})
     writer.finish()
     return file.getvalue()
 
 
-def _summarise(run: _Run, names: Sequence[str]) -> Summary:
-    file = run.open(names)
+def _summarise(shard: _DumpShard, names: Sequence[str]) -> Summary:
+    file = shard.open(names)
     rows = [
         {
             "name": name,
@@ -179,6 +183,7 @@ def _summarise(run: _Run, names: Sequence[str]) -> Summary:
 
 
 def _merge(summaries: list[Summary]) -> Summary:
+    """Merge the shards' summaries. Files that lack the commonest channel count are problems."""
     rows = [row for summary in summaries for row in summary["rows"]]
     usable = [row for row in rows if not row["problem"]]
     votes = Counter(row["channels"] for row in usable)

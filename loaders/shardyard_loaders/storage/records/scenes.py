@@ -1,4 +1,4 @@
-"""Where scenes lie: in a release, or in legacy shards that are packed into the node's cache."""
+"""Opening scenes: from a release, from Arrow files in place, or from legacy pickled shards."""
 
 import io
 import os
@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_loaders.storage.opening import Location
-from shardyard_loaders.storage.records.base import RecordStorage, is_ref, released_records
-from shardyard_loaders.storage.records.in_place import (
+from shardyard_loaders.storage.records.base import (
+    RecordStorage,
+    is_ref,
+    list_paths,
     merge_summaries,
-    paths_at,
     records_in_place,
-    storage_from,
+    released_records,
+    storage_from_summary,
     summarise_file,
 )
 from shardyard_store.errors import SourceError, StoreError, UsageError
@@ -41,9 +43,9 @@ def open_scenes(
 ) -> RecordStorage:
     version = None if cache_version is None else parse_version(cache_version)
     if is_ref(data):
-        storage = _released(open_release(str(data), store), split, version)
+        storage = _open_release(open_release(str(data), store), split, version)
     else:
-        storage = _in_place(os.path.abspath(os.path.expanduser(data)), split, version)
+        storage = _open_in_place(os.path.abspath(os.path.expanduser(data)), split, version)
     if not STORED_FIELDS.issubset(storage.fields):
         raise UsageError(f"{storage.title} holds no scenes. Read it with Records.")
     for name in ("scene_xyz", "verts_gt"):
@@ -55,7 +57,7 @@ def open_scenes(
     return storage
 
 
-def _released(release: Release, split: str | None, version: str | None) -> RecordStorage:
+def _open_release(release: Release, split: str | None, version: str | None) -> RecordStorage:
     built = release.manifest.params.get("cache_version", CACHE_VERSION)
     if version and (version == CHIMNEYS_REMOVED) != (built == CHIMNEYS_REMOVED):
         raise UsageError(
@@ -68,30 +70,34 @@ def _released(release: Release, split: str | None, version: str | None) -> Recor
     return released_records(release, split)
 
 
-def _in_place(place: str, split: str | None, version: str | None) -> RecordStorage:
-    given, split, version = place, split or "train", version or CACHE_VERSION
-    place = given.replace("{split}", split)
-    paths = paths_at(place)
+def _open_in_place(location: str, split: str | None, version: str | None) -> RecordStorage:
+    given, split, version = location, split or "train", version or CACHE_VERSION
+    location = given.replace("{split}", split)
+    paths = list_paths(location)
     if not any(path.suffix == ".pkl" for path in paths):
-        own_split = paths_at(os.path.join(place, split))
-        if any(path.suffix == ".arrow" for path in paths + own_split):
+        in_subfolder = list_paths(os.path.join(location, split))
+        if any(path.suffix == ".arrow" for path in paths + in_subfolder):
             return records_in_place(given, split)
-    shards = select_shards(paths, split, version, whole=os.path.isdir(place))
+    shards = select_shards(paths, split, version, complete=os.path.isdir(location))
     if not shards:
-        raise no_shards_error(place, paths, split, version)
+        raise no_shards_error(location, paths, split, version)
     stamps = [Stamp.of(str(path)) for path in shards.values()]
-    summary = IndexCache().summary(place, stamps, _summarise, partial(merge_summaries, stamps))
-    arguments = {"data": place, "split": split, "cache_version": version}
-    return storage_from(summary, place, arguments, [_Legacy(stamp) for stamp in stamps])
+    summary = IndexCache().summary(location, stamps, _summarise, partial(merge_summaries, stamps))
+    arguments = {"data": location, "split": split, "cache_version": version}
+    return storage_from_summary(
+        summary, location, arguments, [_LegacyShard(stamp) for stamp in stamps]
+    )
 
 
-class _Legacy(NamedTuple):
+class _LegacyShard(NamedTuple):
+    """A legacy pickled shard, converted to Arrow in the node's cache when it is first opened."""
+
     stamp: Stamp
 
     def open(self) -> RecordFile:
         cache = IndexCache()
         path = cache.path([self.stamp], "scenes")
-        with suppress(StoreError):  # not there yet, or cleared away
+        with suppress(StoreError):  # not cached yet, or evicted
             return RecordFile(path)
         with unchanged(self.stamp):
             packed = _pack(Path(self.stamp.path))
@@ -99,19 +105,20 @@ class _Legacy(NamedTuple):
         return RecordFile(path)
 
     def check(self) -> None:
-        """The cache replaces its files, and never shortens one."""
+        """Nothing to check: the cache replaces its files, and never truncates one."""
 
     def sources(self, rows: range) -> list[str]:
         return [self.stamp.path] * len(rows)
 
 
 def _summarise(stamp: Stamp) -> Summary:
-    # Shards of other values can have the same keys and size, so the content enters the version.
-    file = _Legacy(stamp).open()
+    # Shards with different values can have the same keys and size, so hash the content too.
+    file = _LegacyShard(stamp).open()
     return summarise_file(file) | {"content": hash_file(stamp.path)}
 
 
 def _pack(path: Path) -> bytes:
+    """Convert a legacy shard to the bytes of an Arrow file of records."""
     file = io.BytesIO()
     writer = RecordWriter(file)
     for number, record in enumerate(read_legacy_shard(path, stated_count(path))):

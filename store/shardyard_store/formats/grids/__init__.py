@@ -1,4 +1,5 @@
-"""Gridded fields: their channels and times, their sources, and the packed form.
+"""Gridded fields: their channels and times, Zarr and NetCDF sources, and the packed form.
 
-Only `source` and the modules that it imports need xarray.
+A *field* is one channel at one time, (lat, lon). A *state* is all channels at one time, (channel,
+lat, lon). Only `source`, `grid_file`, `layouts`, `masks` and `variables` need xarray.
 """

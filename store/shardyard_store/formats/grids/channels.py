@@ -1,4 +1,4 @@
-"""Which channels are asked for: by name, as in `thetao_0` or `zos`, or by preset."""
+"""Selecting a grid's channels by name, such as `thetao_0` or `zos`, or by preset."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from shardyard_store.errors import UsageError
 
 Names = str | Sequence[str] | None
-"""A preset, one channel or a list of channels. None is the default."""
+"""A preset, one channel or a list of channels. None selects the default."""
 
 _ANOMALIES = "_anomalies"
 
@@ -33,28 +33,34 @@ _PRESETS = {
 
 @dataclass(frozen=True)
 class Channels:
+    """The names of the predicted (prognostic) and the forcing (boundary) channels."""
+
     prognostic: tuple[str, ...]
     boundary: tuple[str, ...]
 
     @property
     def names(self) -> tuple[str, ...]:
-        """In the order of the channel axis."""
+        """All names, in the order of the channel axis."""
         return self.prognostic + self.boundary
 
 
-def anomalies_of(name: str) -> str:
-    """The channel from which `name` could be derived; else `name` itself."""
+def base_channel(name: str) -> str:
+    """The base channel of an anomaly channel: `hfds` for `hfds_anomalies`. Others are unchanged."""
     return name.removesuffix(_ANOMALIES)
 
 
 def choose_channels(
     prognostic: Names, boundary: Names, present: Collection[str], where: str, *, derive: bool
 ) -> Channels:
-    """With `derive`, a boundary channel may be the anomalies of one that is present."""
+    """Expand presets and defaults, and check each name against the `present` channels.
+
+    With `derive`, a boundary channel may also be `X_anomalies` for a present channel X. `where`
+    names the data in errors.
+    """
     if boundary is None:
         is_preset = prognostic is None or str(prognostic) in _PRESETS["prognostic"]
-        has_usual = all(name in present for name in _PRESETS["boundary"]["tau_hfds"])
-        boundary = "tau_hfds" if is_preset or has_usual else ()
+        has_default = all(name in present for name in _PRESETS["boundary"]["tau_hfds"])
+        boundary = "tau_hfds" if is_preset or has_default else ()
     derived = [name + _ANOMALIES for name in present if derive]
     prognostic = "thermo_dynamic_all" if prognostic is None else prognostic
     channels = Channels(
@@ -63,8 +69,8 @@ def choose_channels(
     )
     if not channels.prognostic:
         raise UsageError("`prognostic` is empty. Name at least one channel.")
-    for at, name in enumerate(channels.names):
-        if name in channels.names[:at]:
+    for index, name in enumerate(channels.names):
+        if name in channels.names[:index]:
             raise UsageError(f"The channel '{name}' is named twice. Name each one once.")
     return channels
 

@@ -1,4 +1,4 @@
-"""What is the same at every time of a grid, and how one field is normalised by it."""
+"""A grid's time-independent data, its normalisation, and the interface for reading states."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ from shardyard_store.formats.grids.times import Times
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
-"""True on water."""
+"""True on water, false on land."""
 Targets = Mapping[int, Floats]
-"""By the number of a time, the contiguous (channel, lat, lon) array to fill with it."""
+"""Maps a time index to the contiguous (channel, lat, lon) array that receives its state."""
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
+    """The channels, coordinates and water mask of a grid, and each channel's statistics."""
+
     channels: Channels
     latitudes: NDArray[np.float64]
     longitudes: NDArray[np.float64]
@@ -30,7 +32,7 @@ class Grid:
 
     @classmethod
     def from_tables(cls, tables: Mapping[str, Any]) -> "Grid":
-        """From a release's tables, with their arrays loaded."""
+        """Create a grid from a release's tables, whose arrays must be loaded already."""
         channels = Channels(tuple(tables["prognostic"]), tuple(tables["boundary"]))
         mean, std = (np.array(tables["statistics"][name], np.float32) for name in ("mean", "std"))
         return cls(channels, tables["latitudes"], tables["longitudes"], tables["mask"], mean, std)
@@ -46,6 +48,7 @@ class Grid:
         }
 
     def check(self, where: str) -> None:
+        """Raise SourceError if a channel has no water, or statistics that cannot normalise it."""
         for name, mask, mean, std in zip(
             self.channels.names, self.mask, self.mean, self.std, strict=True
         ):
@@ -66,20 +69,24 @@ class Grid:
                 )
 
     def normalize(self, field: Floats, channel: int) -> int:
-        """In place, with zero on land and for NaN. Returns how many cells on water had a value."""
+        """Normalise `field` in place, setting land and NaN to zero.
+
+        Returns the number of water cells that had a value.
+        """
         with np.errstate(over="ignore", invalid="ignore"):  # land may hold anything
             field -= self.mean[channel]
             field /= self.std[channel]
-        known = field == field
-        known &= self.mask[channel]
-        # NaN times zero is NaN, but its bits times zero are 0.0; and this has no branch to miss.
+        valid = field == field
+        valid &= self.mask[channel]
+        # Multiply the bits as integers, since NaN times zero is NaN as a float. This is also faster
+        # than a masked assignment, which branches on every cell.
         bits = field.view(np.int32)
-        bits *= known
-        return int(np.count_nonzero(known))
+        bits *= valid
+        return int(np.count_nonzero(valid))
 
 
 class States(Protocol):
-    """A grid's normalised state at each of its times, from a release or from a source."""
+    """Reads a grid's normalised state at any time, from a release or from a source in place."""
 
     title: str
     version: str
@@ -87,7 +94,7 @@ class States(Protocol):
     times: Times
 
     def read(self, channels: Sequence[int], targets: Targets) -> None:
-        """Land, and water with no value, are zero."""
+        """Fill `targets` with these channels. Land, and water with no value, are zero."""
 
     def origin(self, time: int) -> tuple[str, str]:
-        """The shard and the source file of a time."""
+        """The shard and the source file that hold the time with this index."""

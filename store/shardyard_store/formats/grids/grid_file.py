@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from xarray.backends import NetCDF4DataStore
 
 from shardyard_store.errors import ShardyardError, SourceError
-from shardyard_store.formats.grids.naming import Axes
+from shardyard_store.formats.grids.layouts import Axes
 from shardyard_store.formats.grids.recognising import is_netcdf, is_zarr
 from shardyard_store.formats.grids.times import Times
 
-Place = Path | xr.Dataset
+PathOrDataset = Path | xr.Dataset
 
-# The NetCDF library is not safe in threads, and xarray locks only some of its calls.
+# The NetCDF library is not thread-safe, and xarray locks only some of its calls.
 _netcdf_lock = threading.RLock()
 os.register_at_fork(
     before=_netcdf_lock.acquire,
@@ -32,43 +32,49 @@ os.register_at_fork(
 
 @dataclass(frozen=True, eq=False)
 class GridFile:
+    """One Zarr store, NetCDF file or xarray dataset, opened lazily."""
+
     path: Path | None
-    """None for a dataset that the caller opened."""
+    """None for an xarray dataset that the caller opened."""
     data: xr.Dataset
     axes: Axes
     is_zarr: bool = False
     netcdf: NetCDF4DataStore | None = None
 
     @classmethod
-    def open(cls, place: Place) -> "GridFile":
-        if isinstance(place, xr.Dataset):
-            return cls(None, place, Axes.of(place))
-        if not place.exists():
-            raise SourceError(f"{place} does not exist. Check the path.")
-        zarr = is_zarr(place)
-        if not zarr and not is_netcdf(place):
+    def open(cls, source: PathOrDataset) -> "GridFile":
+        if isinstance(source, xr.Dataset):
+            return cls(None, source, Axes.of(source))
+        if not source.exists():
+            raise SourceError(f"{source} does not exist. Check the path.")
+        zarr = is_zarr(source)
+        if not zarr and not is_netcdf(source):
             raise SourceError(
-                f"{place} is neither a Zarr store nor a NetCDF file. For the files in a folder, "
+                f"{source} is neither a Zarr store nor a NetCDF file. For the files in a folder, "
                 "write a pattern, such as FOLDER/*.nc."
             )
         options: dict[str, Any] = {"decode_times": False, "decode_timedelta": False, "cache": False}
-        with _explained(place):
+        with _read_errors(source):
             if zarr:
-                # Consolidated metadata saves little on a disk, and may be older than the arrays.
-                data = xr.open_dataset(place, engine="zarr", consolidated=False, **options)
-                return cls(place, data, Axes.of(data), is_zarr=True)
-            with _netcdf_lock, NetCDF4DataStore.open(str(place)) as netcdf:  # type: ignore[no-untyped-call]
-                _require_whole(place, netcdf.ds)
+                # Consolidated metadata saves little on a local disk, and may be out of date.
+                data = xr.open_dataset(source, engine="zarr", consolidated=False, **options)
+                return cls(source, data, Axes.of(data), is_zarr=True)
+            with _netcdf_lock, NetCDF4DataStore.open(str(source)) as netcdf:  # type: ignore[no-untyped-call]
+                _require_not_truncated(source, netcdf.ds)
                 data = xr.open_dataset(netcdf, **options)
-            return cls(place, data, Axes.of(data), netcdf=netcdf)
+            return cls(source, data, Axes.of(data), netcdf=netcdf)
 
     def __str__(self) -> str:
         return str(self.path or "The xarray dataset")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Around each read of values. A NetCDF file is closed again, so that it can be written."""
-        with _explained(self):
+        """Wrap every read of values in this, to get SourceError for any failure.
+
+        A NetCDF file is locked during the block and closed after it, so that other programs can
+        write to it.
+        """
+        with _read_errors(self):
             if self.netcdf is None:
                 yield
                 return
@@ -96,15 +102,15 @@ class GridFile:
                 f"{self}: its times are no dates ({error}). Give `{self.axes.time}` a calendar, "
                 "and units such as 'days since 2000-01-01'."
             ) from error
-        times.require_rising(str(self))
+        times.require_increasing(str(self))
         return times
 
     def coordinates(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Latitudes and longitudes. Where the file gives none, the cells are numbered."""
+        """The latitudes and longitudes, or the cells' indices if the file has no coordinates."""
         latitudes, longitudes = (self.data[name].values for name in self.axes[1:])
         return latitudes.astype(np.float64), longitudes.astype(np.float64)
 
-    def require_grid_of(self, other: "GridFile") -> None:
+    def require_same_grid(self, other: "GridFile") -> None:
         for name, ours, theirs in zip(
             self.axes[1:], self.coordinates(), other.coordinates(), strict=True
         ):
@@ -117,8 +123,8 @@ class GridFile:
                 )
 
 
-def _require_whole(path: Path, netcdf: Any) -> None:
-    """Beyond the end of a file in the classic format, the NetCDF library reads zeros."""
+def _require_not_truncated(path: Path, netcdf: Any) -> None:
+    """Refuse a truncated classic NetCDF file: the library would read zeros past its end."""
     if netcdf.data_model.startswith("NETCDF3"):
         needed = sum(int(each.size) * each.dtype.itemsize for each in netcdf.variables.values())
         if (found := path.stat().st_size) < needed:
@@ -129,10 +135,11 @@ def _require_whole(path: Path, netcdf: Any) -> None:
 
 
 @contextmanager
-def _explained(what: object) -> Iterator[None]:
+def _read_errors(what: object) -> Iterator[None]:
+    """Turn a library's error in the block into a SourceError that names `what`."""
     try:
         yield
     except (ShardyardError, ImportError, MemoryError):
         raise
-    except Exception as error:  # each codec and library raises a kind of its own
+    except Exception as error:  # each codec and library has its own error types
         raise SourceError(f"Cannot read {what}: {error}. Restore it if it is damaged.") from error

@@ -1,7 +1,7 @@
-"""The packed form: normalised (time, channel, lat, lon) float32 in Zarr v3, one time a chunk.
+"""The packed form: normalised (time, channel, lat, lon) float32 in Zarr v3, a chunk per time.
 
-A chunk is its bare values, so it is written and mapped here with no Zarr library. Its bytes then
-depend on no library's version, and a training node needs none.
+A chunk holds only raw values, so this module writes and memory-maps it without a Zarr library. The
+bytes then depend on no library's version, and a training node needs no Zarr library.
 """
 
 import json
@@ -25,7 +25,7 @@ DIMENSIONS = ("time", "channel", "lat", "lon")
 CHECKSUMS = "crc32"
 """The sample table's column with the CRC-32 of each channel of a time's chunk."""
 Described = tuple[Sequence[str], NDArray[Any]]
-"""An array, after the names of its dimensions."""
+"""An array's dimension names, and the array."""
 
 
 def chunk_name(time: int) -> str:
@@ -33,6 +33,7 @@ def chunk_name(time: int) -> str:
 
 
 def chunk_to_write(folder: Path, time: int) -> Path:
+    """Create the folder of a time's chunk, and return the chunk's path."""
     path = folder / chunk_name(time)
     path.parent.mkdir(parents=True)
     return path
@@ -47,7 +48,7 @@ def checksums(state: Floats) -> list[int]:
 
 
 def map_state(path: str | os.PathLike[str], shape: Sequence[int]) -> Floats:
-    """The mapping lasts as long as the array, and holds no descriptor."""
+    """Memory-map a chunk. The mapping lives as long as the array, and keeps no file open."""
     try:
         with pa.memory_map(os.fspath(path)) as file:
             return np.frombuffer(file.read_buffer(), "<f4").reshape(shape)
@@ -69,8 +70,8 @@ def write_description(
     more: Mapping[str, Described] = {},
     attributes: Mapping[str, Any] = {},
 ) -> None:
-    """All of a store but its states: metadata, coordinates, statistics and `more`."""
-    whole: dict[str, Described] = {
+    """Write all of a Zarr store except its states: metadata, coordinates, statistics and `more`."""
+    small_arrays: dict[str, Described] = {
         "time": (["time"], times.seconds),
         "channel": (["channel"], np.array(grid.channels.names, object)),
         "lat": (["lat"], grid.latitudes),
@@ -81,9 +82,9 @@ def write_description(
     }
     shape = grid.mask.shape
     arrays = {VARIABLE: _metadata(DIMENSIONS, "float32", (len(times), *shape), (1, *shape))}
-    for name, (dimensions, array) in whole.items():
-        kind = "string" if array.dtype == object else array.dtype.name
-        arrays[name] = _metadata(dimensions, kind, array.shape, array.shape)
+    for name, (dimensions, array) in small_arrays.items():
+        data_type = "string" if array.dtype == object else array.dtype.name
+        arrays[name] = _metadata(dimensions, data_type, array.shape, array.shape)
         _write(folder.joinpath(name, "c", *"0" * array.ndim), _encode(array))
     arrays["time"]["attributes"] = {"units": UNITS, "calendar": times.calendar}
     for name, metadata in arrays.items():
@@ -99,25 +100,26 @@ def write_description(
 
 
 def _metadata(
-    dimensions: Sequence[str], kind: str, shape: Sequence[int], chunk: Sequence[int]
+    dimensions: Sequence[str], data_type: str, shape: Sequence[int], chunk: Sequence[int]
 ) -> dict[str, Any]:
     codec = {"name": "bytes", "configuration": {"endian": "little"}}
     return {
         "zarr_format": 3,
         "node_type": "array",
         "shape": shape,
-        "data_type": kind,
+        "data_type": data_type,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        # NaN, so that no other reader takes a lost chunk for zeros either.
-        "fill_value": {"string": "", "bool": False, "int64": 0}.get(kind, "NaN"),
-        "codecs": [{"name": "vlen-utf8", "configuration": {}} if kind == "string" else codec],
+        # Floats are filled with NaN, so that no Zarr reader mistakes a lost chunk for zeros.
+        "fill_value": {"string": "", "bool": False, "int64": 0}.get(data_type, "NaN"),
+        "codecs": [{"name": "vlen-utf8", "configuration": {}} if data_type == "string" else codec],
         "dimension_names": dimensions,
         "attributes": {},
     }
 
 
 def _encode(array: NDArray[Any]) -> bytes:
+    """The bytes of a single-chunk array: little-endian numbers, or strings as `vlen-utf8`."""
     if array.dtype != object:
         return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
     texts = [text.encode() for text in array]

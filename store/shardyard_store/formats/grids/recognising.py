@@ -1,4 +1,4 @@
-"""Telling Zarr stores and NetCDF files by their content, without xarray."""
+"""Detecting Zarr stores and NetCDF files by their content, without importing xarray."""
 
 import os
 from contextlib import suppress

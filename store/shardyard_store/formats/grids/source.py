@@ -1,4 +1,4 @@
-"""A gridded source: one store, or several files that divide its times or its variables."""
+"""Reading a gridded source: one store, or several files that split its times or variables."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,120 +9,135 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardyard_store.errors import SourceError
-from shardyard_store.formats.grids.channels import Names, anomalies_of, choose_channels
-from shardyard_store.formats.grids.grid import Floats, Mask, Targets
-from shardyard_store.formats.grids.grid_file import GridFile, Place
+from shardyard_store.formats.grids.channels import Names, base_channel, choose_channels
+from shardyard_store.formats.grids.grid import Floats, Grid, Mask, Targets
+from shardyard_store.formats.grids.grid_file import GridFile, PathOrDataset
+from shardyard_store.formats.grids.layouts import ChannelLocation, Levels
 from shardyard_store.formats.grids.masks import (
-    USUAL_NAMES,
+    DEFAULT_MASK_NAMES,
     find_masks,
     mask_levels,
     named_masks,
     read_mask,
 )
-from shardyard_store.formats.grids.naming import Levels, Slot
+from shardyard_store.formats.grids.statistics import Climatology
 from shardyard_store.formats.grids.times import Times
-from shardyard_store.formats.grids.variables import Variable, Wanted, open_variable
+from shardyard_store.formats.grids.variables import FieldRequest, Variable, open_variable
 
 
 @dataclass(frozen=True)
-class _Track:
-    """Where one channel lies at each time of the source."""
+class _ChannelIndex:
+    """Which file holds one channel at each time of the source, and where in that file."""
 
-    pieces: list[tuple[Variable, int]]
-    """Each file's variable, and the level in it."""
-    piece: NDArray[np.int32]
-    """-1 where no file has the time."""
+    variables: list[tuple[Variable, int]]
+    """For each file that has the channel: its variable, and the channel's level index in it."""
+    owner: NDArray[np.int32]
+    """For each time, the index in `variables` of the one that holds it; -1 if none does."""
     position: NDArray[np.int32]
+    """For each time, its index along that variable's time axis."""
 
 
 class GridSource:
-    """Its values as they are stored. For a derived channel, those that it is derived from."""
+    """Reads a source's raw values. For a derived channel, it reads the base channel's."""
 
-    def __init__(self, places: Sequence[Place], prognostic: Names, boundary: Names) -> None:
-        self._files = [GridFile.open(place) for place in places]
-        self.title = str(self._files[0]) + (f" and {len(places) - 1} more" if places[1:] else "")
+    def __init__(
+        self, sources: Sequence[PathOrDataset], prognostic: Names, boundary: Names
+    ) -> None:
+        self._files = [GridFile.open(source) for source in sources]
+        self.title = str(self._files[0]) + (f" and {len(sources) - 1} more" if sources[1:] else "")
         self._levels = Levels.of(file.data for file in self._files)
-        self._slots = {file: _fields(file, self._levels) for file in self._files}
-        self.present = list(dict.fromkeys(name for each in self._slots.values() for name in each))
+        self._locations = {file: _channels_of(file, self._levels) for file in self._files}
+        self.present = list(
+            dict.fromkeys(name for each in self._locations.values() for name in each)
+        )
         if not self.present:
             raise SourceError(
                 f"{self.title} has no variable with the dimensions time, lat and lon (or y and x)."
             )
         self.channels = choose_channels(prognostic, boundary, self.present, self.title, derive=True)
         names = self.channels.names
-        self.derived = [at for at, name in enumerate(names) if name not in self.present]
-        self._stored = [name if name in self.present else anomalies_of(name) for name in names]
-        self._used = [f for f, slots in self._slots.items() if slots.keys() & set(self._stored)]
+        self.derived = [c for c, name in enumerate(names) if name not in self.present]
+        self._stored = [name if name in self.present else base_channel(name) for name in names]
+        self._used = [f for f in self._files if self._locations[f].keys() & set(self._stored)]
         self.latitudes, self.longitudes = self._used[0].coordinates()
         self.shape = (len(names), len(self.latitudes), len(self.longitudes))
-        self._file_times = {file: file.times() for file in self._files if self._slots[file]}
+        self._file_times = {file: file.times() for file in self._files if self._locations[file]}
         self.times = self._joined_times()
         self._variables: dict[tuple[GridFile, str], Variable] = {}
-        self._tracks = [self._track(name) for name in self._stored]
+        self._indexes = [self._index_channel(name) for name in self._stored]
 
     def read(
         self,
         channels: Sequence[int],
         targets: Targets,
         mask: Mask | None,
-        then: Callable[[Floats, int, int], object] = lambda field, time, channel: None,
+        on_field: Callable[[Floats, int, int], object] = lambda field, time, channel: None,
     ) -> None:
-        """Fill the targets, and call `then(field, time, channel)` as each field arrives."""
-        work: dict[GridFile, dict[Variable, list[tuple[Wanted, int, int]]]] = {}
+        """Fill `targets`, and call `on_field(field, time, channel)` as each field is read."""
+        work: dict[GridFile, dict[Variable, list[tuple[FieldRequest, int, int]]]] = {}
         for row, channel in enumerate(channels):
             water = None if mask is None else mask[channel]
             for time, target in targets.items():
                 variable, position, level = self._locate(channel, time)
-                wanted = Wanted(position, level, target[row], water)
+                request = FieldRequest(position, level, target[row], water)
                 in_file = work.setdefault(variable.file, {})
-                in_file.setdefault(variable, []).append((wanted, time, channel))
+                in_file.setdefault(variable, []).append((request, time, channel))
         for file, variables in work.items():
             with file.reading():
                 for variable, fields in variables.items():
-                    arrivals = variable.read([wanted for wanted, _, _ in fields])
-                    for (wanted, time, channel), _ in zip(fields, arrivals, strict=True):
-                        then(wanted.out, time, channel)
+                    filled = variable.read([request for request, _, _ in fields])
+                    for (request, time, channel), _ in zip(fields, filled, strict=True):
+                        on_field(request.out, time, channel)
 
     def units(self) -> list[str]:
-        """Each channel's, or "" where its variable states none."""
-        variables = (track.pieces[0][0] for track in self._tracks)
+        """The units of each channel, or "" if its variable declares none."""
+        variables = (index.variables[0][0] for index in self._indexes)
         return [str(v.file.data.variables[v.name].attrs.get("units", "")) for v in variables]
 
     def complete_times(self) -> NDArray[np.intp]:
-        """The numbers of the times that every channel has."""
-        return np.flatnonzero(np.all([track.piece >= 0 for track in self._tracks], axis=0))
+        """The indices of the times at which every channel has data."""
+        return np.flatnonzero(np.all([index.owner >= 0 for index in self._indexes], axis=0))
 
     def require_every_channel(self, times: slice) -> None:
-        for channel, track in enumerate(self._tracks):
-            self._locate(channel, times.start + int(track.piece[times].argmin()))
+        """Raise SourceError if a channel lacks any of these times."""
+        for channel, index in enumerate(self._indexes):
+            self._locate(channel, times.start + int(index.owner[times].argmin()))
 
     def file_at(self, time: int) -> str:
-        """The first of the files that hold a time."""
-        track = next(each for each in self._tracks if each.piece[time] >= 0)
-        return str(track.pieces[track.piece[time]][0].file)
+        """The first file that holds data for this time."""
+        index = next(each for each in self._indexes if each.owner[time] >= 0)
+        return str(index.variables[index.owner[time]][0].file)
 
-    def state_at(self, time: int) -> list[Any]:
-        """JSON values that change whenever the values at a time may have."""
-        found = (self._locate(c, time) for c, t in enumerate(self._tracks) if t.piece[time] >= 0)
-        return [[each.name, at, level, each.state(at, level)] for each, at, level in found]
+    def stamps_at(self, time: int) -> list[Any]:
+        """JSON values that change whenever the data at this time may have changed."""
+        found = (self._locate(c, time) for c, i in enumerate(self._indexes) if i.owner[time] >= 0)
+        return [
+            [each.name, position, level, each.stamp(position, level)]
+            for each, position, level in found
+        ]
 
     def extents(self) -> dict[str, list[int] | None]:
-        """Each file's first and last second. None for one that is needed at every time.
+        """Each file's first and last time in seconds, or None for a file needed at all times.
 
-        The first file to have a variable decides how levels are numbered, which channels are
-        derived and what the mask is. Without it, the other files could be read differently.
+        The first file that has a variable decides how levels are numbered, which channels are
+        derived and what the mask is. The other files could be read differently without it, so it is
+        always needed.
         """
-        firsts = {name: file for file in reversed(self._files) for name in file.data.variables}
-        always = {*firsts.values(), *(f for f, _ in find_masks(self._files, self._levels).values())}
+        first_files = {name: file for file in reversed(self._files) for name in file.data.variables}
+        mask_files = (file for file, _ in find_masks(self._files, self._levels).values())
+        always_needed = {*first_files.values(), *mask_files}
         return {
             str(file): self._file_times[file].seconds[[0, -1]].tolist()
-            if file in self._file_times and file not in always
+            if file in self._file_times and file not in always_needed
             else None
             for file in self._files
         }
 
     def mask(self, given: str | None = None, base: Path = Path()) -> Mask | None:
-        """From the variable or the file `given`, else the source's own, if it has one."""
+        """The water mask of every channel, or None if the source has no mask.
+
+        `given` names a variable, or a file relative to `base`, to use instead of the source's own.
+        """
         if given:
             masks = named_masks(given, base, self._files, self._levels, self.title)
         elif not (masks := find_masks(self._files, self._levels)):
@@ -131,32 +146,35 @@ class GridSource:
         read = {level: read_mask(*masks[level], self._used[0]) for level in set(levels)}
         return np.stack([read[level] for level in levels])
 
-    def statistic(self, given: Place | Mapping[str, float], kind: str) -> Floats:
-        """One number for each channel, from a file of them. NaN for a derived channel."""
-        stored = {at: n for at, n in enumerate(self.channels.names) if at not in self.derived}
+    def statistic(self, given: PathOrDataset | Mapping[str, float], kind: str) -> Floats:
+        """Read each channel's mean or deviation from a file or a mapping.
+
+        Derived channels get NaN. `kind` is the parameter's name, for errors.
+        """
+        stored = {c: n for c, n in enumerate(self.channels.names) if c not in self.derived}
         found: Mapping[str, Any]
         if isinstance(given, Path) or hasattr(given, "data_vars"):
             file = GridFile.open(given)  # type: ignore[arg-type]
-            slots, where = self._levels.slots(file.data, ()), str(file)
+            located, where = self._levels.channel_locations(file.data, ()), str(file)
             with file.reading():
-                chosen = {n: slots[n].select(file.data) for n in stored.values() if n in slots}
+                chosen = {n: located[n].select(file.data) for n in stored.values() if n in located}
                 found = {n: each.values.item() for n, each in chosen.items() if each.size == 1}
         else:
             found, where = given, "the mapping"
         values = np.full(self.shape[0], np.nan, np.float32)
-        for at, name in stored.items():
+        for c, name in stored.items():
             if name not in found:
                 raise SourceError(
                     f"`{kind}`, {where}, lacks the channel '{name}'. It needs one number for each "
                     "channel, under the names that the data has."
                 )
-            values[at] = found[name]
+            values[c] = found[name]
         return values
 
     def _joined_times(self) -> Times:
         first, calendar = self._used[0], self._file_times[self._used[0]].calendar
         for file in self._used[1:]:
-            file.require_grid_of(first)
+            file.require_same_grid(first)
             if (other := self._file_times[file].calendar) != calendar:
                 raise SourceError(
                     f"{file} has the calendar {other}, and {first} has {calendar}. Convert one."
@@ -164,41 +182,73 @@ class GridSource:
         seconds = np.concatenate([self._file_times[file].seconds for file in self._used])
         return Times(calendar, np.unique(seconds))
 
-    def _track(self, name: str) -> _Track:
-        piece, position = np.full((2, len(self.times)), -1, np.int32)
-        pieces: list[tuple[Variable, int]] = []
+    def _index_channel(self, name: str) -> _ChannelIndex:
+        owner, position = np.full((2, len(self.times)), -1, np.int32)
+        variables: list[tuple[Variable, int]] = []
         for file in self._used:
-            if (slot := self._slots[file].get(name)) is None:
+            if (location := self._locations[file].get(name)) is None:
                 continue
-            at = np.searchsorted(self.times.seconds, self._file_times[file].seconds)
-            for twice in at[piece[at] >= 0][:1].tolist():
+            times = np.searchsorted(self.times.seconds, self._file_times[file].seconds)
+            for repeated in times[owner[times] >= 0][:1].tolist():
                 raise SourceError(
-                    f"The time {self.times.key(twice)} of '{name}' is repeated, in "
-                    f"{pieces[piece[twice]][0].file} and in {file}. Keep one of the two."
+                    f"The time {self.times.key(repeated)} of '{name}' is repeated, in "
+                    f"{variables[owner[repeated]][0].file} and in {file}. Keep one of the two."
                 )
-            piece[at], position[at] = len(pieces), np.arange(len(at))
-            if (key := (file, slot.variable)) not in self._variables:
-                self._variables[key] = open_variable(file, slot.variable, slot.level_dimension)
-            pieces.append((self._variables[key], slot.position))
-        return _Track(pieces, piece, position)
+            owner[times], position[times] = len(variables), np.arange(len(times))
+            if (key := (file, location.variable)) not in self._variables:
+                self._variables[key] = open_variable(
+                    file, location.variable, location.level_dimension
+                )
+            variables.append((self._variables[key], location.position))
+        return _ChannelIndex(variables, owner, position)
 
     def _locate(self, channel: int, time: int) -> tuple[Variable, int, int]:
-        track = self._tracks[channel]
-        if (piece := track.piece[time]) < 0:
+        index = self._indexes[channel]
+        if (owner := index.owner[time]) < 0:
             raise SourceError(
                 f"{self.title}: the time {self.times.key(time)} is missing for "
                 f"'{self._stored[channel]}'. Restore its file, or set `start` and `end`."
             )
-        variable, level = track.pieces[piece]
-        return variable, int(track.position[time]), level
+        variable, level = index.variables[owner]
+        return variable, int(index.position[time]), level
 
 
-def channels_in(places: Sequence[Place]) -> list[str]:
-    files = [GridFile.open(place) for place in places]
+class Normalizer:
+    """Derives anomalies from a source's raw fields, and normalises them.
+
+    Builds and in-place readers both use it, so they give the same values.
+    """
+
+    def __init__(
+        self, source: GridSource, grid: Grid, climatologies: Sequence[Climatology]
+    ) -> None:
+        self._source = source
+        self._grid = grid
+        self._climatologies = {grid.channels.names.index(c.name): c for c in climatologies}
+        self._days = source.times.days_of_year() if climatologies else []
+
+    def __call__(self, field: Floats, time: int, channel: int) -> int:
+        """Normalise a field in place. Returns the number of water cells that had a value."""
+        source = self._source
+        if climatology := self._climatologies.get(channel):
+            field -= climatology.for_day(self._days[time], source.title)
+        if not (valid := self._grid.normalize(field, channel)):
+            raise SourceError(
+                f"{source.title}: '{self._grid.channels.names[channel]}' has no value on water at "
+                f"{source.times.key(time)}, so a chunk is missing or was never written. "
+                "Restore it, or set `start` and `end` to leave that time out."
+            )
+        return valid
+
+
+def channels_in(sources: Sequence[PathOrDataset]) -> list[str]:
+    """The names of all channels that these files offer."""
+    files = [GridFile.open(source) for source in sources]
     levels = Levels.of(file.data for file in files)
-    return list(dict.fromkeys(name for file in files for name in _fields(file, levels)))
+    return list(dict.fromkeys(name for file in files for name in _channels_of(file, levels)))
 
 
-def _fields(file: GridFile, levels: Levels) -> dict[str, Slot]:
-    slots = levels.slots(file.data, file.axes)
-    return {name: slot for name, slot in slots.items() if not USUAL_NAMES.fullmatch(name)}
+def _channels_of(file: GridFile, levels: Levels) -> dict[str, ChannelLocation]:
+    """A file's time-varying channels, without its masks."""
+    located = levels.channel_locations(file.data, file.axes)
+    return {name: each for name, each in located.items() if not DEFAULT_MASK_NAMES.fullmatch(name)}

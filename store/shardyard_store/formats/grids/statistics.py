@@ -1,6 +1,7 @@
-"""Means, deviations and climatologies that are gathered in parts, and merged in float64.
+"""Means, deviations and climatologies, accumulated in parts and merged in float64.
 
-Parts hold squared distances from their own mean, not sums of squares, which would cancel.
+Each part keeps the squared deviations from its own mean. Plain sums of squares would lose precision
+by cancellation.
 """
 
 import math
@@ -17,6 +18,8 @@ from shardyard_store.formats.grids.grid import Floats
 
 @dataclass(frozen=True)
 class RunningMoments:
+    """The count, mean and sum of squared deviations of some values. `+` merges two."""
+
     count: int = 0
     mean: float = 0.0
     squares: float = 0.0
@@ -25,17 +28,17 @@ class RunningMoments:
     def of(cls, values: Floats) -> "RunningMoments":
         if not values.size:
             return cls()
-        wide = values.astype(np.float64)
-        mean = float(wide.mean())
-        wide -= mean
-        return cls(values.size, mean, float(np.square(wide, out=wide).sum()))
+        doubles = values.astype(np.float64)
+        mean = float(doubles.mean())
+        doubles -= mean
+        return cls(values.size, mean, float(np.square(doubles, out=doubles).sum()))
 
     def __add__(self, other: "RunningMoments") -> "RunningMoments":
         if not (self.count and other.count):
             return self if self.count else other
-        count, step = self.count + other.count, other.mean - self.mean
-        squares = self.squares + other.squares + step**2 * self.count * other.count / count
-        return RunningMoments(count, self.mean + step * other.count / count, squares)
+        count, delta = self.count + other.count, other.mean - self.mean
+        squares = self.squares + other.squares + delta**2 * self.count * other.count / count
+        return RunningMoments(count, self.mean + delta * other.count / count, squares)
 
     @property
     def std(self) -> float:
@@ -43,18 +46,18 @@ class RunningMoments:
 
 
 class DailyMeans:
-    """One channel's mean in each cell on each day of the year, as it is gathered."""
+    """Accumulates one channel's mean for each cell and each day of the year."""
 
     def __init__(self) -> None:
         self._days: dict[int, tuple[NDArray[np.int32], NDArray[np.float64]]] = {}
         self._squares = 0.0
 
     def add(self, day: int, field: Floats) -> None:
-        known = np.isfinite(field)
-        self._join(day, known.astype(np.int32), np.where(known, field, 0).astype(np.float64))
+        finite = np.isfinite(field)
+        self._merge_day(day, finite.astype(np.int32), np.where(finite, field, 0).astype(np.float64))
 
     def to_part(self, name: str) -> dict[str, Any]:
-        """What `add_part` takes, with keys that start with `name`."""
+        """The accumulated values, for `add_part`. Every key starts with `name`."""
         counts, means = zip(*self._days.values(), strict=True)
         return {
             f"{name} days": list(self._days),
@@ -66,11 +69,11 @@ class DailyMeans:
     def add_part(self, part: Mapping[str, Any], name: str) -> None:
         self._squares += part[f"{name} squares"]
         for each in zip(*(part[f"{name} {x}"] for x in ("days", "counts", "means")), strict=True):
-            self._join(*each)
+            self._merge_day(*each)
 
     @property
     def anomalies(self) -> RunningMoments:
-        """Of the values less their daily means."""
+        """The moments of the anomalies: the values minus their daily means."""
         return RunningMoments(sum(int(n.sum()) for n, _ in self._days.values()), 0.0, self._squares)
 
     def climatology(self, name: str, where: str) -> "Climatology":
@@ -83,19 +86,21 @@ class DailyMeans:
         means = [np.where(*self._days[day], np.nan).astype(np.float32) for day in days]
         return Climatology(name, days, np.stack(means))
 
-    def _join(self, day: int, count: NDArray[np.int32], mean: NDArray[np.float64]) -> None:
+    def _merge_day(self, day: int, count: NDArray[np.int32], mean: NDArray[np.float64]) -> None:
         if day in self._days:
             old_count, old_mean = self._days[day]
-            step, share = mean - old_mean, count / np.maximum(old_count + count, 1)
-            self._squares += float((step**2 * old_count * share).sum())
-            count, mean = old_count + count, old_mean + step * share
+            delta, weight = mean - old_mean, count / np.maximum(old_count + count, 1)
+            self._squares += float((delta**2 * old_count * weight).sum())
+            count, mean = old_count + count, old_mean + delta * weight
         self._days[day] = count, mean
 
 
 @dataclass(frozen=True, eq=False)
 class Climatology:
+    """One channel's mean field for each day of the year that has data."""
+
     name: str
-    """The channel that is derived with it."""
+    """The name of the anomaly channel that is derived with it."""
     days: list[int]
     means: Floats
     """(day, lat, lon)"""
@@ -108,11 +113,11 @@ class Climatology:
         ]
 
     @staticmethod
-    def to_tables(every: "list[Climatology]") -> dict[str, Any]:
-        days = {"climatology days": {each.name: each.days for each in every}}
-        return days | {f"climatology of {each.name}": each.means for each in every}
+    def to_tables(climatologies: "list[Climatology]") -> dict[str, Any]:
+        days = {"climatology days": {each.name: each.days for each in climatologies}}
+        return days | {f"climatology of {each.name}": each.means for each in climatologies}
 
-    def on(self, day: int, where: str) -> Floats:
+    def for_day(self, day: int, where: str) -> Floats:
         if day not in self.days:
             raise SourceError(
                 f"{where}: '{self.name}' cannot be derived for day {day} of the year, on which no "

@@ -1,4 +1,4 @@
-"""The time axis of a grid, in any calendar, and the dates that cut it."""
+"""A grid's time axis in any CF calendar, and the selection of a date range from it."""
 
 import datetime
 import re
@@ -18,12 +18,12 @@ Date = str | datetime.date | np.datetime64 | cftime.datetime
 
 _DATE = re.compile(r"(-?\d{1,6})-(\d\d?)-(\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d)(?:\.0*)?)?Z?)?")
 _DAY = 86_400
-# Months and leap days make steps uneven, but never by half.
-_GAP = 1.5
+# A step this many times the shortest is a gap. Months and leap days vary steps by less.
+_MAX_STEP_RATIO = 1.5
 
 
 def parse_date(date: object) -> tuple[int, ...]:
-    """From year to second. A date with no time of day is taken at noon."""
+    """Return (year, month, day, hour, minute, second). With no time of day, it is noon."""
     match = _DATE.fullmatch(str(date).strip())
     if not match:
         raise UsageError("a date is written as 2013-10-05, or as 2013-10-05T06:00")
@@ -35,17 +35,17 @@ def parse_date(date: object) -> tuple[int, ...]:
 class Times:
     calendar: str
     seconds: NDArray[np.int64]
-    """In `UNITS`."""
+    """Each time, as seconds since 1970 in that calendar."""
 
     @classmethod
     def of_dates(cls, dates: Iterable[object], calendar: str) -> "Times":
-        """Raises ValueError for a date that the calendar lacks."""
+        """Convert dates to times. Raises ValueError for a date that the calendar lacks."""
         epoch = cftime.datetime(1970, 1, 1, calendar=calendar)
-        made = (
+        converted = (
             date if isinstance(date, cftime.datetime) else _in_calendar(date, calendar)
             for date in dates
         )
-        seconds = [round((date - epoch).total_seconds()) for date in made]
+        seconds = [round((date - epoch).total_seconds()) for date in converted]
         return cls(epoch.calendar, np.array(seconds, np.int64))
 
     def __len__(self) -> int:
@@ -58,6 +58,7 @@ class Times:
         return list(cftime.num2date(self.seconds, UNITS, self.calendar))
 
     def keys(self) -> list[str]:
+        """The times in ISO format, which are the samples' keys."""
         return [date.isoformat() for date in self.dates()]
 
     def key(self, index: int) -> str:
@@ -66,10 +67,10 @@ class Times:
     def days_of_year(self) -> list[int]:
         return [date.dayofyr for date in self.dates()]
 
-    def require_rising(self, where: str) -> None:
-        for at in np.flatnonzero(np.diff(self.seconds) <= 0)[:1].tolist():
-            before, after = self.key(at), self.key(at + 1)
-            if np.count_nonzero(self.seconds == self.seconds[at + 1]) > 1:
+    def require_increasing(self, where: str) -> None:
+        for i in np.flatnonzero(np.diff(self.seconds) <= 0)[:1].tolist():
+            before, after = self.key(i), self.key(i + 1)
+            if np.count_nonzero(self.seconds == self.seconds[i + 1]) > 1:
                 raise SourceError(f"{where}: the time {after} is repeated. Keep one of the two.")
             raise SourceError(
                 f"{where}: the times are unsorted, as {after} follows {before}. Sort them."
@@ -77,11 +78,11 @@ class Times:
 
     def require_no_gaps(self, where: str) -> None:
         steps = np.diff(self.seconds)
-        if len(steps) and steps.max() > _GAP * steps.min():
-            at = int(np.argmax(steps > _GAP * steps.min()))
+        if len(steps) and steps.max() > _MAX_STEP_RATIO * steps.min():
+            i = int(np.argmax(steps > _MAX_STEP_RATIO * steps.min()))
             raise SourceError(
-                f"{where}: times are missing between {self.key(at)} and {self.key(at + 1)}, a gap "
-                f"of {steps[at] / _DAY:g} days where the shortest step is {steps.min() / _DAY:g}. "
+                f"{where}: times are missing between {self.key(i)} and {self.key(i + 1)}, a gap "
+                f"of {steps[i] / _DAY:g} days where the shortest step is {steps.min() / _DAY:g}. "
                 "Restore them, or set `start` and `end` to one side of the gap."
             )
 
@@ -92,7 +93,10 @@ class Times:
         where: str,
         warn: Callable[[str], object] = warnings.warn,
     ) -> slice:
-        """The times from `start` up to `end`, which is excluded. They must have no gap."""
+        """The slice of the times from `start` up to, but excluding, `end`.
+
+        Raises if the range is empty or has a gap, and warns if the data covers only part of it.
+        """
         first, last = int(self.seconds[0]), int(self.seconds[-1])
         low = first if start is None else self._seconds_at("start", start, where)
         high = last + 1 if end is None else self._seconds_at("end", end, where)
@@ -102,8 +106,8 @@ class Times:
         record = f"the record, which runs from {self.key(0)} to {self.key(-1)}"
         part = slice(*np.searchsorted(self.seconds, [low, high]).tolist())
         if part.start >= part.stop:
-            fault = "lies outside" if low > last or high <= first else "holds no time of"
-            raise SourceError(f"{where}: {asked} {fault} {record}. Correct `start` and `end`.")
+            problem = "lies outside" if low > last or high <= first else "holds no time of"
+            raise SourceError(f"{where}: {asked} {problem} {record}. Correct `start` and `end`.")
         step = int(np.diff(self.seconds).max(initial=0))
         if low <= first - _DAY or high >= last + step + _DAY:
             warn(f"{where}: {asked} is only partly covered by {record}.")

@@ -1,4 +1,4 @@
-"""Finding one split's tars in the folders that users already have."""
+"""Finding one split's tars in a Hugging Face cache or a local copy of the dataset."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _TAR_URL = re.compile(
 def discover_tars(
     cache_dir: str | os.PathLike[str], dataset_id: str = DATASET_ID, split: str = "train"
 ) -> list[Path]:
-    """A split's tars by number, in a Hugging Face cache or in a copy of the dataset."""
+    """A split's tars in numeric order, from a Hugging Face cache or a copy of the dataset."""
     folder = Path(cache_dir).expanduser()
     if tars := downloaded_tars(folder, split, dataset_id):
         return list(tars.values())
@@ -33,24 +33,24 @@ def discover_tars(
 
 
 def split_folder(folder: Path, split: str) -> Path | None:
-    """The split's own folder inside a copy of the dataset."""
-    places = (
-        above / name for above in (folder / "data", folder) for name in split_spellings(split)
+    """The split's folder inside a copy of the dataset, or None."""
+    candidates = (
+        parent / name for parent in (folder / "data", folder) for name in split_spellings(split)
     )
-    return next(filter(os.path.isdir, places), None)
+    return next(filter(os.path.isdir, candidates), None)
 
 
 def downloaded_tars(cache: Path, split: str, dataset_id: str | None = None) -> dict[str, Path]:
-    """The tars in the cache of the `datasets` library, by the names that they have on the Hub.
+    """A split's tars in the cache of the `datasets` library, keyed by their names on the Hub.
 
-    With no `dataset_id`, those of HoHo22k, or else of the only dataset that is laid out like it.
+    With no `dataset_id`, these are HoHo22k's, or else those of the only dataset with its layout.
     """
     downloads = cache if cache.name == "downloads" else cache / "downloads"
     found: dict[str, list[tuple[str, Path]]] = {}
-    for note in (downloads / name for name in list_folder(downloads) if name.endswith(".json")):
-        match = _TAR_URL.fullmatch(_url_in(note))
+    for sidecar in (downloads / name for name in list_folder(downloads) if name.endswith(".json")):
+        match = _TAR_URL.fullmatch(_url_in(sidecar))
         if match and match["split"] in split_spellings(split):
-            found.setdefault(match["id"], []).append((match["name"], note.with_suffix("")))
+            found.setdefault(match["id"], []).append((match["name"], sidecar.with_suffix("")))
     if dataset_id is None and DATASET_ID not in found and len(found) > 1:
         raise SourceError(
             f"{downloads} holds tars of {' and '.join(sorted(found))}. Use a cache with only one."
@@ -71,15 +71,16 @@ def downloaded_tars(cache: Path, split: str, dataset_id: str | None = None) -> d
     return tars
 
 
-def _url_in(note: Path) -> str:
+def _url_in(sidecar: Path) -> str:
+    """The URL in a download's `.json` sidecar; "" for a JSON file that belongs to no download."""
     try:
-        data = note.read_bytes()
+        data = sidecar.read_bytes()
     except OSError as error:
-        raise unreadable_error(note, error) from error
+        raise unreadable_error(sidecar, error) from error
     with suppress(ValueError, KeyError, TypeError):
         return unquote(json.loads(data)["url"])
-    if note.with_suffix("").is_file():
+    if sidecar.with_suffix("").is_file():
         raise SourceError(
-            f"{note} does not say what was downloaded. Delete both files, and download it again."
+            f"{sidecar} does not say what was downloaded. Delete both files, and download it again."
         )
     return ""

@@ -16,7 +16,7 @@ from shardyard_store.formats.hoho.names import (
 )
 from shardyard_store.io.source_files import list_folder, unreadable_error
 
-_CURE = "Restore the shard, or build its scenes from their tar."
+_HINT = "Restore the shard, or build its scenes from their tar."
 
 
 class NothingFoundError(SourceError, FileNotFoundError):
@@ -31,13 +31,16 @@ def discover_shards(
     """A folder's legacy shards in order. If there are any, they must be one complete set."""
     folder = Path(cache_dir).expanduser()
     paths = (folder / name for name in list_folder(folder))
-    return list(select_shards(paths, split, parse_version(cache_version), whole=True).values())
+    return list(select_shards(paths, split, parse_version(cache_version), complete=True).values())
 
 
 def select_shards(
-    paths: Iterable[Path], split: str, version: str, *, whole: bool
+    paths: Iterable[Path], split: str, version: str, *, complete: bool
 ) -> dict[int, Path]:
-    """The shards of one split and version among `paths`, by number. `whole` refuses gaps."""
+    """Select the shards of one split and version from `paths`, keyed by number.
+
+    With `complete`, a missing shard is an error.
+    """
     shards: dict[int, Path] = {}
     totals: dict[int, Path] = {}
     for path in paths:
@@ -48,14 +51,14 @@ def select_shards(
         if len(totals) > 1:
             raise SourceError(
                 f"{' and '.join(map(str, totals.values()))} are of different builds, so scenes "
-                "would come twice. Move one build's shards away."
+                "would be duplicated. Move one build's shards away."
             )
         if shards.setdefault(name.number, path) != path:
             raise SourceError(f"{shards[name.number]} and {path} have one number. Remove one.")
         if name.number >= name.total:
             raise SourceError(f"{path} has a number beyond its total. Correct its name.")
     for total, path in totals.items():
-        if whole and len(shards) < total:
+        if complete and len(shards) < total:
             missing = islice((n for n in range(total) if n not in shards), 8)
             raise SourceError(
                 f"{path.parent} lacks {total - len(shards):,} of the {total:,} shards of "
@@ -78,25 +81,25 @@ def no_shards_error(
 
 
 def read_legacy_shard(path: Path, count: int | None) -> list[Mapping[str, Any]]:
-    """Its records, with arrays for tensors. There must be `count` of them, if that is known."""
+    """Read a shard's records, with tensors as arrays. If `count` is given, it must match."""
     try:
         with open(path, "rb") as file:
             records = load_data(file)
     except OSError as error:
         raise unreadable_error(path, error) from error
     except ValueError as error:
-        raise SourceError(f"{path} is refused: {error}. {_CURE}") from error
+        raise SourceError(f"{path} is refused: {error}. {_HINT}") from error
     if not isinstance(records, list) or not all(isinstance(each, dict) for each in records):
-        raise SourceError(f"{path} holds no list of records. {_CURE}")
+        raise SourceError(f"{path} holds no list of records. {_HINT}")
     if count is not None and count != len(records):
         raise SourceError(
-            f"{path} holds {len(records):,} records, and its .count file says {count:,}. {_CURE}"
+            f"{path} holds {len(records):,} records, and its .count file says {count:,}. {_HINT}"
         )
     return records
 
 
 def stated_count(shard: Path) -> int | None:
-    """What the shard's `.count` file says, if it has one."""
+    """The record count in the shard's `.count` file, or None if it has no such file."""
     path = shard.with_name(f"{shard.name}.count")
     try:
         return int(path.read_bytes())

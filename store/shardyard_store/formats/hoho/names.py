@@ -8,7 +8,7 @@ from shardyard_store.errors import UsageError
 DATASET_ID = "usm3d/hoho22k_2026_trainval"
 CACHE_VERSION = "sem_v10"
 CHIMNEYS_REMOVED = "sem_v11"
-"""The one version whose records differ from the others'."""
+"""The only cache version whose records differ from the rest: its wireframes have no chimneys."""
 
 _VALIDATION = ("validation", "val", "valid", "dev")
 _SHARD = re.compile(r"([^.]+)\.(sem_v\d+)\.shard(\d+)-of-(\d+)\.pkl")
@@ -22,21 +22,21 @@ class ShardName(NamedTuple):
 
 
 def parse_version(version: object) -> str:
-    """`sem_v10` for `sem_v10`, `V10` or `10`."""
+    """Normalise a cache version: `sem_v10`, `V10` and `10` all give `sem_v10`."""
     if match := re.fullmatch(r"(?:sem_v|v)?(7|10|11)", str(version).strip().lower()):
         return f"sem_v{match[1]}"
     raise UsageError(f"cache_version must be sem_v7, sem_v10 or sem_v11, not {version!r}")
 
 
 def split_spellings(split: str) -> tuple[str, ...]:
-    """The names under which a split may be found, the dataset's own first."""
+    """The names under which a split may be stored. HoHo's own name for it comes first."""
     return _VALIDATION if split in _VALIDATION else (split,)
 
 
 def shard_filename(
     split: str, shard_idx: int, total: int, cache_version: str | int = CACHE_VERSION
 ) -> str:
-    """The name of a legacy shard."""
+    """The file name of a legacy shard."""
     prefix = f"{split_spellings(split)[0]}.{parse_version(cache_version)}"
     return f"{prefix}.shard{shard_idx:03d}-of-{total:03d}.pkl"
 

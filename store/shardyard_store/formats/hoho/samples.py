@@ -1,4 +1,4 @@
-"""One raw scene: the tar members that share a key."""
+"""Decoding one raw HoHo scene from the tar members that share a key."""
 
 import re
 from collections.abc import Mapping
@@ -10,7 +10,9 @@ import numpy.typing as npt
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
 
-_OF_VIEW = re.compile(r"(?:k|r|t|pose_only_in_colmap)_(.+)\.npy|(?:depth|gestalt|ade)_(.+)\.png")
+_VIEW_MEMBER = re.compile(
+    r"(?:k|r|t|pose_only_in_colmap)_(.+)\.npy|(?:depth|gestalt|ade)_(.+)\.png"
+)
 
 
 def order_id_of(key: str) -> str:
@@ -26,7 +28,7 @@ def decode_wds_sample(sample: Mapping[str, Any]) -> dict[str, Any]:
     members = {name.lower(): value for name, value in sample.items()}
     if "__key__" not in members and "key" not in members:
         raise SampleError("the sample has no `__key__`")
-    matches = filter(None, map(_OF_VIEW.fullmatch, members))
+    matches = filter(None, map(_VIEW_MEMBER.fullmatch, members))
     ids = sorted({match[1] or match[2] for match in matches})
 
     def array(name: str, dtype: npt.DTypeLike, *shape: int) -> npt.NDArray[Any]:
@@ -51,10 +53,11 @@ def decode_wds_sample(sample: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def conform(value: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> npt.NDArray[Any]:
-    """A copy in that type and shape, where -1 is any length. Raises ValueError with the cause.
+def coerce_array(value: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> npt.NDArray[Any]:
+    """Copy `value` into this dtype and shape, where -1 is any length. Raises ValueError.
 
-    Axes of length one may be added or dropped, but values are never regrouped or cut short.
+    Axes of length one may be added or dropped. Any other reshape is refused, and so is a cast to an
+    integer or boolean type that changes a value.
     """
     found = np.asarray(value)
     if found.dtype.kind not in "biuf":
@@ -78,9 +81,12 @@ def conform(value: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> npt.
 def _array(
     name: str, member: object, dtype: np.dtype[Any], shape: tuple[int, ...]
 ) -> npt.NDArray[Any]:
+    """Decode an array member. A missing one gives zeros, or an empty array."""
     if member is None:
         return np.zeros([max(length, 0) for length in shape], dtype)
     try:
-        return conform(decode_npy(member) if isinstance(member, bytes) else member, dtype, shape)
+        return coerce_array(
+            decode_npy(member) if isinstance(member, bytes) else member, dtype, shape
+        )
     except (SampleError, ValueError) as error:
         raise SampleError(f"{name} cannot be used: {error}") from error

@@ -1,24 +1,26 @@
-"""A scene's record: its fields as they are stored, and as users get them."""
+"""The fields of a scene's record, with their stored and their loaded types."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardyard_store.formats.hoho.samples import conform
+from shardyard_store.formats.hoho.samples import coerce_array
 
 COLMAP_POINT, DEPTH_POINT, CAMERA_POINT = range(3)
 """The values of `scene_type_ids`."""
 
 
 class Stored(NamedTuple):
+    """The dtype and shape in which a field is stored."""
+
     dtype: str
     shape: tuple[int, ...]
     """-1 is the number of points, vertices or edges."""
 
     @property
     def given(self) -> str:
-        """Ids take a quarter of the room in a file."""
+        """The dtype that users get. Ids are stored as int16, a quarter of the size of int64."""
         return "int64" if self.dtype == "int16" else self.dtype
 
 
@@ -39,7 +41,7 @@ TENSOR_FIELDS = POINT_FIELDS | {
     "bbox_scale": Stored("float32", ()),
     "bbox_R": Stored("float32", (3, 3)),
 }
-"""What a batch stacks. The other fields are lists in it."""
+"""The fields that a batch stacks into tensors. It holds the others as lists."""
 WIREFRAME_FIELDS = {
     "wf_vertices_raw": Stored("float32", (-1, 3)),
     "wf_edges_raw": Stored("int64", (-1, 2)),
@@ -49,7 +51,7 @@ WIREFRAME_FIELDS = {
 }
 OPTIONAL_FIELDS = ("wf_classifications", "wf_vertex_kept_mask", "wf_edge_kept_mask")
 ABSENT = "absent"
-"""The stored field that lists the optional ones which a scene lacks. Those are stored empty."""
+"""The field that lists the optional fields a scene lacks. Those are stored as empty arrays."""
 
 _ARRAYS = TENSOR_FIELDS | WIREFRAME_FIELDS | {"n_gt_verts": Stored("int64", ())}
 STORED_FIELDS = frozenset({*_ARRAYS, "order_id", ABSENT})
@@ -60,7 +62,10 @@ def scene_key(order_id: str) -> str:
 
 
 def stored_scene(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A featurised or an imported record, ready to write. Raises ValueError, naming the field."""
+    """Validate a featurised or imported record, and convert it to the stored types.
+
+    Raises ValueError, with a message that names the field.
+    """
     if not isinstance(record.get("order_id"), str | int):
         raise ValueError("it has no 'order_id'")
     absent = [name for name in OPTIONAL_FIELDS if record.get(name) is None]
@@ -71,7 +76,7 @@ def stored_scene(record: Mapping[str, Any]) -> dict[str, Any]:
                 raise ValueError(f"it has no '{name}'")
             value = [] if name in absent else np.zeros(stored["scene_xyz"].shape)
         try:
-            stored[name] = array = conform(value, np.dtype(dtype), shape)
+            stored[name] = array = coerce_array(value, np.dtype(dtype), shape)
             if not np.isfinite(array).all():
                 raise ValueError("it is not finite")
             if name in POINT_FIELDS and not 0 < len(array) == len(stored["scene_xyz"]):

@@ -1,10 +1,10 @@
-"""The one decoding rule for building and loading.
+"""Image decoding, with the same rules for building and for loading.
 
-The format is told by content. Any mode becomes RGB, alpha is dropped, 16 bits are scaled to 8,
-an animation gives its first frame, and EXIF orientation is applied.
+The format is detected from the content. Every mode is converted to RGB, alpha is dropped, 16-bit
+values are scaled to 8 bits, an animation gives its first frame, and EXIF orientation is applied.
 
-Ordinary JPEGs go through simplejpeg, which gives Pillow's pixels and can write them straight into
-a batch. Everything else goes through Pillow.
+Ordinary JPEGs (not CMYK, and with no orientation to apply) are decoded by simplejpeg, which gives
+the same pixels as Pillow and can write them straight into a batch. Pillow decodes all the rest.
 """
 
 import io
@@ -19,10 +19,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from shardyard_store.errors import SampleError
 
 Pixels = npt.NDArray[np.uint8]
-"""Height, width and three channels."""
+"""An RGB image of shape (height, width, 3)."""
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "PPM", "AVIF", "JPEG2000", "QOI", "TGA")
-_UPRIGHT = {
+_TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -37,7 +37,7 @@ _METADATA = re.compile(rb"\xff[\xd8\xe1-\xef\xfe]")
 
 
 def image_format(data: bytes) -> str | None:
-    """`jpg`, `png` or `webp` by the first bytes, or None for anything else."""
+    """Detect `jpg`, `png` or `webp` from the first bytes. Returns None for anything else."""
     if data[:3] == b"\xff\xd8\xff":
         return "jpg"
     if data[:8] == b"\x89PNG\r\n\x1a\n":
@@ -48,19 +48,19 @@ def image_format(data: bytes) -> str | None:
 
 
 def decode_image(data: bytes, *, exif: bool = True) -> Pixels:
-    """Decode every pixel, or raise SampleError with the cause."""
+    """Decode the whole image. Raises SampleError if it cannot be decoded."""
     return EncodedImage(data, exif=exif).decode()
 
 
 def pixel_limit() -> int | None:
-    """The most pixels an image may have: the count above which Pillow refuses one."""
+    """The maximum number of pixels in an image, which is where Pillow starts to refuse them."""
     return None if Image.MAX_IMAGE_PIXELS is None else 2 * Image.MAX_IMAGE_PIXELS
 
 
 class EncodedImage:
-    """`decode_image` in two steps: making one looks at the header, and `decode` does the rest."""
+    """An image whose header has been parsed, and whose pixels `decode` decodes."""
 
-    __slots__ = ("_check_as", "_data", "_exif", "_shape")
+    __slots__ = ("_check_colorspace", "_data", "_exif", "_shape")
 
     def __init__(self, data: bytes, *, exif: bool = True) -> None:
         if not data:
@@ -69,33 +69,33 @@ class EncodedImage:
         self._exif = exif
         self._shape: tuple[int, int, int] | None = None
         """Known only for an ordinary JPEG."""
-        self._check_as: str | None = None
-        """For a JPEG that is left to Pillow: the colour space in which to look for damage."""
+        self._check_colorspace: str | None = None
+        """For a JPEG that Pillow decodes: the colour space of simplejpeg's check for damage."""
         if not data.startswith(b"\xff\xd8\xff"):
             return
         try:
             height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data, strict=False)
-        except (ValueError, KeyError):  # damaged, or subsampled in a way that it has no name for
+        except (ValueError, KeyError):  # damaged, or a subsampling that simplejpeg does not know
             return
         if (limit := pixel_limit()) and height * width > limit:
             raise _too_large(f"the image of {width}x{height}")
         if colorspace in ("CMYK", "YCCK"):
-            self._check_as = "CMYK"
-        elif exif and _may_be_turned(data):
-            self._check_as = "GRAY"
+            self._check_colorspace = "CMYK"
+        elif exif and _may_have_orientation(data):
+            self._check_colorspace = "GRAY"
         else:
             self._shape = (height, width, 3)
 
     @property
     def shape(self) -> tuple[int, int, int] | None:
-        """That of an `into` which `decode` would use, if it would use any."""
+        """The shape that `into` must have for `decode` to use it; None if it cannot use one."""
         return self._shape
 
     def decode(self, into: Pixels | None = None, at_least: tuple[int, int] | None = None) -> Pixels:
-        """The result is `into` itself if the image is an ordinary JPEG of just that shape.
+        """Decode the pixels, into `into` if this is an ordinary JPEG of exactly that shape.
 
-        `at_least` lets such a JPEG be decoded at a half, a quarter or an eighth of its size, as
-        long as that covers this height and width.
+        With `at_least`, a (height, width), an ordinary JPEG may be decoded at a half, a quarter or
+        an eighth of its size, provided that the result is no smaller than that.
         """
         try:
             if into is not None and into.shape == self._shape:
@@ -103,8 +103,10 @@ class EncodedImage:
                 return into
             if self._shape:
                 return _decode_reduced(self._data, *self._shape[:2], at_least)
-            if self._check_as:
-                simplejpeg.decode_jpeg(self._data, self._check_as, min_height=1, min_width=1)
+            if self._check_colorspace:
+                simplejpeg.decode_jpeg(
+                    self._data, self._check_colorspace, min_height=1, min_width=1
+                )
         except ValueError as error:
             if _is_damage(str(error), self._data):
                 raise SampleError(f"the image is truncated or corrupt ({error})") from error
@@ -132,71 +134,81 @@ def _decode_reduced(
 ) -> Pixels:
     factor = 1
     if at_least:
-        spare = min(height // at_least[0], width // at_least[1])
-        factor = next((each for each in (8, 4, 2) if each <= spare), 1)
-    # libjpeg takes the smallest scale that reaches these, and a tiny image reaches them at many.
-    least = (-(-height // factor), -(-width // factor)) if factor > 1 else (0, 0)
-    pixels: Pixels = simplejpeg.decode_jpeg(jpeg, min_height=least[0], min_width=least[1])
+        max_factor = min(height // at_least[0], width // at_least[1])
+        factor = next((each for each in (8, 4, 2) if each <= max_factor), 1)
+    # libjpeg picks the smallest scale that reaches this size. For full size pass zeros, because a
+    # tiny image also rounds up to its own size at smaller scales.
+    min_size = (-(-height // factor), -(-width // factor)) if factor > 1 else (0, 0)
+    pixels: Pixels = simplejpeg.decode_jpeg(jpeg, min_height=min_size[0], min_width=min_size[1])
     return pixels
 
 
-def _may_be_turned(jpeg: bytes) -> bool:
-    """Only an APP1 segment can hold an orientation, so most files need no closer look."""
-    # With no metadata before it, the first start of a scan is not that of some thumbnail.
+def _may_have_orientation(jpeg: bytes) -> bool:
+    """Whether a JPEG may have an EXIF orientation. Most files are ruled out by a byte search.
+
+    Only an APP1 segment can hold an orientation.
+    """
+    # If no metadata comes before the first start-of-scan marker, that marker cannot belong to an
+    # embedded thumbnail, so it ends the header.
     if not _METADATA.search(jpeg, 2, jpeg.find(_START_OF_SCAN)) or _APP1 not in jpeg:
         return False
     try:
-        return _turn(Image.open(io.BytesIO(jpeg), formats=["JPEG"])) is not None
-    except Exception:  # decoding with Pillow will name the cause
+        return _orientation_transpose(Image.open(io.BytesIO(jpeg), formats=["JPEG"])) is not None
+    except Exception:  # decoding with Pillow will report the cause
         return True
 
 
-def _is_damage(complaint: str, jpeg: bytes) -> bool:
-    """Whether libjpeg's complaint means wrong pixels. Pillow would pass most of these silently."""
-    if stray := _STRAY_BYTES.search(complaint):
-        # Cameras leave padding before the end marker. Real data left over means a lost decoder.
+def _is_damage(message: str, jpeg: bytes) -> bool:
+    """Whether libjpeg's error means wrong pixels. Pillow would silently accept most of these."""
+    if stray := _STRAY_BYTES.search(message):
+        # Cameras leave padding before the end marker, which is harmless. Leftover data that is not
+        # zero means that the decoder lost sync.
         count, marker = int(stray[1]), int(stray[2], 16)
         end = jpeg.rfind(b"\xff\xd9")
         in_scan = 0xD0 <= marker <= 0xD9
         return in_scan and count > 8 and any(jpeg[end - count : end])
-    return "Corrupt JPEG data" in complaint or "Premature end" in complaint
+    return "Corrupt JPEG data" in message or "Premature end" in message
 
 
 def _decode_with_pillow(data: bytes, exif: bool) -> Pixels:
     if image_format(data) == "png":
-        # Decoding alone does not look at the checksums.
+        # Decoding does not verify the checksums.
         Image.open(io.BytesIO(data), formats=["PNG"]).verify()
     return pixels_of(Image.open(io.BytesIO(data), formats=_known_formats()), exif=exif)
 
 
 def pixels_of(image: Image.Image, *, exif: bool = True) -> Pixels:
-    """The same rule, for an image that Pillow has opened or made."""
+    """Convert an image that Pillow has opened or created, by this module's rules."""
     image.load()
-    turn = _turn(image) if exif else None
+    method = _orientation_transpose(image) if exif else None
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
     if image.mode != "RGB":
-        image.info.pop("transparency", None)  # dropped anyway, and Pillow would warn of it
+        image.info.pop("transparency", None)  # alpha is dropped, and Pillow would warn
         image = image.convert("RGB")
-    return np.array(image if turn is None else image.transpose(turn))
+    return np.array(image if method is None else image.transpose(method))
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _orientation_transpose(image: Image.Image) -> Image.Transpose | None:
+    """The transpose that makes an image upright, or None if it needs none."""
     try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TRANSPOSE_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # damaged metadata is no reason to lose good pixels
         return None
 
 
 @cache
 def _known_formats() -> list[str]:
-    """Raster formats only: for some others, Pillow would run an outside program."""
+    """The formats to try. Only raster formats: for some others, Pillow runs an external program."""
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
 def covering_size(pixels: Pixels, height: int, width: int) -> tuple[int, int]:
-    """The rows and columns at which an image just covers a frame, with torchvision's rounding."""
+    """The smallest (rows, columns) to resize an image to so that it covers `height` by `width`.
+
+    The aspect ratio is kept, with torchvision's rounding.
+    """
     rows, columns = pixels.shape[:2]
     if rows * width >= columns * height:
         rows, columns = width * rows // columns, width

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from shardyard_store.errors import SampleError, SourceError
 
-_AGAIN = "Copy the folder again, or write it again with save_to_disk."
+_HINT = "Copy the folder again, or write it again with save_to_disk."
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,18 @@ class SavedDataset:
 
     @property
     def image_columns(self) -> list[str]:
-        return [name for name, feature in self.features.items() if _kind(feature) == "Image"]
+        return [
+            name for name, feature in self.features.items() if _feature_type(feature) == "Image"
+        ]
 
     def class_names(self, column: str) -> list[str] | None:
-        """The names of a column of labels, or of lists of labels."""
+        """The class names of a column of labels or label lists, or None if it has none."""
         feature = self.features.get(column)
         if isinstance(feature, list) and feature:
             feature = feature[0]
-        elif _kind(feature) in ("List", "LargeList", "Sequence"):
+        elif _feature_type(feature) in ("List", "LargeList", "Sequence"):
             feature = self.features[column].get("feature")
-        if isinstance(feature, dict) and _kind(feature) == "ClassLabel":
+        if isinstance(feature, dict) and _feature_type(feature) == "ClassLabel":
             return [str(name) for name in feature.get("names") or ()] or None
         return None
 
@@ -45,7 +47,7 @@ def is_saved_dataset(folder: Path) -> bool:
 
 
 def saved_splits(folder: Path) -> list[str] | None:
-    """The splits of a saved `DatasetDict`, or None if the folder is none."""
+    """The splits of a saved `DatasetDict`, or None if the folder is not one."""
     if not (path := folder / "dataset_dict.json").is_file():
         return None
     return [str(split) for split in _read_json(path).get("splits", ())]
@@ -58,34 +60,34 @@ def open_saved_dataset(folder: Path) -> SavedDataset:
     try:
         files = tuple(folder / entry["filename"] for entry in state["_data_files"])
     except (KeyError, TypeError) as error:
-        raise SourceError(f"{folder / 'state.json'} lists no data files. {_AGAIN}") from error
+        raise SourceError(f"{folder / 'state.json'} lists no data files. {_HINT}") from error
     return SavedDataset(files, features, str(state.get("_fingerprint")))
 
 
 def map_stream(path: str | os.PathLike[str]) -> pa.Table:
-    """Map one of the folder's files. The mapping lasts as long as the table."""
+    """Memory-map one of the folder's Arrow files. The mapping lives as long as the table."""
     try:
         with pa.memory_map(os.fspath(path)) as file:
             table = pa.ipc.open_stream(file).read_all()
-            # pyarrow takes a stream that was cut off between two batches for a whole one.
+            # pyarrow does not notice a stream that is truncated between two batches.
             if file.read_at(8, file.size() - 8) != b"\xff\xff\xff\xff\0\0\0\0":
                 raise OSError("it stops before the stream's end mark")
             return table
     except FileNotFoundError as error:
-        raise SourceError(f"{path} is missing. {_AGAIN}") from error
+        raise SourceError(f"{path} is missing. {_HINT}") from error
     except (OSError, pa.ArrowException) as error:
-        raise SourceError(f"{path} is truncated or damaged: {error}. {_AGAIN}") from error
+        raise SourceError(f"{path} is truncated or damaged: {error}. {_HINT}") from error
 
 
 def image_bytes(cell: object, folder: Path) -> bytes:
-    """The encoded image in a cell: its own bytes, or those of the file that it names."""
+    """The encoded image in a cell: the cell's own bytes, or those of the file that it names."""
     if isinstance(cell, dict):
         if cell.get("bytes") is None and cell.get("path"):
             path: Path = folder / cell["path"]
             try:
                 return path.read_bytes()
             except OSError as error:
-                raise SourceError(f"Cannot read {path}: {error.strerror}. {_AGAIN}") from error
+                raise SourceError(f"Cannot read {path}: {error.strerror}. {_HINT}") from error
         cell = cell.get("bytes")
     if not isinstance(cell, bytes):
         found = "nothing" if cell is None else f"a {type(cell).__name__}"
@@ -93,7 +95,7 @@ def image_bytes(cell: object, folder: Path) -> bytes:
     return cell
 
 
-def _kind(feature: object) -> object:
+def _feature_type(feature: object) -> object:
     return feature.get("_type") if isinstance(feature, dict) else None
 
 
@@ -101,7 +103,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise SourceError(f"Cannot read {path}: {error}. {_AGAIN}") from error
+        raise SourceError(f"Cannot read {path}: {error}. {_HINT}") from error
     if not isinstance(value, dict):
-        raise SourceError(f"{path} is not what save_to_disk writes. {_AGAIN}")
+        raise SourceError(f"{path} is not what save_to_disk writes. {_HINT}")
     return value

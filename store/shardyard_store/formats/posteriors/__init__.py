@@ -1,1 +1,1 @@
-"""Posteriors as records, and as legacy dumps."""
+"""Latent posteriors, stored as records or as legacy dump folders of `.pt` files."""

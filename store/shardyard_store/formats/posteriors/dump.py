@@ -1,6 +1,7 @@
-"""Legacy dump folders: a `.pt` file for each sample, and perhaps `meta_info.pt`.
+"""Legacy dump folders: a `.pt` file for each sample, and optionally `meta_info.pt`.
 
-What the layout has no place for goes under the key `shardyard`, which other readers pass by.
+Data that the legacy layout has no field for goes under the key `shardyard`, which other readers
+ignore.
 """
 
 import io
@@ -20,43 +21,48 @@ from shardyard_store.io.source_files import list_folder, unreadable_error
 SUFFIX = ".pt"
 META_FILE = "meta_info.pt"
 
-_NO_SAMPLES = (META_FILE, "preprocess_config.pt")
-_OURS = "shardyard"
-_LARGEST_LOGVAR = 170
-"""Above it, a draw can overflow float32."""
+_NOT_SAMPLES = (META_FILE, "preprocess_config.pt")
+_EXTRA_KEY = "shardyard"
+_MAX_LOGVAR = 170
+"""Above this log-variance, a draw can overflow float32."""
 
 
 @dataclass(frozen=True)
 class Meta:
+    """The content of `meta_info.pt`."""
+
     config: Any = field(default_factory=dict)
     exported: tuple[str, ...] = ()
     """The files that `shardyard export` put into the folder."""
     whole: bool = True
-    """False while an export is replacing them."""
+    """False while an export is replacing those files."""
 
 
 def sample_names(folder: Path) -> list[str]:
-    """In string order: 1, 10, 2. Hidden files, such as those that macOS adds, are no samples."""
-    return [n for n in list_folder(folder) if n.endswith(SUFFIX) and n not in _NO_SAMPLES]
+    """The samples' file names, in string order: 1, 10, 2.
+
+    Hidden files, such as those that macOS adds, are skipped.
+    """
+    return [n for n in list_folder(folder) if n.endswith(SUFFIX) and n not in _NOT_SAMPLES]
 
 
 def split_folder(folder: Path, split: str) -> Path:
-    """The subfolder of the split's name if that is a dump, else the folder itself."""
+    """The subfolder named after the split if it holds samples, else `folder` itself."""
     if sample_names(folder / split):
         return folder / split
     return folder
 
 
 def file_name(key: str) -> str:
-    """A name that `sample_names` finds, and that no other key has."""
+    """The file name for a key. It is unique to the key, and `sample_names` does not skip it."""
     name = quote(key, safe="") + SUFFIX
-    return f"%{ord(name[0]):02X}{name[1:]}" if name[0] == "." or name in _NO_SAMPLES else name
+    return f"%{ord(name[0]):02X}{name[1:]}" if name[0] == "." or name in _NOT_SAMPLES else name
 
 
 def read_meta(folder: Path) -> Meta:
     path = folder / META_FILE
     try:
-        saved = _loaded(path.read_bytes())
+        saved = _load_dict(path.read_bytes())
     except FileNotFoundError:
         return Meta()
     except OSError as error:
@@ -65,10 +71,11 @@ def read_meta(folder: Path) -> Meta:
         raise SourceError(
             f"{path} is refused: {error}. Save it again with plain values, or move it away."
         ) from None
-    return Meta(saved.get("config", {}), **saved.get(_OURS, {}))
+    return Meta(saved.get("config", {}), **saved.get(_EXTRA_KEY, {}))
 
 
 def read_config(folder: Path) -> Any:
+    """The dump's `config`. Raises SourceError if an export into the folder was interrupted."""
     meta = read_meta(folder)
     if not meta.whole:
         raise SourceError(f"The export to {folder} was cut short. Run `shardyard export` again.")
@@ -76,60 +83,68 @@ def read_config(folder: Path) -> Any:
 
 
 def encode_meta(meta: Meta) -> bytes:
-    return _saved({"config": meta.config, _OURS: {"exported": meta.exported, "whole": meta.whole}})
+    return _to_bytes(
+        {"config": meta.config, _EXTRA_KEY: {"exported": meta.exported, "whole": meta.whole}}
+    )
 
 
 def decode_sample(data: bytes, key: str) -> Posterior:
-    """In float32. A file with no draw gets one. Raises SampleError with the cause."""
-    saved = {name: value for name, value in _loaded(data).items() if value is not None}
+    """Decode one `.pt` file into a float32 posterior. Raises SampleError if it is unusable.
+
+    If the file has only a mean and a log-variance, a latent is drawn from them.
+    """
+    saved = {name: value for name, value in _load_dict(data).items() if value is not None}
     needed = ["m_len", "text", *(["mean", "logvar"] if saved.keys() & {"mean", "logvar"} else [])]
     if missing := [name for name in needed if name not in saved]:
         raise SampleError(f"it has no '{missing[0]}'")
     latent, moments = _latents(saved, key)
-    length, ours = _length(saved["m_len"]), saved.get(_OURS, {})
+    length, extra = _length(saved["m_len"]), saved.get(_EXTRA_KEY, {})
     captions = _captions(saved["text"])
-    # If `text` was edited after an export, the captions that were kept beside it are out of date.
-    if "texts" in ours and (exported := _captions(ours["texts"]))[:1] == captions:
+    # An export saves all captions beside `text`. Ignore them if `text` was edited since.
+    if "texts" in extra and (exported := _captions(extra["texts"]))[:1] == captions:
         captions = exported
-    steps, frames = min(length, len(latent)), ours.get("frames", length)
+    steps, frames = min(length, len(latent)), extra.get("frames", length)
     return Posterior(latent, moments, steps, frames, captions, clamped=length > steps)
 
 
 def other_channels(found: int, usual: int | None) -> str:
-    """The cause for refusing a sample that is fine on its own."""
+    """The reject reason for a valid sample whose channel count differs from the other files'."""
     return f"it has {found} channels, and the other files have {usual}"
 
 
 def encode_sample(posterior: Posterior) -> bytes:
-    """`m_len` counts latent steps, since the layout's readers make their masks from it."""
+    """Encode a posterior as a `.pt` file.
+
+    `m_len` counts latent steps, not frames, because the layout's readers build their masks from it.
+    """
     import torch
 
     arrays = {"sample": posterior.latent}
     if posterior.moments:
         arrays |= posterior.moments._asdict()
     saved: dict[str, Any] = {name: torch.tensor(array) for name, array in arrays.items()}
-    ours: dict[str, Any] = {}
+    extra: dict[str, Any] = {}
     if posterior.length is not None:
-        saved["m_len"], ours["frames"] = posterior.length, posterior.frames
+        saved["m_len"], extra["frames"] = posterior.length, posterior.frames
     if posterior.captions:
-        ours["texts"] = [
+        extra["texts"] = [
             text if tokens is None else {"caption": text, "tokens": tokens}
             for text, tokens in posterior.captions
         ]
-        saved["text"] = ours["texts"][0]
+        saved["text"] = extra["texts"][0]
     if posterior.label is not None:
         saved["label"] = torch.tensor(posterior.label)
-    return _saved(saved | {_OURS: ours})
+    return _to_bytes(saved | {_EXTRA_KEY: extra})
 
 
-def _loaded(data: bytes) -> dict[Any, Any]:
+def _load_dict(data: bytes) -> dict[Any, Any]:
     saved = load_plain(data)
     if not isinstance(saved, dict):
         raise SampleError(f"it holds a {type(saved).__name__}, not a dict")
     return saved
 
 
-def _saved(value: object) -> bytes:
+def _to_bytes(value: object) -> bytes:
     import torch
 
     torch.save(value, file := io.BytesIO())
@@ -137,23 +152,26 @@ def _saved(value: object) -> bytes:
 
 
 def _latents(saved: Mapping[str, Any], key: str) -> tuple[Floats, Moments | None]:
-    drawn = "sample" if "sample" in saved else "z"
-    arrays = {n: _steps(n, saved[n]) for n in (drawn, "mean", "logvar") if n in saved}
+    draw_key = "sample" if "sample" in saved else "z"
+    arrays = {n: _float_matrix(n, saved[n]) for n in (draw_key, "mean", "logvar") if n in saved}
     if not arrays:
         raise SampleError("it has neither 'sample' nor 'z', nor 'mean' and 'logvar'")
     if len({array.shape for array in arrays.values()}) > 1:
         shapes = ", ".join(f"'{name}' {array.shape}" for name, array in arrays.items())
         raise SampleError(f"its shapes differ: {shapes}")
     if "mean" not in arrays:
-        return arrays[drawn], None
+        return arrays[draw_key], None
     moments = Moments(arrays["mean"], arrays["logvar"])
-    if (largest := moments.logvar.max()) > _LARGEST_LOGVAR:
+    if (largest := moments.logvar.max()) > _MAX_LOGVAR:
         raise SampleError(f"its 'logvar' reaches {largest:g}, at which no draw is finite")
-    return arrays[drawn] if drawn in arrays else moments.draw(key), moments
+    return arrays[draw_key] if draw_key in arrays else moments.draw(key), moments
 
 
-def _steps(name: str, value: Any) -> Floats:
-    """A copy with no gradient, and without the batch that it may have been a slice of."""
+def _float_matrix(name: str, value: Any) -> Floats:
+    """Validate a (steps, channels) tensor or array, and copy it to float32.
+
+    The copy has no gradient, and does not keep alive a batch that the value was sliced from.
+    """
     import torch
 
     if isinstance(value, torch.Tensor):
@@ -161,7 +179,7 @@ def _steps(name: str, value: Any) -> Floats:
             raise SampleError(f"its '{name}' ({value.dtype}) is no dense tensor of floats")
         value = value.float().numpy(force=True)
     if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
-        raise SampleError(f"its '{name}' ({type(value).__name__}) is no tensor of floats")
+        raise SampleError(f"its '{name}' ({type(value).__name__}) is not a tensor of floats")
     if value.ndim != 2 or not value.size:
         raise SampleError(f"its '{name}' has the shape {value.shape}, not (steps, channels)")
     with np.errstate(over="ignore"):
@@ -186,10 +204,10 @@ def _captions(value: Any) -> tuple[Caption, ...]:
         if isinstance(each, dict) and "caption" not in each:
             raise SampleError("its 'text' is a dict without 'caption'")
         text, tokens = (each["caption"], each.get("tokens")) if type(each) is dict else (each, None)
-        several = text if isinstance(text, list) and text else [text]
-        if not all(isinstance(one, str) for one in several):
+        alternatives = text if isinstance(text, list) and text else [text]
+        if not all(isinstance(one, str) for one in alternatives):
             raise SampleError(f"its 'text' holds {text!r:.40}, which is no caption")
-        if len(several) > 1 and tokens is not None:
+        if len(alternatives) > 1 and tokens is not None:
             raise SampleError("its 'text' has several captions, and one 'tokens' for them all")
-        captions += [Caption(one.encode(errors="replace").decode(), tokens) for one in several]
+        captions += [Caption(one.encode(errors="replace").decode(), tokens) for one in alternatives]
     return tuple(captions)

@@ -1,8 +1,9 @@
-"""One sample's posterior, and the record that holds it.
+"""One sample's posterior, and its form as a record.
 
 Every record has `latent` (the stored draw), `mean` and `logvar`; the last two are empty if only a
-draw is known. Sequences, (T, C), add `length` and `frames`; images, (C, H, W), do not. Captions go
-into `captions` and `tokens`, the latter as a JSON text for each caption. A class goes into `label`.
+draw is known. Sequences, (T, C), also have `length` and `frames`; images, (C, H, W), do not.
+Captions are stored in `captions`, and each caption's tokens as a JSON string in `tokens`. A class
+is stored in `label`.
 """
 
 import json
@@ -21,7 +22,7 @@ Floats = npt.NDArray[np.floating[Any]]
 class Caption(NamedTuple):
     text: str
     tokens: Any = None
-    """As the source has them, in JSON values."""
+    """The tokens as the source gives them, converted to JSON values."""
 
 
 class Moments(NamedTuple):
@@ -29,10 +30,12 @@ class Moments(NamedTuple):
     logvar: Floats
 
     def draw(self, key: str) -> Floats:
-        """In float32, with noise that follows from the sample's key alone."""
+        """Draw a float32 latent. The noise is seeded by the sample's key alone."""
         generator = np.random.default_rng(int(hash_bytes(key.encode())[:16], 16))
         noise = generator.standard_normal(self.mean.shape, np.float32)
-        with np.errstate(over="ignore", invalid="ignore"):  # the checks tell of it, by sample
+        with np.errstate(
+            over="ignore", invalid="ignore"
+        ):  # the build's checks report it, by sample
             draw: Floats = self.mean + np.exp(self.logvar.astype(np.float32) / 2) * noise
         return draw
 
@@ -42,14 +45,14 @@ class Posterior:
     latent: Floats
     moments: Moments | None
     length: int | None = None
-    """How many of a sequence's stored steps are valid."""
+    """For a sequence, the number of stored steps that are valid."""
     frames: int | None = None
-    """A sequence's length before it was encoded."""
+    """For a sequence, the number of frames before encoding."""
     captions: tuple[Caption, ...] | None = None
     label: Any = None
-    """A class's number, or a 0/1 vector."""
+    """A class index, or a multi-hot vector."""
     clamped: bool = False
-    """Whether its file claimed more steps than it has. No record keeps this."""
+    """Whether the dump file claimed more steps than it has. It is not stored in the record."""
 
     def to_record(self) -> dict[str, Any]:
         mean, logvar = self.moments or (self.latent[:0], self.latent[:0])
@@ -65,7 +68,7 @@ class Posterior:
 
     @classmethod
     def from_record(cls, names: Collection[str], get: Callable[[str], Any]) -> Self:
-        """`get` gives the value of each field in `names`."""
+        """Rebuild a posterior from a record that has the fields `names`, which `get` reads."""
         mean, is_sequence = get("mean"), "length" in names
         captions = None
         if "captions" in names:

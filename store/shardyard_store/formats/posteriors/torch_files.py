@@ -1,4 +1,4 @@
-"""Files written by `torch.save`, read without running anything that they name."""
+"""Reading files written by `torch.save`, without running any code that they name."""
 
 import argparse
 import io
@@ -13,12 +13,15 @@ import numpy as np
 
 from shardyard_store.errors import SampleError, UsageError
 
-_allowing = threading.Lock()
-"""torch keeps its list of allowed names for the whole process."""
+_safe_globals_lock = threading.Lock()
+"""Guards torch's list of safe globals, which the whole process shares."""
 
 
 def load_plain(data: bytes) -> Any:
-    """Tensors, NumPy values, namespaces and Python's plain values. Raises SampleError."""
+    """Load a file of tensors, NumPy values, namespaces and plain Python values.
+
+    Raises SampleError if it holds anything else, or is damaged.
+    """
     import torch
 
     if torch.__version__ < "2.6":
@@ -26,14 +29,15 @@ def load_plain(data: bytes) -> Any:
             f"torch {torch.__version__} cannot load a .pt file safely. Install torch 2.6 or later."
         )
     try:
-        with _allowing, warnings.catch_warnings(action="ignore"):
-            # Leaving the block withdraws the names, also those that the user had allowed before.
+        with _safe_globals_lock, warnings.catch_warnings(action="ignore"):
+            # `safe_globals` removes its names on exit, so leave out those that the user has
+            # allowed.
             known = torch.serialization.get_safe_globals()
-            with torch.serialization.safe_globals([x for x in _allowed() if x not in known]):
+            with torch.serialization.safe_globals([x for x in _safe_globals() if x not in known]):
                 return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except MemoryError:
         raise
-    except Exception as error:  # damage surfaces as almost any error
+    except Exception as error:  # a damaged file can raise almost any error
         refused = re.search(r"GLOBAL ([\w.]+)|but got <class '([\w.]+)'>", str(error))
         if refused and isinstance(error, pickle.UnpicklingError):
             name = refused[1] or refused[2]
@@ -46,7 +50,11 @@ def load_plain(data: bytes) -> Any:
 
 
 def as_json(value: Any) -> Any:
-    """What `load_plain` gave, with lists for arrays, dicts for namespaces and text for the rest."""
+    """Convert a result of `load_plain` to JSON values.
+
+    Arrays become lists, namespaces become dicts, and any other type that JSON lacks becomes a
+    string.
+    """
     if isinstance(value, argparse.Namespace):
         value = vars(value)
     elif hasattr(value, "tolist"):
@@ -61,12 +69,12 @@ def as_json(value: Any) -> Any:
 
 
 @cache
-def _allowed() -> list[Any]:
+def _safe_globals() -> list[Any]:
     allowed: list[Any] = [argparse.Namespace, np.ndarray, np.dtype]
     allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
     for value in (np.empty(0), np.float32(0)):
         rebuild: Any = value.__reduce__()[0]
-        # Files name it as the NumPy that wrote them did, and NumPy 2 moved it.
+        # NumPy 2 moved this function, and a file may name it by either path.
         allowed += [
             (rebuild, f"numpy.{c}.multiarray.{rebuild.__name__}") for c in ("core", "_core")
         ]

@@ -1,8 +1,9 @@
-"""Records in an Arrow IPC file: a row for each, with `key` and a column for each field.
+"""Records in an Arrow IPC file: one row per record, with `key` and a column for each field.
 
-An array is a struct of `data`, its values in row-major order, and `shape`. Fixed and ragged arrays
-lie alike, because no single shard can tell which a field is. Arrays of booleans are bytes, marked
-in the column's metadata, since Arrow's bits could not be read without a copy.
+An array is a struct of `data`, its values in row-major order, and `shape`. Fixed-shape and ragged
+arrays are stored the same way, because one shard alone cannot tell which kind a field is. Boolean
+arrays are stored as bytes and marked in the column's metadata, since Arrow's packed bits could not
+be read without a copy.
 """
 
 import os
@@ -28,15 +29,15 @@ from shardyard_store.formats.records.fields import (
 from shardyard_store.io.arrow import integers, map_table
 
 RECORDS_FILE = "records.arrow"
-SMALL_SHARE = 64
-"""What is less than this part of a record is too little to be read by itself."""
+SMALL_FIELD_DIVISOR = 64
+"""A field under 1/64 of its record's bytes is too small to be worth a read request of its own."""
 
-_MARK = {b"shardyard": b"records"}
-_BOOLEANS = {b"dtype": b"bool"}
+_FILE_METADATA = {b"shardyard": b"records"}
+_BOOLEAN_METADATA = {b"dtype": b"bool"}
 _BATCH_BYTES = 32 << 20
-_VALUE_OVERHEAD = 128  # of a Python object, so that tiny records fill a batch too
-_WORTH_A_BATCH = 64 << 10
-_FEW_FIELDS = 3
+_VALUE_OVERHEAD = 128  # bytes per Python object, so that tiny records also fill a batch
+_MIN_WIDE_BYTES = 64 << 10
+_MAX_NARROW_FIELDS = 3
 
 Column = Callable[[int], Any]
 Reader = Callable[[pa.Array, pa.Field], Column]
@@ -47,16 +48,16 @@ class RecordWriter:
 
     def __init__(self, file: BinaryIO) -> None:
         self.fields: Fields = {}
-        """Those of all records so far."""
+        """The fields of all records added so far."""
         self._file = file
         self._writer: Any = None
-        self._first: str | None = None
+        self._first_key: str | None = None
         self._keys: list[str] = []
         self._rows: list[dict[str, Any]] = []
         self._size = 0
 
     def add(self, key: str, record: Mapping[str, object]) -> None:
-        """Raises FieldError, by key and field, unless the record agrees with the earlier ones."""
+        """Add a record. Raises FieldError if it cannot be stored, or disagrees with the others."""
         fields, row = {}, {}
         for name, value in record.items():
             if name == "key" and isinstance(value, str) and value == key:
@@ -69,9 +70,9 @@ class RecordWriter:
                 raise FieldError(f"Cannot store the field {name!r} of '{key}': {error}") from None
         sizes = list(map(_size, row.values()))
         self._size += sum(sizes) + _VALUE_OVERHEAD * len(sizes)
-        if self._first is None:
-            self._first, self.fields = key, fields
-        self.fields = join_fields(self.fields, fields, f"'{self._first}'", f"'{key}'")
+        if self._first_key is None:
+            self._first_key, self.fields = key, fields
+        self.fields = join_fields(self.fields, fields, f"'{self._first_key}'", f"'{key}'")
         self._keys.append(key)
         self._rows.append(row)
         if self._size >= _BATCH_BYTES or _is_wide(sizes):
@@ -88,15 +89,17 @@ class RecordWriter:
         for name, field in self.fields.items():
             columns.append(_to_arrow(field, [row[name] for row in self._rows]))
             as_bytes = field.dtype == "bool" and field.shape
-            schema.append(pa.field(name, columns[-1].type, metadata=_BOOLEANS if as_bytes else {}))
-        batch = pa.record_batch(columns, pa.schema(schema, _MARK))
+            schema.append(
+                pa.field(name, columns[-1].type, metadata=_BOOLEAN_METADATA if as_bytes else {})
+            )
+        batch = pa.record_batch(columns, pa.schema(schema, _FILE_METADATA))
         self._writer = self._writer or pa.ipc.new_file(self._file, batch.schema)
         self._writer.write_batch(batch)
         self._keys, self._rows, self._size = [], [], 0
 
 
 class RecordColumns:
-    """Records by row. A value takes about a microsecond to find, and is not copied."""
+    """Reads records by row. A lookup takes about a microsecond, and arrays are not copied."""
 
     def __init__(self, path: str, table: pa.Table, reader: Reader) -> None:
         self.path = path
@@ -108,7 +111,10 @@ class RecordColumns:
         return self._starts[-1]
 
     def get(self, name: str, row: int) -> Any:
-        """A NumPy number, a read-only array, text, texts or bytes. `key` is a name too."""
+        """One field of one record, or its `key`.
+
+        The value is a NumPy number, a read-only array, a string, a list of strings or bytes.
+        """
         batch = bisect_right(self._starts, row) - 1
         try:
             return self._columns[batch][name](row - self._starts[batch])
@@ -118,7 +124,10 @@ class RecordColumns:
             ) from error
 
     def locate(self, row: int) -> tuple[Mapping[str, Column], int]:
-        """For reading many fields quickly: `columns[name](place)` is `get(name, row)`."""
+        """Return `(columns, offset)`, where `columns[name](offset)` equals `get(name, row)`.
+
+        This is faster than `get` for reading many fields of one record.
+        """
         batch = bisect_right(self._starts, row) - 1
         return self._columns[batch], row - self._starts[batch]
 
@@ -127,16 +136,16 @@ class RecordColumns:
 
 
 class RecordFile(RecordColumns):
-    """A mapped file of records."""
+    """A memory-mapped file of records."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         table = map_table(path)
-        if table.schema.metadata != _MARK:
+        if table.schema.metadata != _FILE_METADATA:
             raise StoreError(f"{path} is an Arrow file, but not one of Shardyard's records.")
         super().__init__(os.fspath(path), table, column_reader)
 
     def fields(self) -> Fields:
-        """As the writer had them. This reads every array's shape."""
+        """The fields' types and shapes, as the writer saw them. This reads every array's shape."""
         fields: Fields = {}
         for batch in self._batches:
             found = {name: _field_of(batch, name) for name in batch.schema.names[1:]}
@@ -145,7 +154,7 @@ class RecordFile(RecordColumns):
 
 
 class _Columns(dict[str, Column]):
-    """One record batch's columns, each made ready when it is first read."""
+    """The column readers of one record batch, each created on first use."""
 
     def __init__(self, batch: pa.RecordBatch, reader: Reader) -> None:
         self._batch = batch
@@ -163,9 +172,15 @@ def _size(value: Any) -> int:
 
 
 def _is_wide(sizes: Sequence[int]) -> bool:
-    """Whether a record has many large fields. In a batch of its own, one request gets them all."""
+    """Whether a record with fields of these sizes has many large ones.
+
+    Such a record gets a batch of its own, so that one range request fetches all its fields.
+    """
     total = sum(sizes)
-    return total >= _WORTH_A_BATCH and sum(n * SMALL_SHARE > total for n in sizes) > _FEW_FIELDS
+    return (
+        total >= _MIN_WIDE_BYTES
+        and sum(n * SMALL_FIELD_DIVISOR > total for n in sizes) > _MAX_NARROW_FIELDS
+    )
 
 
 def _to_arrow(field: Field, values: Sequence[Any]) -> pa.Array:
@@ -187,9 +202,10 @@ def _to_arrow(field: Field, values: Sequence[Any]) -> pa.Array:
 
 
 def column_reader(array: pa.Array, field: pa.Field) -> Column:
+    """Return a function from a row to the column's value there."""
     if pa.types.is_struct(array.type):
         data, shape = array.field("data"), array.field("shape")
-        values = _numbers(data.values, as_booleans=field.metadata == _BOOLEANS)
+        values = _numbers(data.values, as_booleans=field.metadata == _BOOLEAN_METADATA)
         bounds, lengths, rank = integers(data), integers(shape.values), shape.type.list_size
         return lambda row: values[bounds[row] : bounds[row + 1]].reshape(
             lengths[row * rank : (row + 1) * rank].tolist()
@@ -216,7 +232,8 @@ def _field_of(batch: pa.RecordBatch, name: str) -> Field:
 
 
 def _numbers(array: pa.Array, *, as_booleans: bool = False) -> npt.NDArray[Any]:
-    # Not `to_numpy`, which imports pandas wherever that is installed.
+    """View a primitive Arrow array as a NumPy array."""
+    # `to_numpy` is avoided because it imports pandas if that is installed.
     buffer = array.buffers()[1] or b""
     if pa.types.is_boolean(array.type):
         bits = np.unpackbits(np.frombuffer(buffer, np.uint8), count=len(array), bitorder="little")

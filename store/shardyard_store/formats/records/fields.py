@@ -1,4 +1,4 @@
-"""What a record's fields may hold, and when two records agree."""
+"""The types that a record's fields may have, and the check that records agree on them."""
 
 import json
 import sys
@@ -11,22 +11,22 @@ from shardyard_store.errors import ShardyardError
 
 TEXT, BYTES = "str", "bytes"
 
-_ALLOWED = "A field holds a number, an array, a tensor, text, a list of texts or bytes."
+_TYPES_HINT = "A field holds a number, an array, a tensor, text, a list of texts or bytes."
 
 
 class FieldError(ShardyardError):
-    """A record holds what cannot be stored, or does not agree with another."""
+    """A record holds a value that cannot be stored, or its fields disagree with another's."""
 
 
 class Field(NamedTuple):
     dtype: str
-    """NumPy's name, `TEXT` or `BYTES`."""
+    """A NumPy dtype's name, `TEXT` or `BYTES`."""
     shape: tuple[int | None, ...]
-    """Empty for a single value. None stands for a length that varies from record to record."""
+    """Empty for a scalar. None stands for a length that varies from record to record."""
 
     @property
     def stacks(self) -> bool:
-        """Whether all its values are numbers of one shape."""
+        """Whether the values can be stacked into one tensor: they are numeric, and of one shape."""
         return self.dtype not in (TEXT, BYTES) and None not in self.shape
 
     def __str__(self) -> str:
@@ -39,9 +39,9 @@ Fields = dict[str, Field]
 
 
 def stored_value(value: object) -> tuple[Field, Any]:
-    """The value's type, and a copy of it in the form in which it is written.
+    """Return the value's type, and a copy of the value in the form in which it is written.
 
-    Raises ValueError with words to follow the field's name.
+    Raises ValueError, with a message that reads on from the field's name.
     """
     if isinstance(value, str):
         return Field(TEXT, ()), value.encode()
@@ -53,7 +53,7 @@ def stored_value(value: object) -> tuple[Field, Any]:
         return Field(TEXT, (None,)), [each.encode() for each in value]
     if isinstance(value, np.ma.MaskedArray):
         raise ValueError("it is a masked array. Fill it, or give its mask as another field.")
-    # A value can only be a tensor if its maker has imported torch.
+    # The value cannot be a tensor unless torch is imported already, so never import it here.
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         try:
             value = value.numpy(force=True)
@@ -65,13 +65,17 @@ def stored_value(value: object) -> tuple[Field, Any]:
         raise ValueError("its parts make no single array. Join them, or pad them.") from None
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         kind = f"an array of {array.dtype}" if array.ndim else f"{value!r:.60}"
-        raise ValueError(f"it is {kind}. {_ALLOWED}")
+        raise ValueError(f"it is {kind}. {_TYPES_HINT}")
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     return Field(array.dtype.name, array.shape), array
 
 
 def join_fields(first: Fields, second: Fields, first_name: str, second_name: str) -> Fields:
-    """The fields of both, with None for each length that differs. The names are for the error."""
+    """Merge the fields of two records or shards, with None for each length that differs.
+
+    Raises FieldError, which names the two as `first_name` and `second_name`, if they differ in
+    anything else.
+    """
     if first == second:
         return first
     for name in (*first, *second):

@@ -1,9 +1,9 @@
-"""The index of a file of records, by which one record can be read without the others.
+"""The index of a records file, with which one record can be read without the others.
 
-It is an Arrow table with a row for each record. `key`, numbers and the smallest fields are in it
-as they are in the records. Each other field has a list of int64 in its place: the number of its
-range among all those of the file, the range's offset, size and CRC-32, and then an array's shape
-or the size of each of a list's texts. That column's metadata says what the bytes are.
+The index is an Arrow table with a row for each record. It holds copies of `key`, the numbers and
+the smallest fields. For every other field it holds a list of int64 that locates the value: the
+number of its byte range within the file, the range's offset, size and CRC-32, and then an array's
+shape or the size of each string in a list. That column's metadata gives the value's type.
 """
 
 import os
@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from shardyard_store.errors import StoreError
 from shardyard_store.formats.records.arrow_file import (
-    SMALL_SHARE,
+    SMALL_FIELD_DIVISOR,
     Column,
     RecordColumns,
     column_reader,
@@ -27,33 +27,35 @@ from shardyard_store.io.arrow import integers
 
 RECORD_INDEX = "ranges.arrow"
 
-Read = Callable[[int, int, int, int], Any]
-"""Gives the bytes of a range, from its number, offset, size and CRC-32."""
+ReadRange = Callable[[int, int, int, int], Any]
+"""Reads a byte range, given its number, offset, size and CRC-32."""
 
 _KIND, _COUNT, _TEXTS = b"ranges_of", b"ranges", "texts"
-# A field in the index saves a request for each record, but is stored twice and fetched for a whole
-# shard. So small records give it up to a quarter of their bytes, and large ones very little.
-_SMALL_BYTES = 512
+# Copying a field into the index saves a request per record, but it is then stored twice and fetched
+# for the whole shard. So the index takes this many bytes of a record, up to a quarter of it; or
+# 1/64 of the record if that is more.
+_INLINE_BYTES_PER_RECORD = 512
 
 
 def index_records(path: str | os.PathLike[str]) -> pa.Table:
+    """Build the index of the records file at `path`."""
     with pa.memory_map(os.fspath(path)) as file:
-        whole = file.read_buffer()
-    table = pa.ipc.open_file(whole).read_all()
+        mapped = file.read_buffer()
+    table = pa.ipc.open_file(mapped).read_all()
     names = _large_fields(table)
-    places: dict[str, list[list[int]]] = {name: [] for name in names}
-    content, count = memoryview(whole), 0
+    entries: dict[str, list[list[int]]] = {name: [] for name in names}
+    content, count = memoryview(mapped), 0
     for batch in table.to_batches():
         for name in names:
             for address, size, lengths in _spans(batch[name]):
-                offset = address - whole.address if size else 0
+                offset = address - mapped.address if size else 0
                 crc = zlib.crc32(content[offset : offset + size])
-                places[name].append([count, offset, size, crc, *lengths])
+                entries[name].append([count, offset, size, crc, *lengths])
                 count += 1
     for name in names:
         first = column_reader(table[name].chunk(0), table.field(name))(0)
         field = pa.field(name, pa.large_list(pa.int64()), metadata={_KIND: _kind_of(first)})
-        column = pa.array(places[name], field.type)
+        column = pa.array(entries[name], field.type)
         table = table.set_column(table.schema.get_field_index(name), field, column)
     return table.replace_schema_metadata({_COUNT: str(count)})
 
@@ -63,46 +65,52 @@ def count_ranges(index: pa.Table) -> int:
 
 
 class IndexedRecords(RecordColumns):
-    """The records of the file at `path`. `content` is its mapping, or reads ranges of it."""
+    """Reads the records file at `path` through its index.
 
-    def __init__(self, path: str, index: pa.Table, content: memoryview | Read) -> None:
+    `content` is the memory-mapped file, or a function that reads byte ranges of it.
+    """
+
+    def __init__(self, path: str, index: pa.Table, content: memoryview | ReadRange) -> None:
         if _COUNT not in (index.schema.metadata or {}):
             raise StoreError(f"The index of {path} is damaged. Delete it, and build it again.")
-        self._places = {
-            field.name: _places_reader(index[field.name].chunk(0))
+        self._range_readers = {
+            field.name: _range_reader(index[field.name].chunk(0))
             for field in index.schema
             if _KIND in (field.metadata or {})
         }
 
         def reader(array: pa.Array, field: pa.Field) -> Column:
             if _KIND in (field.metadata or {}):
-                return _ranged_reader(array, field.metadata[_KIND].decode(), content)
+                return _value_reader(array, field.metadata[_KIND].decode(), content)
             return column_reader(array, field)
 
         super().__init__(path, index, reader)
 
     def ranges(self, row: int, names: Iterable[str]) -> Iterator[Sequence[int]]:
-        """What `get` will ask of `content` for these fields."""
+        """The (number, offset, size, CRC-32) of each range that `get` reads for these fields."""
         for name in names:
-            if name in self._places and (place := self._places[name](row))[2]:
-                yield place
+            if name in self._range_readers and (entry := self._range_readers[name](row))[2]:
+                yield entry
 
 
 def _large_fields(table: pa.Table) -> list[str]:
+    """The fields that are too large to copy into the index."""
     sizes = {
         field.name: sum(size for chunk in table[field.name].chunks for _, size, _ in _spans(chunk))
         for field in table.schema
         if field.name != "key" and not pa.types.is_primitive(field.type)
     }
     total = sum(sizes.values())
-    room = max(total // SMALL_SHARE, min(total // 4, _SMALL_BYTES * len(table)))
-    rising = sorted(sizes, key=sizes.__getitem__)
-    taken = dict(zip(rising, accumulate(sizes[name] for name in rising), strict=True))
-    return [name for name in sizes if taken[name] > room]
+    budget = max(
+        total // SMALL_FIELD_DIVISOR, min(total // 4, _INLINE_BYTES_PER_RECORD * len(table))
+    )
+    by_size = sorted(sizes, key=sizes.__getitem__)
+    cumulative = dict(zip(by_size, accumulate(sizes[name] for name in by_size), strict=True))
+    return [name for name in sizes if cumulative[name] > budget]
 
 
 def _spans(array: pa.Array) -> Iterator[tuple[int, int, list[int]]]:
-    """Each value's address in memory and size, and the lengths by which its bytes are read."""
+    """For each value: its address in memory, its size in bytes, and its shape or string sizes."""
     lengths: list[list[int]]
     if pa.types.is_struct(array.type):
         data, shapes = array.field("data"), array.field("shape")
@@ -128,16 +136,18 @@ def _kind_of(value: Any) -> str:
     return kinds.get(type(value)) or str(value.dtype.name)
 
 
-def _places_reader(array: pa.Array) -> Callable[[int], Sequence[int]]:
+def _range_reader(array: pa.Array) -> Callable[[int], Sequence[int]]:
     bounds, numbers = integers(array), integers(array.values)
     return lambda row: numbers[bounds[row] : bounds[row] + 4].tolist()
 
 
-def _ranged_reader(array: pa.Array, kind: str, content: memoryview | Read) -> Column:
+def _value_reader(array: pa.Array, kind: str, content: memoryview | ReadRange) -> Column:
+    """Return a function from a row to a value that the index locates in `content`."""
     bounds, numbers = integers(array), integers(array.values)
     dtype = None if kind in (TEXT, BYTES, _TEXTS) else np.dtype(kind)
     if dtype is not None and isinstance(content, memoryview):
-        # In one call, which takes half the time. Arrays of a field have one rank, so one width.
+        # One NumPy call takes half the time of slicing and reshaping. All arrays of a field have
+        # the same rank, so their index entries have the same width.
         width = bounds[1]
         return lambda row: np.ndarray(
             numbers[row * width + 4 : (row + 1) * width].tolist(),

@@ -193,7 +193,7 @@ def test_damaged_summaries_and_arrays_are_made_again(project):
 def test_memory_does_not_grow_with_the_record(project):
     peaks = []
     set_up(project, OCEAN.isel(time=slice(2)), "ocean.zarr", None)
-    project.build()  # which pays for imports
+    project.build()  # so that the imports are done
     for times in (2, 12):
         shutil.rmtree(project.store, ignore_errors=True)
         set_up(project, grids.ocean(times, (150, 200)), "ocean.zarr", None, max_count=2)

@@ -16,8 +16,8 @@ from scipy.spatial import ConvexHull, QhullError
 
 from shardyard.demo.houses import make_scene
 from shardyard_assets.recipes.scenes import palettes
-from shardyard_assets.recipes.scenes.archive import read_colmap_zip
 from shardyard_assets.recipes.scenes.candidates import GESTALT_PRIORITY, Candidates, tally
+from shardyard_assets.recipes.scenes.colmap_zip import read_colmap_zip
 from shardyard_assets.recipes.scenes.depth import fit_depths
 from shardyard_assets.recipes.scenes.featuriser import featurise
 from shardyard_assets.recipes.scenes.params import ScenesParams
@@ -71,7 +71,7 @@ def opened(data):
 
 
 def edited_model(scene, **edits):
-    """The change to a scene that passes COLMAP's files through functions."""
+    """The changed member for a scene whose COLMAP files are passed through `edits`."""
     old, file = zipfile.ZipFile(io.BytesIO(scene.members["colmap.zip"])), io.BytesIO()
     with zipfile.ZipFile(file, "w") as new:
         for name in old.namelist():
@@ -122,7 +122,7 @@ def test_the_fitted_depth_factor_is_the_planted_one(seed):
 
 
 def test_depth_confidence_falls_with_the_residual():
-    """Noise of up to a fifth has a median of a tenth."""
+    """Uniform noise of up to 20% has a median residual of 10%."""
     camera = house().cameras[0]
     depth = np.array(opened(house().members[name := f"depth_{camera.name}.png"]))
     noisy = depth * np.random.default_rng(0).uniform(0.8, 1.2, depth.shape)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardyard_assets.recipes.scenes.archive import read_colmap_zip
+from shardyard_assets.recipes.scenes.colmap_zip import read_colmap_zip
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.hoho.colmap import read_colmap
 from tests.scenes import small_scene

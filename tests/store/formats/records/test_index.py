@@ -14,7 +14,7 @@ from tests.store.formats.records.test_arrow_file import columns, write
 
 
 def indexed(path, rows, mapped=False):
-    """The index as a store holds it, and a reader that gets only checked bytes."""
+    """The index as it is stored, and a reader that verifies each range's checksum."""
     write(path, rows)
     content = path.read_bytes()
     index = pa.ipc.open_file(table_to_bytes(index_records(path))).read_all()

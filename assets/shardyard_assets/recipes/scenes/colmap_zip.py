@@ -1,4 +1,4 @@
-"""A scene's `colmap.zip`, read in memory."""
+"""Reading a scene's `colmap.zip` in memory."""
 
 import io
 import struct
@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from shardyard_store.errors import SampleError, needs_extra
 from shardyard_store.formats.hoho.colmap import MODEL_FILES, Reconstruction, read_colmap
 
-_LARGEST_FILE = 2 << 30
+_MAX_FILE_BYTES = 2 << 30
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
 def read_colmap_zip(data: bytes) -> Reconstruction:
-    """The model in a zip's root, or in its only folder that holds one. Raises SampleError."""
-    # zipfile's own inflating would take an eighth of a scene's time.
+    """Read the model in the zip's root, or in its only folder that has one. Raises SampleError."""
+    # Decompressing with zipfile would take an eighth of the time that a scene needs.
     with needs_extra("build", "Featurising scenes"):
         from imagecodecs import deflate_decode
 
@@ -23,11 +23,11 @@ def read_colmap_zip(data: bytes) -> Reconstruction:
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
         for member in map(archive.getinfo, _model_paths(archive.namelist())):
-            if member.file_size > _LARGEST_FILE:
+            if member.file_size > _MAX_FILE_BYTES:
                 raise ValueError(f"{member.filename} claims more than 2 GiB")
             if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size:
                 content = bytes(
-                    deflate_decode(_packed(data, member), raw=True, out=member.file_size)
+                    deflate_decode(_compressed_bytes(data, member), raw=True, out=member.file_size)
                 )
                 if zlib.crc32(content) != member.CRC:
                     raise ValueError(f"{member.filename} fails its checksum")
@@ -36,12 +36,12 @@ def read_colmap_zip(data: bytes) -> Reconstruction:
             files[member.filename.rpartition("/")[2]] = content
     except MemoryError:
         raise
-    except Exception as error:  # each codec has errors of its own
+    except Exception as error:  # each codec has its own error types
         raise SampleError(f"colmap.zip cannot be read: {error}") from error
     return read_colmap(files)
 
 
-def _packed(data: bytes, member: zipfile.ZipInfo) -> bytes:
+def _compressed_bytes(data: bytes, member: zipfile.ZipInfo) -> bytes:
     lengths = _LOCAL_HEADER.unpack_from(data, member.header_offset)
     start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
     return data[start : start + member.compress_size]
@@ -53,7 +53,7 @@ def _model_paths(names: Sequence[str]) -> list[str]:
     models = {
         folder: paths
         for folder in folders
-        for suffix in ("txt", "bin")  # the later wins, as in COLMAP
+        for suffix in ("txt", "bin")  # binary wins over text, as in COLMAP
         if present.issuperset(paths := [f"{folder}{stem}.{suffix}" for stem in MODEL_FILES])
     }
     if "" not in models and len(models) != 1:

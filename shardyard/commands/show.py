@@ -1,4 +1,4 @@
-"""`shardyard show`"""
+"""`shardyard show`: draw a release and print its summary."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -25,37 +25,37 @@ Output = Annotated[
 def show(ref: Ref, output: Output = None, catalog: CatalogFile = None) -> None:
     """Draw some samples of a release, and print its counts, classes, rejects and changes."""
     from shardyard_assets.previews.assembly import make_preview
-    from shardyard_assets.previews.encoding import FORMATS, encoded
+    from shardyard_assets.previews.encoding import FORMATS, encode
 
     if output and (output.suffix.lower() not in FORMATS or output.is_dir()):
         raise UsageError(f"--output is {output}. Name a file that ends in .png, .jpg or .webp.")
     release = release_of(ref, catalog)
     preview = make_preview(release)
-    drawn, path = preview.drawn, output or Path(f"{release.ref}.png")
-    if drawn and drawn.picture:
+    drawing, path = preview.drawing, output or Path(f"{release.ref}.png")
+    if drawing and drawing.picture:
         try:
-            path.write_bytes(encoded(drawn.picture, FORMATS[path.suffix.lower()]))
+            path.write_bytes(encode(drawing.picture, FORMATS[path.suffix.lower()]))
         except OSError as error:
             raise UsageError(
                 f"Cannot write {path}: {error.strerror or error}. Name another file with --output."
             ) from error
 
     say(f"{release.ref}, made by {release.manifest.recipe} at {release.manifest.created}")
-    for section in [*preview.facts, *([drawn.shown] if drawn else [])]:
-        _tell(section)
+    for section in [*preview.facts, *([drawing.table] if drawing else [])]:
+        _print_section(section)
     if preview.code:
         say(f"\nTo load it:\n{preview.code}")
-    if drawn:
-        say(f"\nThe picture is in {path}" if drawn.picture else "\nThere is nothing to draw.")
+    if drawing:
+        say(f"\nThe picture is in {path}" if drawing.picture else "\nThere is nothing to draw.")
     for problem in preview.problems:
         complain(problem)
     if preview.problems:
         raise typer.Exit(1)
 
 
-def _tell(section: "Section") -> None:
+def _print_section(section: "Section") -> None:
     say(f"\n{section.title.capitalize()}:")
     if section.rows:
-        say_table([section.header, *section.rows], left=section.left)
+        say_table([section.header, *section.rows], left=section.text_columns)
     for note in section.notes:
         say(f"  {note}")

@@ -1,5 +1,6 @@
-"""What Dagster's page of a release shows."""
+"""The metadata that Dagster's UI shows for a release: its counts and its preview."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import dagster as dg
@@ -11,16 +12,33 @@ from shardyard_assets.previews.encoding import data_url
 from shardyard_store.releases.release import Release
 
 
-def release_metadata(release: Release, previous: str | None) -> dict[str, Any]:
-    """`previous` is the version that was `latest` when the build planned."""
+def release_metadata(
+    release: Release, previous: str | None, last_shown: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Describe a release. `previous` is the version that was `latest` when it was planned.
+
+    `last_shown` is the metadata of the asset's last materialisation. If the build changed nothing
+    and that preview was complete, it is used again, which saves importing matplotlib and drawing.
+    """
+    identity = {
+        "ref": dg.MetadataValue.text(release.ref),
+        "store": dg.MetadataValue.path(release.dataset.folder.location),
+    }
+    if (
+        last_shown
+        and previous == release.manifest.version
+        and all(last_shown.get(name) == value for name, value in identity.items())
+        and "not shown" not in last_shown
+    ):
+        return dict(last_shown)
     splits, preview = release.manifest.splits.values(), make_preview(release, previous)
     pages, problems = {}, list(preview.problems)
-    if drawn := preview.drawn:
-        pages["preview"] = _markdown(drawn.shown)
+    if drawing := preview.drawing:
+        pages["preview"] = _markdown(drawing.table)
         try:
-            if drawn.picture:
-                pages["preview"] = f"![samples]({data_url(drawn.picture)})\n\n{pages['preview']}"
-        except Exception as error:  # the release is published, whatever an encoder does
+            if drawing.picture:
+                pages["preview"] = f"![samples]({data_url(drawing.picture)})\n\n{pages['preview']}"
+        except Exception as error:  # the release is already published, so the step must not fail
             problems.append(f"Cannot show the picture: {error!r}")
     if problems:
         pages["not shown"] = as_markdown("\n".join(problems))
@@ -28,14 +46,15 @@ def release_metadata(release: Release, previous: str | None) -> dict[str, Any]:
         pages["load it"] = python_block(preview.code)
     pages |= {section.title: _markdown(section) for section in preview.facts}
     return {
-        "ref": release.ref,
+        "ref": identity["ref"],
         "dagster/row_count": sum(split.samples for split in splits),
         "rejected": sum(split.rejected for split in splits),
         **{name: dg.MetadataValue.md(page) for name, page in pages.items()},
-        "store": dg.MetadataValue.path(release.dataset.folder.location),
+        "store": identity["store"],
     }
 
 
 def _markdown(section: Section) -> str:
-    table = markdown_table(section.header, section.rows, section.left) if section.rows else ""
+    header, rows = section.header, section.rows
+    table = markdown_table(header, rows, section.text_columns) if rows else ""
     return "\n\n".join(filter(None, [table, as_markdown("\n".join(section.notes))]))

@@ -1,1 +1,1 @@
-"""A look at a release: a picture of some samples, and the facts beside it."""
+"""Previews of a release: a picture of some samples, and tables that summarise it."""

@@ -1,4 +1,4 @@
-"""Putting a preview together. A part that fails is left out, with the reason."""
+"""Assemble a preview from its parts. A part that fails is left out, and the reason is reported."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,21 +6,24 @@ from typing import TypeVar
 
 import numpy as np
 
-from shardyard_assets.previews import by_files, facts, grid, posteriors, scenes
+from shardyard_assets.previews import facts
 from shardyard_assets.previews.changes import changes
-from shardyard_assets.previews.content import Drawn, Preview, Section
+from shardyard_assets.previews.content import Drawing, Preview, Section
 from shardyard_assets.previews.sampler import Sampler
+from shardyard_assets.previews.style import preview_style
 from shardyard_assets.printable import printable_line
 from shardyard_store.errors import ShardyardError
 from shardyard_store.releases.release import Release
 
 T = TypeVar("T")
-_BY_RECIPE = {"grid": grid.draw, "posteriors": posteriors.draw, "scenes": scenes.draw}
-_MOST_IN_CELL, _MOST_IN_NOTE = 160, 400
+_MAX_CELL_LENGTH, _MAX_NOTE_LENGTH = 160, 400
 
 
 def make_preview(release: Release, previous: str | None = None) -> Preview:
-    """It never raises: a build that has published must not fail for want of a picture."""
+    """Preview a release, and compare it with the version `previous`.
+
+    This never raises, because a build that has published must not fail over a picture.
+    """
     problems: list[str] = []
 
     def attempt(part: str, make: Callable[[], T]) -> T | None:
@@ -28,31 +31,36 @@ def make_preview(release: Release, previous: str | None = None) -> Preview:
             return make()
         except Exception as error:
             cause = str(error) if isinstance(error, ShardyardError) else repr(error)
-            problems.append(f"Cannot show {part}: {printable_line(cause, 2 * _MOST_IN_NOTE)}")
+            problems.append(f"Cannot show {part}: {printable_line(cause, 2 * _MAX_NOTE_LENGTH)}")
             return None
 
-    filled = [name for name, split in release.manifest.splits.items() if split.samples]
-    split = "train" if "train" in filled else next(iter(filled), None)
-    drawn = attempt("the samples", lambda: _draw(release, split)) if split else None
+    non_empty = [name for name, split in release.manifest.splits.items() if split.samples]
+    split = "train" if "train" in non_empty else next(iter(non_empty), None)
+    drawing = attempt("the samples", lambda: _draw(release, split)) if split else None
     sections = [
         facts.counts(release),
         attempt("the classes", lambda: facts.class_balance(release)),
         attempt("the rejects", lambda: facts.rejects(release)),
         attempt("the changes", lambda: changes(release, previous)),
     ]
-    code = facts.loading_code(release, split, drawn) if split and drawn else None
-    return Preview(drawn, [_short(each) for each in sections if each], code, problems)
+    code = facts.loading_code(release, split, drawing) if split and drawing else None
+    return Preview(drawing, [_printable(each) for each in sections if each], code, problems)
 
 
-def _draw(release: Release, split: str) -> Drawn:
-    draw = _BY_RECIPE.get(release.manifest.recipe, by_files.draw)
-    with np.errstate(all="ignore"):  # the data may hold any number
-        drawn = draw(Sampler(release, split))
-    return replace(drawn, shown=_short(drawn.shown))
+def _draw(release: Release, split: str) -> Drawing:
+    # These import matplotlib, which is slow and may warn about the user's settings.
+    with preview_style():
+        from shardyard_assets.previews import generic, grid, posteriors, scenes
+
+    by_recipe = {"grid": grid.draw, "posteriors": posteriors.draw, "scenes": scenes.draw}
+    draw = by_recipe.get(release.manifest.recipe, generic.draw)
+    with np.errstate(all="ignore"):  # the data may hold NaN, infinity or huge values
+        drawing = draw(Sampler(release, split))
+    return replace(drawing, table=_printable(drawing.table))
 
 
-def _short(section: Section) -> Section:
-    rows = [[printable_line(cell, _MOST_IN_CELL) for cell in row] for row in section.rows]
-    return replace(
-        section, rows=rows, notes=[printable_line(note, _MOST_IN_NOTE) for note in section.notes]
-    )
+def _printable(section: Section) -> Section:
+    """Escape control codes in the section, and shorten its long cells and notes."""
+    rows = [[printable_line(cell, _MAX_CELL_LENGTH) for cell in row] for row in section.rows]
+    notes = [printable_line(note, _MAX_NOTE_LENGTH) for note in section.notes]
+    return replace(section, rows=rows, notes=notes)

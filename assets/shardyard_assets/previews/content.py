@@ -1,4 +1,4 @@
-"""What a preview holds. All text is plain; the terminal and Dagster each escape it their way."""
+"""What a preview holds. All text is plain: the terminal and Dagster each escape it themselves."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,33 +8,34 @@ from PIL import Image
 
 @dataclass(frozen=True)
 class Section:
-    """A table, lines of text after it, or both."""
+    """A titled table, some lines of notes, or both."""
 
     title: str
     header: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
-    left: int = 1
-    """How many of its first columns hold words. The others hold numbers."""
+    text_columns: int = 1
+    """How many leading columns hold text and align left. The others hold numbers."""
     notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
-class Drawn:
-    """What a recipe's `draw(sampler)` makes of one split."""
+class Drawing:
+    """A picture of some samples of one split, and how to load such samples."""
 
     picture: Image.Image | None
-    shown: Section
-    """What is in the picture, as text."""
-    reader: str | None = None
-    """The loaders' dataset class that reads it."""
+    table: Section
+    """The picture's content as text."""
+    dataset_class: str | None = None
+    """The name of the class in `shardyard_loaders` that reads the release, if there is one."""
     arguments: Mapping[str, object] = field(default_factory=dict)
+    """Keyword arguments that `dataset_class` needs for this release."""
 
 
 @dataclass(frozen=True)
 class Preview:
-    drawn: Drawn | None
+    drawing: Drawing | None
     facts: Sequence[Section]
     code: str | None
-    """The Python that loads the release."""
+    """Python code that loads the release."""
     problems: Sequence[str]
-    """Why a part is missing."""
+    """For each part that is missing, the reason."""

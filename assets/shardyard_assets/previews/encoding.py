@@ -1,4 +1,4 @@
-"""A picture as a file, and as the small one that Dagster's event log keeps."""
+"""Encode a picture as a file, or as a small data URL for Dagster's event log."""
 
 import base64
 import io
@@ -6,31 +6,33 @@ from collections.abc import Iterator
 
 from PIL import Image, features
 
-from shardyard_assets.previews.canvas import SCALE
+from shardyard_assets.previews.style import SCALE
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
-MOST_EMBEDDED = 60_000
-"""Bytes, before base64 adds a third."""
+_MAX_EMBEDDED_BYTES = 60_000
+"""The size limit of the image in a data URL, before base64 adds a third."""
 
 
-def encoded(picture: Image.Image, kind: str, **options: object) -> bytes:
+def encode(picture: Image.Image, image_format: str, **options: object) -> bytes:
     file = io.BytesIO()
-    picture.save(file, kind, **{"quality": 90} | options)
+    picture.save(file, image_format, **{"quality": 90} | options)
     return file.getvalue()
 
 
 def data_url(picture: Image.Image) -> str:
-    kind, data = next(each for each in _ever_smaller(picture) if len(each[1]) <= MOST_EMBEDDED)
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(data).decode()}"
+    fitting = (each for each in _encodings(picture) if len(each[1]) <= _MAX_EMBEDDED_BYTES)
+    image_format, data = next(fitting)
+    return f"data:image/{image_format.lower()};base64,{base64.b64encode(data).decode()}"
 
 
-def _ever_smaller(picture: Image.Image) -> Iterator[tuple[str, bytes]]:
+def _encodings(picture: Image.Image) -> Iterator[tuple[str, bytes]]:
+    """Yield (format, bytes) without end, from the best quality down to ever smaller files."""
     picture = picture.reduce(SCALE)
-    kind = "WEBP" if features.check("webp") else "JPEG"
-    if kind == "WEBP":
-        yield kind, encoded(picture, kind, lossless=True, quality=30, method=2)
+    image_format = "WEBP" if features.check("webp") else "JPEG"
+    if image_format == "WEBP":
+        yield image_format, encode(picture, image_format, lossless=True, quality=30, method=2)
     for quality in (85, 65, 35, 10):
-        yield kind, encoded(picture, kind, quality=quality)
+        yield image_format, encode(picture, image_format, quality=quality)
     while True:
         picture = picture.resize((picture.width * 3 // 4, picture.height * 3 // 4))
-        yield kind, encoded(picture, kind, quality=50)
+        yield image_format, encode(picture, image_format, quality=50)

@@ -1,4 +1,4 @@
-"""What stands beside the picture: counts, class balance, rejects, and the code that loads it."""
+"""The text of a preview: counts, class balance, rejects, and code that loads the release."""
 
 import json
 from itertools import zip_longest
@@ -6,12 +6,12 @@ from itertools import zip_longest
 from pydantic_core import from_json
 from rich.filesize import decimal
 
-from shardyard_assets.previews.content import Drawn, Section
+from shardyard_assets.previews.content import Drawing, Section
 from shardyard_store.releases.documents import DamagedError
 from shardyard_store.releases.release import Release
 
-_CLASSES, _REJECTS = 20, 10
-_HEAD_OF_REJECTS = 256 << 10
+_MAX_CLASSES, _MAX_REJECTS = 20, 10
+_MAX_REJECT_BYTES = 256 << 10
 
 
 def counts(release: Release) -> Section:
@@ -23,7 +23,7 @@ def counts(release: Release) -> Section:
 
 
 def class_balance(release: Release) -> Section | None:
-    """Of many classes, the largest and the smallest."""
+    """Count samples by class and split. Of many classes, list only the largest and the smallest."""
     by_split = release.manifest.tables.get("class_counts")
     if not by_split:
         return None
@@ -35,15 +35,19 @@ def class_balance(release: Release) -> Section | None:
         if name is not None or any(found)
     ]
     ranked = sorted(classes, key=lambda each: -sum(each[1]))
-    most, least = sum(ranked[0][1]), sum(ranked[-1][1])
+    largest, smallest = sum(ranked[0][1]), sum(ranked[-1][1])
     total = sum(split.samples for split in release.manifest.splits.values())
-    notes = [f"Classes: {len(classes):,}. The smallest has {least:,}, and the largest {most:,}."]
-    for at, split in enumerate(by_split):
-        if absent := [name for name, found in classes if not found[at]]:
+    notes = [
+        f"Classes: {len(classes):,}. The smallest has {smallest:,}, and the largest {largest:,}."
+    ]
+    for column, split in enumerate(by_split):
+        if absent := [name for name, found in classes if not found[column]]:
             notes.append(f"Classes with no sample in {split}: {len(absent):,}, such as {absent[0]}")
-    if len(classes) > _CLASSES:
-        classes = ranked[: _CLASSES // 2] + ranked[-_CLASSES // 2 :]
-        notes.insert(1, f"These are the {_CLASSES // 2} largest and the {_CLASSES // 2} smallest.")
+    if len(classes) > _MAX_CLASSES:
+        classes = ranked[: _MAX_CLASSES // 2] + ranked[-_MAX_CLASSES // 2 :]
+        notes.insert(
+            1, f"These are the {_MAX_CLASSES // 2} largest and the {_MAX_CLASSES // 2} smallest."
+        )
     rows = [
         [name, *(f"{count:,}" for count in found), f"{sum(found) / total:.1%}"]
         for name, found in classes
@@ -52,45 +56,46 @@ def class_balance(release: Release) -> Section | None:
 
 
 def rejects(release: Release) -> Section | None:
-    """Only the start of the list is read, as it may hold millions."""
+    """List the first rejects. Only the start of their file is read, as it may hold millions."""
     total = sum(split.rejected for split in release.manifest.splits.values())
     if not total:
         return None
     stored = release.dataset
     name = stored.rejects_file(release.manifest.version)
-    head = stored.folder.read_range(name, 0, _HEAD_OF_REJECTS)
+    head = stored.folder.read_range(name, 0, _MAX_REJECT_BYTES)
     try:
-        splits = from_json(head, allow_partial=len(head) == _HEAD_OF_REJECTS)["splits"]
+        splits = from_json(head, allow_partial=len(head) == _MAX_REJECT_BYTES)["splits"]
         by_split = [
-            [[split, r["source"], r["reason"]] for r in found[:_REJECTS] if "reason" in r]
+            [[split, r["source"], r["reason"]] for r in found[:_MAX_REJECTS] if "reason" in r]
             for split, found in splits.items()
         ]
     except (ValueError, KeyError, TypeError) as error:
-        raise DamagedError(stored.folder.where(name), "it is no list of rejects") from error
-    # In turns, so that one split's rejects do not hide another's.
-    rows = [row for turn in zip_longest(*by_split) for row in turn if row][:_REJECTS]
+        raise DamagedError(stored.folder.where(name), "it is not a list of rejects") from error
+    # Interleave the splits, so that one split's rejects do not hide another's.
+    rows = [row for group in zip_longest(*by_split) for row in group if row][:_MAX_REJECTS]
     more = [f"And {total - len(rows):,} more, in {stored.folder.where(name)}"]
     return Section(
         "rejects", ["split", "source", "reason"], sorted(rows), 3, more * (total > len(rows))
     )
 
 
-def loading_code(release: Release, split: str, drawn: Drawn) -> str | None:
-    if drawn.reader is None:
+def loading_code(release: Release, split: str, drawing: Drawing) -> str | None:
+    if drawing.dataset_class is None:
         return None
-    options = {"split": split, **drawn.arguments}
+    options = {"split": split, **drawing.arguments}
     arguments = [_literal(release.ref), *(f"{k}={_literal(v)}" for k, v in options.items())]
-    # Well under the samples, as a window or a trajectory takes several.
+    # Keep the batch far below the sample count, as one window or trajectory spans several samples.
     batch = max(1, min(8, release.split(split).samples // 16))
-    # Short lines: a long one would push all of Dagster's metadata off its page.
+    # Keep the lines short, because a long one pushes all of Dagster's metadata off the page.
     return (
-        f"from shardyard_loaders import {', '.join(sorted([drawn.reader, 'Loader']))}\n"
-        f"data = {drawn.reader}({', '.join(arguments)},\n"
+        f"from shardyard_loaders import {', '.join(sorted([drawing.dataset_class, 'Loader']))}\n"
+        f"data = {drawing.dataset_class}({', '.join(arguments)},\n"
         f"    store={_literal(release.dataset.folder.location)})\n"
         f"loader = Loader(data, batch_size={batch})"
     )
 
 
 def _literal(value: object) -> str:
+    """Write a value as Python source, with double quotes where that is safe."""
     plain = isinstance(value, str) and value.isprintable()
     return json.dumps(value, ensure_ascii=False) if plain else repr(value)

@@ -1,58 +1,50 @@
-"""A panel for each field of some samples, chosen by what the field holds."""
+"""Panels for the fields of some samples. The type of a field decides its kind of chart."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from shardyard_assets.previews.canvas import Box, Canvas, grid_of
-from shardyard_assets.previews.charts import curves, figure, heat_maps, histogram, titled
-from shardyard_assets.previews.colours import FAINT, PALE_BLUE, PANEL
+from shardyard_assets.previews.charts import curves, format_number, heat_maps, histogram
 from shardyard_assets.previews.content import Section
+from shardyard_assets.previews.page import Box, Panel, draw_page
 from shardyard_assets.previews.sampler import Sampler, spread
+from shardyard_assets.previews.style import MUTED, PALE_BLUE, TEXT
 from shardyard_assets.printable import printable_line
 
-_MOST_PANELS, MOST_FIELDS = 9, 24
-_MOST_CURVES = 6
+_MAX_PANELS, MAX_FIELDS = 9, 24
+_MAX_CURVES = 6
 
 
-class Size(int):
-    """Stands for so many bytes, which were not read."""
+class ByteCount(int):
+    """The length of a value that was not read. It stands in for the value's bytes."""
 
     def __len__(self) -> int:
         return self
 
 
-class Panel(NamedTuple):
-    title: str
-    detail: str
-    draw: Callable[[Canvas, Box], object]
-
-
-def page_of(sampler: Sampler, subtitle: str, panels: Sequence[Panel]) -> Image.Image:
-    columns = 2 if len(panels) in (1, 2, 4) else 3
-    cells = grid_of(len(panels), columns, 230 if columns == 2 else 200)
-    canvas = Canvas(sampler.release.ref, subtitle, cells[-1].bottom)
-    for cell, panel in zip(cells, panels, strict=True):
-        panel.draw(canvas, titled(canvas, cell, panel.title, panel.detail))
-    return canvas.image
+def page_of_charts(sampler: Sampler, subtitle: str, panels: Sequence[Panel]) -> Image.Image:
+    columns, height = (2, 230) if len(panels) in (1, 2, 4) else (3, 200)
+    return draw_page(sampler.release.ref, subtitle, panels, columns, height)
 
 
 def draw_fields(
-    sampler: Sampler, fields: Mapping[str, Sequence[Any]], count: int, kinds: Mapping[str, str]
+    sampler: Sampler, fields: Mapping[str, Sequence[Any]], count: int, types: Mapping[str, str]
 ) -> tuple[Image.Image | None, Section]:
-    """`fields` has the values that were found in `count` samples, and `kinds` their types."""
+    """Draw and summarise the `fields` of `count` samples. `types` names every field's type."""
     panels = [panel for name, values in fields.items() for panel in _panels(name, values)]
-    rows = [[name, kinds[name], _summary(values)] for name, values in fields.items()]
+    rows = [[name, types[name], _summary(values)] for name, values in fields.items()]
     notes = [f"Over {sampler.subtitle(count)}."]
-    if len(kinds) > len(fields):
-        notes.append(f"{len(kinds) - len(fields):,} more are not shown.")
-    if len(panels) > _MOST_PANELS:  # then one for each field
+    if len(types) > len(fields):
+        notes.append(f"{len(types) - len(fields):,} more are not shown.")
+    if len(panels) > _MAX_PANELS:  # keep only the first panel of each field
         panels = list({panel.title: panel for panel in reversed(panels)}.values())[::-1]
-    picture = page_of(sampler, sampler.subtitle(count), panels[:_MOST_PANELS]) if panels else None
+    panels = panels[:_MAX_PANELS]
+    picture = page_of_charts(sampler, sampler.subtitle(count), panels) if panels else None
     return picture, Section("fields", ["field", "type", "values"], rows, 3, notes)
 
 
@@ -60,92 +52,87 @@ def _panels(name: str, values: Sequence[Any]) -> list[Panel]:
     if not len(values):
         return []
     first = values[0]
-    if isinstance(first, bytes | Size):
-        return [_spread_of(name, [len(each) for each in values], "bytes")]
+    if isinstance(first, bytes | ByteCount):
+        return [_histogram_panel(name, [len(each) for each in values], "bytes")]
     if isinstance(first, str | list):
         texts = [each if isinstance(each, str) else " | ".join(map(str, each)) for each in values]
         if 2 * len(counts := Counter(texts)) <= len(texts):
-            return [Panel(name, "% of samples", partial(_categories, counts))]
+            return [Panel(name, "% of samples", partial(_draw_categories, counts))]
         unit = "characters" if isinstance(first, str) else "items"
-        examples = Panel(name, "examples", partial(_examples, texts))
-        return [examples, _spread_of(name, [len(each) for each in values], unit)]
+        examples = Panel(name, "examples", partial(_draw_examples, texts))
+        return [examples, _histogram_panel(name, [len(each) for each in values], unit)]
     if not np.ndim(first):
-        return [_spread_of(name, values, "value")]
+        return [_histogram_panel(name, values, "value")]
     arrays = [each for each in values if each.size]
     if not arrays:
         return []
     panels = [_array_panel(name, arrays)]
-    panels.append(_spread_of(name, np.concatenate([a.reshape(-1) for a in arrays]), "value"))
+    panels.append(_histogram_panel(name, np.concatenate([a.reshape(-1) for a in arrays]), "value"))
     if len({len(each) for each in values}) > 1:
-        panels.append(_spread_of(name, [len(each) for each in values], "length"))
+        panels.append(_histogram_panel(name, [len(each) for each in values], "length"))
     return panels
 
 
-def _spread_of(name: str, values: Any, label: str) -> Panel:
-    whole = np.asarray(values).dtype.kind in "biu"
-    detail = "% of values" if label == "value" else "% of samples"
-    return Panel(name, detail, partial(histogram, values=values, label=label, whole=whole))
+def _histogram_panel(name: str, values: Any, label: str) -> Panel:
+    integer = np.asarray(values).dtype.kind in "biu"
+    subtitle = "% of values" if label == "value" else "% of samples"
+    return Panel(name, subtitle, partial(histogram, values=values, label=label, integer=integer))
 
 
 def _array_panel(name: str, arrays: Sequence[Any]) -> Panel:
-    first, some = arrays[0], [arrays[at] for at in spread(_MOST_CURVES, len(arrays))]
+    first, chosen = arrays[0], [arrays[index] for index in spread(_MAX_CURVES, len(arrays))]
     if first.ndim == 1:
-        series = some[:4] if len(first) > 50 else some
+        series = chosen[:4] if len(first) > 50 else chosen
         return Panel(name, f"{len(series)} samples", partial(curves, series=series, label="index"))
-    if all(map(_is_image, some)):
-        return Panel(name, f"{len(some)} samples", partial(_images, some))
-    if first.ndim == 2 and first.shape[1] <= _MOST_CURVES < len(first):
+    if all(map(_is_image, chosen)):
+        return Panel(name, f"{len(chosen)} samples", partial(_draw_images, chosen))
+    if first.ndim == 2 and first.shape[1] <= _MAX_CURVES < len(first):
         draw = partial(curves, series=list(first.T), label="row")
         return Panel(name, "the columns of one sample", draw)
     maps = first.reshape(-1, *first.shape[-2:])
-    where = "one sample" if len(maps) == 1 else "the first planes of one sample"
-    return Panel(name, where, partial(heat_maps, maps=maps))
+    subtitle = "one sample" if len(maps) == 1 else "the first planes of one sample"
+    return Panel(name, subtitle, partial(heat_maps, maps=maps))
 
 
 def _is_image(array: Any) -> bool:
     return array.dtype == np.uint8 and array.ndim == 3 and 3 in (array.shape[0], array.shape[2])
 
 
-def _images(arrays: Sequence[Any], canvas: Canvas, box: Box) -> None:
-    width, height = box.width / 3, box.height / 2
-    for at, array in enumerate(arrays):
-        x, y = box.left + at % 3 * width, box.top + at // 3 * height
-        pixels = array if array.shape[2] == 3 else array.transpose(1, 2, 0)
-        canvas.paste(Image.fromarray(pixels), Box(x, y, x + width - 4, y + height - 4))
+def _draw_images(arrays: Sequence[Any], box: Box) -> None:
+    for cell, array in zip(box.split(3, 2), arrays, strict=False):
+        cell.image(array if array.shape[2] == 3 else array.transpose(1, 2, 0))
 
 
-def _categories(counts: Counter[str], canvas: Canvas, box: Box) -> None:
-    usual = counts.most_common(int(box.height // 22))
-    for row, (text, count) in enumerate(usual):
-        bar = Box(box.left, box.top + 22 * row, box.right - 36, box.top + 22 * row + 19)
-        canvas.fill(bar, PANEL)
-        canvas.fill(bar.inset(right=bar.width * (1 - count / usual[0][1])), PALE_BLUE)
-        y = bar.middle[1]
-        canvas.text((bar.left + 5, y), text or "(empty)", size=11, most=bar.width - 10)
-        canvas.text((box.right, y), f"{100 * count / counts.total():.1f}", FAINT, 11, "rm")
+def _draw_categories(counts: Counter[str], box: Box) -> None:
+    """Draw a bar for each of the most common values, with its percentage."""
+    rows = box.split(1, int(box.height // 22), gap=3)
+    for row, (text, count) in zip(rows, counts.most_common(len(rows)), strict=False):
+        bar = row.inset(right=36)
+        bar.fill()
+        replace(bar, width=bar.width * count / max(counts.values())).fill(PALE_BLUE)
+        bar.inset(5, 3, 5).text(text or "(empty)", colour=TEXT)
+        row.inset(top=3).text(f"{100 * count / counts.total():.1f}", align="right")
 
 
-def _examples(texts: Sequence[str], canvas: Canvas, box: Box) -> None:
-    for row, at in enumerate(spread(int(box.height // 42), len(texts))):
-        card = Box(box.left, box.top + 42 * row, box.right, box.top + 42 * row + 38)
-        canvas.fill(card, PANEL)
-        if text := " ".join(texts[at][:400].split()):
-            canvas.paragraph(card.inset(6, 4, 6, 3), text, size=11)
-        else:
-            canvas.paragraph(card.inset(6, 4, 6, 3), "(empty)", FAINT, 11)
+def _draw_examples(texts: Sequence[str], box: Box) -> None:
+    cards = box.split(1, int(box.height // 42))
+    for card, index in zip(cards, spread(len(cards), len(texts)), strict=False):
+        card.fill()
+        text = " ".join(texts[index][:400].split())
+        card.inset(6, 4, 6, 3).paragraph(text or "(empty)", colour=TEXT if text else MUTED)
 
 
 def _summary(values: Sequence[Any]) -> str:
     if not len(values):
         return "none read"
-    if isinstance(values[0], bytes | Size):
+    if isinstance(values[0], bytes | ByteCount):
         return f"{min(map(len, values)):,} to {max(map(len, values)):,} bytes"
     if isinstance(values[0], str | list):
         return f"such as {printable_line(str(values[0]), 50)}"
     flat = np.concatenate([np.asarray(each).reshape(-1) for each in values])
-    known = flat[np.isfinite(flat)].astype(np.float64)
-    words = [f"{flat.size - known.size:,} not finite"] * (known.size < flat.size)
-    if known.size:
-        span = f"{figure(known.min())} to {figure(known.max())}"
-        words.insert(0, f"{span}, mean {figure(known.mean())}")
-    return ", ".join(words) or "empty"
+    finite = flat[np.isfinite(flat)].astype(np.float64)
+    parts = [f"{flat.size - finite.size:,} not finite"] * (finite.size < flat.size)
+    if finite.size:
+        span = f"{format_number(finite.min())} to {format_number(finite.max())}"
+        parts.insert(0, f"{span}, mean {format_number(finite.mean())}")
+    return ", ".join(parts) or "empty"

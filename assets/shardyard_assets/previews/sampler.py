@@ -1,4 +1,4 @@
-"""Which samples a preview looks at: spread over a split, and the same every time."""
+"""Choose and read the samples of a preview: spread over a split, and the same every time."""
 
 import zlib
 from bisect import bisect_right
@@ -18,7 +18,7 @@ from shardyard_store.releases.shards import Shard
 T = TypeVar("T")
 
 BUDGET = 32 << 20
-"""The most bytes of samples that one picture reads."""
+"""The maximum number of bytes of samples that are read for one picture."""
 _RUNS = 16
 
 
@@ -28,7 +28,7 @@ class SamplePosition(NamedTuple):
 
 
 def spread(count: int, total: int) -> list[int]:
-    """The middles of `count` equal parts of `range(total)`; or all of it, if it is shorter."""
+    """Pick `count` evenly spaced indices from `range(total)`, or all if there are fewer."""
     count = min(count, total)
     return [(2 * part + 1) * total // (2 * count) for part in range(count)]
 
@@ -47,28 +47,35 @@ class Sampler:
     def subtitle(self, shown: int, noun: str = "samples") -> str:
         return f"{shown:,} of {self.samples:,} {noun} in {self.split}"
 
-    def have(self, file: str) -> bool:
+    def has_file(self, file: str) -> bool:
+        """Whether every shard of the split has this file."""
         return all(file in shard.files for shard in self.shards)
 
-    def places(self, count: int) -> list[SamplePosition]:
-        """One in each of `count` equal parts, but not in step with samples that come in cycles."""
+    def positions(self, count: int) -> list[SamplePosition]:
+        """Pick one sample from each of `count` equal parts of the split.
+
+        The offset within a part is a hash, so that classes stored in rotation all get picked.
+        """
         count = min(count, self.samples)
-        ends = pairwise(part * self.samples // count for part in range(count + 1))
-        return [self._place(low + zlib.crc32(b"%d" % low) % (high - low)) for low, high in ends]
+        parts = pairwise(part * self.samples // count for part in range(count + 1))
+        indices = (low + zlib.crc32(b"%d" % low) % (high - low) for low, high in parts)
+        return list(map(self._position, indices))
 
     def open(
-        self, shard: Shard, file: str, budget: int = 1 << 20, share: Fraction | int = 0
+        self, shard: Shard, file: str, budget: int = 1 << 20, fraction: Fraction | int = 0
     ) -> ArrowRanges:
         name = self.release.dataset.shard_file(shard, file)
-        return ArrowRanges(self.folder, name, shard.files[file].size, budget, share)
+        return ArrowRanges(self.folder, name, shard.files[file].size, budget, fraction)
 
-    def runs(self, file: str, most: int, read: Callable[[ArrowRanges, int, int], T]) -> list[T]:
-        """`read(rows, start, stop)` for runs of neighbours: `most` rows in all, or fewer if large.
+    def read_runs(
+        self, file: str, limit: int, read: Callable[[ArrowRanges, int, int], T]
+    ) -> list[T]:
+        """Call `read(rows, start, stop)` on several runs of consecutive rows of `file`.
 
-        Neighbours cost one request between them.
+        A run costs one request. The runs hold `limit` rows in all, or fewer if rows are large.
         """
-        weight = -(-sum(shard.files[file].size for shard in self.shards) // self.samples)
-        total = max(1, min(most, self.samples, BUDGET // 2 // weight))
+        bytes_per_row = -(-sum(shard.files[file].size for shard in self.shards) // self.samples)
+        total = max(1, min(limit, self.samples, BUDGET // 2 // bytes_per_row))
         count = min(_RUNS, total)
         starts = [part * self.samples // count for part in range(count)]
         runs = [(start, total // count) for start in starts]
@@ -76,31 +83,31 @@ class Sampler:
             runs = [(low, high - low) for low, high in pairwise(sorted({*starts, *self._starts}))]
 
         def read_run(run: tuple[int, int]) -> T:
-            (shard, row), length = self._place(run[0]), run[1]
+            (shard, row), length = self._position(run[0]), run[1]
             budget = BUDGET * length // total + (256 << 10)
             rows = self.open(shard, file, budget, Fraction(row, shard.samples))
-            return read(rows, rows.row_at_share, rows.row_at_share + length)
+            return read(rows, rows.row_at_fraction, rows.row_at_fraction + length)
 
         return self.folder.map(read_run, runs)
 
-    def records(self, names: Sequence[str], most: int) -> list[dict[str, Any]]:
-        """Records with `key` and these fields, less any field that is too large."""
+    def records(self, names: Sequence[str], limit: int) -> list[dict[str, Any]]:
+        """Read up to `limit` records with `key` and these fields. Too large a field is skipped."""
 
         def read(rows: ArrowRanges, start: int, stop: int) -> list[dict[str, Any]]:
             records = [{"key": key} for key in rows.column("key", start, stop)]
             for name in names:
                 with suppress(TooLargeError):
                     for record, value in zip(records, rows.column(name, start, stop), strict=True):
-                        record[name] = _shaped(value) if isinstance(value, dict) else value
+                        record[name] = _as_array(value) if isinstance(value, dict) else value
             return records
 
-        found = (record for run in self.runs(RECORDS_FILE, most, read) for record in run)
+        found = (record for run in self.read_runs(RECORDS_FILE, limit, read) for record in run)
         return list({record["key"]: record for record in found}.values())
 
-    def _place(self, number: int) -> SamplePosition:
-        at = bisect_right(self._starts, number) - 1
-        return SamplePosition(self.shards[at], number - self._starts[at])
+    def _position(self, index: int) -> SamplePosition:
+        shard = bisect_right(self._starts, index) - 1
+        return SamplePosition(self.shards[shard], index - self._starts[shard])
 
 
-def _shaped(value: dict[str, Any]) -> Any:
+def _as_array(value: dict[str, Any]) -> Any:
     return np.asarray(value["data"]).reshape(value["shape"])

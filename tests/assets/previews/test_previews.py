@@ -3,10 +3,12 @@
 import base64
 import io
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -16,10 +18,9 @@ from PIL import Image, ImageColor
 
 from shardyard import hoho
 from shardyard_assets.orchestration.release_metadata import release_metadata
-from shardyard_assets.previews import changes, colours, fonts, tar_samples
+from shardyard_assets.previews import changes, style, tar_samples
 from shardyard_assets.previews import grid as maps
 from shardyard_assets.previews.assembly import make_preview
-from shardyard_assets.previews.charts import ticks
 from shardyard_store.releases.release import open_release
 from tests import grids, posteriors, scenes
 from tests.helpers import REPOSITORY, Project, write_image
@@ -88,10 +89,10 @@ def test_a_contact_sheet_shows_each_image_and_the_classes_are_counted(project, i
     preview = built(
         project, recipe="images", source="data/{split}", splits=["test", "train"], params=params
     )
-    blue, green, red = (where(preview.drawn.picture, each)[1] for each in PAINTS.values())
+    blue, green, red = (where(preview.drawing.picture, each)[1] for each in PAINTS.values())
     assert [len(green) / len(blue), len(red) / len(blue)] == pytest.approx([2, 3], rel=0.03)
     assert blue.max() < green.min() < green.max() < red.min()
-    assert [row[1] for row in preview.drawn.shown.rows] == ["blue", *["green"] * 2, *["red"] * 3]
+    assert [row[1] for row in preview.drawing.table.rows] == ["blue", *["green"] * 2, *["red"] * 3]
     classes = fact(preview, "classes")
     assert classes.rows == [
         ["blue", "0", "1", "12.5%"],
@@ -111,7 +112,7 @@ def test_of_many_classes_the_largest_and_the_smallest_are_listed(project):
     preview = built(project, recipe="images", source="data/train.jsonl")
     expected = [[f"c{k:02}", str(25 - k)] for k in [*range(10), *range(15, 25)]]
     assert [row[:2] for row in fact(preview, "classes").rows] == expected
-    assert ["1", "c00, c01", "24x16"] in preview.drawn.shown.rows
+    assert ["1", "c00, c01", "24x16"] in preview.drawing.table.rows
 
 
 def test_changes_are_against_the_release_before_even_later_on(project):
@@ -130,7 +131,7 @@ def test_changes_are_against_the_release_before_even_later_on(project):
     found = fact(look(project, middle), "changes")
     assert found.rows == [["train", "2", "1", "1", "2", "1 of 1"]]
     assert {f"Since {old}.", "Removed in train: blue/0", "Changed in train: red/1"} < {*found.notes}
-    with mock.patch.object(changes, "_MOST_BYTES", 100):
+    with mock.patch.object(changes, "_MAX_BYTES", 100):
         assert fact(look(project), "changes").rows == [["train", "5", "6"]]
     (project.store / f"datasets/it/releases/{old[3:]}.json").unlink()
     assert "removed" in fact(look(project, middle), "changes").notes[0]
@@ -205,7 +206,7 @@ def test_a_changed_tar_is_told_of_and_the_rest_is_still_shown(project, tmp_path)
     assert "Splits" in result.out
 
 
-@pytest.mark.parametrize("broken", ["previews.by_files.draw", "previews.encoding.encoded"])
+@pytest.mark.parametrize("broken", ["previews.generic.draw", "previews.encoding.encode"])
 def test_a_fault_in_a_preview_does_not_fail_a_published_release(hostile, broken):
     with mock.patch(f"shardyard_assets.{broken}", side_effect=ZeroDivisionError):
         metadata = release_metadata(hostile.release("it"), None)
@@ -215,7 +216,7 @@ def test_a_fault_in_a_preview_does_not_fail_a_published_release(hostile, broken)
 
 def test_large_images_are_thinned_to_the_budget(hostile):
     with mock.patch.object(tar_samples, "BUDGET", 250_000):  # each has about 77,000 bytes
-        assert [row[0] for row in look(hostile).drawn.shown.rows] == ["2|", "7|", "12|"]
+        assert [row[0] for row in look(hostile).drawing.table.rows] == ["2|", "7|", "12|"]
 
 
 def test_tars_without_images_show_their_members(project):
@@ -225,7 +226,7 @@ def test_tars_without_images_show_their_members(project):
     }
     write_samples(project.data / "0.tar", samples)
     preview = built(project, recipe="tars")
-    assert preview.drawn.shown.rows == [
+    assert preview.drawing.table.rows == [
         ["txt", "text", "such as word "],
         ["npy", "int64 (3)", "1 to 5, mean 3"],
         ["bin", "bytes", "9,001 to 9,005 bytes"],
@@ -260,14 +261,14 @@ def records(tmp_path_factory):
 
 def test_records_of_awkward_values_are_drawn(records):
     preview = look(records)
-    rows = {name: rest for name, *rest in preview.drawn.shown.rows}
-    count = int(preview.drawn.shown.notes[0].split()[1])
+    rows = {name: rest for name, *rest in preview.drawing.table.rows}
+    count = int(preview.drawing.table.notes[0].split()[1])
     low, high, mean = map(int, re.findall(r"\d+", rows["n"][1].replace(",", "")))
     assert (low, high > 2700, abs(mean - 1500) < 150) == (0, True, True)
     assert rows["holes"][1].endswith(f", {2 * count} not finite")
     assert rows["flat"][1].startswith("1e+300 to 1e+300")
     assert rows["wide"][0] == "float64 (2, 50, 50)"
-    assert len(where(preview.drawn.picture, (77, 77, 77))[0]) > 50_000
+    assert len(where(preview.drawing.picture, (77, 77, 77))[0]) > 50_000
     assert len(fact(preview, "rejects").rows) == 10
     assert "1,490 more" in fact(preview, "rejects").notes[0]
     assert first_batch(preview)["wide"].shape == (8, 2, 50, 50)
@@ -277,7 +278,7 @@ def test_a_remote_release_looks_the_same_and_is_not_fetched_whole(records, bucke
     release = open_release("it", bucket.upload(records.store))
     preview = make_preview(release)
     assert not preview.problems
-    assert preview.drawn.picture.tobytes() == look(records).drawn.picture.tobytes()
+    assert preview.drawing.picture.tobytes() == look(records).drawing.picture.tobytes()
     assert release.manifest.splits["train"].size > 60e6
     assert sum(each.sent for each in bucket.proxy.requests) < 22e6
     assert bucket.url in preview.code
@@ -290,19 +291,19 @@ def test_a_map_has_north_up_land_masked_and_values_in_their_units(project):
     data["zos"] = (0 * data.zos + 100 + data.y).astype("f4").assign_attrs(units="cm")
     grids.write(data, project.data / "ocean.zarr")
     preview = built(project, **grids.grid_entry(prognostic=["zos"], boundary=[]))
-    assert preview.drawn.shown.rows[0][:4] + preview.drawn.shown.rows[0][-1:] == [
+    assert preview.drawing.table.rows[0][:4] + preview.drawing.table.rows[0][-1:] == [
         *("zos", "cm", "40", "160", "96%")
     ]
-    picture = preview.drawn.picture
+    picture = preview.drawing.picture
     picture = picture.crop((0, 0, picture.width, picture.height - 130))  # less the colour bar
-    land, warm, cold = (where(picture, c) for c in (colours.NO_VALUE, "#fde725", "#440154"))
+    land, warm, cold = (where(picture, c) for c in (style.MISSING, "#fde724", "#440154"))
     assert warm[0].max() < cold[0].min()
     assert len(land[0]) / len(warm[0]) == pytest.approx(1 / 5, rel=0.02)
     assert np.median(land[0]) == pytest.approx(np.median(warm[0]), abs=2)
     assert np.median(land[1]) < warm[1].min()
     assert first_batch(preview)["label"].shape[-2:] == (4, 6)
     with mock.patch.object(maps, "BUDGET", 2 * 5 * 6):  # the second and the last row
-        assert look(project).drawn.shown.rows[0][2:4] == ["40", "120"]
+        assert look(project).drawing.table.rows[0][2:4] == ["40", "120"]
 
 
 def test_latent_figures_follow_from_the_moments(project):
@@ -314,7 +315,7 @@ def test_latent_figures_follow_from_the_moments(project):
         values = {"mean": padded, "logvar": 0 * padded, "sample": padded + n, "m_len": 6}
         posteriors.save_sample(project.data / f"{n}.pt", **values)
     preview = built(project, recipe="posteriors")
-    assert dict(preview.drawn.shown.rows) == {
+    assert dict(preview.drawing.table.rows) == {
         "channels": "2",
         "their means": "1.5 to 3.5",
         "their stds": "1.12 to 1.12",
@@ -329,11 +330,11 @@ def test_a_wireframe_lies_on_its_roof(project):
     scenes.write_house_tars(project.data, [2])
     preview = built(project, recipe="scenes", params={"n_pts": 1024})
     truth = [hoho.decode_wds_sample(scenes.raw(scenes.small_scene(seed))) for seed in range(2)]
-    assert [row[1:] for row in preview.drawn.shown.rows] == [
+    assert [row[1:] for row in preview.drawing.table.rows] == [
         ["1,024", str(len(each["wf_vertices"])), str(len(each["wf_edges"]))] for each in truth
     ]
-    from_above = preview.drawn.picture.crop((520, 145, 826, 550))
-    roof, edges = (np.array(where(from_above, c)) for c in ("#e3b23c", colours.INK))
+    from_above = preview.drawing.picture.crop((520, 150, 826, 562))
+    roof, edges = (np.array(where(from_above, c)) for c in ("#e3b23c", style.TEXT))
     assert roof.min(axis=1) == pytest.approx(edges.min(axis=1), abs=30)
     assert roof.max(axis=1) == pytest.approx(edges.max(axis=1), abs=30)
     assert first_batch(preview)["scene_xyz"].shape == (1, 1024, 3)
@@ -348,7 +349,7 @@ def test_a_users_recipe_of_records_is_shown_without_its_code(tmp_path):
     project.build()
     (project.root / "sensor_logs.py").unlink()
     preview = look(project, "readings")
-    assert preview.drawn.shown.rows[0] == ["readings", "float32 (16, 3)", "0 to 475, mean 238"]
+    assert preview.drawing.table.rows[0] == ["readings", "float32 (16, 3)", "0 to 475, mean 238"]
     assert first_batch(preview)["readings"].shape == (1, 16, 3)
 
 
@@ -356,8 +357,8 @@ OWN_RECIPES = """
 import hashlib, json
 import pyarrow as pa
 from shardyard_assets.recipes import Recipe
-from shardyard_store.formats.arrow import table_to_bytes
-from shardyard_store.formats.tar_writer import TarWriter
+from shardyard_store.io.arrow import table_to_bytes
+from shardyard_store.formats.tar.writer import TarWriter
 
 class Lines(Recipe):
     def list_inputs(self, source, access):
@@ -413,8 +414,8 @@ def write_walks(project):
 def test_trajectories_are_filmstrips_in_the_order_of_time(project):
     write_walks(project)
     preview = built(project, recipe="own_walks:Walks")
-    assert preview.drawn.shown.rows == [["a", "5", "20"], ["b", "5", "20"]]
-    middles = [where(preview.drawn.picture, (50 * n, 0, 200))[1].mean() for n in range(5)]
+    assert preview.drawing.table.rows == [["a", "5", "20"], ["b", "5", "20"]]
+    middles = [where(preview.drawing.picture, (50 * n, 0, 200))[1].mean() for n in range(5)]
     assert (np.diff(middles) > 100).all()
     assert first_batch(preview)["context_frames"].shape == (1, 4, 3, 8, 8)
 
@@ -422,25 +423,72 @@ def test_trajectories_are_filmstrips_in_the_order_of_time(project):
 def test_a_format_of_the_users_own_is_shown_by_its_sample_table(project):
     write_walks(project)
     preview = built(project, recipe="own_walks:Lines")
-    assert ["position_y", "double", "0 to 16, mean 8"] in preview.drawn.shown.rows
-    assert preview.drawn.picture
+    assert ["position_y", "double", "0 to 16, mean 8"] in preview.drawing.table.rows
+    assert preview.drawing.picture
     assert preview.code is None
 
 
-def test_a_letter_is_drawn_or_spelled_out_but_never_a_box():
-    for text in ("кошка", "猫", "ि", "\U000f0000"):
-        shown, font = fonts.set_in_font(text, 20)
-        box = bytes(font.getmask("\U0010ffff"))
-        assert shown in (text, ascii(text)[1:-1])
-        assert all(bytes(font.getmask(letter)) != box for letter in shown)
-    assert shown == r"\U000f0000"
+USERS_SETTINGS = """
+backend: TkAgg
+text.usetex: True
+font.family: No Such Font
+figure.facecolor: black
+image.origin: lower
+image.lut: 3
+toolbar: toolmanager
+lines.linewidth: thick
+no.such.key: 1
+"""
 
 
-@pytest.mark.parametrize(
-    ("low", "high"), [(0, 1), (-3e-9, 1e-9), (299.91, 299.95), (1e12, 1e12 + 50), (-7e30, 7e30)]
-)
-def test_ticks_differ_and_say_what_they_mark(low, high):
-    marks = ticks(low, high, 6)
-    assert 2 <= len({text for _, text in marks}) == len(marks) <= 7
-    for value, text in marks:
-        assert float(text.replace(",", "")) == pytest.approx(value, abs=(high - low) / 100)
+def test_a_matplotlibrc_changes_nothing_and_causes_no_warning(records, tmp_path):
+    (tmp_path / "rc").write_text(USERS_SETTINGS)
+    # matplotlib also warns if it cannot make its folder.
+    names = {"MATPLOTLIBRC": str(tmp_path / "rc"), "MPLCONFIGDIR": str(tmp_path / "rc/folder")}
+    process = records.spawn("show", "it", "--output", tmp_path / "a.png", env=os.environ | names)
+    assert (process.communicate()[1], process.returncode) == ("", 0)
+    assert Image.open(tmp_path / "a.png").tobytes() == look(records).drawing.picture.tobytes()
+
+
+def test_a_matplotlibrc_that_stops_matplotlib_is_named_as_the_cause(hostile, tmp_path):
+    (tmp_path / "rc").write_bytes("# réglages".encode("cp1252"))
+    process = hostile.spawn("show", "it", env=os.environ | {"MATPLOTLIBRC": str(tmp_path / "rc")})
+    out, err = process.communicate()
+    assert (process.returncode, "Splits" in out, "Check your matplotlibrc" in err) == (
+        1,
+        True,
+        True,
+    )
+
+
+def test_threads_draw_the_same_picture_and_leave_the_users_settings_alone(hostile):
+    import matplotlib
+
+    expected = look(hostile).drawing.picture.tobytes()
+    with matplotlib.rc_context({"figure.facecolor": "black"}), ThreadPoolExecutor(3) as pool:
+        before = dict(matplotlib.rcParams.copy())
+        previews = list(pool.map(look, [hostile] * 3))
+        assert dict(matplotlib.rcParams.copy()) == before
+    assert all(each.drawing.picture.tobytes() == expected for each in previews)
+
+
+def test_matplotlib_is_not_imported_until_a_picture_is_drawn():
+    script = "import sys, shardyard.cli, shardyard_assets.orchestration.release_metadata\n"
+    script += "print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"matplotlib", "dagster"} & set(modules) == {"dagster"}
+
+
+def test_only_a_complete_preview_of_an_unchanged_release_is_used_again(hostile, records):
+    import dagster as dg
+
+    release = hostile.release("it")
+    version = release.manifest.version
+    last = dg.AssetMaterialization("it", metadata=release_metadata(release, None)).metadata
+    with mock.patch("shardyard_assets.previews.generic.draw", side_effect=ZeroDivisionError):
+        assert release_metadata(release, version, last) == last
+        failed = release_metadata(release, None, last)
+        assert "not shown" in failed
+        other = records.release("it")
+        assert "not shown" in release_metadata(other, other.manifest.version, last)
+    assert "preview" in release_metadata(release, version, failed)

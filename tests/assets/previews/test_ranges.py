@@ -65,11 +65,11 @@ def test_a_read_over_the_budget_is_refused(large):
         ArrowRanges(*large[1], budget=128 << 10).column("nested", 0, ROWS)
 
 
-def test_a_share_finds_its_row_among_thousands_of_batches(tmp_path):
+def test_a_fraction_finds_its_row_among_thousands_of_batches(tmp_path):
     file = write(tmp_path, pa.table({"n": np.arange(8000)}), rows_in_batch=2)
     for row in (0, 4321, 7999):
         rows = ArrowRanges(*file, 1 << 20, Fraction(row, 8000))
-        assert rows.column("n", rows.row_at_share, rows.row_at_share + 1) == [row]
+        assert rows.column("n", rows.row_at_fraction, rows.row_at_fraction + 1) == [row]
 
 
 @given(place=st.floats(0, 1, exclude_max=True), junk=st.binary(min_size=1, max_size=8))

@@ -38,7 +38,9 @@ def draw(sampler: Sampler) -> Drawing:
     tables, stored = sampler.tables, sampler.release.dataset
     arrays = ArrayFiles.of_releases(stored)
     axes = arrays.load({name: tables[name] for name in ("latitudes", "longitudes")})
-    latitudes, longitudes = axes["latitudes"], np.unwrap(axes["longitudes"], period=360)
+    latitudes, longitudes = axes["latitudes"], axes["longitudes"]
+    if _in_degrees(latitudes, longitudes):
+        longitudes = np.unwrap(longitudes, period=360)
     names = [*tables["prognostic"], *tables["boundary"]]
     units = tables.get("units") or [""] * len(names)
     means, stds = tables["statistics"]["mean"], tables["statistics"]["std"]
@@ -98,6 +100,11 @@ def _choose_channels(names: Sequence[str]) -> list[int]:
     return sorted(ranked[:_MAX_MAPS])
 
 
+def _in_degrees(latitudes: Array, longitudes: Array) -> bool:
+    """False for grids that number their cells, or measure them in metres."""
+    return bool(np.abs(latitudes).max() <= 90 and np.ptp(longitudes) <= 400)
+
+
 def _edges(centres: Array) -> Array:
     """The edges of the cells around ascending `centres`, which may be unevenly spaced."""
     first, last = np.diff(centres)[[0, -1]] if len(centres) > 1 else (1, 1)
@@ -113,8 +120,7 @@ def _draw_map(field: Array, latitudes: Array, longitudes: Array, box: Box) -> No
     colours, area = colour_bar(box, field), box.inset(bottom=_BELOW_MAP)
     axes = area.axes()
     axes.pcolorfast(x, y, field, **colours)
-    # Some grids number their cells, or measure them in metres.
-    if np.abs(latitudes).max() <= 90 and np.ptp(x) <= 400:
+    if _in_degrees(latitudes, longitudes):
         _label_in_degrees(axes.xaxis, np.ptp(x), area.width / 48, "WE")
         _label_in_degrees(axes.yaxis, np.ptp(y), area.height / 26, "SN")
     else:

@@ -306,6 +306,14 @@ def test_a_map_has_north_up_land_masked_and_values_in_their_units(project):
         assert look(project).drawing.table.rows[0][2:4] == ["40", "120"]
 
 
+@pytest.mark.parametrize("x", [1e4 * np.arange(6), [330, 340, 350, 0, 10, 20]])
+def test_east_is_to_the_right_in_metres_and_across_the_meridian(project, x):
+    grids.write(grids.ocean(times=3).assign_coords(x=x), project.data / "ocean.zarr")
+    picture = built(project, **grids.grid_entry(prognostic=["zos"], boundary=[])).drawing.picture
+    _, land = where(picture, style.MISSING)  # only the first column has any
+    assert land.max() < picture.width / 4
+
+
 def test_latent_figures_follow_from_the_moments(project):
     import torch
 

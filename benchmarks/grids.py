@@ -21,6 +21,7 @@ from shardyard_assets.building.build import build_dataset
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
 from shardyard_loaders import Loader, Windows
+from shardyard_loaders.datasets.base import reader_of
 
 SHAPE = (180, 360)
 TIMES, HIST, STEPS = 24, 1, 4
@@ -138,9 +139,9 @@ def main() -> None:
         ):
             opened = datasets[name]()
             loader = stack.enter_context(Loader(opened, 1, workers=1, backend=backend))
-            contenders[name if backend == opened._backend else f"{name}, {backend}"] = epoch_of(
-                loader
-            )
+            contenders[
+                name if backend == reader_of(opened).info.backend else f"{name}, {backend}"
+            ] = epoch_of(loader)
         contenders |= {"memory copy": memory_copy(), "xarray": plain_xarray(folder)}
         runs = harness.alternate(contenders, args.rounds)
 

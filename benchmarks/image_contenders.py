@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Contender
-from shardyard_loaders.datasets.images.framing import cover
+from shardyard_loaders.datasets.images.preprocessing import resize_and_crop
 from shardyard_store.formats.images.decoding import Pixels
 
 SIZE = 256
@@ -28,7 +28,7 @@ def tuned_decode(data: bytes | memoryview, into: Pixels) -> None:
     if simplejpeg.decode_jpeg_header(data)[:2] == (SIZE, SIZE):
         simplejpeg.decode_jpeg(data, buffer=into)
     else:
-        into[...] = cover(simplejpeg.decode_jpeg(data), SIZE, SIZE)
+        into[...] = resize_and_crop(simplejpeg.decode_jpeg(data), SIZE, SIZE)
 
 
 def bare(jpegs: Sequence[bytes]) -> Contender:

@@ -1,4 +1,4 @@
-"""The one import that replaces the original HoHo loader's module.
+"""A drop-in replacement for the original HoHo loader's module.
 
 The featuriser is Shardyard's own. Its records have the original's fields, but not its values.
 """
@@ -55,7 +55,7 @@ def process_sample(
     voxel_size_m: float = 0.0,
     cache_version: str | int = CACHE_VERSION,
 ) -> dict[str, Any]:
-    """The record that a build makes of a sample, which may be raw or from `decode_wds_sample`.
+    """Featurise a sample as a build would. It may be raw, or come from `decode_wds_sample`.
 
     A scene that a build would reject raises a ShardyardError with the reason.
     """
@@ -85,7 +85,7 @@ class HoHoStreamingDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     ) -> None:
         self._params = _params(n_pts, k_verts, use_depth, voxel_size_m, cache_version)
         self.n_samples = (
-            None if n_samples is None else whole_number("n_samples", n_samples, least=1)
+            None if n_samples is None else whole_number("n_samples", n_samples, minimum=1)
         )
         where = "tar_paths"
         if tar_paths is None:
@@ -101,24 +101,25 @@ class HoHoStreamingDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = torch.utils.data.get_worker_info()
-        own, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        given = False
-        for record in self._records(own, workers, warn=True):
-            given = True
+        worker_id, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        yielded = False
+        for record in self._records(worker_id, workers, warn=True):
+            yielded = True
             yield record
-        # A worker's own share may be empty or all rejects, so the first looks at the others' too.
-        if not given and own == 0 and not any(self._records(0, 1, warn=False)):
+        # One worker's share may be empty or all rejected, so worker 0 checks all scenes before it
+        # raises.
+        if not yielded and worker_id == 0 and not any(self._records(0, 1, warn=False)):
             raise SourceError(
                 f"No scene in {self.tar_paths[0]} or the other tars can be used. "
                 "The warnings give the reasons."
             )
 
-    def _records(self, own: int, workers: int, *, warn: bool) -> Iterator[dict[str, Any]]:
+    def _records(self, worker_id: int, workers: int, *, warn: bool) -> Iterator[dict[str, Any]]:
         position = 0
         for path in self.tar_paths:
             with open_tar(path) as samples:
                 for row in range(len(samples)):
-                    if position % workers == own:
+                    if position % workers == worker_id:
                         key, members = samples.read(row)
                         try:
                             yield _process({**members, "__key__": key}, self._params)
@@ -156,7 +157,7 @@ def _process(sample: Mapping[str, Any], params: ScenesParams) -> dict[str, Any]:
 
 
 def _datasets_cache() -> Path:
-    """Where the `datasets` library looks, which takes seconds to import."""
+    """Return the cache folder of the `datasets` library, without its slow import."""
     home = os.environ.get("HF_HOME") or Path(
         os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"
     )

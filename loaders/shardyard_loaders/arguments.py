@@ -1,4 +1,4 @@
-"""Checks of arguments, with messages that name them."""
+"""Validating arguments, with error messages that name the argument."""
 
 import operator
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from shardyard_store.errors import UsageError
 
 
-def whole_number(name: str, value: Any, *, least: int | None = None) -> int:
-    """`value` as an int. NumPy's and torch's integers pass; floats and booleans do not."""
+def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:
+    """Return `value` as an int. NumPy and torch integers are accepted; floats and bools are not."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
         number = None
-    if number is None or (least is not None and number < least):
-        bound = "" if least is None else f" of at least {least}"
+    if number is None or (minimum is not None and number < minimum):
+        bound = "" if minimum is None else f" of at least {minimum}"
         raise UsageError(f"{name} must be a whole number{bound}, not {value!r}.")
     return number
 

@@ -1,4 +1,4 @@
-"""This process's place in the job: its rank, its CPUs, and whether the other ranks agree."""
+"""This process's rank and CPUs, and checking that all ranks made the same loader."""
 
 import itertools
 import os
@@ -13,8 +13,8 @@ import torch.distributed as dist
 from shardyard_loaders.arguments import whole_number
 from shardyard_store.errors import UsageError
 
-_PATIENCE = 60.0
-_announcements = itertools.count()
+_GATHER_TIMEOUT = 60.0
+_loader_numbers = itertools.count()
 
 
 class Ranks(NamedTuple):
@@ -23,19 +23,19 @@ class Ranks(NamedTuple):
 
 
 def find_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
-    """The arguments, else the process group's, else torchrun's variables, else None."""
+    """Take the ranks from the arguments, else the process group, else torchrun's variables."""
     if rank is None and world_size == 1:
         rank = 0
     if rank is None or world_size is None:
         if rank is not None or world_size is not None:
             raise UsageError("Pass both rank and world_size, or neither.")
-        if group := _group():
+        if group := _group_ranks():
             return group
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return None
-        rank, world_size = _variable("RANK"), _variable("WORLD_SIZE")
+        rank, world_size = _int_variable("RANK"), _int_variable("WORLD_SIZE")
     ranks = Ranks(
-        whole_number("rank", rank, least=0), whole_number("world_size", world_size, least=1)
+        whole_number("rank", rank, minimum=0), whole_number("world_size", world_size, minimum=1)
     )
     if ranks.rank >= ranks.world_size:
         raise UsageError(f"rank must be below world_size, but {rank} is not below {world_size}.")
@@ -53,7 +53,7 @@ def warn_if_one_of_several_tasks() -> None:
 
 
 def available_cpus() -> int:
-    """The CPUs that this process may use, shared out among the ranks of its node."""
+    """Count the CPUs that this process may use, given its affinity and its cgroup's quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # a container's quota, which is "max" if there is none
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -62,17 +62,18 @@ def available_cpus() -> int:
 
 
 def default_workers() -> int:
-    local_ranks = _variable("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in os.environ else 1
+    """Choose a number of workers from this rank's share of the node's CPUs."""
+    local_ranks = _int_variable("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in os.environ else 1
     cpus = available_cpus() // max(1, local_ranks)
-    # Training needs a CPU too. Past 16 workers, their batches in flight cost more than they give.
+    # Training needs a CPU too. Beyond 16 workers, the batches in flight cost more than they gain.
     return max(1, min(cpus - (cpus > 2), 16))
 
 
 class Agreement:
-    """Finds out whether all ranks of the process group made the same loader.
+    """Checks that all ranks of the process group made the same loader.
 
-    It goes through the group's key-value store. A collective would need a GPU under NCCL, and
-    would hang a job in which one rank alone looks at a batch.
+    It uses the group's key-value store. A collective would need a GPU under NCCL, and would hang a
+    job in which only one rank looks at a batch.
     """
 
     def __init__(self, description: str) -> None:
@@ -80,21 +81,22 @@ class Agreement:
         self._prefix: str | None = None
         self._checked = False
         self._start = ""
-        """Where this rank has told the others that its pass began."""
+        """The start of the pass, as this rank last announced it."""
         self._start_checked = False
 
     def announce(self, ranks: Ranks) -> bool:
-        """Tell the other ranks. False if `ranks` are not those of a process group."""
-        if ranks.world_size == 1 or ranks != _group():
+        """Publish this rank's description. Return False if `ranks` are not a process group's."""
+        if ranks.world_size == 1 or ranks != _group_ranks():
             return False
         if self._prefix is None:
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            self._prefix = f"shardyard/{attempt}/{next(_announcements)}"
+            self._prefix = f"shardyard/{attempt}/{next(_loader_numbers)}"
         with suppress(RuntimeError):  # see `check`
             _store().set(f"{self._prefix}/{ranks.rank}", self._description)
         return True
 
     def check(self, ranks: Ranks) -> None:
+        """Wait for the other ranks' descriptions, and raise if one differs. Only checks once."""
         if self._checked or not self.announce(ranks):
             return
         try:
@@ -111,15 +113,20 @@ class Agreement:
         self._checked = True
 
     def begin_pass(self, ranks: Ranks, start: str) -> None:
-        """Only the first pass of several batches is compared. Later, ranks may drift apart."""
-        self._tell_start(ranks, "" if self._start_checked else start)
+        """Announce where a pass starts, until `check_start` has run. Later passes may differ."""
+        self._announce_start(ranks, "" if self._start_checked else start)
 
     def forget_start(self, ranks: Ranks) -> None:
+        """Compare the start of the next pass again, because a state was loaded."""
         self._start_checked = False
-        self._tell_start(ranks, "")
+        self._announce_start(ranks, "")
 
     def check_start(self, ranks: Ranks) -> None:
-        """After a step of training, by which the next rank has begun too. It is not waited for."""
+        """Raise if the next rank began its pass elsewhere.
+
+        Call this after one training step, by when that rank has normally begun too. It does not
+        wait for that rank.
+        """
         if self._start_checked or not self._start:
             return
         self._start_checked = True
@@ -134,17 +141,17 @@ class Agreement:
                 "alike on every rank."
             )
 
-    def _tell_start(self, ranks: Ranks, start: str) -> None:
-        if self._checked and start != self._start and ranks == _group():
+    def _announce_start(self, ranks: Ranks, start: str) -> None:
+        if self._checked and start != self._start and ranks == _group_ranks():
             self._start = start
             with suppress(RuntimeError):  # see `check`
                 _store().set(f"{self._prefix}/start/{ranks.rank}", start)
 
     def _gather(self, world_size: int) -> dict[int, str]:
-        store, deadline = _store(), time.monotonic() + _PATIENCE
+        store, deadline = _store(), time.monotonic() + _GATHER_TIMEOUT
         keys = {f"{self._prefix}/{rank}": rank for rank in range(world_size)}
         while not store.check(list(keys)):
-            if time.monotonic() > deadline:  # those who come later still compare with this rank
+            if time.monotonic() > deadline:  # ranks that come later still compare with this one
                 keys = {key: rank for key, rank in keys.items() if store.check([key])}
                 warnings.warn(
                     f"Only {len(keys)} of {world_size} ranks have made this loader. For one rank "
@@ -156,7 +163,7 @@ class Agreement:
         return {rank: bytes(value).decode() for rank, value in values}
 
 
-def _group() -> Ranks | None:
+def _group_ranks() -> Ranks | None:
     if dist.is_available() and dist.is_initialized():
         return Ranks(dist.get_rank(), dist.get_world_size())
     return None
@@ -166,7 +173,7 @@ def _store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def _variable(name: str) -> int:
+def _int_variable(name: str) -> int:
     try:
         return int(os.environ[name])
     except ValueError:

@@ -1,11 +1,11 @@
-"""A loader's saved state: its place, and all that decides what comes next."""
+"""A loader's saved state: its cursor, and everything that decides the order of samples."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from shardyard_loaders.datasets.base import Dataset
+from shardyard_loaders.datasets.reader import DatasetInfo
 from shardyard_loaders.sampling.order import Shuffle
 from shardyard_loaders.sampling.schedule import Cursor, Schedule
 from shardyard_store.errors import UsageError
@@ -15,6 +15,8 @@ FORMAT = 1
 
 
 class SavedSource(Frozen):
+    """One dataset of a saved state. `start` and `position` are as in `Cursor`."""
+
     name: str
     version: str
     samples: PositiveInt
@@ -23,10 +25,12 @@ class SavedSource(Frozen):
     position: NonNegativeInt
     kind: str
     arguments: dict[str, Any]
-    """With `kind`, how to open the dataset again."""
+    """The arguments with which the class `kind` reopens the dataset."""
 
 
 class SavedState(Frozen):
+    """The JSON of `Loader.state_dict`. `Cursor` and `Schedule` explain its fields."""
+
     format: int
     epoch: NonNegativeInt
     step: NonNegativeInt
@@ -40,26 +44,26 @@ class SavedState(Frozen):
     sources: Annotated[list[SavedSource], Field(min_length=1)]
 
     @classmethod
-    def of(cls, schedule: Schedule, datasets: Sequence[Dataset], place: Cursor) -> Self:
+    def of(cls, schedule: Schedule, datasets: Sequence[DatasetInfo], cursor: Cursor) -> Self:
         sources = [
             SavedSource(
                 name=schedule.names[number],
                 version=dataset.version,
                 samples=schedule.sizes[number],
                 weight=schedule.weights[number] if schedule.weights else None,
-                start=place.starts[number],
-                position=place.positions[number],
-                kind=dataset._identity.kind,
-                arguments=dataset._identity.arguments,
+                start=cursor.starts[number],
+                position=cursor.positions[number],
+                kind=dataset.identity.kind,
+                arguments=dataset.identity.arguments,
             )
             for number, dataset in enumerate(datasets)
         ]
         return cls(
             format=FORMAT,
-            epoch=place.epoch,
-            step=place.step,
-            over=place.over,
-            earlier_steps=place.earlier_steps,
+            epoch=cursor.epoch,
+            step=cursor.step,
+            over=cursor.over,
+            earlier_steps=cursor.earlier_steps,
             seed=schedule.seed,
             shuffle=schedule.shuffle,
             drop_last=schedule.drop_last,
@@ -70,9 +74,9 @@ class SavedState(Frozen):
 
     @classmethod
     def parse(cls, state: object) -> Self:
-        cure = "Pass what `Loader.state_dict()` returned, unchanged."
+        fix = "Pass what `Loader.state_dict()` returned, unchanged."
         if not isinstance(state, Mapping) or "format" not in state:
-            raise UsageError(f"This is no loader state. {cure}")
+            raise UsageError(f"This is no loader state. {fix}")
         if state["format"] != FORMAT:
             raise UsageError(
                 f"The loader state has format {state['format']!r}, and this Shardyard reads format "
@@ -84,13 +88,13 @@ class SavedState(Frozen):
             first = error.errors()[0]
             field = ".".join(map(str, first["loc"]))
             raise UsageError(
-                f"The loader state is damaged at {field}: {first['msg']}. {cure}"
+                f"The loader state is damaged at {field}: {first['msg']}. {fix}"
             ) from None
         for each in saved.sources:
             begin, end = saved.epoch * each.samples, (saved.epoch + 1) * each.samples
             in_epoch = saved.endless or begin == each.start <= each.position <= end
             if each.position < each.start or not in_epoch:
-                raise UsageError(f"The loader state's position lies outside its epoch. {cure}")
+                raise UsageError(f"The loader state's position lies outside its epoch. {fix}")
         return saved
 
     @property
@@ -98,7 +102,7 @@ class SavedState(Frozen):
         return self.steps_per_epoch is not None or self.sources[0].weight is not None
 
     @property
-    def place(self) -> Cursor:
+    def cursor(self) -> Cursor:
         starts = tuple(source.start for source in self.sources)
         positions = tuple(source.position for source in self.sources)
         return Cursor(self.epoch, self.step, self.over, self.earlier_steps, starts, positions)
@@ -116,13 +120,13 @@ class SavedState(Frozen):
             steps_per_epoch=self.steps_per_epoch,
         )
 
-    def check_fits(self, schedule: Schedule, datasets: Sequence[Dataset]) -> None:
-        """Raise unless `schedule` can go on from here without a repeat or a gap."""
+    def check_compatible(self, schedule: Schedule, datasets: Sequence[DatasetInfo]) -> None:
+        """Raise unless `schedule` can resume from this state without a repeat or a gap."""
         names = tuple(source.name for source in self.sources)
         if names != schedule.names:
             raise UsageError(
-                f"The state was saved for {_listed(names)}, but this loader has "
-                f"{_listed(schedule.names)}. Give it the same sources, in the same order."
+                f"The state was saved for {_describe_sources(names)}, but this loader has "
+                f"{_describe_sources(schedule.names)}. Give it the same sources, in the same order."
             )
         for source, dataset in zip(self.sources, datasets, strict=True):
             check_same_data(source, dataset)
@@ -150,46 +154,49 @@ class SavedState(Frozen):
             )
 
 
-def describe(schedule: Schedule, datasets: Sequence[Dataset], batch_size: int) -> str:
-    """All that decides the order, in words. Ranks compare it."""
+def describe(schedule: Schedule, datasets: Sequence[DatasetInfo], batch_size: int) -> str:
+    """Describe everything that decides the order, for ranks to compare."""
     sources = []
     for number, dataset in enumerate(datasets):
         name = f"'{schedule.names[number]}' at " if schedule.names[number] else ""
         weight = f", weight {schedule.weights[number]}" if schedule.weights else ""
-        sources.append(f"{name}version {dataset.version} ({len(dataset)} samples{weight})")
+        sources.append(f"{name}version {dataset.version} ({dataset.length} samples{weight})")
     options = ("seed", "shuffle", "drop_last", "steps_per_epoch")
     settings = (f"{name}={getattr(schedule, name)!r}" for name in options)
     return ", ".join([*sources, f"batch_size={batch_size}", *settings])
 
 
-def describe_cursor(place: Cursor) -> str:
-    positions = " and ".join(map(str, place.positions))
-    return f"epoch {place.epoch}, step {place.step} (position {positions})"
+def describe_cursor(cursor: Cursor) -> str:
+    positions = " and ".join(map(str, cursor.positions))
+    return f"epoch {cursor.epoch}, step {cursor.step} (position {positions})"
 
 
-def check_same_data(saved: SavedSource, dataset: Dataset) -> None:
+def check_same_data(saved: SavedSource, dataset: DatasetInfo) -> None:
+    """Raise unless `dataset` holds the samples that the state was saved on."""
     what = f"The state of '{saved.name}'" if saved.name else "The state"
     arguments, data = dict(saved.arguments), saved.arguments.get("data")
     if saved.version != dataset.version:
         if str(data).endswith(f"@{saved.version}"):
-            cure = f"Pin the dataset to '{data}'"
+            fix = f"Pin the dataset to '{data}'"
         else:
-            cure = f"Read the files that {data or 'its folder'} held then"
+            fix = f"Read the files that {data or 'its folder'} held then"
         raise UsageError(
-            f"{what} was saved on version {saved.version}, but {dataset!r} has version "
-            f"{dataset.version}. {cure}, or start the epoch anew with set_epoch."
+            f"{what} was saved on version {saved.version}, but {dataset.identity} has version "
+            f"{dataset.version}. {fix}, or start the epoch anew with set_epoch."
         )
-    # A release's version covers all its splits. Data in place may have moved, split and all.
+    # A release's version covers all its splits, so the split is compared too. Data in place may
+    # have been moved, which can change its split's name.
     same_split = not str(data).endswith(f"@{saved.version}") or (
-        arguments.get("split") == dataset._identity.arguments.get("split")
+        arguments.get("split") == dataset.identity.arguments.get("split")
     )
-    if saved.samples != len(dataset) or not same_split:
+    if saved.samples != dataset.length or not same_split:
         options = ", ".join(f"{name}={v!r}" for name, v in arguments.items() if name != "data")
         raise UsageError(
-            f"{what} was saved on {saved.samples} samples, but {dataset!r} holds other ones, "
-            f"{len(dataset)} in all. Open it as it was opened then: {saved.kind} with {options}."
+            f"{what} was saved on {saved.samples} samples, but {dataset.identity} holds other "
+            f"ones, {dataset.length} in all. Open it as it was opened then: {saved.kind} with "
+            f"{options}."
         )
 
 
-def _listed(names: Sequence[str]) -> str:
+def _describe_sources(names: Sequence[str]) -> str:
     return f"a Mix of {', '.join(names)}" if names[0] else "a single dataset"

@@ -1,4 +1,4 @@
-"""Which samples a saved state will deliver next."""
+"""Finding the samples that a saved state will deliver next."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardyard_loaders.datasets import KINDS
+from shardyard_loaders.datasets.base import reader_of
 from shardyard_loaders.state import SavedState, check_same_data
 from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
@@ -18,33 +19,38 @@ class NextStep:
     epoch: int
     step: int
     source: str | None
-    """Its name in the mix."""
+    """The dataset's name in the mix, or None for a single dataset."""
     dataset: str
     version: str
     samples: list[Origin]
-    """The global batch."""
+    """The samples of the global batch, in rank order."""
 
 
 def next_step(state: Mapping[str, Any], store: Location | None = None) -> NextStep:
-    """Only indexes and sample tables are read, so a sample that `on_error` would skip is shown."""
+    """Describe the step after a saved state.
+
+    Only indexes and sample tables are read, so a sample that `on_error` would replace is listed
+    too.
+    """
     saved = SavedState.parse(state)
-    schedule, place = saved.schedule, saved.place
-    if not schedule.steps_left(place):
-        place = schedule.start_of(place.epoch + 1, place)
-    step = next(schedule.steps(place))
+    schedule, cursor = saved.schedule, saved.cursor
+    if not schedule.steps_left(cursor):
+        cursor = schedule.start_of(cursor.epoch + 1, cursor)
+    step = next(schedule.steps(cursor))
     source = saved.sources[step.source]
     if source.kind not in KINDS or "data" not in source.arguments:
         raise UsageError(
             f"The state does not say how to open its dataset, a {source.kind}: "
-            "that is of a class of your own, or was given as a long list of files."
+            "it has a class of your own, or was given as a long list of files."
         )
     try:
         dataset = KINDS[source.kind](**source.arguments, store=store)
     except TypeError as error:
         raise UsageError(f"The loader state is damaged: {error}.") from error
-    check_same_data(source, dataset)
+    reader = reader_of(dataset)
+    check_same_data(source, reader.info)
     indices, _ = schedule.stream(step.source).at(step.position, np.arange(step.samples))
-    samples = [dataset._origin(index) for index in indices.tolist()]
+    samples = [reader.origin(index) for index in indices.tolist()]
     return NextStep(
-        place.epoch, place.step, source.name or None, repr(dataset), dataset.version, samples
+        cursor.epoch, cursor.step, source.name or None, repr(dataset), dataset.version, samples
     )

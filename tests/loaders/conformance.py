@@ -11,7 +11,8 @@ import torch
 
 from shardyard_loaders import Loader, Mix, Rollout, Windows
 from shardyard_loaders.cache.node_cache import Cache
-from shardyard_loaders.datasets.base import Request
+from shardyard_loaders.datasets.base import reader_of
+from shardyard_loaders.datasets.reader import Request, random_substitutes
 from shardyard_loaders.workers.buffers import FreshBuffers
 
 GLOBAL_BATCH = 4
@@ -49,7 +50,7 @@ def check_remote(open_remote, local):
         settings = {"seed": 5, "shuffle": shuffle, "workers": 0}
         expected, states = _unbroken(local, settings)
         remote = pickle.loads(pickle.dumps(open_remote()))
-        assert (remote._remote, remote.version) == (True, local.version)
+        assert (reader_of(remote).info.remote, remote.version) == (True, local.version)
         ranks = _ranks(remote, world_size, settings | {"workers": workers})
         for loader in ranks:
             loader.load_state_dict(json.loads(states[1]))
@@ -59,14 +60,13 @@ def check_remote(open_remote, local):
 
 
 def _check_all_is_read_ahead(dataset):
-    """A range that `_ranges` leaves out is still read, but training then waits for it."""
-    request = Request(np.arange(3), np.arange(3, dtype=np.uint64), len(dataset))
+    """A range that `ranges` leaves out is still read, but training then waits for it."""
+    reader = reader_of(dataset)
+    request = Request(np.arange(3), np.arange(3, dtype=np.uint64), random_substitutes(len(dataset)))
     with mock.patch.object(Cache, "read", autospec=True, side_effect=Cache.read) as read:
-        dataset._read(request, FreshBuffers())
+        reader.read(request, FreshBuffers())
     used = {call.args[1:3] for call in read.call_args_list}
-    assert (
-        set() < used <= {each.address for each in dataset._ranges(request.indices, request.seeds)}
-    )
+    assert set() < used <= {each.address for each in reader.ranges(request)}
 
 
 def assert_same_batches(found, expected):
@@ -145,7 +145,7 @@ def _unbroken(dataset, settings):
 def _check_as_a_sequence(dataset):
     in_order = [key for b in Loader(dataset, 4, shuffle=False, workers=0) for key in b["key"]]
     assert [item["key"] for item in dataset] == in_order
-    assert [dataset._origin(index).key for index in range(len(dataset))] == in_order
+    assert [reader_of(dataset).origin(index).key for index in range(len(dataset))] == in_order
     assert len(set(in_order)) == len(dataset)
     if not isinstance(dataset, Windows | Rollout):  # they refuse negative indices
         assert dataset[-1]["key"] == in_order[-1]

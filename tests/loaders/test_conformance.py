@@ -18,6 +18,8 @@ from shardyard_loaders import (
     Windows,
 )
 from shardyard_loaders.datasets import KINDS
+from shardyard_loaders.datasets.base import Dataset, reader_of
+from shardyard_loaders.datasets.reader import Wrapper
 from tests import grids
 from tests.helpers import Project
 from tests.loaders import data
@@ -173,7 +175,7 @@ def test_dataset(name, made):
 @pytest.mark.parametrize("name", REMOTE)
 def test_remote_dataset(name, made, tmp_path, bucket, monkeypatch):
     dataset, folder = made(name)
-    (kind, arguments), options = dataset._identity, REMOTE[name]
+    (kind, arguments), options = reader_of(dataset).info.identity, REMOTE[name]
     [store] = [path.parent for path in folder.rglob("datasets")] or [folder]
     local = KINDS[kind](**arguments | options, store=store)
     place = {"store" if "release" in name else "data": bucket.upload(store)}
@@ -207,11 +209,11 @@ def test_substitutes(tmp_path):
     check_conformance(Images(tmp_path, flip=True), on_error="skip")
 
 
-class Careless(Images):
-    def _read(self, request, buffers):
-        return super()._read(request, buffers) | {"row": torch.arange(len(request))}
+class Careless(Wrapper):
+    def read(self, request, buffers):
+        return self.inner.read(request, buffers) | {"row": torch.arange(len(request))}
 
 
 def test_the_check_fails_a_dataset_whose_rows_depend_on_their_batch(tars):
     with pytest.raises(AssertionError, match="'row' differs"):
-        check_conformance(Careless(tars))
+        check_conformance(Dataset(Careless(reader_of(Images(tars)))))

@@ -1,10 +1,11 @@
-"""The node's copies of remote bytes: one file for each remote file, however many samples it has.
+"""The node's cache of remote bytes: one file for each remote file, however many samples it has.
 
-`KEY.whole` is a small file as it is. `KEY.ranges` begins with a slot for each of the remote file's
-ranges, which says where in it that range's bytes have been appended, if they have.
+`KEY.whole` is a complete copy of a small file. `KEY.ranges` starts with a table that has one slot
+for each range of the remote file. Cached ranges are appended after the table, and each one's slot
+records where.
 
-Nothing here is trusted, so nothing is synced: whatever is read is first compared with its
-checksum. A kill, a crash, a race on NFS or a deleted file costs a request, and no more.
+Nothing is synced to disk, because everything is verified against its checksum when it is read. A
+kill, a crash, a race on NFS or a deleted file only costs another request.
 """
 
 import errno
@@ -23,21 +24,21 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from shardyard_loaders.cache.eviction import Room, key_of, locked, on_disk
+from shardyard_loaders.cache.eviction import CacheSpace, disk_size, key_of, locked
 from shardyard_store.releases.shards import StoredFile
 
 log = logging.getLogger("shardyard")
 Bytes = bytes | memoryview
 
 _SLOT = struct.Struct("<QII")  # position, size, CRC-32
-_LARGEST_RANGE = (1 << 31) - _SLOT.size * 256  # what Linux reads or writes at once
+_MAX_RANGE_BYTES = (1 << 31) - _SLOT.size * 256  # the most that Linux reads or writes at once
 _PAUSE_SECONDS = 30.0
-_MOST_FILES_OPEN = 32
+_MAX_OPEN_FILES = 32
 _warned: set[Path] = set()
 
 
-class Stretch(NamedTuple):
-    """Ranges of one remote file, with consecutive numbers."""
+class FetchedRun(NamedTuple):
+    """The downloaded bytes of consecutive ranges of one remote file."""
 
     key: str
     slots: int
@@ -48,21 +49,26 @@ class Stretch(NamedTuple):
 
 
 class Cache:
-    """The cache as one dataset sees it. No failure of its disk is ever raised."""
+    """One dataset's access to the node's cache. It never raises an error of the cache's disk."""
 
     def __init__(self, folder: Path, limit: int, keys: Collection[str]) -> None:
         self._folder = folder
         self._arguments = (folder, limit, keys)
-        self._room = Room(folder, limit, keys)
+        self._space = CacheSpace(folder, limit, keys)
         self._paused_until = 0.0
         self._verified: dict[str, tuple[int, int]] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
         return Cache, self._arguments
 
-    def holds(self, key: str, first: int, wanted: Sequence[tuple[int, int | None]]) -> list[bool]:
-        """For the sizes and checksums of consecutive ranges, whether each seems to be here."""
-        self._room.renew()
+    def contains(
+        self, key: str, first: int, wanted: Sequence[tuple[int, int | None]]
+    ) -> list[bool]:
+        """Check the slots of consecutive ranges against their sizes and checksums.
+
+        This reads no content, so `read` may still find a range damaged.
+        """
+        self._space.renew_lease()
         table = b""
         try:
             descriptor = os.open(f"{self._folder}/{key}.ranges", os.O_RDONLY)
@@ -81,7 +87,8 @@ class Cache:
         ]
 
     def read(self, key: str, number: int, size: int, checksum: int | None) -> bytes | None:
-        self._room.renew()
+        """Return a range's bytes, or None if they are missing or damaged."""
+        self._space.renew_lease()
         try:
             descriptor = os.open(f"{self._folder}/{key}.ranges", os.O_RDONLY)
             try:
@@ -91,24 +98,24 @@ class Cache:
                 os.close(descriptor)
         except (OSError, OverflowError, struct.error):
             return None
-        right = len(data) == size and zlib.crc32(data) == (own if checksum is None else checksum)
-        return data if right else None
+        valid = len(data) == size and zlib.crc32(data) == (own if checksum is None else checksum)
+        return data if valid else None
 
-    def keep(self, stretches: Sequence[Stretch]) -> None:
-        """Add ranges, as far as there is room."""
-        by_file: defaultdict[str, list[Stretch]] = defaultdict(list)
-        for stretch in stretches:
-            if sum(map(len, stretch.contents)) <= _LARGEST_RANGE:
-                by_file[stretch.key].append(stretch)
+    def add(self, runs: Sequence[FetchedRun]) -> None:
+        """Add as many of the ranges as there is space for."""
+        by_file: defaultdict[str, list[FetchedRun]] = defaultdict(list)
+        for run in runs:
+            if sum(map(len, run.contents)) <= _MAX_RANGE_BYTES:
+                by_file[run.key].append(run)
         files = list(by_file.values())
-        for at in range(0, len(files), _MOST_FILES_OPEN):
-            if self._room.worth_asking and time.monotonic() >= self._paused_until:
-                with self._excused():
-                    self._append(files[at : at + _MOST_FILES_OPEN])
+        for at in range(0, len(files), _MAX_OPEN_FILES):
+            if self._space.may_have_space and time.monotonic() >= self._paused_until:
+                with self._tolerate_disk_errors():
+                    self._append(files[at : at + _MAX_OPEN_FILES])
 
     def whole(self, expected: StoredFile) -> pa.Buffer | None:
-        """A small file, mapped, so that the node's processes share its memory."""
-        self._room.renew()
+        """Return a cached small file, memory-mapped so that the node's processes share it."""
+        self._space.renew_lease()
         path = f"{self._folder}/{key_of(expected.sha256)}.whole"
         with suppress(OSError), pa.memory_map(path) as file:
             status = os.fstat(file.fileno())
@@ -118,60 +125,64 @@ class Cache:
                 return buffer
         return None
 
-    def keep_whole(self, expected: StoredFile, data: bytes) -> None:
+    def add_whole(self, expected: StoredFile, data: bytes) -> None:
         if time.monotonic() < self._paused_until:
             return
         stem = f"{self._folder}/{key_of(expected.sha256)}"
-        draft = f"{stem}.{uuid.uuid4().hex}.draft"
-        with self._excused(), ExitStack() as stack:
-            stack.callback(_remove, draft)
-            with self._room.ledger() as ledger:
-                # Without its index no sample of a shard can be found, so that comes first.
-                if not ledger.take(on_disk(len(data)), urgent=True):
+        temporary = f"{stem}.{uuid.uuid4().hex}.draft"
+        with self._tolerate_disk_errors(), ExitStack() as stack:
+            stack.callback(_remove, temporary)
+            with self._space.ledger() as ledger:
+                # No sample of a shard can be found without its index, so indexes have priority.
+                if not ledger.reserve(disk_size(len(data)), priority=True):
                     return
-                file = stack.enter_context(open(draft, "xb"))
+                file = stack.enter_context(open(temporary, "xb"))
                 file.truncate(len(data))
             file.write(data)
             file.close()
-            os.replace(draft, f"{stem}.whole")
+            os.replace(temporary, f"{stem}.whole")
 
     @contextmanager
-    def turn(self, expected: StoredFile) -> Iterator[None]:
-        """Have the node's other processes wait a little, while this one fetches a small file."""
+    def download_lock(self, expected: StoredFile) -> Iterator[None]:
+        """Make the node's other processes wait briefly, while this one downloads a small file."""
         path = f"{self._folder}/{key_of(expected.sha256)}.turn"
         with ExitStack() as stack:
             with suppress(OSError):
-                os.makedirs(self._folder, exist_ok=True)  # another thread may only be about to
+                os.makedirs(self._folder, exist_ok=True)  # another thread may still be creating it
                 stack.enter_context(locked(path))
                 stack.callback(_remove, path)
             yield
 
-    def _append(self, files: Sequence[Sequence[Stretch]]) -> None:
+    def _append(self, files: Sequence[Sequence[FetchedRun]]) -> None:
         with ExitStack() as stack:
-            placed = []
-            with self._room.ledger() as ledger:
-                for stretches in files:
-                    path = f"{self._folder}/{stretches[0].key}.ranges"
+            reserved = []
+            with self._space.ledger() as ledger:
+                for runs in files:
+                    path = f"{self._folder}/{runs[0].key}.ranges"
                     length = _length(path)
-                    start = max(length, stretches[0].slots * _SLOT.size)
-                    end = start + sum(len(data) for each in stretches for data in each.contents)
-                    # If making room evicted this very file, more than was booked would be added.
-                    if ledger.take(on_disk(end) - on_disk(length)) and _length(path) == length:
+                    start = max(length, runs[0].slots * _SLOT.size)
+                    end = start + sum(len(data) for each in runs for data in each.contents)
+                    # If this file itself was just evicted, it would grow by more than was reserved.
+                    if (
+                        ledger.reserve(disk_size(end) - disk_size(length))
+                        and _length(path) == length
+                    ):
                         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
                         stack.callback(os.close, descriptor)
                         os.ftruncate(descriptor, end)
-                        placed.append((descriptor, start, stretches))
-            for descriptor, at, stretches in placed:
-                for stretch in stretches:
-                    write_all(descriptor, stretch.contents, at)
+                        reserved.append((descriptor, start, runs))
+            for descriptor, at, runs in reserved:
+                for run in runs:
+                    write_all(descriptor, run.contents, at)
                     slots = []
-                    for data, checksum in zip(stretch.contents, stretch.checksums, strict=True):
+                    for data, checksum in zip(run.contents, run.checksums, strict=True):
                         slots.append(_SLOT.pack(at, len(data), checksum))
                         at += len(data)
-                    os.pwrite(descriptor, b"".join(slots), stretch.first * _SLOT.size)
+                    os.pwrite(descriptor, b"".join(slots), run.first * _SLOT.size)
 
     @contextmanager
-    def _excused(self) -> Iterator[None]:
+    def _tolerate_disk_errors(self) -> Iterator[None]:
+        """On a disk error, warn once and stop writing to the cache for a while."""
         try:
             yield
         except OSError as error:
@@ -179,19 +190,20 @@ class Cache:
             if self._folder not in _warned:
                 _warned.add(self._folder)
                 log.warning(
-                    "Cannot write to the cache %s: %s. Training goes on, but fetches the same "
-                    "bytes again. Set SHARDYARD_CACHE to a writable folder that has room.",
+                    "Cannot write to the cache %s: %s. Training continues, but fetches the same "
+                    "bytes again. Set SHARDYARD_CACHE to a writable folder with free space.",
                     self._folder,
                     error.strerror,
                 )
 
 
 def write_all(descriptor: int, parts: Sequence[Bytes], position: int) -> None:
-    most = 1024  # IOV_MAX
-    for first in range(0, len(parts), most):
-        some = parts[first : first + most]
-        written, size = os.pwritev(descriptor, some, position), sum(map(len, some))
-        rest = memoryview(b"".join(some) if written < size else b"")[written:]
+    """Write `parts` one after another at `position`, continuing after short writes."""
+    max_parts = 1024  # IOV_MAX
+    for first in range(0, len(parts), max_parts):
+        chunk = parts[first : first + max_parts]
+        written, size = os.pwritev(descriptor, chunk, position), sum(map(len, chunk))
+        rest = memoryview(b"".join(chunk) if written < size else b"")[written:]
         position += size
         while rest:
             if not (written := os.pwrite(descriptor, rest, position - len(rest))):

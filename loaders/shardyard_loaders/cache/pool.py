@@ -1,4 +1,4 @@
-"""Threads that wait on the network. Unlike an executor's, they never hold up an exit."""
+"""Daemon threads for network requests. Unlike an executor's threads, they never block exit."""
 
 import queue
 import threading
@@ -11,14 +11,14 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_AT_ONCE = 32
+_MAX_PARALLEL = 32
 
 
 class Pool:
-    """Starts a thread only when none is idle. Work begins in order, and must not raise."""
+    """A thread pool that grows only when no thread is idle. Work starts in the order submitted."""
 
-    def __init__(self, most: int, name: str) -> None:
-        self._most = most
+    def __init__(self, max_threads: int, name: str) -> None:
+        self._max_threads = max_threads
         self._name = name
         self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
@@ -27,6 +27,7 @@ class Pool:
         self._closed = False
 
     def submit(self, work: Callable[[], object]) -> None:
+        """Queue `work`, which must not raise."""
         with self._lock:
             if self._closed:
                 return
@@ -37,26 +38,29 @@ class Pool:
                 self._started = 1
 
     def call(self, function: Callable[[], R]) -> Future[R]:
-        """As `submit`, for work that has a result or may raise."""
+        """Queue a function that returns a result or may raise."""
         future: Future[R] = Future()
-        self.submit(partial(_settle, future, function))
+        self.submit(partial(_run_into, future, function))
         return future
 
     def close(self) -> None:
-        """Drop the work that has not begun."""
+        """Stop the threads, and drop the work that has not started."""
         with self._lock:
             self._closed = True
             for _ in range(self._started):
                 self._queue.put(None)
 
     def _start(self) -> None:
-        threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+        threading.Thread(target=self._work, name=self._name, daemon=True).start()
 
-    def _serve(self) -> None:
+    def _work(self) -> None:
         while (work := self._queue.get()) and not self._closed:
-            # A thread starts its successor, so that whoever submits never waits for a start.
+            # Each thread starts the next one, so that `submit` never waits for a thread to start.
             with self._lock:
-                grow = self._started < min(self._most, self._unfinished + 1) and not self._closed
+                grow = (
+                    self._started < min(self._max_threads, self._unfinished + 1)
+                    and not self._closed
+                )
                 self._started += grow
             if grow:
                 with suppress(RuntimeError):  # at the system's limit, fewer threads do the work
@@ -67,7 +71,7 @@ class Pool:
                 self._unfinished -= 1
 
 
-def _settle(future: Future[R], function: Callable[[], R]) -> None:
+def _run_into(future: Future[R], function: Callable[[], R]) -> None:
     try:
         future.set_result(function())
     except BaseException as error:
@@ -75,11 +79,11 @@ def _settle(future: Future[R], function: Callable[[], R]) -> None:
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """The results in order. An error is raised without waiting for the calls after it."""
+    """Map `function` over `items` in threads. An error is raised without awaiting later items."""
     listed = list(items)
     if len(listed) < 2:
         return [function(each) for each in listed]
-    pool = Pool(min(_AT_ONCE, len(listed)), "shardyard-request")
+    pool = Pool(min(_MAX_PARALLEL, len(listed)), "shardyard-request")
     try:
         futures = [pool.call(partial(function, item)) for item in listed]
         return [future.result() for future in futures]

@@ -1,6 +1,6 @@
-"""The bytes that were fetched for one batch, on their way to the worker that reads it.
+"""The bytes prefetched for one batch, on their way to the worker that decodes it.
 
-They go by memory and not through the cache, which may be full, slow or unwritable.
+They are passed in memory and not through the cache, which may be full, slow or unwritable.
 """
 
 import os
@@ -25,19 +25,21 @@ class Prefetched:
         return None if data is None else bytes(data)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Between processes it is a nameless file, which the training process only passes on."""
+        """Pickle the bytes as an anonymous file, which the training process forwards unread."""
         if not self._contents:
             return Prefetched, ({},)
         spans, end = {}, 0
         for address, data in self._contents.items():
             spans[address] = (len(data), end)
             end += len(data)
-        file, table = Attachment.new("shardyard-parcel"), pickle.dumps(spans)
+        file, table = Attachment.new("shardyard-prefetched"), pickle.dumps(spans)
         write_all(file.descriptor, [*self._contents.values(), table], 0)
-        return _Packed, (file, (len(table), end))
+        return _PrefetchedFile, (file, (len(table), end))
 
 
-class _Packed(Prefetched):
+class _PrefetchedFile(Prefetched):
+    """Prefetched bytes from another process. The file ends with a table of their spans."""
+
     def __init__(self, file: Attachment, table: tuple[int, int]) -> None:
         self._file = file
         self._table = table
@@ -49,7 +51,7 @@ class _Packed(Prefetched):
         return data if len(data) == span[0] else None  # Linux reads at most 2 GiB at once
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Packed, (self._file, self._table)
+        return _PrefetchedFile, (self._file, self._table)
 
     @cached_property
     def _spans(self) -> dict[Address, tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""Reading remote files, and never other bytes than the release's."""
+"""Reading byte ranges of remote files through the cache, verified against their checksums."""
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import pyarrow as pa
 
 from shardyard_loaders.cache.eviction import cache_limit, key_of
-from shardyard_loaders.cache.node_cache import Bytes, Cache, Stretch
+from shardyard_loaders.cache.node_cache import Bytes, Cache, FetchedRun
 from shardyard_loaders.cache.pool import in_parallel
 from shardyard_loaders.cache.prefetched import Address, Prefetched
 from shardyard_store.errors import MissingError, ShardyardError, SourceError, StoreError
@@ -18,10 +18,10 @@ from shardyard_store.io.locate import cache_folder
 from shardyard_store.releases.shards import StoredFile
 
 _ATTEMPTS = 5
-_WIDEST_GAP = 64 << 10
-_LARGEST_REQUEST = 8 << 20
+_MAX_GAP_BYTES = 64 << 10
+_MAX_REQUEST_BYTES = 8 << 20
 
-_at_hand: ContextVar[Prefetched | None] = ContextVar("at_hand", default=None)
+_prefetched: ContextVar[Prefetched | None] = ContextVar("prefetched", default=None)
 
 
 class RangeReader(Protocol):
@@ -33,13 +33,15 @@ class RangeReader(Protocol):
 
 
 class Range(NamedTuple):
+    """A span of a remote file that is fetched and cached as a unit, such as one tar member."""
+
     file: "CachedFile"
     number: int
     """A file's ranges are numbered from 0, in the order of their offsets."""
     offset: int
     size: int
     checksum: int | None
-    """Its CRC-32. Tars that are read in place have none."""
+    """The CRC-32 of its bytes. Tars that are read in place have none."""
 
     @property
     def address(self) -> Address:
@@ -47,10 +49,10 @@ class Range(NamedTuple):
 
 
 class CachedFiles:
-    """The remote files of one dataset. While it is in use, the cache keeps what it has of them.
+    """The remote files of one dataset. They are not evicted while the dataset is in use.
 
     Args:
-        identities: For each file, a string that changes whenever its bytes do: its SHA-256.
+        identities: For each file, a string that changes whenever its bytes do, such as its hash.
         release: The REF of the release that holds or indexes them, if any does.
     """
 
@@ -59,38 +61,43 @@ class CachedFiles:
         self.cache = Cache(cache_folder() / "remote", cache_limit(), list(map(key_of, identities)))
 
     def open(self, folder: RangeReader, name: str, identity: str, count: int) -> "CachedFile":
-        """A file of `count` ranges."""
+        """Open a file that has `count` ranges."""
         return CachedFile(self, folder, name, key_of(identity), count)
 
     def whole(self, folder: RangeReader, name: str, expected: StoredFile) -> pa.Buffer:
-        """A small file, such as an index."""
-        if (kept := self.cache.whole(expected)) is not None:
-            return kept
-        with self.cache.turn(expected):
-            if (kept := self.cache.whole(expected)) is not None:
-                return kept
+        """Read all of a small file, such as an index."""
+        if (cached := self.cache.whole(expected)) is not None:
+            return cached
+        with self.cache.download_lock(expected):
+            if (cached := self.cache.whole(expected)) is not None:
+                return cached
             data = self.request(
                 folder, name, 0, expected.size, lambda data: hash_bytes(data) == expected.sha256
             )
-            self.cache.keep_whole(expected, data)
+            self.cache.add_whole(expected, data)
         return self.cache.whole(expected) or pa.py_buffer(data)
 
     def table(self, folder: RangeReader, name: str, expected: StoredFile) -> pa.Table:
         return pa.ipc.open_file(self.whole(folder, name, expected)).read_all()
 
     def request(
-        self, folder: RangeReader, name: str, offset: int, size: int, right: Callable[[bytes], bool]
+        self,
+        folder: RangeReader,
+        name: str,
+        offset: int,
+        size: int,
+        is_valid: Callable[[bytes], bool],
     ) -> bytes:
-        """The folder repeats a request that fails. One that gives wrong bytes is repeated here."""
+        """Download bytes, retrying while they are invalid. `folder` retries failed requests."""
         for _ in range(_ATTEMPTS):
             try:
                 data = folder.read_range(name, offset, size) if size else b""
             except MissingError:
-                raise self._gone(folder.where(name)) from None
-            if len(data) == size and right(data):
+                raise self._missing_error(folder.where(name)) from None
+            if len(data) == size and is_valid(data):
                 return data
-        fault = "wrong" if len(data) == size else "missing"
-        found = f"bytes from {offset:,} on were {fault} in {_ATTEMPTS} replies"
+        problem = "wrong" if len(data) == size else "missing"
+        found = f"bytes from {offset:,} on were {problem} in {_ATTEMPTS} replies"
         if self._release is None:
             raise SourceError(
                 f"{folder.where(name)} has changed since the dataset was opened: {found}. "
@@ -101,7 +108,7 @@ class CachedFiles:
             f"{found}. Put the file back as it was, or run `shardyard build` again."
         )
 
-    def _gone(self, where: str) -> ShardyardError:
+    def _missing_error(self, where: str) -> ShardyardError:
         if self._release is None:
             return SourceError(f"{where} is gone. Put it back, or open the dataset again.")
         return StoreError(
@@ -111,6 +118,8 @@ class CachedFiles:
 
 
 class CachedFile:
+    """One remote file, read range by range."""
+
     def __init__(
         self, files: CachedFiles, folder: RangeReader, name: str, key: str, count: int
     ) -> None:
@@ -123,23 +132,23 @@ class CachedFile:
         self._count = count
 
     def read(self, number: int, offset: int, size: int, checksum: int | None) -> bytes:
-        """From what was fetched ahead for this batch, else from the cache, else by a request."""
-        parcel = _at_hand.get()
-        if parcel is not None and (data := parcel.get((self.key, number))) is not None:
+        """Read a range from the batch's prefetched bytes, else the cache, else the network."""
+        prefetched = _prefetched.get()
+        if prefetched is not None and (data := prefetched.get((self.key, number))) is not None:
             return data
         if (data := self.cache.read(self.key, number, size, checksum)) is not None:
             return data
-        stretch = self.fetch([Range(self, number, offset, size, checksum)])
-        self.cache.keep([stretch])
-        return bytes(stretch.contents[0])
+        fetched = self.fetch([Range(self, number, offset, size, checksum)])
+        self.cache.add([fetched])
+        return bytes(fetched.contents[0])
 
-    def fetch(self, run: Sequence[Range]) -> Stretch:
-        """Consecutive ranges, in one request."""
+    def fetch(self, run: Sequence[Range]) -> FetchedRun:
+        """Download consecutive ranges in one request."""
         start = run[0].offset
         contents: list[Bytes] = []
         checksums: list[int] = []
 
-        def right(data: bytes) -> bool:
+        def is_valid(data: bytes) -> bool:
             view = memoryview(data)
             contents[:] = [view[each.offset - start :][: each.size] for each in run]
             checksums[:] = map(zlib.crc32, contents)
@@ -147,20 +156,20 @@ class CachedFile:
             return all(each.checksum in (found, None) for each, found in pairs)
 
         size = run[-1].offset + run[-1].size - start
-        self._files.request(self._folder, self._name, start, size, right)
-        return Stretch(self.key, self._count, run[0].number, contents, checksums)
+        self._files.request(self._folder, self._name, start, size, is_valid)
+        return FetchedRun(self.key, self._count, run[0].number, contents, checksums)
 
 
 def runs_of(ranges: Iterable[Range]) -> list[list[Range]]:
-    """The ranges, each once, joined into what one request can fetch."""
+    """Deduplicate ranges, and group them into runs that one request each can fetch."""
     runs: list[list[Range]] = []
     last = None
     for _, each in sorted({each.address: each for each in ranges}.items()):
         if (
             last is not None
             and (last.file.key, last.number + 1) == each.address
-            and 0 <= each.offset - last.offset - last.size <= _WIDEST_GAP
-            and each.offset + each.size - runs[-1][0].offset <= _LARGEST_REQUEST
+            and 0 <= each.offset - last.offset - last.size <= _MAX_GAP_BYTES
+            and each.offset + each.size - runs[-1][0].offset <= _MAX_REQUEST_BYTES
         ):
             runs[-1].append(each)
         else:
@@ -173,31 +182,31 @@ def not_cached(runs: Iterable[Sequence[Range]]) -> list[Range]:
     missing = []
     for run in runs:
         file, wanted = run[0].file, [(each.size, each.checksum) for each in run]
-        held = file.cache.holds(file.key, run[0].number, wanted)
-        missing += [each for each, here in zip(run, held, strict=True) if not here]
+        cached = file.cache.contains(file.key, run[0].number, wanted)
+        missing += [each for each, is_cached in zip(run, cached, strict=True) if not is_cached]
     return missing
 
 
 def fetch_now(ranges: Iterable[Range]) -> Prefetched:
-    """All at once, for a reader that nothing runs ahead of."""
+    """Fetch the uncached ranges in parallel, for a read that has no read-ahead."""
     runs = runs_of(not_cached(runs_of(ranges)))
-    stretches = in_parallel(lambda run: run[0].file.fetch(run), runs)
+    results = in_parallel(lambda run: run[0].file.fetch(run), runs)
     contents: dict[Address, Bytes] = {}
-    for run, stretch in zip(runs, stretches, strict=True):
-        run[0].file.cache.keep([stretch])
-        contents.update(zip((each.address for each in run), stretch.contents, strict=True))
+    for run, fetched in zip(runs, results, strict=True):
+        run[0].file.cache.add([fetched])
+        contents.update(zip((each.address for each in run), fetched.contents, strict=True))
     return Prefetched(contents)
 
 
 @contextmanager
-def use_prefetched(parcel: Prefetched | None) -> Iterator[None]:
-    """Have this thread's reads look in `parcel` first."""
-    token = _at_hand.set(parcel)
+def use_prefetched(prefetched: Prefetched | None) -> Iterator[None]:
+    """Make this thread's reads look in `prefetched` first."""
+    token = _prefetched.set(prefetched)
     try:
         yield
     finally:
-        _at_hand.reset(token)
+        _prefetched.reset(token)
 
 
 def has_prefetched() -> bool:
-    return _at_hand.get() is not None
+    return _prefetched.get() is not None

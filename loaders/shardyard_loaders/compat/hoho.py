@@ -1,4 +1,4 @@
-"""The names of the HoHo loader that need no featuriser. `shardyard.hoho` has the other two."""
+"""The parts of the HoHo loader that need no featuriser. `shardyard.hoho` adds the other two."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -76,6 +76,7 @@ def collate_fn(batch: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _with_colours(item: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Give black points to an item that has no `scene_rgb`."""
     if item.get("scene_rgb") is not None:
         return item
     return {**item, "scene_rgb": torch.zeros(item["scene_xyz"].shape, dtype=torch.uint8)}

@@ -10,9 +10,14 @@ from typing import Any, SupportsIndex
 import numpy as np
 import torch
 
-from shardyard_loaders.datasets.base import Batch, Request
-from shardyard_loaders.datasets.posteriors.posteriors import Posteriors, chosen
+from shardyard_loaders.datasets.posteriors.posteriors import (
+    Posteriors,
+    PosteriorsReader,
+    choose_captions,
+)
+from shardyard_loaders.datasets.reader import Batch, Request
 from shardyard_loaders.loader import Loader
+from shardyard_loaders.storage.records.base import Row
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
 
@@ -26,14 +31,24 @@ __all__ = [
 _MotionBatch = tuple[torch.Tensor, dict[str, dict[str, Any]]]
 
 
+class _MotionReader(PosteriorsReader):
+    """Also reads the `tokens` of each sample's chosen caption."""
+
+    annotations = ("captions", "tokens")
+
+    def batch_of(self, rows: Sequence[Row], request: Request, buffers: Buffers) -> Batch:
+        tokens = choose_captions([row.get("tokens") for row in rows], request)
+        return super().batch_of(rows, request, buffers) | {"tokens": list(map(json.loads, tokens))}
+
+
 class PreprocessedPosteriorDataset(Posteriors):
     """Items of `inp` (C,1,T), `text`, `lengths` and, where a sample has them, `tokens`.
 
     `posterior_dir` is a legacy dump folder or, if there is no such folder, a REF. `mean` and `std`
-    serve `inv_transform` only: loading never normalises.
+    are only used by `inv_transform`: loading never normalises.
     """
 
-    _annotations = ("captions", "tokens")
+    _reader_class = _MotionReader
 
     def __init__(
         self,
@@ -48,20 +63,15 @@ class PreprocessedPosteriorDataset(Posteriors):
         if "length" not in self._records.fields:
             raise UsageError(f"{posterior_dir} holds image latents. Read it with Posteriors.")
         self.posterior_dir = posterior_dir
-        self.resample = self._resample
+        self.resample = bool(resample)
         self.mean = mean
         self.std = std
         self.total_samples = len(self)
 
     @cached_property
     def file_paths(self) -> list[str]:
-        """Each sample's file. For a release, that is relative to the source it was built from."""
+        """Each sample's file. For a release, the path is relative to the release's source."""
         return self._records.sources(len(self))
-
-    def _read(self, request: Request, buffers: Buffers) -> Batch:
-        rows = self._rows(request)
-        tokens = chosen([row.get("tokens") for row in rows], request)
-        return self._read_rows(rows, request, buffers) | {"tokens": list(map(json.loads, tokens))}
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         found = super().__getitem__(index)
@@ -70,19 +80,19 @@ class PreprocessedPosteriorDataset(Posteriors):
         return item if found["tokens"] is None else item | {"tokens": found["tokens"]}
 
     def sample_from_posterior(self, mean: torch.Tensor, logvar: torch.Tensor) -> torch.Tensor:
-        """A float32 draw, with noise from torch's global generator."""
+        """Return a float32 draw, with noise from torch's global generator."""
         mean = mean.float()
         return mean + torch.exp(logvar.float() / 2) * torch.randn_like(mean)
 
     def inv_transform(self, data: Any) -> Any:
-        """`data * std + mean` along the channels of (B,C,1,T), (C,1,T) or (...,C)."""
+        """Return `data * std + mean` along the channels of (B,C,1,T), (C,1,T) or (...,C)."""
         if self.mean is None or self.std is None:
             return data
         return data * _along_channels(self.std, data) + _along_channels(self.mean, data)
 
 
 class PreprocessedPosteriorDataLoader:
-    """Batches of `(motion, {"y": {...}})`, in an order that follows from torch's initial seed.
+    """Batches of `(motion, {"y": {...}})`, shuffled with torch's initial seed.
 
     Each rank reads all the data, unless `rank` and `world_size` are given. `dataloader` is a
     `Loader`, with `set_epoch`, `state_dict` and `close`.
@@ -172,7 +182,7 @@ def _conditions(
 
 
 def _along_channels(values: Any, data: Any) -> Any:
-    """`values` in the kind and the shape in which they broadcast over the channels of `data`."""
+    """Convert `values` to the array type of `data`, shaped to broadcast over its channels."""
     if isinstance(data, torch.Tensor):
         values, shape = torch.as_tensor(values, device=data.device).reshape(-1), tuple(data.shape)
     else:

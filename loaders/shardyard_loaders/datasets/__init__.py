@@ -1,10 +1,9 @@
-"""The dataset classes. Each turns a list of sample numbers into a batch, and keeps no state."""
+"""The dataset classes, each with the reader that turns sample indices into a batch."""
 
 from collections.abc import Callable
 
 from shardyard_loaders.datasets.base import Dataset
-from shardyard_loaders.datasets.grids.rollout import Rollout
-from shardyard_loaders.datasets.grids.windows import Windows
+from shardyard_loaders.datasets.grids import Rollout, Windows
 from shardyard_loaders.datasets.images.images import Images
 from shardyard_loaders.datasets.images.trajectories import Trajectories
 from shardyard_loaders.datasets.posteriors.posteriors import Posteriors
@@ -34,4 +33,4 @@ KINDS: dict[str, Callable[..., Dataset]] = {
     "Trajectories": Trajectories,
     "Windows": Windows,
 }
-"""By the names under which saved states know them."""
+"""The dataset classes, by the names that saved states use."""

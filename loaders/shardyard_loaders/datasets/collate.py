@@ -1,4 +1,4 @@
-"""From one value for each sample to one entry of a batch."""
+"""Combining one value from each sample into one field of a batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
 def collate(name: str, values: Sequence[Any], keys: Sequence[str], buffers: Buffers) -> Any:
-    """Numbers, arrays and tensors are stacked. Anything else stays a list."""
+    """Stack numbers, arrays and tensors. Return any other values as a list."""
     kinds = set(map(type, values))
     if kinds <= _DTYPES.keys():
         widest = float if float in kinds else int if int in kinds else bool
@@ -26,7 +26,7 @@ def collate(name: str, values: Sequence[Any], keys: Sequence[str], buffers: Buff
         if (tensor.shape, tensor.dtype) != (first.shape, first.dtype):
             raise UsageError(
                 f"'{name}' is {describe(first)} for the key '{keys[0]}', but {describe(tensor)} "
-                f"for '{key}', so they make no batch. Pad them to one shape, or give lists."
+                f"for '{key}', so they cannot be stacked. Pad them to one shape, or give lists."
             )
     return torch.stack(tensors, out=buffers.empty((len(tensors), *first.shape), first.dtype))
 
@@ -34,7 +34,7 @@ def collate(name: str, values: Sequence[Any], keys: Sequence[str], buffers: Buff
 def as_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.detach()
-    # torch takes neither read-only memory, nor negative strides, nor a foreign byte order.
+    # torch rejects read-only memory, negative strides and a non-native byte order.
     return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
 
 

@@ -1,13 +1,14 @@
-"""Any tar's samples, undecoded."""
+"""The samples of any WebDataset tar, as undecoded bytes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
+from shardyard_loaders.arguments import check_callable
 from shardyard_loaders.cache import Range
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Request
+from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.collate import collate
-from shardyard_loaders.datasets.transforms import borrowed_generators, transformed_item
-from shardyard_loaders.sampling.order import Indices, Seeds
+from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.transforms import ItemTransform, isolated_generators, transform_item
 from shardyard_loaders.storage.base import Origin, Sample
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.storage.tars.base import TarStorage
@@ -23,12 +24,10 @@ class Samples(Dataset):
 
     Args:
         data: A REF. Or, as a `Path` or with a slash, a folder, tar, glob or `{000..009}` range.
-        limit: Use only the first so many samples.
-        transform: Gets a dict of `key` and one sample's members, and gives a dict. Its numbers,
+        limit: Use only the first `limit` samples.
+        transform: Takes a dict of `key` and one sample's members, and returns a dict. Its numbers,
             arrays and tensors are stacked. It may raise SampleError for `on_error` to handle.
     """
-
-    _backend = "threads"  # reading releases the GIL, and bytes are costly to send between processes
 
     def __init__(
         self,
@@ -37,54 +36,64 @@ class Samples(Dataset):
         *,
         store: Location | None = None,
         limit: int | None = None,
-        transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+        transform: ItemTransform | None = None,
     ) -> None:
-        self._storage = open_storage(data, split, store)
-        about = self._storage.description
-        if not isinstance(self._storage, TarStorage):
-            raise UsageError(f"{about.title} holds Arrow files, not tars. Read it with Images.")
-        # Every batch has the same entries, unless suffixes are too many to list.
-        listed = self._storage.names if self._storage.lists_all_names else []
-        self._suffixes = list(map(_entry, listed))
-        self.passed_over = about.passed_over
-        """The tar members that belong to no sample, such as folders and hidden files."""
-        identity = Identity("Samples", about.arguments)
-        super().__init__(
-            identity,
-            about.version,
-            len(self._storage),
-            limit=limit,
-            transform=transform,
-            remote=self._storage.remote,
+        check_callable("transform", transform)
+        storage = open_storage(data, split, store)
+        description = storage.description
+        if not isinstance(storage, TarStorage):
+            raise UsageError(
+                f"{description.title} holds Arrow files, not tars. Read it with Images."
+            )
+        self.passed_over = description.passed_over
+        """The number of tar members that belong to no sample, such as folders and hidden files."""
+        super().__init__(_SamplesReader(storage, transform), limit)
+
+
+class _SamplesReader(BatchReader):
+    def __init__(self, storage: TarStorage, transform: ItemTransform | None) -> None:
+        self._storage = storage
+        self._transform = transform
+        # Every batch has the same fields, unless there are too many suffixes to list.
+        self._fields = list(map(_field_name, storage.names if storage.lists_all_names else []))
+        self.info = DatasetInfo(
+            Identity("Samples", storage.description.arguments),
+            storage.description.version,
+            len(storage),
+            storage.remote,
+            # Reading releases the GIL, and bytes are costly to send between processes.
+            backend="threads",
+            uses_global_generators=transform is not None,
         )
 
-    def _ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
-        return self._storage.ranges(indices.tolist(), None)
-
-    def _read(self, request: Request, buffers: Buffers) -> Batch:
+    def read(self, request: Request, buffers: Buffers) -> Batch:
         self._storage.open_all(request.indices)
-        with borrowed_generators(self._transform):
-            items = request.each(self._storage.sample, self._build)
+        with isolated_generators(self._transform):
+            items = request.map_rows(self._storage.sample, self._build_item)
         keys = [item["key"] for item in items]
-        names = dict.fromkeys(["key", *([] if self._transform else self._suffixes)])
+        names = dict.fromkeys(["key", *([] if self._transform else self._fields)])
         for item in items:
             names.update(item)
         return {
             name: collate(name, [item.get(name) for item in items], keys, buffers) for name in names
         }
 
-    def _origin(self, index: int) -> Origin:
+    def ranges(self, request: Request) -> Iterable[Range]:
+        return self._storage.ranges(request.indices.tolist(), None)
+
+    def origin(self, index: int) -> Origin:
         return Origin(*self._storage.origin(index))
 
-    def _build(self, row: int, sample: Sample, seed: int) -> dict[str, Any]:
+    def _build_item(self, row: int, sample: Sample, seed: int) -> dict[str, Any]:
         item = {name: sample.get(name) for name in sample.names()}
         if "key" in item:
-            item[_entry("key")] = item["key"]
+            item[_field_name("key")] = item["key"]
         item["key"] = sample.key
         if self._transform is None:
             return item
-        return transformed_item(self._transform, item, seed, sample)
+        return transform_item(self._transform, item, seed, sample)
 
 
-def _entry(suffix: str) -> str:
-    return ".key" if suffix == "key" else suffix  # `key` is the sample's own
+def _field_name(suffix: str) -> str:
+    """Name a member in the batch. The suffix `key` would clash with the sample's own key."""
+    return ".key" if suffix == "key" else suffix

@@ -1,6 +1,7 @@
 """Roof scenes: labelled point clouds with their wireframes, and their augmentations."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,11 @@ import torch
 
 from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.cache import Range
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Request
-from shardyard_loaders.sampling.order import Indices, Seeds
+from shardyard_loaders.datasets.base import Dataset
+from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
 from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
-from shardyard_loaders.storage.records.base import Row
+from shardyard_loaders.storage.records.base import RecordStorage, Row
 from shardyard_loaders.storage.records.scenes import open_scenes
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
@@ -30,20 +31,21 @@ Scene = dict[str, npt.NDArray[Any]]
 
 
 class Scenes(Dataset):
-    """The scenes that a `scenes` recipe has built.
+    """The scenes built by the `scenes` recipe.
 
     A batch stacks `verts_gt` and the `scene_*` and `bbox_*` fields. `key`, `order_id`,
     `n_gt_verts` and the `wf_*` arrays are lists, with None for what a scene lacks. Augmented or
-    not, a point lies at `bbox_scale * scene_xyz @ bbox_R + bbox_center` in the world, jitter apart.
+    not, a point's world position is `bbox_scale * scene_xyz @ bbox_R + bbox_center`, plus jitter.
 
     Args:
         data: A REF, or a folder of legacy shards, which is packed once into the node's cache.
-        limit: Use only the first so many scenes.
-        n_pts: How many points each scene gives. By default, all that are stored.
-        augment: Draw the points at random in place of taking the first, and apply the next three.
+        limit: Use only the first `limit` scenes.
+        n_pts: The number of points for each scene. By default, all that are stored.
+        augment: Draw the points at random instead of taking the first, and apply `flip`, `yaw` and
+            `jitter_sigma`.
         flip: Negate X, half of the time.
-        yaw: Turn about Y, by any angle.
-        jitter_sigma: Of the noise on the points, in normalised units.
+        yaw: Rotate about Y by a random angle.
+        jitter_sigma: The standard deviation of the noise on the points, in normalised units.
         cache_version: Which legacy shards to read (`sem_v10`). A release is checked against it.
     """
 
@@ -65,25 +67,36 @@ class Scenes(Dataset):
             check_choice(name, value, True, False)
         if not (isinstance(jitter_sigma, int | float | np.number) and 0 <= jitter_sigma < math.inf):
             raise UsageError(f"jitter_sigma must be a number of at least 0, not {jitter_sigma!r}.")
-        self._augment, self._flip, self._yaw = augment, flip, yaw
-        self._jitter_sigma = jitter_sigma
-        self._storage = storage = open_scenes(data, split, store, cache_version)
+        storage = open_scenes(data, split, store, cache_version)
         stored = storage.fields["scene_xyz"].shape[0] or 0
-        self._n_pts = stored if n_pts is None else whole_number("n_pts", n_pts, least=1)
-        if self._n_pts > stored:
+        n_pts = stored if n_pts is None else whole_number("n_pts", n_pts, minimum=1)
+        if n_pts > stored:
             raise UsageError(
-                f"n_pts is {self._n_pts}, but {storage.title} stores {stored} points for each "
+                f"n_pts is {n_pts}, but {storage.title} stores {stored} points for each "
                 "scene. Ask for fewer, or build it with a larger n_pts."
             )
+        augmentation = _Augmentation(flip, yaw, jitter_sigma) if augment else None
+        super().__init__(_ScenesReader(storage, n_pts, augmentation), limit)
+
+
+@dataclass(frozen=True)
+class _Augmentation:
+    flip: bool
+    yaw: bool
+    jitter_sigma: float
+
+
+class _ScenesReader(BatchReader):
+    def __init__(
+        self, storage: RecordStorage, n_pts: int, augmentation: _Augmentation | None
+    ) -> None:
+        self._storage = storage
+        self._n_pts = n_pts
+        self._augmentation = augmentation
         identity = Identity("Scenes", storage.arguments)
-        super().__init__(
-            identity, storage.version, len(storage), limit=limit, remote=storage.remote
-        )
+        self.info = DatasetInfo(identity, storage.version, len(storage), storage.remote)
 
-    def _ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
-        return self._storage.ranges(indices, STORED_FIELDS)
-
-    def _read(self, request: Request, buffers: Buffers) -> Batch:
+    def read(self, request: Request, buffers: Buffers) -> Batch:
         rows = self._storage.rows(request.indices)
         batch: Batch = {"key": [row.key for row in rows]}
         for name, field in TENSOR_FIELDS.items():
@@ -98,18 +111,22 @@ class Scenes(Dataset):
         absent = [row.get(ABSENT) for row in rows]
         for name in WIREFRAME_FIELDS:
             batch[name] = [
-                None if name in lacking else row.get(name).copy()
-                for row, lacking in zip(rows, absent, strict=True)
+                None if name in missing else row.get(name).copy()
+                for row, missing in zip(rows, absent, strict=True)
             ]
         return batch
 
-    def _origin(self, index: int) -> Origin:
+    def ranges(self, request: Request) -> list[Range]:
+        return self._storage.ranges(request.indices, STORED_FIELDS)
+
+    def origin(self, index: int) -> Origin:
         return self._storage.origin(index)
 
     def _fill(self, scene: Scene, row: Row, seed: int) -> None:
+        """Write one stored scene into its row of the batch, and augment it."""
         for name in scene.keys() - POINT_FIELDS:
             scene[name][...] = row.get(name)
-        if not self._augment:
+        if (augmentation := self._augmentation) is None:
             for name in POINT_FIELDS:
                 scene[name][...] = row.get(name)[: self._n_pts]
             return
@@ -120,21 +137,24 @@ class Scenes(Dataset):
         # Both are always drawn, so that switching one off leaves the other as it was.
         mirror, angle = rng.random() < 0.5, rng.uniform(0, math.tau)
         for points in (scene["scene_xyz"], scene["verts_gt"], scene["bbox_R"].T):
-            _move(points, self._flip and mirror, angle if self._yaw else 0)
-        if self._jitter_sigma:
+            _flip_and_rotate(points, augmentation.flip and mirror, angle if augmentation.yaw else 0)
+        if augmentation.jitter_sigma:
             noise = rng.standard_normal((self._n_pts, 3), np.float32)
-            scene["scene_xyz"] += noise * np.float32(self._jitter_sigma)
+            scene["scene_xyz"] += noise * np.float32(augmentation.jitter_sigma)
 
 
 def _subsample(kinds: npt.NDArray[Any], count: int, rng: np.random.Generator) -> npt.NDArray[Any]:
-    """The cameras, and then others drawn without replacement."""
+    """Choose `count` points: the cameras, and then others drawn without replacement."""
     is_camera = kinds == CAMERA_POINT
     cameras, others = np.flatnonzero(is_camera)[:count], np.flatnonzero(~is_camera)
     return np.concatenate([cameras, rng.choice(others, count - len(cameras), replace=False)])
 
 
-def _move(points: npt.NDArray[Any], mirror: bool, angle: float) -> None:
-    """Negate X, then turn about Y, in place. A matrix product would round by its thread count."""
+def _flip_and_rotate(points: npt.NDArray[Any], mirror: bool, angle: float) -> None:
+    """Optionally negate X, then rotate about Y, in place.
+
+    This avoids a matrix product, whose rounding depends on the number of threads.
+    """
     x, z = points[:, 0] * (-1 if mirror else 1), points[:, 2].copy()
     cos, sin = math.cos(angle), math.sin(angle)
     points[:, 0], points[:, 2] = cos * x + sin * z, cos * z - sin * x

@@ -12,18 +12,24 @@ from shardyard_loaders.sampling.order import draw
 from shardyard_loaders.storage.base import Named, located
 from shardyard_store.errors import SampleError, UsageError
 
-# Numbers in a sample's random sequence, clear of the first ones, which datasets draw themselves.
+ItemTransform = Callable[[dict[str, Any]], Mapping[str, Any]]
+
+# Counters in a sample's random sequence, far above those that datasets use themselves.
 _PYTHON, _NUMPY, _TORCH = range(1 << 62, (1 << 62) + 3)
 
 
 @contextmanager
-def borrowed_generators(transform: object) -> Iterator[None]:
-    """Leave the caller's global generators as they were. Too slow to enter for each sample."""
+def isolated_generators(transform: object) -> Iterator[None]:
+    """Restore the global random generators on exit, and keep torch to one thread meanwhile.
+
+    It does nothing if `transform` is None. Enter it once for a batch: it is too slow for each
+    sample.
+    """
     if transform is None:
         yield
         return
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    # As in a worker: the rounding of a sum depends on the number of threads that share it.
+    # Workers use one thread too. The rounding of a sum depends on the number of threads.
     if (threads := torch.get_num_threads()) != 1:
         torch.set_num_threads(1)
     try:
@@ -37,8 +43,8 @@ def borrowed_generators(transform: object) -> Iterator[None]:
 
 
 def call_seeded(transform: Callable[[Any], Any], value: Any, seed: int, sample: Named) -> Any:
-    """Call it inside `borrowed_generators`."""
-    # Three seeds: the generators are all Mersenne Twisters, and would give the same numbers.
+    """Seed the global generators and call `transform`. Use this inside `isolated_generators`."""
+    # Each gets its own seed: all three are Mersenne Twisters, which would give the same numbers.
     random.seed(draw(seed, _PYTHON))
     np.random.seed(draw(seed, _NUMPY) >> 32)
     torch.default_generator.manual_seed(draw(seed, _TORCH))  # torch.manual_seed seeds GPUs too
@@ -49,10 +55,10 @@ def call_seeded(transform: Callable[[Any], Any], value: Any, seed: int, sample: 
         raise
 
 
-def transformed_item(
+def transform_item(
     transform: Callable[[Any], Any], item: dict[str, Any], seed: int, sample: Named
 ) -> dict[str, Any]:
-    """For transforms from a dict to a dict. The key stays the sample's, whatever they give."""
+    """Call a dict-to-dict transform. The item keeps its key, whatever the transform returns."""
     try:
         result = call_seeded(transform, item, seed, sample)
     except SampleError as error:

@@ -1,9 +1,9 @@
-"""From a rank's shares to finished batches, in order, with the workers kept busy."""
+"""Running a rank's shares through the workers, and delivering their batches in order."""
 
 import os
 import warnings
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,8 +11,15 @@ from typing import NamedTuple
 import torch
 
 from shardyard_loaders.cache.prefetched import Prefetched
-from shardyard_loaders.cache.remote_files import use_prefetched
-from shardyard_loaders.datasets.base import Backend, Batch, Dataset, Request
+from shardyard_loaders.cache.remote_files import Range, use_prefetched
+from shardyard_loaders.datasets.reader import (
+    Backend,
+    Batch,
+    BatchReader,
+    Request,
+    index_batch,
+    random_substitutes,
+)
 from shardyard_loaders.pipeline.device import Moved, Mover
 from shardyard_loaders.pipeline.read_ahead import ReadAhead, ReadPlan
 from shardyard_loaders.sampling.schedule import Cursor
@@ -23,36 +30,37 @@ from shardyard_loaders.workers.processes import Processes
 from shardyard_loaders.workers.threads import Threads
 from shardyard_store.errors import UsageError
 
-# One task to work on and one waiting, so that a worker never waits for the training loop.
+# One task in progress and one queued, so that a worker never waits for the training loop.
 _TASKS_PER_WORKER = 2
 
 
 class Delivery(NamedTuple):
     batch: Batch
     skipped: list[str]
-    """Why each sample that was replaced could not be decoded."""
+    """The decoding error of each sample that was replaced."""
     after: Cursor
+    """The loader's cursor once this batch is delivered."""
 
 
 @dataclass(frozen=True)
-class Reader:
-    """The job of a loader's workers."""
+class ReadJob:
+    """Turns a rank's shares into calls of the sources' readers. Every worker runs this job."""
 
     names: tuple[str, ...]
-    datasets: tuple[Dataset, ...]
+    readers: tuple[BatchReader, ...]
     shuffled: bool
-    skip: bool
+    skip_errors: bool
 
     def __call__(
         self, task: tuple[Share, Prefetched | None], buffers: Buffers
     ) -> tuple[Batch, list[str]]:
-        share, parcel = task
-        dataset = self.datasets[share.source]
-        request = Request(share.indices, share.seeds, len(dataset), self.shuffled, self.skip)
-        with use_prefetched(parcel):
-            batch = dataset._read(request, buffers)
+        """Return a share's batch, and the errors of the samples that were replaced in it."""
+        share, prefetched = task
+        request = self._request(share)
+        with use_prefetched(prefetched):
+            batch = self.readers[share.source].read(request, buffers)
         if share.empty:
-            batch = {name: values[:0] for name, values in batch.items()}
+            batch = index_batch(batch, slice(0))
         if name := self.names[share.source]:
             if "source" in batch:
                 raise UsageError(
@@ -61,46 +69,60 @@ class Reader:
             batch["source"] = name
         return batch, [] if share.empty else request.skipped
 
+    def ranges(self, share: Share) -> Iterable[Range]:
+        """List the remote bytes to prefetch for a share."""
+        reader = self.readers[share.source]
+        return reader.ranges(self._request(share)) if reader.info.remote else ()
+
+    def _request(self, share: Share) -> Request:
+        substitutes = random_substitutes(self.readers[share.source].info.length)
+        return Request(share.indices, share.seeds, substitutes, self.shuffled, self.skip_errors)
+
 
 class Pipeline:
-    """The workers of one loader. They last from pass to pass."""
+    """The workers, read-ahead and device copies of one loader. They are reused across epochs."""
 
     def __init__(
-        self, reader: Reader, backend: Backend, workers: int, device: torch.device | None
+        self, job: ReadJob, backend: Backend, workers: int, device: torch.device | None
     ) -> None:
-        self.owner = os.getpid()
-        self._depth = _TASKS_PER_WORKER * workers
-        self._inline = Inline(reader)
+        self.owner_pid = os.getpid()
+        self._max_pending = _TASKS_PER_WORKER * workers
+        self._inline = Inline(job)
         self._workers: Workers = self._inline
-        self._read_inline: set[int] = set()
+        self._inline_sources: set[int] = set()
         if workers and backend == "processes":
-            self._workers = Processes(reader, workers)
+            self._workers = Processes(job, workers)
         elif workers:
-            self._workers = Threads(reader, workers)
-            self._read_inline = {n for n, each in enumerate(reader.datasets) if each._transform}
-        if self._read_inline:
+            self._workers = Threads(job, workers)
+            self._inline_sources = {
+                n for n, each in enumerate(job.readers) if each.info.uses_global_generators
+            }
+        if self._inline_sources:
             warnings.warn(
                 "A transform draws from the global generators, which threads share with training, "
                 "so its dataset is read in the training thread. Use backend='processes' for speed.",
                 stacklevel=2,
             )
-        self._ahead: ReadAhead | None = None
-        if any(each._remote for each in reader.datasets):
-            self._ahead = ReadAhead(reader.datasets, apart=isinstance(self._workers, Processes))
+        self._read_ahead: ReadAhead | None = None
+        if any(each.info.remote for each in job.readers):
+            self._read_ahead = ReadAhead(
+                job.ranges, own_process=isinstance(self._workers, Processes)
+            )
         self._mover = Mover(device) if device else None
 
     def run(self, plan: ReadPlan) -> Generator[Delivery, None, None]:
+        """Yield the remaining batches of the plan's epoch."""
         pending: deque[tuple[Ticket, Cursor]] = deque()
-        arrivals = self._ahead.run(plan) if self._ahead else _AtOnce(plan)
+        ready_steps = self._read_ahead.run(plan) if self._read_ahead else _NoPrefetch(plan)
 
         def fill(*, wait: bool = False) -> bool:
-            """Give the workers what has been fetched, and say whether they have any work."""
-            while len(pending) < max(1, self._depth):
-                if (arrival := arrivals.take(wait=wait and not pending)) is None:
+            """Submit the prefetched steps to the workers, and return whether any are pending."""
+            while len(pending) < max(1, self._max_pending):
+                if (step := ready_steps.take(wait=wait and not pending)) is None:
                     break
-                share, parcel, after = arrival
-                workers = self._inline if share.source in self._read_inline else self._workers
-                pending.append((workers.submit((share, parcel)), after))
+                share, prefetched, after = step
+                workers = self._inline if share.source in self._inline_sources else self._workers
+                pending.append((workers.submit((share, prefetched)), after))
             return bool(pending)
 
         def take() -> Delivery:
@@ -122,11 +144,13 @@ class Pipeline:
             while moving or fill(wait=True):
                 move, skipped, after = moving.popleft() if moving else start_move(mover)
                 try:
-                    # Waiting for the next batch would hold back the one that is ready.
+                    # Start the next copy only if its batch is done. Waiting would delay the current
+                    # batch.
                     if pending and pending[0][0].done():
                         moving.append(start_move(mover))
                 except Exception:
-                    yield Delivery(mover.finish(move), skipped, after)  # it came before the fault
+                    # It precedes the failed batch.
+                    yield Delivery(mover.finish(move), skipped, after)
                     raise
                 yield Delivery(mover.finish(move), skipped, after)
         finally:
@@ -134,15 +158,15 @@ class Pipeline:
                 ticket.cancel()
 
     def close(self) -> None:
-        if self._ahead:
-            self._ahead.close()
+        if self._read_ahead:
+            self._read_ahead.close()
         self._workers.close()
         if self._mover:
             self._mover.close()
 
 
-class _AtOnce(NamedTuple):
-    """Stands for `Arrivals` where all data is local."""
+class _NoPrefetch(NamedTuple):
+    """Replaces `PrefetchQueue` when all data is local, so that every step is ready at once."""
 
     plan: ReadPlan
 

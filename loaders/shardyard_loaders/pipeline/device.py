@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardyard_loaders.datasets.base import Batch
+from shardyard_loaders.datasets.reader import Batch
 from shardyard_loaders.workers.threads import single_threaded_executor
 from shardyard_store.errors import UsageError
 
 
 def parse_device(given: torch.device | str | int | None) -> torch.device | None:
-    """None where batches stay as they are read."""
+    """Validate the `device` argument. Return None if batches stay on the CPU."""
     if given is None:
         return None
     try:
         device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
     except (RuntimeError, TypeError) as error:
         raise UsageError(f"device={given!r} names no device: {error}") from error
-    # Counting does not start CUDA, which is better done after the workers are forked.
+    # Counting devices does not initialise CUDA, which should happen after the workers are forked.
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise UsageError(
             f"device={given!r}, but torch sees {count} CUDA devices. "
@@ -31,15 +31,16 @@ def parse_device(given: torch.device | str | int | None) -> torch.device | None:
 class Moved(NamedTuple):
     batch: Batch
     copied: torch.cuda.Event | None
+    """Marks the end of the copy on the side stream. None for a device other than CUDA."""
 
 
 class Mover:
-    """Copies in a thread of its own and, for CUDA, from pinned memory on a side stream."""
+    """Copies batches in its own thread. For CUDA it uses pinned memory and a side stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = None
         if device.type == "cuda":
-            # Each thread has its own current device, and it is the caller's that is meant.
+            # Each thread has its own current device, so look up the caller's now.
             if device.index is None:
                 device = torch.device("cuda", torch.cuda.current_device())
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
@@ -50,12 +51,12 @@ class Mover:
         return self._executor.submit(self._move, batch, self._device, self._stream)
 
     def finish(self, move: Future[Moved]) -> Batch:
-        """The batch, safe to use on the caller's current stream. The CPU waits for no copy."""
+        """Return the batch, safe to use on the caller's stream. The CPU waits for no CUDA copy."""
         batch, copied = move.result()
         if copied is not None:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(copied)
-            # Else the side stream could be given this memory again while training still reads it.
+            # Otherwise the side stream could reuse this memory while training still reads it.
             _map_tensors(lambda tensor: tensor.record_stream(stream), batch)
         return batch
 
@@ -67,8 +68,8 @@ class Mover:
         if stream is None:
             return Moved(_map_tensors(lambda tensor: tensor.to(device), batch), None)
         with torch.cuda.device(device), torch.cuda.stream(stream):
-            # Pinning copies, which frees the worker's buffer at once. torch recycles the pinned
-            # memory, and not before the transfer from it has ended.
+            # Pinning makes a copy, so the worker's buffer is free at once. torch reuses the pinned
+            # memory only after the transfer from it has ended.
             moved = _map_tensors(lambda t: t.pin_memory().to(device, non_blocking=True), batch)
             return Moved(moved, stream.record_event())
 

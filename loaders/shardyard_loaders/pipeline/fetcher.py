@@ -1,4 +1,4 @@
-"""Fetching the bytes of a rank's coming batches, many requests at once, in bounded memory."""
+"""Prefetching the bytes of a rank's upcoming batches, with many requests in bounded memory."""
 
 import queue
 import threading
@@ -9,102 +9,104 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from shardyard_loaders.cache.node_cache import Bytes, Cache, Stretch
+from shardyard_loaders.cache.node_cache import Bytes, Cache, FetchedRun
 from shardyard_loaders.cache.pool import Pool
 from shardyard_loaders.cache.prefetched import Address, Prefetched
 from shardyard_loaders.cache.remote_files import Range, not_cached, runs_of
 from shardyard_loaders.sampling.shares import Share
 
-_REQUESTS_AT_ONCE = 128
-_PLANS_AT_ONCE = 8
-"""Planning a batch may wait for the indexes of its shards."""
-_GATHER_SECONDS = 0.01
-"""Adding ten replies to the cache costs little more than adding one."""
-_BYTES_AHEAD = 128 << 20
-_MOST_BYTES_HELD = 1 << 30
-"""Past this, a request no longer takes in the rest of a run."""
+_MAX_REQUESTS = 128
+_MAX_PLANNERS = 8
+"""Batches are planned in parallel, because planning one may wait for its shards' indexes."""
+_WRITE_DELAY_SECONDS = 0.01
+"""How long to collect replies: adding ten to the cache costs little more than adding one."""
+_MAX_BYTES_AHEAD = 128 << 20
+_MAX_BYTES_HELD = 1 << 30
+"""Beyond this, a request is no longer extended to the rest of its run."""
 
 
 @dataclass(slots=True, eq=False)
-class _Piece:
-    """A range that some coming batch needs, and that the cache did not have."""
+class _Download:
+    """A range that an upcoming batch needs, and that was not in the cache."""
 
     range: Range
     users: int = 0
+    """How many queued batches need it."""
     requested: bool = False
     done: bool = False
     data: Bytes | None = None
-    """None once it is done, if the cache got it meanwhile."""
+    """Stays None if the range turned up in the cache before it was requested."""
     error: BaseException | None = None
 
 
 @dataclass(slots=True, eq=False)
-class _Batch:
+class _QueuedBatch:
     share: Share
     run_steps: int
     planned: bool = False
-    pieces: list[_Piece] = field(default_factory=list)
+    downloads: list[_Download] = field(default_factory=list)
     size: int = 0
     error: BaseException | None = None
 
 
-_Outcome = tuple[list[_Piece], Stretch | BaseException | None]
+_Outcome = tuple[list[_Download], FetchedRun | BaseException | None]
 
 
 class Fetcher:
-    """Takes shares in order, and gives their parcels in that order.
+    """Takes shares in order, and returns their prefetched bytes in that order.
 
-    Some threads plan each share: they ask the dataset for its ranges, and the cache which of those
-    it lacks. Others make the requests. One writes the replies to the cache, many at a time.
+    Planner threads ask the dataset for each share's ranges, and the cache which of those it lacks.
+    Request threads download them. One writer thread adds the replies to the cache, many at a time.
     """
 
     def __init__(self, ranges: Callable[[Share], Iterable[Range]]) -> None:
         self._ranges = ranges
         self._changed = threading.Condition()
-        self._batches: deque[_Batch] = deque()
-        self._pieces: dict[Address, _Piece] = {}
+        self._batches: deque[_QueuedBatch] = deque()
+        self._downloads: dict[Address, _Download] = {}
         self._allowed = 0
-        self._begun = 0
-        """How many of the first batches have all their requests under way."""
+        self._started = 0
+        """How many batches at the front of the queue have all their requests started."""
         self._bytes_ahead = 0
         self._bytes_held = 0
         self._closed = False
-        self._planners = Pool(_PLANS_AT_ONCE, "shardyard-plan")
-        self._requests = Pool(_REQUESTS_AT_ONCE, "shardyard-request")
+        self._planners = Pool(_MAX_PLANNERS, "shardyard-plan")
+        self._requests = Pool(_MAX_REQUESTS, "shardyard-request")
         self._outcomes: queue.SimpleQueue[_Outcome | None] = queue.SimpleQueue()
-        threading.Thread(target=self._settle, name="shardyard-cache", daemon=True).start()
+        threading.Thread(target=self._write_replies, name="shardyard-cache", daemon=True).start()
 
     def add(self, shares: Sequence[Share], allowed: int, run_steps: Sequence[int]) -> None:
-        """Only the first `allowed` of all that wait are fetched. The others show how runs go on.
+        """Queue more shares. Only the first `allowed` batches of the queue are fetched.
 
-        `run_steps` says, for each source, over how many of its steps a run of neighbours is read.
+        The later ones show how runs of neighbouring samples continue. `run_steps` says, for each
+        source, how many of its steps one run spans.
         """
         with self._changed:
             for share in shares:
-                self._batches.append(batch := _Batch(share, run_steps[share.source]))
+                self._batches.append(batch := _QueuedBatch(share, run_steps[share.source]))
                 self._planners.submit(partial(self._plan, batch))
             self._allowed = allowed
-            self._begin()
+            self._start_requests()
 
     def take(self) -> Prefetched:
-        """Wait for the first share's bytes."""
+        """Wait for the bytes of the first queued share, and remove it from the queue."""
         with self._changed:
             batch = self._batches[0]
-            self._changed.wait_for(lambda: self._closed or self._begun)
-            waiting = batch.pieces
+            self._changed.wait_for(lambda: self._closed or self._started)
+            waiting = batch.downloads
             try:
                 while not self._closed:
-                    if error := batch.error or next((p.error for p in waiting if p.error), None):
+                    if error := batch.error or next((d.error for d in waiting if d.error), None):
                         raise error
-                    if not (waiting := [piece for piece in waiting if not piece.done]):
+                    if not (waiting := [download for download in waiting if not download.done]):
                         break
                     self._changed.wait()
                 return Prefetched(
-                    {p.range.address: p.data for p in batch.pieces if p.data is not None}
+                    {d.range.address: d.data for d in batch.downloads if d.data is not None}
                 )
             finally:
                 self._drop_first()
-                self._begin()
+                self._start_requests()
 
     def clear(self) -> None:
         with self._changed:
@@ -119,7 +121,8 @@ class Fetcher:
         self._requests.close()
         self._outcomes.put(None)
 
-    def _plan(self, batch: _Batch) -> None:
+    def _plan(self, batch: _QueuedBatch) -> None:
+        """Find the ranges of a batch that are not cached."""
         missing = []
         try:
             if not batch.planned:
@@ -130,103 +133,106 @@ class Fetcher:
             if batch.planned:  # it was dropped
                 return
             for each in missing:
-                if (piece := self._pieces.get(address := each.address)) is None:
-                    piece = self._pieces[address] = _Piece(each)
-                piece.users += 1
-                batch.pieces.append(piece)
+                if (download := self._downloads.get(address := each.address)) is None:
+                    download = self._downloads[address] = _Download(each)
+                download.users += 1
+                batch.downloads.append(download)
                 batch.size += each.size
             batch.planned = True
-            self._begin()
+            self._start_requests()
 
-    def _begin(self) -> None:
-        """Start the requests of as many batches as may be under way."""
-        while self._begun < min(self._allowed, len(self._batches)):
-            batch = self._batches[self._begun]
-            if not batch.planned or (self._begun > 1 and self._bytes_ahead > _BYTES_AHEAD):
+    def _start_requests(self) -> None:
+        """Start the requests of as many planned batches as the limits allow."""
+        while self._started < min(self._allowed, len(self._batches)):
+            batch = self._batches[self._started]
+            if not batch.planned or (self._started > 1 and self._bytes_ahead > _MAX_BYTES_AHEAD):
                 return
-            if wanted := [piece for piece in batch.pieces if not piece.requested]:
-                later = islice(self._batches, self._begun + 1, None)
-                own = (each for each in later if each.share.source == batch.share.source)
-                in_runs = list(islice(own, batch.run_steps - 1))
-                if not all(each.planned for each in in_runs) and not any(b.error for b in in_runs):
+            if wanted := [download for download in batch.downloads if not download.requested]:
+                later = islice(self._batches, self._started + 1, None)
+                same_source = (each for each in later if each.share.source == batch.share.source)
+                run_batches = list(islice(same_source, batch.run_steps - 1))
+                all_planned = all(each.planned for each in run_batches)
+                if not all_planned and not any(each.error for each in run_batches):
                     return
-                self._request(wanted, {piece for each in in_runs for piece in each.pieces})
+                self._request(wanted, {d for each in run_batches for d in each.downloads})
             self._bytes_ahead += batch.size
-            self._begun += 1
-            if self._begun == 1:
+            self._started += 1
+            if self._started == 1:
                 self._changed.notify_all()
 
-    def _request(self, wanted: list[_Piece], soon: set[_Piece]) -> None:
-        """Request these, each with the ranges right after it that are needed `soon`."""
-        for piece in wanted:
-            piece.requested = True
-            self._bytes_held += piece.range.size
+    def _request(self, wanted: list[_Download], soon: set[_Download]) -> None:
+        """Request the `wanted` ranges, each extended by the next ones if those are in `soon`."""
+        for download in wanted:
+            download.requested = True
+            self._bytes_held += download.range.size
         joined = []
-        # An equal part for each, so that no place in the batch is left with a request per sample.
-        part = (_MOST_BYTES_HELD - self._bytes_held) // len(wanted) if soon else 0
-        for piece in wanted:
-            (key, number), left = piece.range.address, part
-            while (after := self._pieces.get((key, number := number + 1))) in soon:
-                if after is None or after.requested or (left := left - after.range.size) < 0:
+        # Split the memory equally, so that no slot of the batch is left with a request per sample.
+        budget = (_MAX_BYTES_HELD - self._bytes_held) // len(wanted) if soon else 0
+        for download in wanted:
+            (key, number), remaining = download.range.address, budget
+            while (following := self._downloads.get((key, number := number + 1))) in soon:
+                if following is None or following.requested:
                     break
-                after.requested = True
-                self._bytes_held += after.range.size
-                joined.append(after)
-        for run in runs_of(piece.range for piece in wanted + joined):
-            self._requests.submit(partial(self._fetch, [self._pieces[r.address] for r in run]))
+                if (remaining := remaining - following.range.size) < 0:
+                    break
+                following.requested = True
+                self._bytes_held += following.range.size
+                joined.append(following)
+        for run in runs_of(download.range for download in wanted + joined):
+            self._requests.submit(partial(self._fetch, [self._downloads[r.address] for r in run]))
 
-    def _fetch(self, pieces: list[_Piece]) -> None:
+    def _fetch(self, downloads: list[_Download]) -> None:
         try:
             # Since the plan was made, another rank may have fetched them.
-            missing = not_cached([[piece.range for piece in pieces]])
-            if not missing or not any(piece.users for piece in pieces):
-                self._outcomes.put((pieces, None))
+            missing = not_cached([[download.range for download in downloads]])
+            if not missing or not any(download.users for download in downloads):
+                self._outcomes.put((downloads, None))
                 return
-            start = pieces[0].range.number
+            start = downloads[0].range.number
             first, end = missing[0].number - start, missing[-1].number - start + 1
-            stretch = missing[0].file.fetch([piece.range for piece in pieces[first:end]])
-            self._outcomes.put((pieces[first:end], stretch))
-            if others := pieces[:first] + pieces[end:]:
+            fetched = missing[0].file.fetch([download.range for download in downloads[first:end]])
+            self._outcomes.put((downloads[first:end], fetched))
+            if others := downloads[:first] + downloads[end:]:
                 self._outcomes.put((others, None))
         except BaseException as error:
-            self._outcomes.put((pieces, error))
+            self._outcomes.put((downloads, error))
 
-    def _settle(self) -> None:
+    def _write_replies(self) -> None:
         while not self._closed:
             arrived = [self._outcomes.get()]
-            time.sleep(_GATHER_SECONDS)
+            time.sleep(_WRITE_DELAY_SECONDS)
             arrived += [self._outcomes.get() for _ in range(self._outcomes.qsize())]
-            self._finish([each for each in arrived if each])
+            self._store_outcomes([each for each in arrived if each])
 
-    def _finish(self, outcomes: list[_Outcome]) -> None:
-        by_cache: defaultdict[Cache, list[Stretch]] = defaultdict(list)
-        for pieces, outcome in outcomes:
-            if isinstance(outcome, Stretch):
-                by_cache[pieces[0].range.file.cache].append(outcome)
+    def _store_outcomes(self, outcomes: list[_Outcome]) -> None:
+        by_cache: defaultdict[Cache, list[FetchedRun]] = defaultdict(list)
+        for downloads, outcome in outcomes:
+            if isinstance(outcome, FetchedRun):
+                by_cache[downloads[0].range.file.cache].append(outcome)
         try:
-            for cache, stretches in by_cache.items():
-                cache.keep(stretches)
-        except Exception as error:  # or `take` would wait for ever
-            outcomes = [(pieces, error) for pieces, _ in outcomes]
+            for cache, runs in by_cache.items():
+                cache.add(runs)
+        except Exception as error:  # otherwise `take` would wait for ever
+            outcomes = [(downloads, error) for downloads, _ in outcomes]
         with self._changed:
-            for pieces, outcome in outcomes:
-                for number, piece in enumerate(pieces):
-                    piece.done = True
-                    if isinstance(outcome, Stretch):
-                        piece.data = outcome.contents[number]
+            for downloads, outcome in outcomes:
+                for number, download in enumerate(downloads):
+                    download.done = True
+                    if isinstance(outcome, FetchedRun):
+                        download.data = outcome.contents[number]
                     else:
-                        piece.error = outcome
+                        download.error = outcome
             self._changed.notify_all()
 
     def _drop_first(self) -> None:
         batch = self._batches.popleft()
         batch.planned = True
         self._allowed -= 1
-        if self._begun:
-            self._begun -= 1
+        if self._started:
+            self._started -= 1
             self._bytes_ahead -= batch.size
-        for piece in batch.pieces:
-            piece.users -= 1
-            if not piece.users:
-                del self._pieces[piece.range.address]
-                self._bytes_held -= piece.range.size * piece.requested
+        for download in batch.downloads:
+            download.users -= 1
+            if not download.users:
+                del self._downloads[download.range.address]
+                self._bytes_held -= download.range.size * download.requested

@@ -1,45 +1,47 @@
-"""The rules by which one pass follows another."""
+"""Deciding where each pass of a loader starts."""
 
 from shardyard_loaders.sampling.schedule import Cursor, Schedule
 
 
 class Epochs:
-    """A finished pass is followed by the next epoch, and an unfinished one starts again.
+    """Tracks a loader's cursor from pass to pass.
 
-    Only the first pass after a restore goes on in the middle of an epoch.
+    A finished pass is followed by the next epoch, and an unfinished one starts again. Only the
+    first pass after a restore continues in the middle of an epoch.
     """
 
     def __init__(self, sources: int) -> None:
-        self.place = Cursor.opening(0, [0] * sources)
+        self.cursor = Cursor.epoch_start(0, [0] * sources)
         self._restored = False
-        self._chosen: int | None = None
-        self._moved_since_choice = False
+        self._requested: int | None = None
+        self._advanced_since_request = False
 
     @property
     def next_epoch(self) -> int:
-        return self.place.epoch + self.place.over if self._chosen is None else self._chosen
+        return self.cursor.epoch + self.cursor.over if self._requested is None else self._requested
 
-    def choose(self, epoch: int) -> None:
-        self._chosen, self._moved_since_choice = epoch, False
+    def set_epoch(self, epoch: int) -> None:
+        self._requested, self._advanced_since_request = epoch, False
 
-    def restore(self, place: Cursor) -> None:
-        self.place, self._restored, self._chosen = place, True, None
+    def restore(self, cursor: Cursor) -> None:
+        self.cursor, self._restored, self._requested = cursor, True, None
 
     def begin_pass(self, schedule: Schedule) -> None:
-        place = self._next_start(schedule)
-        # A restored epoch may have no batch left: it was over, or batches are larger now.
-        self.place = place._replace(over=not schedule.steps_left(place))
-        self._restored, self._chosen = False, None
+        cursor = self._next_start(schedule)
+        # A restored epoch may have no batch left, if it was finished or batches are larger now.
+        self.cursor = cursor._replace(over=not schedule.steps_left(cursor))
+        self._restored, self._requested = False, None
 
-    def advance(self, place: Cursor) -> None:
-        self.place, self._moved_since_choice = place, True
+    def advance(self, cursor: Cursor) -> None:
+        self.cursor, self._advanced_since_request = cursor, True
 
-    def to_save(self, schedule: Schedule) -> Cursor:
-        if self._chosen is None or self._moved_since_choice:
-            return self.place
+    def cursor_to_save(self, schedule: Schedule) -> Cursor:
+        """Return the cursor for a saved state. It reflects a `set_epoch` after the last batch."""
+        if self._requested is None or self._advanced_since_request:
+            return self.cursor
         return self._next_start(schedule)
 
     def _next_start(self, schedule: Schedule) -> Cursor:
-        if self._restored and self.next_epoch == self.place.epoch:
-            return self.place
-        return schedule.start_of(self.next_epoch, self.place)
+        if self._restored and self.next_epoch == self.cursor.epoch:
+            return self.cursor
+        return schedule.start_of(self.next_epoch, self.cursor)

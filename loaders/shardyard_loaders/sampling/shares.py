@@ -9,37 +9,39 @@ import numpy as np
 from shardyard_loaders.sampling.order import Indices, Seeds, Stream
 from shardyard_loaders.sampling.schedule import Cursor, Schedule, Step
 
-# Looking up a few samples costs NumPy nearly as much as looking up this many.
-_LOOKED_UP_AT_ONCE = 4096
+# Look up this many samples at once, which costs NumPy little more than looking up a few.
+_LOOKUP_SAMPLES = 4096
 
 
 class Share(NamedTuple):
+    """The samples that one rank reads at one step, all from the source numbered `source`."""
+
     source: int
     indices: Indices
     seeds: Seeds
     empty: bool
-    """The rank gets no sample. It reads one all the same, to learn the shapes of its batch."""
+    """Whether the rank gets no sample. It still reads one, to learn the shapes of its batch."""
 
 
 def shares(
-    schedule: Schedule, place: Cursor, rank: int, world_size: int
+    schedule: Schedule, cursor: Cursor, rank: int, world_size: int
 ) -> Iterator[tuple[Share, Cursor]]:
-    """For each step left in the epoch, the rank's share and the place after that step."""
+    """For each step left in the epoch, yield the rank's share and the cursor after that step."""
     ahead: list[deque[Share]] = [deque() for _ in schedule.sizes]
-    for step in schedule.steps(place):
+    for step in schedule.steps(cursor):
         if not (queue := ahead[step.source]):
             queue.extend(_look_up(schedule.stream(step.source), step, rank, world_size))
         yield queue.popleft(), step.after
 
 
 def _look_up(stream: Stream, step: Step, rank: int, world_size: int) -> Iterator[Share]:
-    """The share of `step`, and of further steps of its size in the same pass over its stream."""
+    """Yield the share of `step`, then those of later steps of its size in the same pass."""
     each, extra = divmod(step.samples, world_size)
     count = each + (rank < extra)
     first = rank * each + min(rank, extra)
     own = np.arange(first, first + count) if count else np.arange(1)
     in_pass = (stream.size - step.position % stream.size) // step.samples
-    steps = max(1, min(in_pass, _LOOKED_UP_AT_ONCE // len(own)))
+    steps = max(1, min(in_pass, _LOOKUP_SAMPLES // len(own)))
     offsets = np.arange(steps)[:, None] * step.samples + own
     indices, seeds = stream.at(step.position, offsets.ravel())
     for row in zip(indices.reshape(steps, -1), seeds.reshape(steps, -1), strict=True):

@@ -1,4 +1,4 @@
-"""Nameless files that go with a task or a result to another process, and are not copied."""
+"""Anonymous files that are sent to another process with a task or a result, without a copy."""
 
 import io
 import os
@@ -11,7 +11,7 @@ from typing import Any, Self
 _open: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
 
 
-def nameless_file(purpose: str) -> int:
+def anonymous_file(purpose: str) -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create(purpose)
     with tempfile.TemporaryFile() as file:
@@ -19,7 +19,7 @@ def nameless_file(purpose: str) -> int:
 
 
 class Attachment:
-    """Owns a descriptor. The kernel frees the file when the last process lets go of it."""
+    """Owns an anonymous file's descriptor. The kernel frees the file when all copies are closed."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -27,7 +27,7 @@ class Attachment:
 
     @classmethod
     def new(cls, purpose: str) -> Self:
-        return cls(nameless_file(purpose))
+        return cls(anonymous_file(purpose))
 
     def close(self, close: Any = os.close) -> None:
         descriptor, self.descriptor = self.descriptor, -1
@@ -38,7 +38,7 @@ class Attachment:
 
 
 class AttachingPickler(pickle.Pickler):
-    """Writes an attachment as its number in `attached`."""
+    """Collects attachments in `attached`, and pickles each as its index there."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
@@ -61,7 +61,7 @@ class AttachingUnpickler(pickle.Unpickler):
 
 
 def _close_inherited() -> None:
-    """A forked child would keep their memory in use for as long as it lives."""
+    """Close all attachments in a forked child, which would otherwise keep their memory in use."""
     for attachment in list(_open):
         attachment.close()
 

@@ -1,4 +1,4 @@
-"""What all kinds of workers have in common, and the kind that has none."""
+"""The interface of all kinds of workers, and `Inline`, which runs tasks without a worker."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -6,11 +6,11 @@ from typing import Any, Protocol
 from shardyard_loaders.workers.buffers import Buffers
 
 Job = Callable[[Any, Buffers], Any]
-"""Turns a task into its result, taking large tensors from the buffers."""
+"""Turns a task into its result, and allocates large tensors from the buffers."""
 
 
 class Ticket(Protocol):
-    """The part of `concurrent.futures.Future` that every kind of worker offers."""
+    """A pending result: the part of `concurrent.futures.Future` that all workers support."""
 
     def done(self) -> bool: ...
 
@@ -20,7 +20,7 @@ class Ticket(Protocol):
 
 
 class Workers(Protocol):
-    """Results must be taken in the order of their tasks, though any may be left out."""
+    """Runs tasks. Results must be taken in the order of their tasks, though any may be skipped."""
 
     def submit(self, task: Any) -> Ticket: ...
 
@@ -28,7 +28,7 @@ class Workers(Protocol):
 
 
 class Inline:
-    """Does a task in the caller's thread, when its result is asked for."""
+    """Runs each task in the caller's thread, when its result is requested."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -52,4 +52,4 @@ class _Deferred:
         return self._work()
 
     def cancel(self) -> None:
-        """Nothing has begun."""
+        """Do nothing, since the task has not started."""

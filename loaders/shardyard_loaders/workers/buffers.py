@@ -1,4 +1,4 @@
-"""Memory for batches. It is used again, since page faults can cost more than filling it does."""
+"""Reusable memory for batches. Page faults in new memory can cost more than filling it."""
 
 import math
 import threading
@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-SMALL = 1 << 15
-"""Below this many bytes the allocator recycles well enough, and a copy is cheap."""
+MIN_BUFFER_BYTES = 1 << 15
+"""Smaller tensors get no buffer: the allocator reuses their memory, and copying them is cheap."""
 
-_TRACKED = 64
-_SPARE = 3
-_NATIVE = {torch.uint8: np.uint8, torch.float32: np.float32}
+_MAX_TRACKED_BLOCKS = 64
+_MAX_FREE_BLOCKS = 3
+_NUMPY_DTYPES = {torch.uint8: np.uint8, torch.float32: np.float32}
 
 
 class Block:
@@ -30,13 +30,14 @@ class Block:
         return self._lease is None or self._lease() is None
 
     def lend(self, shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-        """Its first bytes. The block is free again once the tensor and all its views are gone.
+        """Return a tensor over the block's first bytes.
 
-        A tensor's storage keeps the array that it was made from alive, and every view of the
-        tensor, in torch or in NumPy, keeps the storage alive.
+        The block is free again once the tensor and all its views are gone. A tensor's storage keeps
+        the array that it was made from alive, and every view of the tensor, in torch or in NumPy,
+        keeps the storage alive.
         """
-        # NumPy shapes it, since each view in torch costs as much as reading a small sample.
-        native = _NATIVE.get(dtype)
+        # Reshape in NumPy, because each view in torch costs as much as reading a small sample.
+        native = _NUMPY_DTYPES.get(dtype)
         count = math.prod(shape) * (1 if native else dtype.itemsize)
         array = np.frombuffer(self.memory, native or np.uint8, count)
         array = array.reshape(shape) if native else array
@@ -46,7 +47,7 @@ class Block:
 
 
 class Buffers:
-    """Hands out tensors whose memory is recycled, but never while anybody holds a view of it."""
+    """Allocates tensors from reusable blocks. A block is reused only when no view of it is left."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, list[Block]] = {}
@@ -54,9 +55,10 @@ class Buffers:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size < SMALL:
+        if size < MIN_BUFFER_BYTES:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        # Batches of varying size share a power of two. Pages that are never touched cost nothing.
+        # Round up to a power of two, so that batches of varying size share blocks. Untouched pages
+        # cost nothing.
         capacity = 1 << (size - 1).bit_length()
         with self._lock:
             blocks = self._blocks.setdefault(capacity, [])
@@ -71,14 +73,14 @@ class Buffers:
         return Block(torch.empty(capacity, dtype=torch.uint8, device="cpu").numpy())
 
     def _trim(self, blocks: list[Block]) -> None:
-        """Forget blocks, so that a caller who once kept many batches does not pay for ever."""
-        del blocks[:-_TRACKED]
-        for block in [each for each in blocks if each.free][_SPARE:]:
+        """Drop surplus blocks, so that keeping many batches once does not hold memory for ever."""
+        del blocks[:-_MAX_TRACKED_BLOCKS]
+        for block in [each for each in blocks if each.free][_MAX_FREE_BLOCKS:]:
             blocks.remove(block)
 
 
 class FreshBuffers(Buffers):
-    """For single items, which callers tend to keep."""
+    """Allocates new memory every time. It is for single items, which callers tend to keep."""
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")

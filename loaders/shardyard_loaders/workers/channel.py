@@ -8,20 +8,20 @@ import weakref
 from collections.abc import Sequence
 
 _LENGTH = struct.Struct("Q")
-_MOST_DESCRIPTORS = 250
+_MAX_DESCRIPTORS = 250
 
-_private: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_open_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
 class Channel:
-    """One end of a pair of sockets. Each end sees the other's death as the end of the file."""
+    """One end of a socket pair. If the process at one end dies, the other end reads EOF."""
 
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
         self._socket.settimeout(None)  # whatever socket.setdefaulttimeout says
         self._poll = select.poll()
         self._poll.register(end, select.POLLIN)
-        _private.add(end)
+        _open_sockets.add(end)
 
     def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
         framed = _LENGTH.pack(len(message)) + message
@@ -30,11 +30,11 @@ class Channel:
             self._socket.sendall(framed[sent:])
 
     def wait(self, seconds: float) -> bool:
-        """Whether a message, or the end, has come within that time."""
+        """Wait up to `seconds` for a message or EOF, and return whether one arrived."""
         return bool(self._poll.poll(seconds * 1000))
 
     def receive(self) -> tuple[bytes, list[int]]:
-        start, descriptors, flags, _ = socket.recv_fds(self._socket, 1, _MOST_DESCRIPTORS)
+        start, descriptors, flags, _ = socket.recv_fds(self._socket, 1, _MAX_DESCRIPTORS)
         if not start:
             raise EOFError
         if flags & socket.MSG_CTRUNC:
@@ -55,8 +55,8 @@ class Channel:
 
 
 def _close_inherited() -> None:
-    """A copy of an end in some forked child would hide its owner's death from the other end."""
-    for end in list(_private):
+    """Close all channels in a forked child. An open copy would hide the owner's death."""
+    for end in list(_open_sockets):
         end.close()
 
 

@@ -1,4 +1,4 @@
-"""Workers as processes. Each has one socket to its parent, and ends when that closes."""
+"""Worker processes. Each has one socket to its parent, and exits when that socket closes."""
 
 import gc
 import io
@@ -35,24 +35,24 @@ def can_have_processes() -> bool:
 
 
 class Processes:
-    """Started by multiprocessing's start method, whichever that is. Tasks go to them by turns."""
+    """Worker processes that get tasks round-robin. Any multiprocessing start method works."""
 
     def __init__(self, job: Job, count: int) -> None:
         if not can_have_processes():
             raise UsageError("A daemon process cannot start workers. Pass backend='threads'.")
-        # Asked in this way, the start method stays open for the user to set.
+        # With `allow_none`, this does not fix the start method, so the user can still set it.
         method = multiprocessing.get_start_method(allow_none=True)
         method = method or multiprocessing.get_all_start_methods()[0]
         sent = job if method == "fork" else _pickled(job, method)
         self._workers: list[_Worker] = []
-        self._turn = 0
+        self._submitted = 0
         self._finalizer = weakref.finalize(self, _stop, self._workers, os.getpid())
         for _ in range(count):
             self._workers.append(_Worker(sent, method))
 
     def submit(self, task: Any) -> Ticket:
-        self._turn += 1
-        return self._workers[self._turn % len(self._workers)].submit(task)
+        self._submitted += 1
+        return self._workers[self._submitted % len(self._workers)].submit(task)
 
     def close(self) -> None:
         self._finalizer()
@@ -60,7 +60,7 @@ class Processes:
 
 def _pickled(job: Job, method: str) -> bytes:
     try:
-        data: bytes = cloudpickle.dumps(job)  # unlike pickle, it takes lambdas
+        data: bytes = cloudpickle.dumps(job)  # unlike pickle, it handles lambdas
     except Exception as error:
         raise UsageError(
             f"The start method '{method}' must pickle the dataset and its transform, and cannot: "
@@ -69,8 +69,8 @@ def _pickled(job: Job, method: str) -> bytes:
     return data
 
 
-def _stop(workers: list["_Worker"], owner: int) -> None:
-    if os.getpid() != owner:  # a forked child has only a copy
+def _stop(workers: list["_Worker"], owner_pid: int) -> None:
+    if os.getpid() != owner_pid:  # the workers belong to the parent of this forked child
         return
     for worker in workers:
         worker.channel.close()
@@ -85,22 +85,22 @@ class _Worker:
     """The parent's handle on one process."""
 
     def __init__(self, job: Job | bytes, method: str) -> None:
-        near, far = socket.socketpair()
-        self.channel = Channel(near)
+        parent_end, child_end = socket.socketpair()
+        self.channel = Channel(parent_end)
         self.received = 0
         self._sent = 0
         self._receiver = Receiver()
         context: Any = multiprocessing.get_context(method)
         self.process = context.Process(
-            target=_serve, args=(job, far), name="shardyard-worker", daemon=True
+            target=_worker_main, args=(job, child_end), name="shardyard-worker", daemon=True
         )
-        with far:
+        with child_end:
             self.process.start()
 
     def submit(self, task: Any) -> Ticket:
         pickler = AttachingPickler(file := io.BytesIO())
         pickler.dump((task, self._receiver.released()))
-        # A death is reported in its turn, after the results that came before it.
+        # If the worker has died, `receive` reports that after returning its earlier results.
         with suppress(ConnectionError):
             self.channel.send(file.getvalue(), [each.descriptor for each in pickler.attached])
         self._sent += 1
@@ -113,21 +113,21 @@ class _Worker:
                     raise EOFError
             message = self.channel.receive()
         except (EOFError, ConnectionError):
-            raise self._death() from None
+            raise self._exit_error() from None
         self.received += 1
         outcome: _Outcome = self._receiver.unpack(*message)
         return outcome
 
-    def _death(self) -> WorkerError:
+    def _exit_error(self) -> WorkerError:
         self.process.join(5)
         status = self.process.exitcode
-        cause, cure = f"ended with status {status}", "Pass workers=0 to see the cause here."
+        cause, fix = f"ended with status {status}", "Pass workers=0 to see the cause here."
         if status is not None and status < 0:
             cause = f"was killed by signal {-status} ({signal.strsignal(-status)})"
         if status == -signal.SIGKILL:
             cause = "was killed by SIGKILL"
-            cure = "If memory ran out, lower `workers` or `batch_size`."
-        return WorkerError(f"The loader's worker {self.process.pid} {cause}. {cure}")
+            fix = "If memory ran out, lower `workers` or `batch_size`."
+        return WorkerError(f"The loader's worker {self.process.pid} {cause}. {fix}")
 
 
 _Outcome = tuple[Any, BaseException | None]
@@ -151,15 +151,15 @@ class _Reply:
         try:
             raise error
         finally:
-            del error  # or the traceback's cycle would keep the loader and its workers alive
+            del error  # else the traceback's cycle would keep the loader and workers alive
 
     def cancel(self) -> None:
-        """The result is dropped when a later one is taken."""
+        """Do nothing. The result is discarded when a later one is taken."""
 
 
-def _serve(job: Job | bytes, end: socket.socket) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's handler does not belong here
+def _worker_main(job: Job | bytes, end: socket.socket) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # drop a handler inherited from the trainer
     gc.freeze()  # a collection would write to, and so copy, every page shared with the parent
     torch.set_num_threads(1)
     channel, sender = Channel(end), Sender()
@@ -167,22 +167,22 @@ def _serve(job: Job | bytes, end: socket.socket) -> None:
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
     while True:
         task, released = AttachingUnpickler(*inbox.get()).load()
-        sender.take_back(released)
+        sender.release(released)
         try:
             work: Job = pickle.loads(job) if isinstance(job, bytes) else job
             job = work
             message, descriptors = sender.pack((work(task, sender), None))
         except Exception as error:
-            message, descriptors = sender.pack((None, _portable(error)))
+            message, descriptors = sender.pack((None, _picklable(error)))
         with suppress(ConnectionError):  # the listener is about to end the process
             channel.send(message, descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
-        del task  # and with it, what was attached
+        del task  # this closes its attachments
 
 
 def _listen(channel: Channel, inbox: _Inbox) -> None:
-    """In a thread of its own, so that the worker ends with its parent even if a task is stuck."""
+    """Receive tasks in a thread, so that the worker exits with its parent even if a task hangs."""
     try:
         with suppress(EOFError, OSError):
             while True:
@@ -192,8 +192,8 @@ def _listen(channel: Channel, inbox: _Inbox) -> None:
         os._exit(0)
 
 
-def _portable(error: Exception) -> Exception:
-    """The error as the parent can raise it. A fault in code comes with its traceback."""
+def _picklable(error: Exception) -> Exception:
+    """Copy an error for the parent to raise. An unexpected error gets its traceback as a note."""
     trace = "".join(traceback.format_exception(error))
     try:
         copy: Exception = pickle.loads(pickle.dumps(error))

@@ -1,7 +1,8 @@
-"""Results that cross from a worker process to its parent without a copy of their large tensors.
+"""Passing results from a worker process to its parent, without copying their large tensors.
 
-The memory has no name: it is passed as a file descriptor, and the kernel frees it when the last
-process that maps it ends. So nothing can clash or be left behind, and /dev/shm's size is no limit.
+The shared memory is anonymous. It is passed as a file descriptor, and the kernel frees it when the
+last process that maps it exits. So no names can clash, nothing is left behind, and the size of
+/dev/shm is no limit.
 """
 
 import io
@@ -17,12 +18,12 @@ from shardyard_loaders.workers.attachments import (
     AttachingPickler,
     AttachingUnpickler,
     Attachment,
-    nameless_file,
+    anonymous_file,
 )
-from shardyard_loaders.workers.buffers import SMALL, Block, Buffers
+from shardyard_loaders.workers.buffers import MIN_BUFFER_BYTES, Block, Buffers
 
 # Each mapping holds a descriptor. A caller who keeps more blocks than this is given copies.
-_MOST_HELD = 8
+_MAX_HELD_BLOCKS = 8
 
 
 class _SharedBlock(Block):
@@ -30,20 +31,20 @@ class _SharedBlock(Block):
         super().__init__(mmap.mmap(descriptor, 0))
         self.number = number
         self.address = np.frombuffer(self.memory, np.uint8).ctypes.data
-        self.with_parent = False
+        self.held_by_parent = False
 
     @property
     def free(self) -> bool:
-        return not self.with_parent and super().free
+        return not self.held_by_parent and super().free
 
 
 class _Message(NamedTuple):
     lent: dict[int, int]
-    """The bytes in use, by the number of the block."""
+    """The number of bytes in use in each block, by block number."""
     pickled: bytes | int
-    """The result, or the number of the block that holds it."""
+    """The pickled result or, if that is long, the number of the block that holds it."""
     new_blocks: int
-    """So many of the descriptors are theirs. The rest are attachments."""
+    """How many of the message's descriptors are new blocks. The rest are attachments."""
 
 
 class Sender(Buffers):
@@ -55,41 +56,41 @@ class Sender(Buffers):
         self._unsent: list[int] = []
 
     def pack(self, result: Any) -> tuple[bytes, list[int]]:
-        """A short message, and the descriptors that go with it, which the caller must close."""
+        """Encode a result as a short message and descriptors. The caller must close those."""
         file = io.BytesIO()
         pickler = _Pickler(file, self._shared)
         pickler.dump(result)
         pickled: bytes | int
-        if file.tell() < SMALL:
+        if file.tell() < MIN_BUFFER_BYTES:
             pickled = file.getvalue()
         else:
-            # A long message would fill the socket, and stop the worker until it is read.
+            # A long message would fill the socket, and block the worker until it is read.
             spilled = self.empty([file.tell()], torch.uint8)
             spilled.numpy()[:] = np.frombuffer(file.getbuffer(), np.uint8)
             pickled = pickler.persistent_id(spilled)[0]
         for number in pickler.lent:
-            self._shared[number].with_parent = True
+            self._shared[number].held_by_parent = True
         blocks, self._unsent = self._unsent, []
         message = pickle.dumps(tuple(_Message(pickler.lent, pickled, len(blocks))))
         return message, blocks + [os.dup(each.descriptor) for each in pickler.attached]
 
-    def take_back(self, numbers: list[int]) -> None:
+    def release(self, numbers: list[int]) -> None:
         for number in numbers:
-            self._shared[number].with_parent = False
+            self._shared[number].held_by_parent = False
 
     def _allocate(self, capacity: int) -> Block:
-        descriptor = nameless_file("shardyard-batch")
+        descriptor = anonymous_file("shardyard-batch")
         os.ftruncate(descriptor, capacity)
         self._shared.append(_SharedBlock(len(self._shared), descriptor))
         self._unsent.append(descriptor)
         return self._shared[-1]
 
     def _trim(self, blocks: list[Block]) -> None:
-        """The parent bounds their number, by holding only a few."""
+        """Keep all blocks. Their number is bounded, because the parent holds only a few."""
 
 
 class Receiver:
-    """The parent's side, for one worker."""
+    """The parent's side: unpacks one worker's results, and tracks which blocks are in use."""
 
     def __init__(self) -> None:
         self._blocks: list[Block] = []
@@ -100,24 +101,26 @@ class Receiver:
         for descriptor in descriptors[:new_blocks]:
             self._blocks.append(Block(mmap.mmap(descriptor, 0)))
             os.close(descriptor)
-        crowded = sum(not self._blocks[number].free for number in self._held) >= _MOST_HELD
+        holds_too_many = (
+            sum(not self._blocks[number].free for number in self._held) >= _MAX_HELD_BLOCKS
+        )
         self._held += lent
         memory = {number: self._blocks[number].lend([size]) for number, size in lent.items()}
         if isinstance(pickled, int):
             pickled = memory.pop(pickled).numpy().tobytes()
-        if crowded:
+        if holds_too_many:
             memory = {number: tensor.clone() for number, tensor in memory.items()}
         return _Unpickler(pickled, descriptors[new_blocks:], memory).load()
 
     def released(self) -> list[int]:
-        """The blocks that the caller has let go of since the last call."""
+        """Return the numbers of the blocks that have become free since the last call."""
         free = [number for number in self._held if self._blocks[number].free]
         self._held = [number for number in self._held if number not in free]
         return free
 
 
 class _Pickler(AttachingPickler):
-    """Writes a tensor as its place in a block, or else as plain bytes: torch's own way is slow."""
+    """Pickles a tensor as its position in a block, or else as raw bytes. torch's way is slow."""
 
     def __init__(self, file: io.BytesIO, blocks: list[_SharedBlock]) -> None:
         super().__init__(file)

@@ -1,4 +1,4 @@
-"""Workers as threads: the cheapest kind, as long as training leaves them the GIL."""
+"""Worker threads. They cost less than processes, unless training holds the GIL."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -24,10 +24,11 @@ class Threads:
 
 
 def single_threaded_executor(count: int, name: str) -> ThreadPoolExecutor:
-    """Threads in each of which torch starts no further ones. They end with the executor."""
+    """Start an executor of `count` threads, in each of which torch uses a single thread."""
     executor = ThreadPoolExecutor(count, name)
-    # OpenMP keeps a count for each thread, but torch also remembers the last one set, and gives it
-    # to any thread on that thread's first call. Hence a call first, and the reset at the end.
+    # OpenMP keeps a thread count for each thread. But torch also remembers the last count that was
+    # set, and applies it on any thread's first torch call. So each thread calls torch before it
+    # sets its count, and the caller's count is set again at the end.
     before = torch.get_num_threads()
     all_started = threading.Barrier(count)
 

@@ -14,8 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardyard_loaders.cache import CachedFiles, Range, in_parallel
-from shardyard_loaders.cache import eviction as room
+from shardyard_loaders.cache import CachedFiles, Range, eviction, in_parallel
 from shardyard_loaders.cache.remote_files import fetch_now, runs_of, use_prefetched
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.io.local import LocalFolder
@@ -149,7 +148,7 @@ def test_without_locks_it_still_keeps(folder, monkeypatch):
 
 
 def test_a_stopped_holder_of_the_lock_stops_nobody(folder, monkeypatch):
-    monkeypatch.setattr(room, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(eviction, "_LOCK_SECONDS", 0.05)
     read(cut(folder, [10]))
     with open(folder.root / "cache/remote/ledger") as ledger:
         fcntl.flock(ledger, fcntl.LOCK_EX)

@@ -102,7 +102,7 @@ def test_the_order_is_the_one_that_saved_states_rely_on():
 @given(st.integers(200, 900), st.sampled_from([1, 2, 3, 6]), st.sampled_from([None, 400]), SEEDS)
 def test_a_run_stays_with_one_rank(size, world_size, steps_per_epoch, seed):
     schedule = Schedule(("",), (size,), None, 6, seed, "blocks", True, steps_per_epoch)
-    own = [share for share, _ in shares(schedule, Cursor.opening(0, [0]), 0, world_size)]
+    own = [share for share, _ in shares(schedule, Cursor.epoch_start(0, [0]), 0, world_size)]
     going_on = [later.indices == share.indices + 1 for share, later in pairwise(own)]
     assert np.mean(going_on) > 1 - 1 / schedule.run_steps(0) - 0.12
 

@@ -27,16 +27,16 @@ def schedules(draw, endless=None):
     )
 
 
-def opening(schedule, epoch=0):
-    return schedule.start_of(epoch, Cursor.opening(0, [0] * len(schedule.sizes)))
+def epoch_start(schedule, epoch=0):
+    return schedule.start_of(epoch, Cursor.epoch_start(0, [0] * len(schedule.sizes)))
 
 
-def endless_steps(schedule, place):
+def endless_steps(schedule, cursor):
     while True:
-        for step in schedule.steps(place):
-            place = step.after
+        for step in schedule.steps(cursor):
+            cursor = step.after
             yield step
-        place = schedule.start_of(place.epoch + 1, place)
+        cursor = schedule.start_of(cursor.epoch + 1, cursor)
 
 
 def positions(steps, source):
@@ -46,7 +46,7 @@ def positions(steps, source):
 
 @given(schedules(endless=False), st.integers(0, 3))
 def test_an_epoch_takes_each_source_once(schedule, epoch):
-    steps = list(schedule.steps(opening(schedule, epoch)))
+    steps = list(schedule.steps(epoch_start(schedule, epoch)))
     assert len(steps) == schedule.length
     assert [step.after.over for step in steps] == [False] * (len(steps) - 1) + [True]
     for source, size in enumerate(schedule.sizes):
@@ -56,9 +56,9 @@ def test_an_epoch_takes_each_source_once(schedule, epoch):
 
 @given(schedules(), st.integers(1, 13))
 def test_ranks_divide_each_global_batch_evenly_and_in_order(schedule, world_size):
-    place = opening(schedule, 1)
-    ranks = [shares(schedule, place, rank, world_size) for rank in range(world_size)]
-    for step, *parts in zip(schedule.steps(place), *ranks, strict=True):
+    cursor = epoch_start(schedule, 1)
+    ranks = [shares(schedule, cursor, rank, world_size) for rank in range(world_size)]
+    for step, *parts in zip(schedule.steps(cursor), *ranks, strict=True):
         indices, seeds = schedule.stream(step.source).at(step.position, np.arange(step.samples))
         real = [share for share, _ in parts if not share.empty]
         assert np.array_equal(np.concatenate([share.indices for share in real]), indices)
@@ -69,14 +69,14 @@ def test_ranks_divide_each_global_batch_evenly_and_in_order(schedule, world_size
 
 @given(schedules(), st.data())
 def test_resuming_anywhere_gives_the_rest(schedule, data):
-    steps = list(islice(endless_steps(schedule, opening(schedule)), 40))
+    steps = list(islice(endless_steps(schedule, epoch_start(schedule)), 40))
     cut = data.draw(st.integers(1, 39))
     assert list(islice(endless_steps(schedule, steps[cut - 1].after), 40 - cut)) == steps[cut:]
 
 
 @given(schedules(endless=True), st.integers(1, 30), BATCHES)
 def test_another_batch_size_leaves_no_gap_in_endless_streams(schedule, cut, global_batch):
-    before = list(islice(endless_steps(schedule, opening(schedule)), cut))
+    before = list(islice(endless_steps(schedule, epoch_start(schedule)), cut))
     changed = replace(schedule, global_batch=global_batch)
     after = list(islice(endless_steps(changed, before[-1].after), 40))
     assert {step.samples for step in after} == {global_batch}
@@ -88,7 +88,9 @@ def test_another_batch_size_leaves_no_gap_in_endless_streams(schedule, cut, glob
 @given(schedules(endless=False), st.data(), BATCHES)
 def test_another_batch_size_finishes_the_epoch(schedule, data, global_batch):
     schedule = replace(schedule, drop_last=False)
-    before = list(schedule.steps(opening(schedule)))[: data.draw(st.integers(1, schedule.length))]
+    before = list(schedule.steps(epoch_start(schedule)))[
+        : data.draw(st.integers(1, schedule.length))
+    ]
     after = list(replace(schedule, global_batch=global_batch).steps(before[-1].after))
     for source, size in enumerate(schedule.sizes):
         assert positions(before + after, source) == list(range(size))
@@ -96,13 +98,15 @@ def test_another_batch_size_finishes_the_epoch(schedule, data, global_batch):
 
 @given(schedules(), st.integers(1, 4))
 def test_jumping_to_an_epoch_equals_reaching_it(schedule, epoch):
-    steps = list(islice(endless_steps(schedule, opening(schedule)), (epoch + 1) * schedule.length))
-    assert list(schedule.steps(opening(schedule, epoch))) == steps[-schedule.length :]
-    assert schedule.start_of(epoch - 1, steps[-1].after) == opening(schedule, epoch - 1)
+    steps = list(
+        islice(endless_steps(schedule, epoch_start(schedule)), (epoch + 1) * schedule.length)
+    )
+    assert list(schedule.steps(epoch_start(schedule, epoch))) == steps[-schedule.length :]
+    assert schedule.start_of(epoch - 1, steps[-1].after) == epoch_start(schedule, epoch - 1)
 
 
 @given(schedules(endless=True), st.integers(1, 20))
 def test_steps_per_epoch_only_cuts_the_stream(schedule, steps_per_epoch):
     cuts = (schedule, replace(schedule, steps_per_epoch=steps_per_epoch))
-    one, other = ([s[:3] for s in islice(endless_steps(c, opening(c)), 50)] for c in cuts)
+    one, other = ([s[:3] for s in islice(endless_steps(c, epoch_start(c)), 50)] for c in cuts)
     assert one == other

@@ -200,8 +200,8 @@ def test_a_run_of_blocks_is_one_request(url, bucket, monkeypatch):
 
 
 def test_with_little_memory_it_fetches_less_far_ahead(url, disk, bucket, monkeypatch):
-    monkeypatch.setattr(fetcher, "_BYTES_AHEAD", 100_000)
-    monkeypatch.setattr(fetcher, "_MOST_BYTES_HELD", 200_000)
+    monkeypatch.setattr(fetcher, "_MAX_BYTES_AHEAD", 100_000)
+    monkeypatch.setattr(fetcher, "_MAX_BYTES_HELD", 200_000)
     with Loader(Samples("photos", store=url, limit=192), 2, shuffle="blocks", workers=0) as loader:
         found = []
         for batch in loader:

@@ -1,4 +1,4 @@
-"""RAEv2's unified loader, over Shardyard's. It reads the project's folders where they lie."""
+"""RAEv2's unified loader, built on Shardyard's. It reads RAEv2's data folders in place."""
 
 from shardyard_loaders.compat.raev2.results import DataloaderResult, MixedDataloader
 from shardyard_loaders.compat.raev2.targets import prepare_unified_dataloader

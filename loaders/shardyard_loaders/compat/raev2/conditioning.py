@@ -1,52 +1,56 @@
-"""Datasets whose batches are what RAEv2 trains on: float32 images, and their conditioning."""
+"""Readers whose batches are what RAEv2 trains on: float32 images, and their conditioning."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from shardyard_loaders.datasets import Images
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Request
+from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.images.columns import Column
+from shardyard_loaders.datasets.images.images import ImagesReader
+from shardyard_loaders.datasets.images.preprocessing import Preprocessing
+from shardyard_loaders.datasets.reader import (
+    Batch,
+    BatchReader,
+    DatasetInfo,
+    Identity,
+    Request,
+    Wrapper,
+)
 from shardyard_loaders.storage.base import Origin, Storage
-from shardyard_loaders.storage.opening import Data
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 
-_PICTURES = ("image", "context_frames")
-_MOVE = ("context_frames", "action", "rel_time")
+_IMAGE_FIELDS = ("image", "context_frames")
+_MOVE_FIELDS = ("context_frames", "action", "rel_time")
 
 Condition = Callable[[Batch], Batch]
+"""Makes the conditioning fields from a dataset's batch."""
 
 
-class Conditioned(Dataset):
-    """Its batches have `key`, `image`, and what `condition` makes of the rest."""
+class Conditioned(Wrapper):
+    """Reads batches of `key`, a float32 `image`, and the fields that `condition` returns."""
 
-    def __init__(self, inner: Dataset, condition: Condition, *, in_tars: bool = False) -> None:
-        self._in_tars = in_tars
-        self._inner = inner
+    def __init__(self, inner: BatchReader, condition: Condition, *, in_tars: bool = False) -> None:
+        super().__init__(inner)
+        self.in_tars = in_tars
         self._condition = condition
-        super().__init__(
-            inner._identity, inner.version, len(inner), limit=None, transform=inner._transform
-        )
 
-    def _read(self, request: Request, buffers: Buffers) -> Batch:
-        # Not the loader's on_error: in a mix, only the tars pass over a corrupt image.
-        batch = self._inner._read(replace(request, skip=self._in_tars), buffers)
-        for name in _PICTURES:
+    def read(self, request: Request, buffers: Buffers) -> Batch:
+        # The loader's `on_error` would apply to a whole mix, but only tars skip corrupt images.
+        batch = self.inner.read(replace(request, skip_errors=self.in_tars), buffers)
+        for name in _IMAGE_FIELDS:
             if name in batch:
-                batch[name] = _dense_floats(batch[name], buffers)
+                batch[name] = _contiguous_floats(batch[name], buffers)
         return {"key": batch["key"], "image": batch["image"], **self._condition(batch)}
-
-    def _origin(self, index: int) -> Origin:
-        return self._inner._origin(index)
 
 
 def as_pair(batch: Batch) -> tuple[torch.Tensor, Any]:
+    """Split a batch or an item of `Conditioned` into its images and their conditioning."""
     if "condition" in batch:
         return batch["image"], batch["condition"]
-    return batch["image"], {name: batch[name] for name in _MOVE}
+    return batch["image"], {name: batch[name] for name in _MOVE_FIELDS}
 
 
 def labels(batch: Batch) -> Batch:
@@ -58,11 +62,13 @@ def texts(batch: Batch) -> Batch:
 
 
 def moves(batch: Batch) -> Batch:
-    return {name: batch[name] for name in _MOVE}
+    return {name: batch[name] for name in _MOVE_FIELDS}
 
 
 @dataclass(frozen=True)
 class PhotoOf:
+    """Turns each label into a prompt: "a photo of a NAME"."""
+
     names: Sequence[str]
 
     def __call__(self, batch: Batch) -> Batch:
@@ -82,28 +88,22 @@ class PhotoOf:
         return {"condition": prompts}
 
 
-class CaptionedImages(Images):
-    """Images whose caption may be missing, and then is empty."""
-
-    def __init__(self, data: Data, caption: str, **options: Any) -> None:
-        super().__init__(data, columns=[], **options)
-        self._columns = [Column(("text",), caption, _caption, default="")]
+def captioned_images(storage: Storage[Any], caption: str, **options: Any) -> BatchReader:
+    """Read images with the member or column `caption` as `text`, which is empty if missing."""
+    text = Column(("text",), caption, _parse_caption, default="")
+    return ImagesReader(storage, Preprocessing.of(**options), storage.image_name(), [text])
 
 
-class Prompts(Dataset):
-    """Texts with no images."""
-
-    _backend = "threads"
+class Prompts(BatchReader):
+    """Reads a `text` column from data that has no images. `image` has the shape (B,0)."""
 
     def __init__(self, storage: Storage[Any]) -> None:
         self._storage = storage
-        self._text = Column(("text",), "text", _caption, default="")
-        about = storage.description
-        super().__init__(
-            Identity("Prompts", about.arguments), about.version, len(storage), limit=None
-        )
+        self._text = Column(("text",), "text", _parse_caption, default="")
+        identity = Identity("Prompts", storage.description.arguments)
+        self.info = DatasetInfo(identity, storage.description.version, len(storage), storage.remote)
 
-    def _read(self, request: Request, buffers: Buffers) -> Batch:
+    def read(self, request: Request, buffers: Buffers) -> Batch:
         samples = [self._storage.sample(index) for index in request.indices.tolist()]
         return {
             "key": [sample.key for sample in samples],
@@ -111,17 +111,19 @@ class Prompts(Dataset):
             "text": [self._text.read(sample)[0] for sample in samples],
         }
 
-    def _origin(self, index: int) -> Origin:
-        sample = self._storage.sample(index)
-        return Origin(sample.key, sample.shard, sample.shard)
+    def ranges(self, request: Request) -> Iterable[Range]:
+        return self._storage.ranges(request.indices.tolist(), {"text"})
+
+    def origin(self, index: int) -> Origin:
+        return Origin(*self._storage.origin(index))
 
 
-def _caption(value: Any) -> tuple[Any]:
+def _parse_caption(value: Any) -> tuple[Any]:
     return (value.decode("utf-8-sig").strip() if isinstance(value, bytes) else value,)
 
 
-def _dense_floats(images: torch.Tensor, buffers: Buffers) -> torch.Tensor:
-    """The project's code calls `view`, so they cannot stay channels-last."""
+def _contiguous_floats(images: torch.Tensor, buffers: Buffers) -> torch.Tensor:
+    """Convert images to contiguous float32. RAEv2 calls `view`, which fails on channels-last."""
     if images.dtype == torch.float32 and images.is_contiguous():
         return images
     dense = buffers.empty(images.shape, torch.float32)

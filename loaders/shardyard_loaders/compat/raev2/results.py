@@ -1,4 +1,4 @@
-"""What RAEv2's training code holds: loaders of (images, conditioning) pairs."""
+"""The objects that RAEv2's training code iterates: loaders of (images, conditioning) pairs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +8,10 @@ import torch
 import torch.utils.data
 
 from shardyard_loaders.compat.raev2.conditioning import Conditioned, as_pair
-from shardyard_loaders.datasets.base import Batch
+from shardyard_loaders.datasets.base import Dataset
+from shardyard_loaders.datasets.reader import Batch
 from shardyard_loaders.loader import Loader
-from shardyard_loaders.mix import Mix, checked_weight
+from shardyard_loaders.mix import Mix, checked_weight, sources_of
 from shardyard_store.errors import UsageError
 
 Pair = tuple[torch.Tensor, Any]
@@ -27,34 +28,39 @@ class LoaderArguments:
 
 
 class Pairs(torch.utils.data.Dataset[Pair]):
-    """The samples one by one, for evaluation code that indexes them."""
+    """A map-style dataset of (image, conditioning) pairs, for evaluation code that indexes it."""
 
-    def __init__(self, dataset: Conditioned) -> None:
+    def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: SupportsIndex) -> Pair:
-        image, condition = as_pair(self._dataset[index])
-        return image, condition.tolist() if isinstance(condition, torch.Tensor) else condition
+        return _item_as_pair(self._dataset[index])
+
+    def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[Pair]:
+        return list(map(_item_as_pair, self._dataset.__getitems__(indices)))
+
+
+def _item_as_pair(item: Batch) -> Pair:
+    image, condition = as_pair(item)
+    return image, condition.tolist() if isinstance(condition, torch.Tensor) else condition
 
 
 class DataloaderResult:
-    """One target's batches. `prepare_unified_dataloader` makes it."""
+    """The loader of one target, as returned by `prepare_unified_dataloader`."""
 
     def __init__(self, data: Conditioned | Mix, settings: LoaderArguments, name: str) -> None:
-        self._data = data
+        self._data = data if isinstance(data, Mix) else Dataset(data)
         self._settings = settings
         self._name = name
         self._steps: int | None = None
         self._loader = self._make_loader(None)
-        self.is_iterable = isinstance(data, Mix) or data._in_tars
-        if isinstance(data, Mix):
-            self.dataset_size = sum(map(len, data._datasets.values()))
-        else:
-            self.dataset = Pairs(data)
-            self.dataset_size = len(data)
+        self.is_iterable = isinstance(data, Mix) or data.in_tars
+        self.dataset_size = sum(len(each.dataset) for each in sources_of(self._data).values())
+        if isinstance(self._data, Dataset):
+            self.dataset = Pairs(self._data)
 
     @property
     def loader(self) -> "DataloaderResult":
@@ -109,7 +115,7 @@ class DataloaderResult:
 
 @dataclass(frozen=True)
 class _Sampler:
-    """It outlasts the loader that an assignment to `virtual_epoch_steps` replaces."""
+    """Forwards `set_epoch`, even after assigning `virtual_epoch_steps` has replaced the loader."""
 
     result: DataloaderResult
 
@@ -120,7 +126,7 @@ class _Sampler:
 class MixedDataloader(DataloaderResult):
     """Takes each step from one child, drawn by weight, and the same one on all ranks.
 
-    The rank and the shuffling are those of the first child. One set of workers serves all.
+    The rank and the shuffling are those of the first child. The children share their workers.
     """
 
     def __init__(
@@ -145,11 +151,11 @@ class MixedDataloader(DataloaderResult):
         sources = {}
         for number, (child, weight) in enumerate(zip(children, self.weights, strict=True)):
             name, data = f"{number}:{child._name}", child._data
-            if isinstance(data, Mix):  # its sources share its weight
-                shares = data._weights or {}
-                for inner, share in shares.items():
-                    part = weight * share / sum(shares.values())
-                    sources[f"{name}/{inner}"] = (data._datasets[inner], part)
+            if isinstance(data, Mix):  # a nested mix's sources split its weight
+                nested = sources_of(data)
+                total = sum(each.weight or 1 for each in nested.values())
+                for inner, (dataset, share) in nested.items():
+                    sources[f"{name}/{inner}"] = (dataset, weight * (share or 1) / total)
             else:
                 sources[name] = (data, weight)
         settings = replace(

@@ -1,4 +1,4 @@
-"""From RAEv2's config to a dataset: where each target's files lie, and what conditions it."""
+"""Turning RAEv2's config into a dataset: where each target's files are, and its conditioning."""
 
 import glob
 from collections.abc import Callable, Mapping, Sequence
@@ -10,13 +10,14 @@ import torch
 
 from shardyard_loaders.arguments import check_choice
 from shardyard_loaders.compat.raev2 import conditioning
-from shardyard_loaders.compat.raev2.conditioning import CaptionedImages, Conditioned, Prompts
+from shardyard_loaders.compat.raev2.conditioning import Conditioned, Prompts, captioned_images
 from shardyard_loaders.compat.raev2.results import (
     DataloaderResult,
     LoaderArguments,
     MixedDataloader,
 )
 from shardyard_loaders.datasets import Images, Trajectories
+from shardyard_loaders.datasets.base import reader_of
 from shardyard_loaders.mix import checked_weight
 from shardyard_loaders.storage.opening import open_storage
 from shardyard_loaders.storage.tars.in_place import read_lines
@@ -38,29 +39,31 @@ def prepare_unified_dataloader(
     shuffle: bool = True,
     virtual_epoch_steps: int | None = None,
 ) -> DataloaderResult:
-    """A loader of (images, conditioning) for the config's `target`, or for its `mix`."""
+    """Return a loader of (images, conditioning) for the config's `target`, or for its `mix`."""
     options: dict[str, Any] = {"size": image_size}
     if transform is not None:
         options = {"transform": transform, "dtype": torch.float32}
     settings = LoaderArguments(batch_size, num_workers, rank, world_size, shuffle, seed=42)
-    result = _prepare(config, _Wanted(options, condition_type), settings)
+    result = _prepare(config, _Output(options, condition_type), settings)
     result.virtual_epoch_steps = virtual_epoch_steps
     return result
 
 
 @dataclass(frozen=True)
-class _Wanted:
+class _Output:
+    """The form of the images and conditioning that the caller asked for, for every target."""
+
     options: Mapping[str, Any]
-    """For the dataset class."""
+    """Keyword arguments for the dataset class."""
     condition_type: str
 
 
-def _prepare(given: Config, wanted: _Wanted, settings: LoaderArguments) -> DataloaderResult:
-    config = _present(given)
+def _prepare(given: Config, output: _Output, settings: LoaderArguments) -> DataloaderResult:
+    config = _without_nones(given)
     settings = replace(settings, seed=config.get("seed", settings.seed))
-    if entries := list(map(_present, config.get("mix", ()))):
+    if entries := list(map(_without_nones, config.get("mix", ()))):
         weights = [checked_weight(_name(each), each.get("weight", 1)) for each in entries]
-        children = [_prepare(each, wanted, settings) for each in entries]
+        children = [_prepare(each, output, settings) for each in entries]
         mix = MixedDataloader(
             children, weights, settings.batch_size, settings.world_size, settings.seed
         )
@@ -69,11 +72,11 @@ def _prepare(given: Config, wanted: _Wanted, settings: LoaderArguments) -> Datal
     target = config.get("target", "imagenet")
     if target not in _TARGETS:
         raise UsageError(f"There is no target '{target}'. {nearest_hint(str(target), _TARGETS)}")
-    dataset = _TARGETS[target](config | {"target": target}, wanted)
+    dataset = _TARGETS[target](config | {"target": target}, output)
     return DataloaderResult(dataset, settings, _name(config))
 
 
-def _present(config: Config) -> dict[str, Any]:
+def _without_nones(config: Config) -> dict[str, Any]:
     if not isinstance(config, Mapping):
         raise UsageError(f"A config must be a dict, not {config!r}.")
     return {name: value for name, value in config.items() if value is not None}
@@ -83,15 +86,18 @@ def _name(config: Config) -> str:
     return str(config.get("name", config.get("target", "mix" if config.get("mix") else "imagenet")))
 
 
-def _imagenet(config: Config, wanted: _Wanted) -> Conditioned:
-    check_choice("condition_type", wanted.condition_type, "label", "text")
+def _imagenet(config: Config, output: _Output) -> Conditioned:
+    check_choice("condition_type", output.condition_type, "label", "text")
     check_choice("split", split := config.get("split", "train"), "train", "val")
     root = Path(config.get("data_dir", "./data/imagenet-256"))
-    folder = _saved(root / "imagenet-latents-images" / ("val" if split == "val" else ""))
-    images = Images(folder, columns=["label"], **wanted.options)
-    if wanted.condition_type == "label":
-        return Conditioned(images, conditioning.labels)
-    return Conditioned(images, conditioning.PhotoOf(images.classes or _class_names(root, config)))
+    folder = _checked_arrow_folder(
+        root / "imagenet-latents-images" / ("val" if split == "val" else "")
+    )
+    images = Images(folder, columns=["label"], **output.options)
+    if output.condition_type == "label":
+        return Conditioned(reader_of(images), conditioning.labels)
+    names = images.classes or _class_names(root, config)
+    return Conditioned(reader_of(images), conditioning.PhotoOf(names))
 
 
 def _class_names(root: Path, config: Config) -> Sequence[str]:
@@ -109,69 +115,70 @@ def _class_names(root: Path, config: Config) -> Sequence[str]:
     return list(ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
 
 
-def _evaluation(config: Config, wanted: _Wanted) -> Conditioned:
+def _evaluation(config: Config, output: _Output) -> Conditioned:
     if config["target"] == "arrow-eval":
         folder = Path(_required(config, "data_dir"))
     else:
         folder = Path(
             config.get("data_dir", "./data"), config["target"], config.get("split", "val")
         )
-    storage = open_storage(_saved(folder), None, None)
+    storage = open_storage(_checked_arrow_folder(folder), None, None)
     if "text" in storage.names:
         if "image" not in storage.names:
             return Conditioned(Prompts(storage), conditioning.texts)
-        return Conditioned(CaptionedImages(folder, "text", **wanted.options), conditioning.texts)
+        return Conditioned(captioned_images(storage, "text", **output.options), conditioning.texts)
     if config["target"] != "arrow-eval":
         raise SourceError(f"{folder} has no column 'text', only {', '.join(storage.names)}.")
-    return Conditioned(Images(folder, columns=[], **wanted.options), conditioning.texts)
+    images = Images(folder, columns=[], **output.options)
+    return Conditioned(reader_of(images), conditioning.texts)
 
 
-def _blip3o(config: Config, wanted: _Wanted) -> Conditioned:
+def _blip3o(config: Config, output: _Output) -> Conditioned:
     root = Path(config.get("data_dir", "./data/blip3o"))
-    splits = _listed(config.get("splits") or config.get("split") or "short-caption")
+    splits = _as_list(config.get("splits") or config.get("split") or "short-caption")
     tars = [_tars_in(root / split) for split in splits]
-    images = CaptionedImages(tars, "txt", exif=False, **wanted.options)
-    return Conditioned(images, conditioning.texts, in_tars=True)
+    reader = captioned_images(open_storage(tars, None, None), "txt", exif=False, **output.options)
+    return Conditioned(reader, conditioning.texts, in_tars=True)
 
 
-def _uncaptioned(config: Config, wanted: _Wanted) -> Conditioned:
+def _uncaptioned(config: Config, output: _Output) -> Conditioned:
     root = Path(config.get("data_dir", f"./data/{config['target']}"))
-    subsets = _listed(config.get("subsets") or _required(config, "subset"))
+    subsets = _as_list(config.get("subsets") or _required(config, "subset"))
     tars = [_tars_in(root if subset == "root" else root / subset) for subset in subsets]
-    images = Images(tars, columns=[], exif=False, **wanted.options)
-    return Conditioned(images, conditioning.texts, in_tars=True)
+    images = Images(tars, columns=[], exif=False, **output.options)
+    return Conditioned(reader_of(images), conditioning.texts, in_tars=True)
 
 
-def _nwm(config: Config, wanted: _Wanted) -> Conditioned:
-    config = {**config, **_present(config.get("params", {}))}
+def _nwm(config: Config, output: _Output) -> Conditioned:
+    config = {**config, **_without_nones(config.get("params", {}))}
     root = Path(config.get("data_dir", "./data/recon"))
     names = ("context_size", "len_traj_pred", "metric_waypoint_spacing")
     trajectories = Trajectories(
-        _saved(root / config.get("split", "train")),
+        _checked_arrow_folder(root / config.get("split", "train")),
         action_stats=root / "recon_action_stats.json",
         **{name: config[name] for name in names if name in config},
-        **wanted.options,
+        **output.options,
     )
-    return Conditioned(trajectories, conditioning.moves)
+    return Conditioned(reader_of(trajectories), conditioning.moves)
 
 
-def _release(config: Config, wanted: _Wanted) -> Conditioned:
-    check_choice("condition_type", wanted.condition_type, "label", "text")
-    by_label = wanted.condition_type == "label"
+def _release(config: Config, output: _Output) -> Conditioned:
+    check_choice("condition_type", output.condition_type, "label", "text")
+    by_label = output.condition_type == "label"
     images = Images(
         _required(config, "ref"),
         config.get("split"),
         store=config.get("store"),
         columns=["label"] if by_label else None,
-        **wanted.options,
+        **output.options,
     )
     if by_label:
-        return Conditioned(images, conditioning.labels)
-    named = conditioning.PhotoOf(images.classes) if images.classes else conditioning.texts
-    return Conditioned(images, named)
+        return Conditioned(reader_of(images), conditioning.labels)
+    condition = conditioning.PhotoOf(images.classes) if images.classes else conditioning.texts
+    return Conditioned(reader_of(images), condition)
 
 
-def _saved(folder: Path) -> Path:
+def _checked_arrow_folder(folder: Path) -> Path:
     if not is_saved_dataset(folder):
         raise SourceError(
             f"{folder} is no folder written by save_to_disk. Check `data_dir` and `split`."
@@ -183,7 +190,7 @@ def _tars_in(folder: Path) -> str:
     return f"{glob.escape(str(folder.expanduser().absolute()))}/*.tar"
 
 
-def _listed(names: str | Sequence[str]) -> Sequence[str]:
+def _as_list(names: str | Sequence[str]) -> Sequence[str]:
     return [names] if isinstance(names, str) else names
 
 
@@ -193,10 +200,12 @@ def _required(config: Config, name: str) -> Any:
     return config[name]
 
 
-_EVALUATIONS = "mscoco mjhq geneval dpgbench genaibench simpleeval sft_hack_datasets arrow-eval"
-_TARGETS: dict[str, Callable[[Config, _Wanted], Conditioned]] = {
+_EVALUATION_TARGETS = (
+    "mscoco mjhq geneval dpgbench genaibench simpleeval sft_hack_datasets arrow-eval"
+)
+_TARGETS: dict[str, Callable[[Config, _Output], Conditioned]] = {
     "imagenet": _imagenet,
-    **dict.fromkeys(_EVALUATIONS.split(), _evaluation),
+    **dict.fromkeys(_EVALUATION_TARGETS.split(), _evaluation),
     "blip3o": _blip3o,
     "flux-synthetic-256": _uncaptioned,
     "rendertext-256": _uncaptioned,

@@ -1,7 +1,7 @@
-"""Samudra's datasets and loader, as its training and inference code calls them.
+"""Samudra's datasets and loader, with the signatures that its training and inference code use.
 
-`src` and `dst` are a REF, a store with its statistics beside it, a `Windows` or `Rollout` (which
-can name a split or dates), or Samudra's own source object.
+`src` and `dst` may each be a REF, a store with its statistics beside it, a `Windows` or `Rollout`
+(which can select a split or dates), or Samudra's own source object.
 """
 
 import time
@@ -24,9 +24,9 @@ from shardyard_loaders.compat.samudra.batches import (
     collate_raw_train_data,
 )
 from shardyard_loaders.datasets import Rollout, Windows
-from shardyard_loaders.datasets.grids.base import GridContext, GridDataset
+from shardyard_loaders.datasets.grids import GridContext, GridDataset, opening_of
 from shardyard_loaders.loader import Loader
-from shardyard_loaders.mix import Mix
+from shardyard_loaders.mix import sources_of
 from shardyard_loaders.storage.grids.opening import Opening
 from shardyard_store.errors import UsageError, needs_extra
 from shardyard_store.formats.grids.channels import Names
@@ -48,7 +48,7 @@ _TENSORS = ("prognostic", "boundary", "label")
 
 
 class InferenceDataset(torch.utils.data.Dataset[Example]):
-    """`long_rollout` changes nothing, as only the windows that are asked for are ever read."""
+    """The windows of one rollout. `long_rollout` is ignored: only requested windows are read."""
 
     def __init__(
         self,
@@ -97,7 +97,7 @@ class InferenceDataset(torch.utils.data.Dataset[Example]):
         return self[step][2]
 
     def get_target_time(self, start_step: int, num_steps: int) -> Any:
-        """The times of the labels of `num_steps` windows, as an xarray array."""
+        """Return the times of the labels of `num_steps` windows, as an xarray array."""
         if not 0 <= start_step < len(self):
             raise IndexError(f"Window {start_step} is outside a dataset of {len(self)}.")
         first = (start_step + 1) * (self._hist + 1)
@@ -133,7 +133,7 @@ class InferenceDatasets(torch.utils.data.Dataset[tuple[InferenceDataset, int]]):
 
 @dataclass(frozen=True, eq=False)
 class _Flag:
-    """Equal to the member of Samudra's enum, which cannot be imported here."""
+    """Compares equal to the member of Samudra's enum with this value, without importing Samudra."""
 
     value: str
 
@@ -150,7 +150,7 @@ class _Source:
 
 
 class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
-    """`concurrent_compute_` changes nothing, as there is no task graph to compute."""
+    """Training windows. `concurrent_compute_` is ignored: there is no task graph to compute."""
 
     FLAG = _Flag("om4-torch")
 
@@ -199,7 +199,7 @@ class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
         return raw
 
     def to_train_data(self, raw_train_data: RawTrainData, device: Device) -> TrainData:
-        """From a stack of items to a batch, with the times folded into the channels."""
+        """Turn a stack of items into a batch, with the times folded into the channels."""
         batch = self._empty_batch()
         for step in raw_train_data.raw_data:
             batch.append(*(each.flatten(-4, -3) for each in step))
@@ -213,8 +213,9 @@ class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
 class TrainDataLoader:
     """Turns a loader's batches into `TrainData` on `device`.
 
-    `dataloader` is a torch DataLoader of the datasets' items. Or, faster and with a fresh order in
-    every epoch, it is a Shardyard Loader of one dataset's `windows`, or of a Mix of several.
+    `dataloader` may be a torch DataLoader of the datasets' items. It may also be a Shardyard Loader
+    of one dataset's `windows`, or of a Mix of several, which is faster and reshuffles in every
+    epoch.
     """
 
     def __init__(
@@ -237,7 +238,7 @@ class TrainDataLoader:
             start = time.perf_counter()
 
     def __getitem__(self, index: int) -> TrainData:
-        """A batch of the one sample `index`."""
+        """Return a batch that holds only the sample `index`."""
         if isinstance(self._loader, Loader):
             return self._from_raw(collate_raw_train_data([self.dataset[index]]))
         return self._from_raw(self._loader.collate_fn([self.dataset[index]]))
@@ -253,20 +254,19 @@ class TrainDataLoader:
         return self._loader.sampler
 
     def _from_raw(self, raw: RawTrainData) -> TrainData:
-        dataset = self._only([each for each in self.datasets if each.id == raw.dataset_id])
+        dataset = self._first_match([each for each in self.datasets if each.id == raw.dataset_id])
         return dataset.to_train_data(raw, self._device)
 
     def _from_tensors(self, tensors: dict[str, Any], seconds: float) -> TrainData:
-        read = self._loader.dataset
-        windows = read._datasets[tensors["source"]] if isinstance(read, Mix) else read
-        batch = self._only([d for d in self.datasets if d.windows is windows])._empty_batch()
+        windows = sources_of(self._loader.dataset)[tensors.get("source", "")].dataset
+        batch = self._first_match([d for d in self.datasets if d.windows is windows])._empty_batch()
         for step in zip(*(tensors[name].unbind(1) for name in _TENSORS), strict=True):
             batch.append(*step)
         batch.load_stats = LoadStats(seconds)
         return batch.to(self._device)
 
     @staticmethod
-    def _only(found: list[TorchTrainDataset]) -> TorchTrainDataset:
+    def _first_match(found: list[TorchTrainDataset]) -> TorchTrainDataset:
         if not found:
             raise UsageError("The loader reads a dataset that is not among `datasets`. Add it.")
         return found[0]
@@ -274,7 +274,7 @@ class TrainDataLoader:
 
 def _opening(source: Any, prognostic: Names, boundary: Names) -> Opening:
     if isinstance(source, GridDataset):
-        return replace(source._opening, prognostic=prognostic, boundary=boundary)
+        return replace(opening_of(source), prognostic=prognostic, boundary=boundary)
     if not hasattr(source, "masks"):
         exists = isinstance(source, str) and (is_zarr(Path(source)) or is_netcdf(Path(source)))
         return Opening(Path(source) if exists else source, None, None, prognostic, boundary)
@@ -283,7 +283,10 @@ def _opening(source: Any, prognostic: Names, boundary: Names) -> Opening:
 
 
 def _mask_of(source: Any, prognostic: Names, boundary: Names) -> Any:
-    """The source object's tensors have no names, so the data's own masks tell their order."""
+    """Build one mask for all channels from the masks of Samudra's source object.
+
+    Its mask tensors have no channel names, so their order is taken from the data's own masks.
+    """
     from shardyard_store.formats.grids.source import GridSource
 
     named = GridSource([source.data], prognostic, boundary)

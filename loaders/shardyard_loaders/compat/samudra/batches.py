@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from shardyard_loaders.datasets.grids.base import GridContext
+from shardyard_loaders.datasets.grids import GridContext
 from shardyard_store.errors import UsageError
 
 Device = torch.device | str | int
@@ -38,11 +38,11 @@ class RawTrainData:
         self.raw_data.append((input_, boundary, label))
 
     def to(self, device: Device) -> Self:
-        self.raw_data = _mapped(self.raw_data, lambda each: each.to(device, non_blocking=True))
+        self.raw_data = _map_tensors(self.raw_data, lambda each: each.to(device, non_blocking=True))
         return self
 
     def pin_memory(self) -> Self:
-        self.raw_data = _mapped(self.raw_data, torch.Tensor.pin_memory)
+        self.raw_data = _map_tensors(self.raw_data, torch.Tensor.pin_memory)
         return self
 
 
@@ -86,12 +86,12 @@ class TrainData:
 
     def to(self, device: Device) -> Self:
         steps = self.example_by_step
-        self.example_by_step = _mapped(steps, lambda each: each.to(device, non_blocking=True))
+        self.example_by_step = _map_tensors(steps, lambda each: each.to(device, non_blocking=True))
         self.ctx = self.ctx.to(device)
         return self
 
     def pin_memory(self) -> Self:
-        self.example_by_step = _mapped(self.example_by_step, torch.Tensor.pin_memory)
+        self.example_by_step = _map_tensors(self.example_by_step, torch.Tensor.pin_memory)
         return self
 
     def __getitem__(self, step: int) -> Example:
@@ -104,5 +104,9 @@ class TrainData:
         return iter(range(len(self)))
 
 
-def _mapped(steps: list[Example], change: Callable[[torch.Tensor], torch.Tensor]) -> list[Example]:
-    return [(change(state), change(boundary), change(label)) for state, boundary, label in steps]
+def _map_tensors(
+    steps: list[Example], function: Callable[[torch.Tensor], torch.Tensor]
+) -> list[Example]:
+    return [
+        (function(state), function(boundary), function(label)) for state, boundary, label in steps
+    ]

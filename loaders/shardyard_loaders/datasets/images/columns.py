@@ -1,4 +1,4 @@
-"""What `Images` reads beside the image: labels, captions, and anything that is asked for."""
+"""The columns that `Images` reads besides the image: labels, captions, and any others."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,13 +17,15 @@ Columns = Sequence[str] | Mapping[str, str] | None
 
 @dataclass(frozen=True)
 class Column:
+    """One stored member or column, and how it becomes fields of a batch."""
+
     names: tuple[str, ...]
-    """Its entries in the batch."""
+    """The names of its fields in the batch."""
     stored: str
-    """Its member's suffix, or its column's name."""
+    """The suffix of the tar member, or the name of the Arrow column."""
     parse: Callable[[Any], tuple[Any, ...]]
     default: Any = None
-    """What stands for a missing value. With None, that is an error."""
+    """The value to use when it is missing. If this is None, a missing value is an error."""
 
     def read(self, sample: Sample) -> tuple[Any, ...]:
         if (value := sample.get(self.stored)) is None and (value := self.default) is None:
@@ -37,7 +39,10 @@ class Column:
 
 
 def choose_columns(storage: Storage[Any], columns: Columns) -> tuple[str | None, list[Column]]:
-    """The image's member or column, and the others. A list selects; a mapping also renames."""
+    """Resolve the `columns` argument into the image's stored name and the other columns.
+
+    A list selects columns. A mapping also renames them.
+    """
     description = storage.description
     if isinstance(columns, str):
         columns = [columns]
@@ -63,23 +68,23 @@ def choose_columns(storage: Storage[Any], columns: Columns) -> tuple[str | None,
     for name, stored in wanted.items():
         if name == "label":
             classes = len(description.classes.get(stored, ()))
-            chosen.append(Column((name,), stored, partial(_label, classes)))
+            chosen.append(Column((name,), stored, partial(_parse_label, classes)))
         elif name == "text":
-            parse = partial(_captions, description.captions_by_line)
+            parse = partial(_parse_captions, description.captions_by_line)
             chosen.append(Column(("text", "texts"), stored, parse))
         else:
-            chosen.append(Column((name,), stored, _as_it_is))
+            chosen.append(Column((name,), stored, _unparsed))
     return image, chosen
 
 
-def _label(classes: int, value: Any) -> tuple[Any]:
+def _parse_label(classes: int, value: Any) -> tuple[Any]:
     if isinstance(value, bytes):
         if value.startswith(b"\x93NUMPY"):
             return (decode_npy(value).astype(np.float32),)
         if not -(1 << 63) <= (number := int(value)) < 1 << 63:
             raise ValueError("it does not fit 64 bits")
         return (number,)
-    if isinstance(value, list) and classes:  # class numbers, where tars hold a 0/1 vector
+    if isinstance(value, list) and classes:  # Arrow lists class indices; tars hold a 0/1 vector
         if not all(0 <= each < classes for each in value):
             raise ValueError(f"{value} is not within the {classes} classes")
         vector = np.zeros(classes, np.float32)
@@ -88,11 +93,11 @@ def _label(classes: int, value: Any) -> tuple[Any]:
     return (value,)
 
 
-def _captions(by_line: bool, value: Any) -> tuple[str, list[str]]:
-    """One text, and all captions."""
+def _parse_captions(by_line: bool, value: Any) -> tuple[str, list[str]]:
+    """Return a sample's `text` and its `texts`."""
     if isinstance(value, bytes):
         captions = decode_captions(value.removeprefix(b"\xef\xbb\xbf"))
-        if not by_line:  # its lines may be paragraphs of one caption, of which none must be lost
+        if not by_line:  # the lines may be paragraphs of one caption, so `text` keeps them all
             return value.decode("utf-8-sig").rstrip("\r\n"), captions
     else:
         captions = value if isinstance(value, list) else [value]
@@ -101,5 +106,5 @@ def _captions(by_line: bool, value: Any) -> tuple[str, list[str]]:
     return (captions[0] if captions else ""), captions
 
 
-def _as_it_is(value: Any) -> tuple[Any]:
+def _unparsed(value: Any) -> tuple[Any]:
     return (value,)

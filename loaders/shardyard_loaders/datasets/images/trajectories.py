@@ -15,10 +15,11 @@ import torch
 
 from shardyard_loaders.arguments import whole_number
 from shardyard_loaders.cache import Range
-from shardyard_loaders.datasets.base import Batch, Dataset, Identity, Request
-from shardyard_loaders.datasets.images.framing import Framing, ImageBatch, Size
-from shardyard_loaders.datasets.transforms import borrowed_generators
-from shardyard_loaders.sampling.order import Indices, Seeds, draw
+from shardyard_loaders.datasets.base import Dataset
+from shardyard_loaders.datasets.images.preprocessing import ImageBatch, Preprocessing, Size
+from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.transforms import isolated_generators
+from shardyard_loaders.sampling.order import Indices, draw
 from shardyard_loaders.storage.base import Origin, Storage, StorageInfo, located
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.workers.buffers import Buffers
@@ -27,7 +28,7 @@ from shardyard_store.errors import SampleError, SourceError, UsageError
 _STATS_FILE = "recon_action_stats.json"
 _POSE = ("position_x", "position_y", "yaw")
 _TIME_SCALE = 128
-_OFFSET = 1 << 32  # its number in the sample's random sequence, clear of those of `Framing`
+_OFFSET = 1 << 32  # a counter in the sample's random sequence, above those of preprocessing
 
 
 class Trajectories(Dataset):
@@ -39,7 +40,7 @@ class Trajectories(Dataset):
 
     Args:
         size, dtype, transform: As for `Images`. All frames of a sample get the same randomness.
-        len_traj_pred: The target lies 1 to so many frames ahead, at random.
+        len_traj_pred: The target is 1 to `len_traj_pred` frames ahead, drawn at random.
         action_stats: `min`, `max` and `metric_waypoint_spacing`, or a JSON file of them.
             It defaults to `recon_action_stats.json`, in the data's folder or the one above.
         metric_waypoint_spacing: Overrides the one in `action_stats`.
@@ -60,63 +61,76 @@ class Trajectories(Dataset):
         action_stats: Location | Mapping[str, Any] | None = None,
         metric_waypoint_spacing: float | None = None,
     ) -> None:
-        self._context_size = whole_number("context_size", context_size, least=1)
-        self._len_traj_pred = whole_number("len_traj_pred", len_traj_pred, least=1)
-        self._framing = Framing.of(size, dtype, transform)
-        self._storage = open_storage(data, split, store)
-        self._image = self._storage.image_name()
-        about = self._storage.description
-        frames = self._cached_frames = _Frames.of(self._storage, self._context_size)
-        self._scale = _Scale.of(about, action_stats, metric_waypoint_spacing)
+        context_size = whole_number("context_size", context_size, minimum=1)
+        len_traj_pred = whole_number("len_traj_pred", len_traj_pred, minimum=1)
+        preprocessing = Preprocessing.of(size, dtype, transform)
+        storage = open_storage(data, split, store)
+        image_name = storage.image_name()
+        frames = _Frames.of(storage, context_size)
+        scale = _ActionScale.of(storage.description, action_stats, metric_waypoint_spacing)
         if not frames.samples:
             raise UsageError(
-                f"No trajectory in {about.title} has more than context_size={context_size} frames, "
-                "so there are no samples. Lower context_size."
+                f"No trajectory in {storage.description.title} has more than "
+                f"context_size={context_size} frames, so there are no samples. Lower context_size."
             )
-        arguments = {"context_size": self._context_size, "action_stats": self._scale.as_json()}
-        identity = Identity("Trajectories", about.arguments | arguments)
-        super().__init__(
-            identity,
-            about.version,
+        reader = _TrajectoriesReader(
+            storage, preprocessing, image_name, frames, scale, len_traj_pred
+        )
+        super().__init__(reader, limit)
+
+
+class _TrajectoriesReader(BatchReader):
+    def __init__(
+        self,
+        storage: Storage[Any],
+        preprocessing: Preprocessing,
+        image_name: str | None,
+        frames: "_Frames",
+        scale: "_ActionScale",
+        len_traj_pred: int,
+    ) -> None:
+        self._storage = storage
+        self._preprocessing = preprocessing
+        self._image_name = image_name
+        self._cached_frames = frames
+        self._context_size = frames.context_size
+        self._scale = scale
+        self._len_traj_pred = len_traj_pred
+        arguments = {"context_size": frames.context_size, "action_stats": scale.as_json()}
+        self.info = DatasetInfo(
+            Identity("Trajectories", storage.description.arguments | arguments),
+            storage.description.version,
             frames.samples,
-            limit=limit,
-            transform=transform,
-            remote=self._storage.remote,
+            storage.remote,
+            uses_global_generators=preprocessing.transform is not None,
         )
 
-    def _ranges(self, indices: Indices, seeds: Seeds) -> Iterable[Range]:
-        frames, rows = self._frames, []
-        for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
-            _, now, ahead = frames.find(index)
-            rows += frames.rows[self._shown(now, ahead, seed)].tolist()
-        return self._storage.ranges(rows, {self._image})
-
-    def _read(self, request: Request, buffers: Buffers) -> Batch:
+    def read(self, request: Request, buffers: Buffers) -> Batch:
         frames, context = self._frames, self._context_size
-        # One canvas, so that all frames are held to one size.
-        canvas = ImageBatch(self._framing, len(request) * (context + 1), buffers)
+        # One tensor holds all frames, so they are all checked to have the same size.
+        output = ImageBatch(self._preprocessing, len(request) * (context + 1), buffers)
 
         def build(
             row: int, found: tuple[str, int, int], seed: int
         ) -> tuple[str, list[float], list[float]]:
             key, now, ahead = found
-            shown = self._shown(now, ahead, seed)
-            offset = shown[-1] - now
+            chosen = self._choose_frames(now, ahead, seed)
+            offset = chosen[-1] - now
             action = self._scale.action(frames.poses[now], frames.poses[now + offset])
-            for slot, frame in enumerate(shown):
+            for slot, frame in enumerate(chosen):
                 sample = self._storage.sample(int(frames.rows[frame]))
                 try:
                     if not all(map(math.isfinite, action)):
                         raise SampleError(f"a pose of the sample '{key}' is missing or not finite")
-                    picture = sample.image(self._image, self._framing.exif)
-                    canvas.paint(row * (context + 1) + slot, sample, picture, seed)
+                    picture = sample.image(self._image_name, self._preprocessing.exif)
+                    output.fill_row(row * (context + 1) + slot, sample, picture, seed)
                 except SampleError as error:
                     raise located(error, sample) from error
             return key, action, [offset / _TIME_SCALE]
 
-        with borrowed_generators(self._transform):
-            keys, actions, times = zip(*request.each(frames.find, build), strict=True)
-        images = torch.unflatten(canvas.images, 0, (len(request), context + 1))
+        with isolated_generators(self._preprocessing.transform):
+            keys, actions, times = zip(*request.map_rows(frames.find, build), strict=True)
+        images = torch.unflatten(output.images, 0, (len(request), context + 1))
         return {
             "key": list(keys),
             "image": images[:, context],
@@ -125,7 +139,14 @@ class Trajectories(Dataset):
             "rel_time": torch.tensor(times, dtype=torch.float32, device="cpu"),
         }
 
-    def _origin(self, index: int) -> Origin:
+    def ranges(self, request: Request) -> Iterable[Range]:
+        frames, rows = self._frames, []
+        for index, seed in zip(request.indices.tolist(), request.seeds.tolist(), strict=True):
+            _, now, ahead = frames.find(index)
+            rows += frames.rows[self._choose_frames(now, ahead, seed)].tolist()
+        return self._storage.ranges(rows, {self._image_name})
+
+    def origin(self, index: int) -> Origin:
         key, now, _ = self._frames.find(index)
         row = int(self._frames.rows[now])
         return Origin(key, self._storage.sample(row).shard, self._storage.source(row))
@@ -133,8 +154,8 @@ class Trajectories(Dataset):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cached_frames": None}
 
-    def _shown(self, now: int, ahead: int, seed: int) -> list[int]:
-        """The context's frames, and then the target."""
+    def _choose_frames(self, now: int, ahead: int, seed: int) -> list[int]:
+        """Return the indices of the context frames, followed by that of the target."""
         offset = 1 + draw(seed, _OFFSET) % min(self._len_traj_pred, ahead)
         return [*range(now - self._context_size + 1, now + 1), now + offset]
 
@@ -149,12 +170,15 @@ class _Frames:
     """All frames, sorted by trajectory and then by time."""
 
     rows: Indices
+    """Each frame's row in the storage."""
     numbers: Indices
+    """Each frame's `frame_idx`."""
     poses: npt.NDArray[np.float64]
     names: list[Any]
     starts: Indices
     """Each trajectory's first frame, and at the end the number of frames."""
     first_samples: Indices
+    """Each trajectory's first sample index, and at the end the number of samples."""
     context_size: int
 
     @classmethod
@@ -174,10 +198,10 @@ class _Frames:
         names = runs.values.to_pylist()
         starts = np.concatenate([[0], runs.run_ends.to_numpy()])
         numbers = table["frame_idx"].to_numpy()
-        if len(twice := np.setdiff1d(np.flatnonzero(numbers[1:] == numbers[:-1]) + 1, starts)):
-            name = names[np.searchsorted(starts, twice[0]) - 1]
+        if len(repeated := np.setdiff1d(np.flatnonzero(numbers[1:] == numbers[:-1]) + 1, starts)):
+            name = names[np.searchsorted(starts, repeated[0]) - 1]
             raise SourceError(
-                f"{title} has frame {numbers[twice[0]]} of the trajectory '{name}' twice. "
+                f"{title} has frame {numbers[repeated[0]]} of the trajectory '{name}' twice. "
                 "Give each trajectory a traj_id of its own."
             )
         poses = np.stack([table[name].to_numpy() for name in _POSE], 1).astype(np.float64)
@@ -190,29 +214,34 @@ class _Frames:
         return int(self.first_samples[-1])
 
     def find(self, index: int) -> tuple[str, int, int]:
-        """A sample's key, its current frame, and how many frames of its trajectory follow that."""
+        """Return a sample's key, its current frame, and the number of frames after that one."""
         run = int(np.searchsorted(self.first_samples, index, side="right")) - 1
         now = int(self.starts[run] + self.context_size - 1 + index - self.first_samples[run])
         return f"{self.names[run]}/{self.numbers[now]}", now, int(self.starts[run + 1]) - 1 - now
 
 
 @dataclass(frozen=True)
-class _Scale:
+class _ActionScale:
+    """The statistics that scale a move to -1..1."""
+
     low: tuple[float, float]
     high: tuple[float, float]
     spacing: float
 
     @classmethod
     def of(
-        cls, about: StorageInfo, given: Location | Mapping[str, Any] | None, spacing: float | None
+        cls,
+        description: StorageInfo,
+        given: Location | Mapping[str, Any] | None,
+        spacing: float | None,
     ) -> Self:
-        stats = given or about.tables.get("action_stats")
-        if not stats and about.folder:
-            paths = (about.folder / _STATS_FILE, about.folder.parent / _STATS_FILE)
+        stats = given or description.tables.get("action_stats")
+        if not stats and description.folder:
+            paths = (description.folder / _STATS_FILE, description.folder.parent / _STATS_FILE)
             stats = next((path for path in paths if path.exists()), None)
         if not stats:
             raise SourceError(
-                f"There is no {_STATS_FILE} in or above {about.title}. Pass action_stats=."
+                f"There is no {_STATS_FILE} in or above {description.title}. Pass action_stats=."
             )
         where = "action_stats" if isinstance(stats, Mapping) else stats
         try:
@@ -232,7 +261,7 @@ class _Scale:
         return {"min": [*self.low], "max": [*self.high], "metric_waypoint_spacing": self.spacing}
 
     def action(self, pose: npt.NDArray[np.float64], target: npt.NDArray[np.float64]) -> list[float]:
-        """The move as seen from `pose`, scaled to -1..1, and the turn."""
+        """Return the scaled move to `target`, as seen from `pose`, and the change of yaw."""
         dx, dy, turn = (target - pose).tolist()
         cos, sin = float(np.cos(pose[2])), float(np.sin(pose[2]))
         moves = ((dx * cos + dy * sin) / self.spacing, (dy * cos - dx * sin) / self.spacing)

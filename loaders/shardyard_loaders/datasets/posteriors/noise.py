@@ -1,7 +1,8 @@
-"""Drawing from posteriors, with noise that follows from each sample's own seed.
+"""Resampling posteriors, with noise that depends only on each sample's seed.
 
-Seeding a generator for each sample costs more than a short sample's noise does. There a value is a
-function of its seed and its place, so many samples' noise is computed at once.
+For a short sample, seeding a generator costs more than drawing the noise. So each noise value of a
+short sample is a function of the seed and the value's index, which lets many samples be drawn at
+once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,29 +14,29 @@ from numpy.typing import NDArray
 from shardyard_loaders.sampling.order import Indices, Seeds, draw_many
 from shardyard_store.formats.posteriors.record import Floats
 
-_AT_ONCE = 1 << 15
-"""About so many values, with their temporaries, stay in the CPU's cache."""
-_LONG = 1 << 11
-"""From so many values on, a generator of the sample's own is the quicker way."""
-_FILLER = np.zeros(1, np.float32)
+_CHUNK_VALUES = 1 << 15
+"""Short samples are drawn about this many values at a time, which stay in the CPU's cache."""
+_LONG_SAMPLE_VALUES = 1 << 11
+"""A sample with at least this many values is drawn faster by a generator of its own."""
+_PADDING = np.zeros(1, np.float32)
 _STRIDE = np.uint64(0x9E3779B97F4A7C15)
-"""SplitMix64's, between the keys of a sample's pairs."""
+"""SplitMix64's increment: the distance between the keys of consecutive pairs of values."""
 
 
 def resampled(means: Sequence[Floats], logvars: Sequence[Floats], seeds: Seeds) -> Iterator[Floats]:
-    """Each sample's mean + exp(logvar / 2) * noise, flat and in float32."""
-    short = [at for at, mean in enumerate(means) if mean.size < _LONG]
+    """Yield mean + exp(logvar / 2) * noise for each sample, flattened and in float32."""
+    short = [at for at, mean in enumerate(means) if mean.size < _LONG_SAMPLE_VALUES]
     if len(short) == len(means):
-        return _together(means, logvars, seeds)
-    draws = _together([means[at] for at in short], [logvars[at] for at in short], seeds[short])
+        return _resample_many(means, logvars, seeds)
+    draws = _resample_many([means[at] for at in short], [logvars[at] for at in short], seeds[short])
     return (
-        next(draws) if mean.size < _LONG else _alone(mean, logvar, seed)
+        next(draws) if mean.size < _LONG_SAMPLE_VALUES else _resample_one(mean, logvar, seed)
         for mean, logvar, seed in zip(means, logvars, seeds.tolist(), strict=True)
     )
 
 
-def _alone(mean: Floats, logvar: Floats, seed: int) -> Floats:
-    # Twice as fast as torch's generator, which also drops the upper half of a seed.
+def _resample_one(mean: Floats, logvar: Floats, seed: int) -> Floats:
+    # NumPy's generator is twice as fast as torch's, which also ignores the upper half of a seed.
     pairs = (mean.size + 1) // 2
     noise = _top_bits(np.random.SFC64(seed).random_raw(pairs)).astype(np.float32)
     _box_muller(noise[:pairs], noise[pairs:], out=(noise[:pairs], noise[pairs:]))
@@ -46,28 +47,30 @@ def _alone(mean: Floats, logvar: Floats, seed: int) -> Floats:
     return draw
 
 
-def _together(means: Sequence[Floats], logvars: Sequence[Floats], seeds: Seeds) -> Iterator[Floats]:
+def _resample_many(
+    means: Sequence[Floats], logvars: Sequence[Floats], seeds: Seeds
+) -> Iterator[Floats]:
     all_sizes = [mean.size for mean in means]
-    step = max(1, _AT_ONCE * len(means) // sum(all_sizes))
+    step = max(1, _CHUNK_VALUES * len(means) // sum(all_sizes))
     for first in range(0, len(means), step):
-        some = slice(first, first + step)
-        sizes = all_sizes[some]
+        chunk = slice(first, first + step)
+        sizes = all_sizes[chunk]
         odd = any(size % 2 for size in sizes)
         pairs = (np.array(sizes) + 1) // 2
         starts = pairs.cumsum() - pairs
-        draws = _joined(logvars[some], odd)
+        draws = _concatenate(logvars[chunk], odd)
         draws *= 0.5
         np.exp(draws, out=draws)
-        draws *= _normal_pairs(seeds[some], pairs, starts)
-        draws += _joined(means[some], odd)
+        draws *= _normal_pairs(seeds[chunk], pairs, starts)
+        draws += _concatenate(means[chunk], odd)
         for start, size in zip((2 * starts).tolist(), sizes, strict=True):
             yield draws[start : start + size]
 
 
-def _joined(arrays: Sequence[Floats], any_odd: bool) -> Floats:
-    """Flat, with each filled up to a whole number of pairs."""
+def _concatenate(arrays: Sequence[Floats], any_odd: bool) -> Floats:
+    """Flatten and concatenate arrays, each padded to an even size."""
     if any_odd:
-        arrays = [part for each in arrays for part in (each.ravel(), _FILLER[: each.size % 2])]
+        arrays = [part for each in arrays for part in (each.ravel(), _PADDING[: each.size % 2])]
     return np.concatenate(arrays, dtype=np.float32).ravel()
 
 
@@ -77,7 +80,7 @@ def _strides(bits: int) -> Seeds:
 
 
 def _normal_pairs(seeds: Seeds, pairs: Indices, starts: Indices) -> Floats:
-    # A pair's key is its sample's seed plus its place in that sample times the stride.
+    # A pair's key is its sample's seed, plus its index in that sample times the stride.
     keys = (seeds - starts.astype(np.uint64) * _STRIDE).repeat(pairs)
     keys += _strides(len(keys).bit_length())[: len(keys)]
     bits = _top_bits(draw_many(keys, 0))
@@ -88,14 +91,14 @@ def _normal_pairs(seeds: Seeds, pairs: Indices, starts: Indices) -> Floats:
 
 
 def _top_bits(words: Seeds) -> NDArray[np.int32]:
-    """24 from each half of a word, in its memory. torch draws float32 from as many."""
+    """Keep the top 24 bits of each 32-bit half, in place. torch also draws float32 from 24 bits."""
     halves = words.view(np.uint32)
     halves >>= np.uint32(8)
     return halves.view(np.int32)
 
 
 def _box_muller(radius: Floats, angle: Floats, out: tuple[Floats, Floats]) -> None:
-    """From two arrays of uniform 24-bit numbers, which it overwrites, to two of normal ones."""
+    """Turn two arrays of uniform 24-bit numbers into two of normal ones. Overwrites its inputs."""
     radius += 1
     radius *= 2.0**-24
     np.log(radius, out=radius)

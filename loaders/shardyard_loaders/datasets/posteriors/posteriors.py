@@ -8,111 +8,78 @@ import torch
 
 from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.cache import Range
-from shardyard_loaders.datasets.base import Backend, Batch, Dataset, Identity, Request
+from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.posteriors.noise import resampled
-from shardyard_loaders.sampling.order import Indices, Seeds, draw_many
+from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
+from shardyard_loaders.sampling.order import draw_many
 from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
 from shardyard_loaders.storage.records.base import Row
-from shardyard_loaders.storage.records.posteriors import open_posteriors
+from shardyard_loaders.storage.records.posteriors import PosteriorStorage, open_posteriors
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
 from shardyard_store.formats.posteriors.dump import other_channels
 from shardyard_store.formats.posteriors.record import Floats
 
-_CAPTION, _NOISE = range(2)
-_CLEARED_WHOLE = 1 << 18
-# As stored, with the moments. Below this, handing a batch between threads is much of its cost.
-_TINY_BATCH_BYTES = 1 << 19
-# Drawing a long sample takes many short NumPy calls, between which threads wait for each other.
+_CAPTION, _NOISE = range(2)  # counters in a sample's random sequence
+_MAX_BYTES_ZEROED_AT_ONCE = 1 << 18
+# Stored bytes, with mean and logvar. Below this, passing a batch between threads is a large part
+# of its cost.
+_MAX_INLINE_BYTES = 1 << 19
+# Resampling a longer sample takes many short NumPy calls, so threads would contend for the GIL.
 _LONG_SAMPLE_BYTES = 1 << 15
 
 
-class Posteriors(Dataset):
-    """What the `posteriors` recipe has built, or a legacy dump folder.
+class PosteriorsReader(BatchReader):
+    annotations: tuple[str, ...] = ("captions", "label")
+    """The stored fields that `read` uses besides the latents."""
 
-    A batch has `key`, a float32 `latent` and, where the data has them, `text` or `label`. Images
-    are (B,C,H,W). Sequences are (B,T,C), padded with zeros to the batch's longest; they come with
-    `lengths` in latent steps, `mask` (B,T), which is true for those steps, and `frames`.
-
-    Args:
-        data: A REF. Or, as a `Path` or with a slash, a folder with a `.pt` file for each sample.
-        limit: Use only the first so many samples.
-        resample: Draw mean + exp(logvar / 2) * noise at every read, in place of the stored draw.
-    """
-
-    _backend: Backend = "threads"
-    _annotations: tuple[str, ...] = ("captions", "label")
-
-    def __init__(
-        self,
-        data: Location,
-        split: str | None = None,
-        *,
-        store: Location | None = None,
-        limit: int | None = None,
-        resample: bool = False,
-    ) -> None:
-        check_choice("resample", resample, True, False)
-        if limit is not None:
-            limit = whole_number("limit", limit, least=1)
-        storage = open_posteriors(data, split, store, limit)
-        records, latents = storage.records, storage.tables["latents"]
-        if resample and latents["without_moments"]:
-            raise UsageError(
-                f"{latents['without_moments']:,} samples of {records.title} have a draw but no "
-                "'mean' and 'logvar', so they cannot be resampled. Pass resample=False."
-            )
-        self._records = records
+    def __init__(self, storage: PosteriorStorage, resample: bool) -> None:
+        self._records = records = storage.records
         self._in_place = storage.in_place
-        self._channels: int = latents["channels"]
-        self._resample = bool(resample)
-        if resample and records.size > _LONG_SAMPLE_BYTES * len(records):
-            self._backend = "processes"
-        self.config = storage.tables.get("config", {})
-        """What a dump's `meta_info.pt` has under that name."""
-        self.classes: list[str] = storage.tables.get("classes", [])
-        self.latent_mean = _per_channel(latents.get("mean"))
-        """Of each channel, over the training split's stored draws. None for a dump in place."""
-        self.latent_std = _per_channel(latents.get("std"))
-        identity = Identity("Posteriors", records.arguments)
-        super().__init__(
-            identity, records.version, len(records), limit=limit, remote=records.remote
+        self._channels: int = storage.tables["latents"]["channels"]
+        self._resample = resample
+        long_samples = records.size > _LONG_SAMPLE_BYTES * len(records)
+        self.info = DatasetInfo(
+            Identity("Posteriors", records.arguments),
+            records.version,
+            len(records),
+            records.remote,
+            backend="processes" if resample and long_samples else "threads",
+            max_inline_batch=int(_MAX_INLINE_BYTES * len(records) // records.size),
         )
 
-    def _ranges(self, indices: Indices, seeds: Seeds) -> list[Range]:
-        values = ("mean", "logvar") if self._resample else ("latent",)
-        return self._records.ranges(indices, (*values, *self._annotations))
-
-    def _read(self, request: Request, buffers: Buffers) -> Batch:
-        return self._read_rows(self._rows(request), request, buffers)
-
-    def _origin(self, index: int) -> Origin:
-        return self._records.origin(index)
-
-    def _is_tiny(self, batch_size: int) -> bool:
-        return batch_size * self._records.size <= _TINY_BATCH_BYTES * len(self._records)
-
-    def _rows(self, request: Request) -> list[Row]:
+    def read(self, request: Request, buffers: Buffers) -> Batch:
         if self._in_place:
-            return request.each(self._usable_row, lambda _, row, seed: row)
-        return self._records.rows(request.indices)
+            rows = request.map_rows(self._usable_row, lambda _, row, seed: row)
+        else:
+            rows = self._records.rows(request.indices)
+        return self.batch_of(rows, request, buffers)
+
+    def ranges(self, request: Request) -> list[Range]:
+        values = ("mean", "logvar") if self._resample else ("latent",)
+        return self._records.ranges(request.indices, (*values, *self.annotations))
+
+    def origin(self, index: int) -> Origin:
+        return self._records.origin(index)
 
     def _usable_row(self, index: int) -> Row:
         row = self._records.row(index)
         if (channels := row.get("latent").shape[1]) != self._channels:
             problem = row.get("problem") or other_channels(channels, self._channels)
-            raise SampleError(f"{self._origin(index).source}: {problem}")
+            raise SampleError(f"{self.origin(index).source}: {problem}")
         return row
 
-    def _read_rows(self, rows: Sequence[Row], request: Request, buffers: Buffers) -> Batch:
+    def batch_of(self, rows: Sequence[Row], request: Request, buffers: Buffers) -> Batch:
+        """Build the batch of `rows`, which are the requested samples or their substitutes."""
         located = [file.locate(number) for file, number in rows]
 
         def column(name: str) -> list[Any]:
             try:
-                return [columns[name](place) for columns, place in located]
+                return [columns[name](offset) for columns, offset in located]
             except (ValueError, TypeError):
-                return [row.get(name) for row in rows]  # this names the damaged file
+                # Slower, but its error names the damaged file.
+                return [row.get(name) for row in rows]
 
         fields = self._records.fields
         values = column("mean" if self._resample else "latent")
@@ -130,14 +97,58 @@ class Posteriors(Dataset):
             batch["lengths"] = torch.from_numpy(lengths)
             batch["frames"] = torch.from_numpy(np.array(column("frames")))
         if "captions" in fields:
-            batch["text"] = chosen(column("captions"), request)
+            batch["text"] = choose_captions(column("captions"), request)
         if "label" in fields:
             batch["label"] = torch.from_numpy(np.array(column("label")))
         return batch
 
 
-def chosen(captions: Sequence[Sequence[str]], request: Request) -> list[str]:
-    """For each sample, one drawn at random when shuffling, else the first."""
+class Posteriors(Dataset):
+    """The latents built by the `posteriors` recipe, or those in a legacy dump folder.
+
+    A batch has `key`, a float32 `latent` and, where the data has them, `text` or `label`. Images
+    are (B,C,H,W). Sequences are (B,T,C), padded with zeros to the batch's longest; they come with
+    `lengths` in latent steps, `mask` (B,T), which is true for those steps, and `frames`.
+
+    Args:
+        data: A REF. Or, as a `Path` or with a slash, a folder with a `.pt` file for each sample.
+        limit: Use only the first `limit` samples.
+        resample: Draw mean + exp(logvar / 2) * noise at every read, instead of the stored draw.
+    """
+
+    _reader_class = PosteriorsReader
+
+    def __init__(
+        self,
+        data: Location,
+        split: str | None = None,
+        *,
+        store: Location | None = None,
+        limit: int | None = None,
+        resample: bool = False,
+    ) -> None:
+        check_choice("resample", resample, True, False)
+        if limit is not None:
+            limit = whole_number("limit", limit, minimum=1)
+        storage = open_posteriors(data, split, store, limit)
+        records, latents = storage.records, storage.tables["latents"]
+        if resample and latents["without_moments"]:
+            raise UsageError(
+                f"{latents['without_moments']:,} samples of {records.title} have a draw but no "
+                "'mean' and 'logvar', so they cannot be resampled. Pass resample=False."
+            )
+        self._records = records
+        self.config = storage.tables.get("config", {})
+        """The `config` entry of a dump's `meta_info.pt`."""
+        self.classes: list[str] = storage.tables.get("classes", [])
+        self.latent_mean = _per_channel(latents.get("mean"))
+        """Each channel's mean over the training split's stored draws. None for a dump in place."""
+        self.latent_std = _per_channel(latents.get("std"))
+        super().__init__(self._reader_class(storage, bool(resample)), limit)
+
+
+def choose_captions(captions: Sequence[Sequence[str]], request: Request) -> list[str]:
+    """Choose one caption for each sample: at random when shuffling, else the first."""
     if not request.shuffled or all(len(each) == 1 for each in captions):
         return [each[0] for each in captions]
     draws = draw_many(request.seeds, _CAPTION).tolist()
@@ -145,12 +156,13 @@ def chosen(captions: Sequence[Sequence[str]], request: Request) -> list[str]:
 
 
 def _pad_into(out: Floats, values: Iterable[Floats]) -> None:
-    # One call clears a small batch faster than a call for each row clears only its padding.
-    if cleared := out.nbytes <= _CLEARED_WHOLE:
+    """Copy each value into its row of `out`, and fill the rest of the row with zeros."""
+    # For a small batch, one call that zeroes everything is faster than a call for each row.
+    if zeroed := out.nbytes <= _MAX_BYTES_ZEROED_AT_ONCE:
         out.fill(0)
     for row, value in enumerate(values):
         out[row, : len(value)] = value
-        if not cleared:
+        if not zeroed:
             out[row, len(value) :] = 0
 
 

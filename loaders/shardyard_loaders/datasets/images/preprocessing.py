@@ -1,4 +1,4 @@
-"""Resizing, cropping and flipping one image, and the tensor that a batch of them fills."""
+"""Resizing, cropping and flipping images, and writing them into a batch tensor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch.nn.functional import interpolate
 
-from shardyard_loaders.arguments import check_choice, whole_number
+from shardyard_loaders.arguments import check_callable, check_choice, whole_number
 from shardyard_loaders.datasets.collate import as_tensor, describe
 from shardyard_loaders.datasets.transforms import call_seeded
 from shardyard_loaders.sampling.order import draw
@@ -21,15 +21,15 @@ from shardyard_store.formats.images.decoding import Pixels, covering_size
 Size = int | Sequence[int] | None
 Crop = Literal["center", "random"]
 
-_TOP, _LEFT, _FLIP = range(3)
+_TOP, _LEFT, _FLIP = range(3)  # counters in a sample's random sequence
 _DTYPES = {
     name: getattr(torch, name) for name in ("uint8", "float16", "bfloat16", "float32", "float64")
 }
 
 
 @dataclass(frozen=True)
-class Framing:
-    """All that is done to an image on its way from storage to a batch."""
+class Preprocessing:
+    """The options that turn a stored image into a row of a batch."""
 
     size: tuple[int, int] | None
     crop: Crop
@@ -42,47 +42,48 @@ class Framing:
     @classmethod
     def of(
         cls,
-        size: Size,
-        dtype: object,
-        transform: Callable[[Any], Any] | None,
+        size: Size = None,
+        dtype: object = torch.uint8,
+        transform: Callable[[Any], Any] | None = None,
         *,
         crop: Crop = "center",
         flip: bool = False,
         exif: bool = True,
         draft: bool = False,
     ) -> Self:
-        """Check the arguments as a user gave them."""
+        """Validate and normalise a user's arguments."""
+        check_callable("transform", transform)
         check_choice("crop", crop, "center", "random")
         for name, value in (("flip", flip), ("exif", exif), ("draft", draft)):
             check_choice(name, value, True, False)
         if size is None and (crop == "random" or draft):
             raise UsageError(f"{'draft=True' if draft else f'crop={crop!r}'} needs a size.")
-        frame = None
+        shape = None
         if size is not None:
             is_pair = isinstance(size, Sequence) and not isinstance(size, str) and len(size) == 2
             sides: Any = size if is_pair else (size, size)
-            height, width = (whole_number("size", side, least=1) for side in sides)
-            frame = (height, width)
+            height, width = (whole_number("size", side, minimum=1) for side in sides)
+            shape = (height, width)
         name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
         name = "float32" if name == "float" else name
         check_choice("dtype", name, *_DTYPES)
-        return cls(frame, crop, flip, _DTYPES[name], transform, exif, draft)
+        return cls(shape, crop, flip, _DTYPES[name], transform, exif, draft)
 
     def pixels(self, picture: Picture, seed: int, into: Pixels | None) -> Pixels:
-        """The framed image. It is `into` itself wherever that saves a copy."""
+        """Decode, resize, crop and flip an image. The result is `into` if that saves a copy."""
         pixels = picture.decode(into, self.size if self.draft else None)
         if pixels is not into and self.size and pixels.shape[:2] != self.size:
-            pixels = cover(pixels, *self.size, seed if self.crop == "random" else None)
+            pixels = resize_and_crop(pixels, *self.size, seed if self.crop == "random" else None)
         if self.flip and draw(seed, _FLIP) & 1:
             # Ten times as fast as copying NumPy's reversed view.
             pixels = torch.from_numpy(pixels).flip(1).numpy()
         return pixels
 
 
-def cover(pixels: Pixels, height: int, width: int, seed: int | None = None) -> Pixels:
-    """Resize until the frame is just covered, with torchvision's rounding, then crop it.
+def resize_and_crop(pixels: Pixels, height: int, width: int, seed: int | None = None) -> Pixels:
+    """Resize an image until it just covers `height` x `width`, then crop it to that size.
 
-    The crop is drawn from `seed`. Without one it is central.
+    Sizes are rounded as in torchvision. The crop is drawn from `seed`, or is central without one.
     """
     rows, columns = covering_size(pixels, height, width)
     if seed is None:
@@ -91,7 +92,7 @@ def cover(pixels: Pixels, height: int, width: int, seed: int | None = None) -> P
         top = draw(seed, _TOP) % (rows - height + 1)
         left = draw(seed, _LEFT) % (columns - width + 1)
     if pixels.shape[:2] != (rows, columns):
-        # Only with just these strides does torch stay channels-last, which is much the fastest.
+        # torch keeps the channels-last layout, by far the fastest, only with exactly these strides.
         image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
         image = interpolate(image, (rows, columns), mode="bicubic", antialias=True)
         pixels = image.numpy()[0].transpose(1, 2, 0)
@@ -99,35 +100,37 @@ def cover(pixels: Pixels, height: int, width: int, seed: int | None = None) -> P
 
 
 class ImageBatch:
-    """A batch of images that is filled row by row. The first one decides its shape."""
+    """A tensor of images that is filled row by row. The first image decides its shape."""
 
-    def __init__(self, framing: Framing, count: int, buffers: Buffers) -> None:
-        self._framing = framing
+    def __init__(self, preprocessing: Preprocessing, count: int, buffers: Buffers) -> None:
+        self._preprocessing = preprocessing
         self._count = count
         self._buffers = buffers
         self._first_key = ""
         self._batch: torch.Tensor | None = None
         self._rows: Pixels | None = None
-        """The batch as NumPy sees it, where images can be decoded straight into it."""
+        """A NumPy view of the batch, if images can be decoded straight into it."""
         self._scratch: Pixels | None = None
-        if framing.size and not framing.transform:
-            self._allocate_pixels((*framing.size, 3))
+        if preprocessing.size and not preprocessing.transform:
+            self._allocate_pixels((*preprocessing.size, 3))
 
     @property
     def images(self) -> torch.Tensor:
         assert self._batch is not None
-        return self._batch if self._framing.transform else self._batch.permute(0, 3, 1, 2)
+        return self._batch if self._preprocessing.transform else self._batch.permute(0, 3, 1, 2)
 
-    def paint(self, row: int, sample: Sample, picture: Picture, seed: int) -> None:
+    def fill_row(self, row: int, sample: Sample, picture: Picture, seed: int) -> None:
         into = self._scratch if self._rows is None else self._rows[row]
-        pixels = self._framing.pixels(picture, seed, into)
+        pixels = self._preprocessing.pixels(picture, seed, into)
         if pixels is into and self._rows is not None:
             return
-        if self._framing.transform:
-            image = call_seeded(self._framing.transform, Image.fromarray(pixels), seed, sample)
+        if self._preprocessing.transform:
+            image = call_seeded(
+                self._preprocessing.transform, Image.fromarray(pixels), seed, sample
+            )
             self._put_transformed(row, image, sample)
             return
-        if row == 0 and not self._framing.size:
+        if row == 0 and not self._preprocessing.size:
             self._first_key = sample.key
             self._allocate_pixels(pixels.shape)
         assert self._batch is not None
@@ -144,8 +147,8 @@ class ImageBatch:
             _to_unit_range(torch.from_numpy(pixels), self._batch[row])
 
     def _allocate_pixels(self, shape: Sequence[int]) -> None:
-        self._batch = self._buffers.empty((self._count, *shape), self._framing.dtype)
-        if self._framing.dtype == torch.uint8:
+        self._batch = self._buffers.empty((self._count, *shape), self._preprocessing.dtype)
+        if self._preprocessing.dtype == torch.uint8:
             self._rows = self._batch.numpy()
         else:
             self._scratch = np.empty(shape, np.uint8)
@@ -162,8 +165,10 @@ class ImageBatch:
         if isinstance(result, np.ndarray) and image.ndim == 3 and image.shape[2] <= 4:
             image = image.permute(2, 0, 1)  # NumPy's images have their channels last
         dtype = image.dtype
-        if dtype == torch.uint8 or (dtype.is_floating_point and self._framing.dtype != torch.uint8):
-            dtype = self._framing.dtype
+        if dtype == torch.uint8 or (
+            dtype.is_floating_point and self._preprocessing.dtype != torch.uint8
+        ):
+            dtype = self._preprocessing.dtype
         if row == 0 or self._batch is None:
             self._first_key = sample.key
             self._batch = self._buffers.empty((self._count, *image.shape), dtype)
@@ -180,5 +185,5 @@ class ImageBatch:
 
 
 def _to_unit_range(pixels: torch.Tensor, out: torch.Tensor) -> None:
-    """An image at a time, while it is in the CPU's cache. Dividing gives `ToTensor`'s values."""
+    """Scale one image to 0..1 while it is in the CPU's cache. Division matches `ToTensor`."""
     out.copy_(pixels).div_(255)

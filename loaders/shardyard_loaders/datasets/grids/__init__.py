@@ -1,1 +1,0 @@
-"""Windows of time from a grid."""

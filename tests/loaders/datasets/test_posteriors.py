@@ -11,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardyard_loaders import Loader, Posteriors
+from shardyard_loaders.datasets.base import Dataset, reader_of
 from shardyard_loaders.datasets.posteriors.noise import resampled
+from shardyard_loaders.datasets.reader import Wrapper
 from shardyard_loaders.trace import next_step
 from shardyard_store.errors import SampleError, SourceError, UsageError
 from tests.posteriors import Trap, save_sample, set_dump, write_dump
@@ -213,5 +215,5 @@ def test_only_tiny_local_batches_are_read_without_workers_by_default(project, op
     assert threads_started(11) > 0
     assert threads_started(4, backend="threads") > 0
     assert threads_started(4, device="meta") > 0
-    dataset._remote = True
-    assert Loader(dataset, 4)._workers > 0
+    remote = Dataset(Wrapper(reader_of(dataset), remote=True))
+    assert Loader(remote, 4)._workers > 0

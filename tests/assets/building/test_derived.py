@@ -10,7 +10,7 @@ from tests.helpers import write_image
 RECIPE = """
 from pandera.pyarrow import DataFrameSchema
 from shardyard_assets.recipes import Recipe
-from shardyard_store.formats.arrow import map_table
+from shardyard_store.io.arrow import map_table
 
 class Keys(Recipe):
     derives = True

@@ -20,7 +20,7 @@ SOURCE = "python:my_pets:load"
 
 def write_code(project, code):
     imports = "import numpy, torch\nfrom PIL import Image\n"
-    imports += "from tests.assets.sources.building import encoded, picture\n"
+    imports += "from tests.assets.recipes.images.sources.building import encoded, picture\n"
     (project.root / "my_pets.py").write_text(imports + textwrap.dedent(code))
 
 

@@ -1,1 +1,1 @@
-"""Building what a plan finds stale, and publishing the release."""
+"""Building a plan's stale shards, and publishing the release."""

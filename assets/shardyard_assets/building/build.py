@@ -1,4 +1,4 @@
-"""One build of one dataset, with or without Dagster around it."""
+"""One build of one dataset, used both by Dagster and without it."""
 
 import weakref
 from collections.abc import Generator, Iterator
@@ -36,9 +36,9 @@ class BuildReport:
     dataset: str
     version: str | None = None
     published: bool = False
-    """Whether `latest` now points at `version`."""
+    """Whether `latest` points at `version` after the build."""
     changed: bool = False
-    """Whether it pointed elsewhere before."""
+    """Whether the build moved `latest`."""
     rolled_back: bool = False
     """Whether `latest` stays where it is because `version` was rolled back."""
     samples: int = 0
@@ -51,9 +51,9 @@ class BuildReport:
 
 
 class Build:
-    """Plans when it is made. Then take all of `shards`, `check`, and `release`.
+    """A build in progress. The constructor plans; then exhaust `shards`, `check`, and `release`.
 
-    It holds a lease against `gc` until its `with` block ends.
+    It holds a lease that protects its files from `gc` until its `with` block ends.
     """
 
     def __init__(
@@ -78,10 +78,10 @@ class Build:
             self._damaged = self._stored.damaged()
             self.plan = self._plan(dataset, only)
             self.selected = [
-                s for at, s in enumerate(self.plan.shards) if not only or only(at, s.part.id)
+                s for n, s in enumerate(self.plan.shards) if not only or only(n, s.part.id)
             ]
             if only:
-                self._claim_reused()
+                self._protect_reused()
             self._close = weakref.finalize(self, stack.pop_all().close)
         self._shards = ShardBuilder(
             self.plan, self.selected, self._stored, self._access, self._damaged
@@ -95,7 +95,7 @@ class Build:
 
     @property
     def records(self) -> dict[str, ShardRecord]:
-        """Of the shards that are in the store so far, by id."""
+        """The records of the shards that are in the store so far, by id."""
         return self._shards.records
 
     def raw(self) -> Iterator[ShardResult]:
@@ -105,7 +105,7 @@ class Build:
         yield from self._shards.run()
 
     def rejects_block_release(self) -> bool:
-        """Whether the rejects so far are too many, even if the unbuilt shards bring none."""
+        """Whether the rejects so far exceed the limit, even if the unbuilt shards add none."""
         shards = [record.shard for record in self.records.values()]
         rejected = sum(shard.rejected for shard in shards)
         seen = rejected + sum(shard.samples for shard in shards)
@@ -114,7 +114,7 @@ class Build:
         return over_budget(rejected, expected - rejected, self.plan.dataset.checks.max_rejected)
 
     def check(self) -> Candidate:
-        """Check the release that the shards make, and write nothing."""
+        """Run the release checks on the shards, without writing anything."""
         failures = self._shards.failures
         absent = {
             shard.part.id: failures[shard.part.id].message
@@ -165,7 +165,7 @@ class Build:
         )
 
     def report_selected(self) -> BuildReport:
-        """How the selected shards fared, with no word of a release."""
+        """Report on the selected shards only, for a build that publishes no release."""
         absent = {name: failure.message for name, failure in self._shards.failures.items()}
         return self._report(self.selected, [all_shards_present(len(self.selected), absent)])
 
@@ -180,13 +180,16 @@ class Build:
         self._access.cache.save()
         if self._access.may_fetch:
             note_use(self._stored, self._access, plan.summary)
-            # Planning has checked each of these, and written it again if need be.
+            # Planning has verified each of these arrays, and rewritten any that was damaged.
             arrays = ArrayFiles.of_releases(self._stored).files(plan.summary).values()
             self._stored.clear_damaged(self._damaged & {name.rpartition("/")[2] for name in arrays})
         return plan
 
-    def _claim_reused(self) -> None:
-        """A later build will publish these. `gc` keeps the records that are newer than the last."""
+    def _protect_reused(self) -> None:
+        """Rewrite reused shards' records, so that `gc` keeps them until a build publishes them.
+
+        `gc` keeps the records that are newer than the last build.
+        """
         records = (shard.record for shard in self.selected if shard.record)
         old = [r for r in records if self.plan.released.get(r.shard.id) != r.shard.fingerprint]
         self._stored.folder.map(self._stored.add_record, old)
@@ -196,7 +199,7 @@ class Build:
         sizes = self._stored.folder.map(lambda file: file.folder.size(file.name), files)
         if None in sizes:
             raise StoreError(
-                f"{files[sizes.index(None)].where} is gone: the build stood still for so long that "
+                f"{files[sizes.index(None)].where} is gone: the build was paused for so long that "
                 "its lease against `gc` ran out. Run the build again."
             )
 
@@ -204,7 +207,7 @@ class Build:
         made = [self.records[s.part.id].shard for s in shards if s.part.id in self.records]
         errors = [check.message for check in checks if check.outcome == "failed"]
         built, failures = self._shards.built, self._shards.failures
-        # A traceback means a fault in code, which the message alone would not let anyone find.
+        # A traceback indicates a bug, which the message alone would not be enough to locate.
         tracebacks = [failure.traceback for failure in failures.values() if failure.traceback]
         return BuildReport(
             dataset=self.plan.dataset.name,

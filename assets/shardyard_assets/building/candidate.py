@@ -1,4 +1,4 @@
-"""From built shards to a checked manifest, which is not yet written."""
+"""Checking the built shards as a whole, and assembling the manifest without writing it."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -27,7 +27,7 @@ class Candidate:
     rejects: dict[str, list[Reject]]
     fingerprints: dict[str, str]
     manifest: Manifest | None
-    """None if a check failed."""
+    """The release's manifest, or None if a check failed."""
 
 
 def check_release(
@@ -39,13 +39,13 @@ def check_release(
     rejects: dict[str, list[Reject]] = {split: [] for split in shards}
     absent = dict(absent)
     for name, file in stored.incomplete([record.shard for record in records.values()]).items():
-        absent[name] = f"Its file {file} has gone from the store. Build again."
+        absent[name] = f"Its file {file} is missing from the store. Build again."
     for planned in plan.shards:
         part = planned.part
         if record := records.get(part.id):
             shards[part.split].append(record.shard)
             origins = {each.key: each.origin for each in part.inputs} if record.rejects else {}
-            rejects[part.split] += [_placed(each, origins) for each in record.rejects]
+            rejects[part.split] += [_with_origin(each, origins) for each in record.rejects]
 
     samples = sum(record.shard.samples for record in records.values())
     checks = [release_checks.all_shards_present(len(plan.shards), absent)]
@@ -72,7 +72,7 @@ def _not_shrunk(plan: Plan, stored: StoredDataset, tables: Mapping[str, pa.Table
     limit, before = plan.dataset.checks.max_shrink, {}
     if plan.latest and limit < 1:
         manifest = None
-        with suppress(DamagedError):  # it must not stop the build that replaces it
+        with suppress(DamagedError):  # a damaged manifest must not stop its own replacement
             manifest = stored.manifest(plan.latest)
         if manifest is None:
             message = (
@@ -84,8 +84,8 @@ def _not_shrunk(plan: Plan, stored: StoredDataset, tables: Mapping[str, pa.Table
     return release_checks.not_shrunk(stored.name, before, now, limit)
 
 
-def _placed(reject: Reject, origins: Mapping[str, str]) -> Reject:
-    """Add the row that names the sample today. It may have moved since the shard was built."""
+def _with_origin(reject: Reject, origins: Mapping[str, str]) -> Reject:
+    """Add the sample's current row to the reason. It may have moved since the shard was built."""
     origin = origins.get(reject.key)
     return reject.model_copy(update={"reason": f"{reject.reason} ({origin})"}) if origin else reject
 
@@ -122,6 +122,6 @@ def _manifest(
         created=now(),
         libraries={name: metadata.version(name) for name in _LIBRARIES},
     )
-    # Through JSON first, so that the hash is of what a reader will find.
+    # Round-trip through JSON first, so that the version hashes exactly what a reader will load.
     manifest = Manifest.from_bytes(manifest.to_bytes(), "the new manifest")
     return manifest.model_copy(update={"version": manifest.content_version()})

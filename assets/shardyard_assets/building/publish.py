@@ -13,7 +13,7 @@ from shardyard_store.releases.store import StoredDataset
 def publish(
     candidate: Candidate, stored: StoredDataset, planned_on: str | None, basis: dict[str, str]
 ) -> bool:
-    """Write the release, if it passed. Returns whether `latest` now points at it."""
+    """Write the release if it passed its checks. Returns whether `latest` then points at it."""
     manifest = candidate.manifest
     build = LastBuild(
         finished=now(),
@@ -25,7 +25,7 @@ def publish(
         planned_on=planned_on,
     )
     if manifest is None:
-        with suppress(StoreError):  # the checks already tell of a full or read-only store
+        with suppress(StoreError):  # the checks already report a full or read-only store
             stored.set_last_build(build)
         return False
     _add_release(stored, manifest, Rejects(splits=candidate.rejects))
@@ -34,11 +34,11 @@ def publish(
 
 
 def _add_release(stored: StoredDataset, manifest: Manifest, rejects: Rejects) -> None:
-    """One that exists is rewritten only for what is not hashed, such as its locations."""
+    """Write the release. An existing one is rewritten only for unhashed parts, like paths."""
     with suppress(DamagedError):
         if earlier := stored.manifest(manifest.version):
-            first_made = {"created": earlier.created, "libraries": earlier.libraries}
-            manifest = manifest.model_copy(update=first_made)
+            original = {"created": earlier.created, "libraries": earlier.libraries}
+            manifest = manifest.model_copy(update=original)
             if manifest == earlier and rejects == stored.rejects(manifest.version):
                 return
     stored.add_release(manifest, rejects)

@@ -38,13 +38,13 @@ class ShardTask:
     stored: StoredDataset
     base: Path
     params: Mapping[str, Any]
-    """Plain values: a class of the user's cannot be unpickled before its folder is on the path."""
+    """Plain values, because a user's class cannot be unpickled until its folder is on sys.path."""
     summary: Mapping[str, Any]
     method: Method
     part: Part
 
     def run(self, advance: Advance) -> BuiltShard:
-        """Build in a scratch folder, check, and only then let the shard into the store."""
+        """Build the shard in a scratch folder, check it, and only then add it to the store."""
         start = time.perf_counter()
         inputs = self.part.inputs
         recipe_class = find_recipe(self.method.recipe, self.base)
@@ -90,6 +90,6 @@ def _require_planned_code(found: Mapping[str, str], planned: Mapping[str, str]) 
         raise SourceError("Your code was edited during the build. Run the build again.")
     if unseen := sorted(found.keys() - planned.keys()):
         raise SourceError(
-            f"Your code imports '{unseen[0]}' through a change to sys.path, so its edits could not "
-            "be followed. Import it by its path from the catalog's folder, or set PYTHONPATH."
+            f"Your code imports '{unseen[0]}' through a change to sys.path, so edits to it cannot "
+            "be tracked. Import it by its path from the catalog's folder, or set PYTHONPATH."
         )

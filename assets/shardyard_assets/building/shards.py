@@ -1,4 +1,4 @@
-"""Bringing a plan's shards into the store: downloading their inputs, and building the stale."""
+"""Downloading the inputs of a plan's shards, and building the stale shards into the store."""
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, suppress
@@ -23,11 +23,11 @@ class ShardResult:
     record: ShardRecord | None = None
     failure: Failure | None = None
     reason: str = ""
-    """Why it had to be built. A reused shard has none."""
+    """Why the shard had to be built; '' if it was reused."""
 
 
 class ShardBuilder:
-    """Works on the `selected` shards, and knows how every shard of the plan stands, by its id."""
+    """Builds the `selected` shards, and tracks the state of every shard in the plan by its id."""
 
     def __init__(
         self,
@@ -59,28 +59,28 @@ class ShardBuilder:
             yield ShardResult(part, shard.record)
 
     def run(self) -> Generator[ShardResult, None, None]:
-        """Build the stale shards, yielding each selected one as soon as its fate is known."""
-        wanted = self._plan.dataset.recipe.reads_source_in_place
-        failed, ready = self._download([s for s in self._selected if wanted or s.record is None])
-        if wanted:
+        """Build the stale shards, and yield each selected shard's result as soon as it is known."""
+        in_place = self._plan.dataset.recipe.reads_source_in_place
+        failed, ready = self._download([s for s in self._selected if in_place or s.record is None])
+        if in_place:
             self._stored.folder.map(self._keep_for_readers, ready)
         yield from failed
         if stale := [shard for shard in ready if shard.record is None]:
             yield from self._build(stale)
         yield from (
             ShardResult(s.part, s.record)
-            for s in (ready if wanted else (*ready, *self._selected))
+            for s in (ready if in_place else (*ready, *self._selected))
             if s.record
         )
 
     def _download(self, shards: list[PlannedShard]) -> tuple[list[ShardResult], list[PlannedShard]]:
-        """The shards whose downloads failed, and the others, with every input on disk."""
+        """Download the inputs. Returns the results of the shards that failed, and the others."""
         remote = [each.remote for shard in shards for each in shard.part.inputs if each.remote]
         if not remote:
             return [], shards
         self._access.downloads.fetch(remote)
         self._cache.save()
-        failed, here = [], []
+        failed, downloaded_shards = [], []
         for shard in shards:
             try:
                 part = replace(shard.part, inputs=self._access.downloaded(shard.part.inputs))
@@ -89,16 +89,18 @@ class ShardBuilder:
                 self.records.pop(shard.part.id, None)
                 failed.append(ShardResult(shard.part, failure=failure, reason=shard.reason))
                 continue
-            here.append(replace(shard, part=part))
-        # A server may give a new ETag to the same bytes.
-        found = find_records([(s.part, s.method) for s in here], self._stored, self._damaged)
-        ready = [replace(shard, record=found[shard.part.id][0]) for shard in here]
+            downloaded_shards.append(replace(shard, part=part))
+        # Look the records up again, since a server may give a new ETag to unchanged bytes.
+        found = find_records(
+            [(s.part, s.method) for s in downloaded_shards], self._stored, self._damaged
+        )
+        ready = [replace(shard, record=found[shard.part.id][0]) for shard in downloaded_shards]
         self.records |= {shard.part.id: shard.record for shard in ready if shard.record}
         return failed, ready
 
     def _build(self, stale: list[PlannedShard]) -> Iterator[ShardResult]:
         dataset = self._plan.dataset
-        # The largest first, so that no worker is left with one when the others are done.
+        # Largest first, so that no worker is still on a large shard when the others have finished.
         stale = sorted(stale, key=lambda shard: -sum(each.size for each in shard.part.inputs))
         params = dataset.recipe.params.model_dump(exclude_unset=True, by_alias=True)
         tasks = [
@@ -137,11 +139,11 @@ class ShardBuilder:
                     self.built.add(part.id)
                     yield ShardResult(part, outcome.record, reason=reason)
         finally:
-            with suppress(StoreError):  # it only saves time, and must hide no other failure
+            with suppress(StoreError):  # the cache is optional, and must not mask another error
                 self._cache.save()
 
     def _keep_for_readers(self, shard: PlannedShard) -> None:
-        """The store's own copies of files that a release reads in place."""
+        """Store, or repair, the copies of downloaded files that a release reads in place."""
         folder, part = self._stored.folder, shard.part
         source = next(each for each in self._plan.dataset.splits if each.split == part.split)
         self._access.keep_for_readers(source, part.inputs)

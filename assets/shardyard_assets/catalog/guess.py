@@ -1,4 +1,4 @@
-"""Guessing a catalog's entry from what a source looks like."""
+"""Guessing a dataset's catalog entry from its source files, for `shardyard init`."""
 
 import re
 from collections import Counter
@@ -16,13 +16,13 @@ from shardyard_assets.recipes.grid.guess import guess_grid
 from shardyard_assets.recipes.images.sources import (
     archives,
     arrow_files,
-    contents,
     extraction,
+    folder_layout,
     forms,
     karpathy,
     listings,
 )
-from shardyard_assets.recipes.images.sources.columns import UnclearColumn
+from shardyard_assets.recipes.images.sources.columns import AmbiguousColumnError
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.posteriors.guess import MOTION_LINES, dump_splits, motion_splits
 from shardyard_assets.recipes.scenes.guess import scene_splits, version_lines
@@ -30,8 +30,9 @@ from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.releases.store import Store
 
-_DESCRIPTIONS = (*listings.SUFFIXES, ".json")
-_MOST_OF_A_KIND = 20
+_LISTING_SUFFIXES = (*listings.SUFFIXES, ".json")
+_MAX_PLACEHOLDERS = 20
+"""The number of files of one suffix in one folder that an archive's outline keeps."""
 
 
 @dataclass(frozen=True)
@@ -40,24 +41,24 @@ class Guess:
     splits: dict[str, Path]
     """Each split's source."""
     to_fill_in: tuple[str, ...] = ()
-    """Lines of the entry, as comments, that only the user can settle."""
+    """Commented-out lines of the entry, for the user to complete."""
     params: tuple[str, ...] = ()
     """The lines under `params`."""
 
 
 def guess_source(path: Path) -> Guess:
-    """`path` may be a pattern. Nothing is unpacked, and no image is read."""
+    """Guess the entry for a path or a pattern, without unpacking archives or reading images."""
     if grid := guess_grid(path):
         return Guess("grid", {"train": grid[0]}, params=grid[1])
     if splits := motion_splits(path):
-        return Guess("posteriors", _named(splits), MOTION_LINES)
+        return Guess("posteriors", _with_short_names(splits), MOTION_LINES)
     if splits := dump_splits(path):
-        return Guess("posteriors", _named(splits))
+        return Guess("posteriors", _with_short_names(splits))
     if splits := scene_splits(path):
-        return Guess("scenes", _named(splits), params=version_lines(path))
+        return Guess("scenes", _with_short_names(splits), params=version_lines(path))
     with TemporaryDirectory() as scratch:
         access = SourceAccess(Store(scratch).dataset("guess"), Progress(), may_fetch=False)
-        # Which column is the label does not matter yet, and a build will ask if it is unclear.
+        # The label column does not matter yet. If it is ambiguous, the build will say so.
         options = SourceOptions(task="none")
         try:
             root, paths = match_local(str(path), Path())
@@ -66,14 +67,14 @@ def guess_source(path: Path) -> Guess:
             splits = _splits(request, path, Path(scratch, "outline"))
         except SourceError as error:
             raise UsageError(str(error).replace(f"{scratch}/outline", str(path))) from error
-    return Guess("images", _named(splits or {split_in_name(path.name) or "train": path}))
+    return Guess("images", _with_short_names(splits or {split_in_name(path.name) or "train": path}))
 
 
 def _splits(request: SourceRequest, source: Path, outline: Path) -> dict[str, Path]:
-    """The source of each split, or nothing if the source is not divided."""
+    """The source of each split. Empty if the source is not divided into splits."""
     path = request.path
     if len(request.paths) == 1 and path.is_dir():
-        found = contents.look_inside(request)
+        found = folder_layout.find_dataset_files(request)
         if not found and not any(map(is_image, request.contents[0])):
             raise SourceError(f"{path} holds no images, and no listing, table or archive of any.")
         if list(found) == [""]:
@@ -96,33 +97,33 @@ def _splits(request: SourceRequest, source: Path, outline: Path) -> dict[str, Pa
     if kind in ("listing", "karpathy"):
         try:
             names = (listings if kind == "listing" else karpathy).rows_by_split(path, request)
-        except UnclearColumn:
-            return {}  # the cure is a line in the catalog, and a build will say which
+        except AmbiguousColumnError:
+            return {}  # a parameter in the catalog fixes this, and the build will name it
         return dict.fromkeys(filter(None, names), source)
     return {}
 
 
 def _write_outline(request: SourceRequest, folder: Path) -> None:
-    """Enough of the archives to tell their splits: the listings, and a stand-in for other files."""
-    budget = extraction.Budget(request)
+    """Unpack just enough to find the splits: the listings, and placeholders for other files."""
+    budget = extraction.UnpackBudget(request)
     seen: Counter[tuple[str, str]] = Counter()
     folder.mkdir()
     for archive in request.paths:
         for member in extraction.members(archive, budget):
             target = folder / member.name
             seen[kind := (str(target.parent), target.suffix)] += 1
-            if seen[kind] > _MOST_OF_A_KIND and not split_in_name(target.name):
+            if seen[kind] > _MAX_PLACEHOLDERS and not split_in_name(target.name):
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
             with open(target, "wb") as file:
-                if target.suffix.lower() in _DESCRIPTIONS and not member.link:
+                if target.suffix.lower() in _LISTING_SUFFIXES and not member.link:
                     file.writelines(extraction.content(archive, member.open))
                 else:
                     file.truncate(member.size)
 
 
-def _named(sources: dict[str, Path]) -> dict[str, Path]:
-    """Name splits without their years, unless that would make two alike; `train` comes first."""
+def _with_short_names(sources: dict[str, Path]) -> dict[str, Path]:
+    """Drop the years from split names, unless two would then be equal, and put `train` first."""
     short = {
         re.sub(r"(?<=[A-Za-z])[-_]?\d{4}$", "", name).lower(): p for name, p in sources.items()
     }

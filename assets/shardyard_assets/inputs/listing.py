@@ -1,4 +1,4 @@
-"""What a split's source is listed into, before any shard is built."""
+"""The types that describe a split's source and its inputs, before any shard is built."""
 
 import os
 import stat
@@ -21,14 +21,14 @@ from shardyard_store.releases.store import StoredDataset
 class SplitSource:
     split: str
     source: str = field(repr=False)
-    """As the catalog gives it, with `{split}` filled in."""
+    """The source as written in the catalog, with `{split}` filled in."""
     base: Path
     """The catalog's folder."""
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     parent: str | None = None
-    """The REF that `from:` gives in place of a source."""
+    """The REF given by `from:`, for a dataset that has a parent instead of a source."""
     settings: SplitSettings = field(default_factory=SplitSettings, repr=False)
-    """The split's own keys, as the recipe's `Split`."""
+    """The split's own catalog keys, as an instance of the recipe's `Split`."""
 
     @property
     def location(self) -> str:
@@ -47,24 +47,24 @@ class ParentShard:
     shard: Shard
     stored: StoredDataset
     source: str
-    """Where its split's source lay. A `tars` release's bytes are still there."""
+    """The location of its split's source, which holds the data of a `tars` release."""
     place: int
-    """Its number in its split. Sorting by it keeps the parent's order of samples."""
+    """The shard's index in its split. Sorting by it keeps the parent's order of samples."""
 
     def on_disk(self, name: str) -> AbstractContextManager[Path]:
-        """One of its files, checked against its hash. A remote one is fetched for the block."""
+        """A local path to one of its files, verified by hash and downloaded if it is remote."""
         return CheckedFile.of_shard(self.stored, self.shard, name).on_disk()
 
 
-# A dataset may have millions of the next two, and tuples are the quickest to make and to pickle.
+# SourceFile and Input are tuples, the fastest to create and pickle, since there may be millions.
 class SourceFile(NamedTuple):
-    """A file as it was when it was listed."""
+    """A file's path, size and times at the moment it was listed."""
 
     path: str
     size: int
     modified: int
     changed: int
-    """The inode's change time, which gives away a rewrite that kept size and modification time."""
+    """The inode's change time, which reveals a rewrite that kept size and modification time."""
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> "SourceFile":
@@ -75,29 +75,29 @@ class SourceFile(NamedTuple):
 
 
 class Input(NamedTuple):
-    """One piece of a source: an image with its label, say, or a whole tar."""
+    """One unit of a source, such as an image with its label, or a whole tar."""
 
     key: str
-    """The source's own id for it, unique in its split."""
+    """The input's id, unique within its split."""
     source: str
     """Its name relative to the source, so that moving the source changes nothing."""
     file: SourceFile | None = None
     fields: Mapping[str, Any] = {}
-    """What else goes into the shard, as JSON values. It is part of the fingerprint."""
+    """Other data for the shard, such as a label, as JSON values. Part of the fingerprint."""
     span: tuple[int, int] | None = None
-    """Offset and size, if only a part of `file` is meant. Then `digest` must be given."""
+    """Offset and size, if the input is only a part of `file`. Then `digest` is required."""
     digest: str = ""
-    """The hash of its content. For a whole file, leave it to the build."""
+    """The hash of the content. For a whole file, leave it empty and the build computes it."""
     problem: str = ""
-    """Why it must be rejected, if listing already shows that."""
+    """The reason to reject it, if listing found one. Its wording is part of the fingerprint."""
     origin: str = ""
-    """The row that names it, for messages. Rows shift, so this is no part of the fingerprint."""
+    """The row that lists it, for messages. Rows move, so it is not part of the fingerprint."""
     remote: RemoteFile | None = None
-    """In place of `file`, until the build has downloaded it."""
+    """Set instead of `file` until the build has downloaded it."""
     parent: ParentShard | None = None
-    """In place of `file`, in a dataset that is made `from:` another."""
+    """Set instead of `file` in a dataset that is made `from:` another."""
     place: Any = None
-    """In place of `file`, where a scanning recipe finds it. It is no part of the fingerprint."""
+    """Set instead of `file` by a scanning recipe, to locate the data. Not in the fingerprint."""
 
     @property
     def size(self) -> int:
@@ -112,9 +112,7 @@ class Input(NamedTuple):
 class Listing:
     inputs: list[Input]
     passed_over: list[str] = field(default_factory=list)
-    """Files that are no samples. They are counted, so that none goes missing unseen."""
+    """Files that are not samples. The build reports them, so that none is dropped silently."""
     facts: Mapping[str, Any] = field(default_factory=dict)
-    """What the source says of itself, such as its class names. The recipe's `merge` gets them."""
+    """Metadata about the whole split, such as its class names, for the recipe's `merge`."""
     warnings: Sequence[str] = ()
-    assumed_encodings: Mapping[str, str] = field(default_factory=dict)
-    """The files that are not Unicode; see `SourceText.assumed`. A build warns once for them all."""

@@ -1,6 +1,6 @@
-"""What is known about source files that have not changed, so that a build need not read them.
+"""A cache of source files' hashes and parsed content, so that unchanged files are not read again.
 
-It only ever saves time: if it is lost, the files are read again.
+It only saves time: if it is lost, the files are read again.
 """
 
 import json
@@ -38,25 +38,25 @@ class SourceCache:
         self._prefix = f"{stored.prefix}/sources"
         self._progress = progress
         self._digests = self._load()
-        self._learned: dict[SourceFile, str] = {}
+        self._new_digests: dict[SourceFile, str] = {}
         self._parsed: dict[str, bytes] = {}
         self._used: set[SourceFile] = set()
 
     def known(self, file: SourceFile) -> str:
-        """The file's hash, or nothing if the file would have to be read for it."""
+        """The file's cached hash, or '' if it has none."""
         self._used.add(file)
         return self._digests.get(file, "")
 
     def learn(self, file: SourceFile, digest: str) -> None:
         if self._digests.get(file) != digest:
-            self._digests[file] = self._learned[file] = digest
+            self._digests[file] = self._new_digests[file] = digest
 
     def digest(self, file: SourceFile) -> str:
         self.hash_all([file])
         return self.known(file)
 
     def hash_all(self, files: Iterable[SourceFile]) -> None:
-        """Read those of `files` whose hashes are not known."""
+        """Hash and cache those of `files` that have no cached hash."""
         unknown = [file for file in dict.fromkeys(files) if not self.known(file)]
         if not unknown:
             return
@@ -74,9 +74,9 @@ class SourceCache:
             pool.shutdown(cancel_futures=True)
 
     def parsed(self, file: SourceFile, parse: Callable[[], Any], *variant: object) -> Any:
-        """What `parse` makes of `file`, as JSON values. It runs once for each content of the file.
+        """The result of `parse`, as JSON values, cached by the content of `file`.
 
-        `variant` names the parser, its revision and its arguments.
+        `variant` is the rest of the cache key: the parser's name, its revision and its arguments.
         """
         name = f"{self._prefix}/parsed/{hash_json([self.digest(file), variant])}.json"
         data = self._parsed.get(name) or self._folder.read(name) or b""
@@ -88,13 +88,13 @@ class SourceCache:
         return json.loads(body)
 
     def save(self) -> None:
-        """Write what was learned, and forget the files that the sources no longer have."""
+        """Write the new entries, and drop the hashes of files that are no longer in the source."""
         while self._parsed:
             self._folder.write(*self._parsed.popitem())
-        if not self._learned:
+        if not self._new_digests:
             return
         # Another build may have saved hashes in the meantime.
-        merged = self._load() | self._learned
+        merged = self._load() | self._new_digests
         rows = [
             (file.path.encode(errors="surrogateescape"), *file[1:], digest)
             for file, digest in merged.items()
@@ -103,7 +103,7 @@ class SourceCache:
         columns = [list(column) for column in zip(*rows, strict=True)] or [[]] * len(_SCHEMA)
         table = pa.table(columns, schema=_SCHEMA)
         self._folder.write(f"{self._prefix}/hashes.arrow", table_to_bytes(table))
-        self._learned.clear()
+        self._new_digests.clear()
 
     def _load(self) -> dict[SourceFile, str]:
         with suppress(StoreError, pa.ArrowException, KeyError):
@@ -118,10 +118,10 @@ class SourceCache:
 
 
 def wait_until_settled(files: Sequence[SourceFile]) -> None:
-    """Wait out the tick of the file system's clock in which any of `files` last changed.
+    """Wait until the file system's clock has advanced past the last change to any of `files`.
 
-    A second write within that tick would leave the times as they are, so a hash taken before it
-    ends could be kept for content that is gone.
+    A second write within the same clock tick leaves the file's times unchanged, so a hash taken
+    during that tick could stay cached for content that has been replaced.
     """
     newest = max((file.changed for file in files), default=0)
     tick = 0.02 if newest % 10**9 else 2.0

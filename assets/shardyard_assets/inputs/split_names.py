@@ -1,4 +1,4 @@
-"""The words by which people name splits."""
+"""Recognising the usual names of splits, and matching a catalog's splits to a source's."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from shardyard_store.errors import SourceError, nearest_hint
 
-_USUAL = {
+_SYNONYMS = {
     "train": "train",
     "training": "train",
     "val": "val",
@@ -21,8 +21,8 @@ _USUAL = {
 
 
 def usual_split(name: str) -> str | None:
-    """`train`, `val` or `test`, if `name` is a word for one, perhaps with a year."""
-    return _USUAL.get(re.sub(r"[-_]?\d+$", "", name.lower()))
+    """`train`, `val` or `test` if `name` is a synonym of one, perhaps with a year; else None."""
+    return _SYNONYMS.get(re.sub(r"[-_]?\d+$", "", name.lower()))
 
 
 def split_in_name(name: str) -> str | None:
@@ -31,18 +31,18 @@ def split_in_name(name: str) -> str | None:
 
 
 def choose_split(wanted: str, offered: Collection[str], where: Path | str) -> str:
-    """The source's name for the split `wanted`: `valid` for `val`, say, or `train2017`."""
+    """The source's name for the split `wanted`, such as `valid` for `val`, or `train2017`."""
     if wanted in offered:
         return wanted
     usual = usual_split(wanted)
-    alike = [n for n in offered if n.lower() == wanted.lower() or usual_split(n) == (usual or "")]
-    if len(alike) == 1:
-        return alike[0]
+    matches = [n for n in offered if n.lower() == wanted.lower() or usual_split(n) == (usual or "")]
+    if len(matches) == 1:
+        return matches[0]
     if len(offered) == 1 and not (usual and usual_split(next(iter(offered)))):
         return next(iter(offered))
     raise SourceError(
-        f"{where} has {'several splits' if alike else 'no split'} for '{wanted}'. "
-        f"Name the split as the source does. {nearest_hint(wanted, alike or offered)}"
+        f"{where} has {'several splits' if matches else 'no split'} for '{wanted}'. "
+        f"Name the split as the source does. {nearest_hint(wanted, matches or offered)}"
     )
 
 
@@ -51,9 +51,10 @@ def split_in_cell(cell: object) -> str:
 
 
 def choose_rows(wanted: str, counts: Mapping[str, int], where: str) -> tuple[str, dict[str, Any]]:
-    """Which of a column's values means the split `wanted`, and the listing's facts about that.
+    """Return the split column's value that means `wanted`, and the facts to add to the listing.
 
-    `counts` has the number of rows for each value. Those of '' name no split, and belong to any.
+    `counts` has the number of rows for each value. Rows counted under '' have no split, and belong
+    to every one.
     """
     named = {name: count for name, count in counts.items() if name}
     if not named:
@@ -64,7 +65,7 @@ def choose_rows(wanted: str, counts: Mapping[str, int], where: str) -> tuple[str
 
 
 def stray_rows(facts: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Warnings of rows that no split takes, unless they are a usual split, left out as a whole."""
+    """Warn of rows that no split reads, except for a usual split that is left out entirely."""
     divisions = [each["division"] for each in facts if "division" in each]
     taken = {(each["where"], each["chosen"]) for each in divisions}
     kinds = {(where, usual_split(name)) for where, name in taken}

@@ -1,6 +1,6 @@
-"""Results that took reading a source, kept in the store by the hash of all that went into them.
+"""A cache in the store for scan results and summaries, keyed by a hash of all their inputs.
 
-It only ever saves time: what is lost or damaged is computed again.
+It only saves time: an entry that is lost or damaged is computed again.
 """
 
 import json
@@ -26,7 +26,7 @@ class SummaryCache:
         self._arrays = ArrayFiles(stored.work, f"{self._prefix}/arrays")
         self._unsaved: dict[str, Values] = {}
         self.used: set[str] = set()
-        """The names of the files that were asked for."""
+        """The file names of the entries that were requested, which `gc` must keep."""
 
     @property
     def in_use(self) -> bool:
@@ -34,7 +34,7 @@ class SummaryCache:
         return self._may_create or bool(self._stored.built_ids())
 
     def get(self, identity: object) -> Values | None:
-        """`identity` is a JSON value. Arrays come back mapped, so they take no memory."""
+        """The values cached for the JSON value `identity`, with memory-mapped arrays; or None."""
         self.used.add(name := self._name(identity))
         with suppress(StoreError, ValueError, TypeError):
             checksum, document = json.loads(self._stored.work.read(name) or b"")
@@ -43,13 +43,13 @@ class SummaryCache:
         return self._unsaved.get(name)
 
     def put(self, identity: object, values: Values) -> Values:
-        """Returns the values as `get` would, so that the caller can let go of its own."""
+        """Cache `values`, and return them as `get` would, so the caller can free its own copy."""
         name = self._name(identity)
         if self.in_use:
-            with suppress(StoreError):  # a plan needs no right to write
+            with suppress(StoreError):  # planning must work on a read-only store
                 document = json.loads(json.dumps(self._arrays.save(values)))
-                note = json.dumps([hash_json(document), document])
-                self._stored.work.write(name, note.encode())
+                entry = json.dumps([hash_json(document), document])
+                self._stored.work.write(name, entry.encode())
                 return self._arrays.load(document)
         self._unsaved[name] = values
         return values
@@ -59,11 +59,11 @@ class SummaryCache:
         return self.put(identity, compute()) if found is None else found
 
     def keep(self, identities: Iterable[object]) -> None:
-        """Count these as used although they are not read, so that `gc` leaves them."""
+        """Mark entries as used without reading them, so that `gc` keeps them."""
         self.used.update(map(self._name, identities))
 
     def arrays_of(self, name: str) -> list[str]:
-        """The files of the arrays that the summary in the file `name` refers to."""
+        """The array files that the cache entry in the file `name` refers to."""
         with suppress(ValueError, TypeError, AttributeError):
             _, document = json.loads(self._stored.work.read(name) or b"")
             return list(self._arrays.files(document).values())

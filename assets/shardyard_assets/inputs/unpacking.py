@@ -15,72 +15,73 @@ from shardyard_store.releases.store import StoredDataset
 
 
 class PendingError(SourceError):
-    """The source can be listed only after work that `plan` and the sensor never do."""
+    """The source cannot be listed until a build has done work that `plan` and the sensor skip."""
 
 
 class Unpacked:
-    """Folders that count as there once a small note names them, which is written last."""
+    """The unpacked folders of a dataset. One is complete once a marker file names it."""
 
     def __init__(self, stored: StoredDataset, *, may_unpack: bool) -> None:
         self._folder = stored.work
         self._prefix = f"{stored.prefix}/unpacked"
         self._may_unpack = may_unpack
         self.used: set[str] = set()
-        """The names of the notes that were asked for."""
+        """The names of the markers that were requested, which `gc` must keep."""
 
     def folder(
         self, identity: object, fill: Callable[[Path], object], *, why: str, again: bool = False
     ) -> Path:
-        """The folder that `fill` has filled for `identity`, a JSON value that covers its input.
+        """The folder that `fill` has filled for `identity`, a JSON value that identifies its input.
 
-        `why` says what a build must do first, for a plan to show. `again` is for a source whose
-        changes only running it reveals: every build then fills a new folder, and keeps the old one
-        if `fill` returns the same JSON value as it did then.
+        `why` is the message that a plan shows if the folder does not exist yet. `again` is for a
+        source whose changes show only by running it: every build then fills a new folder, and keeps
+        the old one if `fill` returns the same JSON value as before.
         """
-        note = f"{self._prefix}/{hash_json(identity)[:32]}.json"
-        self.used.add(note)
-        name, content = self._read(note)
+        marker = f"{self._prefix}/{hash_json(identity)[:32]}.json"
+        self.used.add(marker)
+        name, content = self._read(marker)
         if name and not (again and self._may_unpack):
             return self._path(name)
         if not self._may_unpack:
             raise PendingError(why)
-        self._sweep()
-        fresh = f"{this_process()}.{uuid.uuid4().hex[:12]}"
+        self._remove_abandoned()
+        new_name = f"{this_process()}.{uuid.uuid4().hex[:12]}"
         try:
             with self._folder.explained("write to"):
-                self._path(fresh).mkdir(parents=True)
-                made = hash_json(fill(self._path(fresh)))
-            name, content = self._read(note)  # another build may have finished meanwhile
-            if not name or made != content:
-                os.sync()  # one call, where a sync of each small file would take minutes
-                self._folder.write(f"{self._prefix}/{fresh}.done", b"")
+                self._path(new_name).mkdir(parents=True)
+                result = hash_json(fill(self._path(new_name)))
+            name, content = self._read(marker)  # another build may have finished meanwhile
+            if not name or result != content:
+                os.sync()  # syncing each small file separately would take minutes
+                self._folder.write(f"{self._prefix}/{new_name}.done", b"")
                 self._folder.write(
-                    note, json.dumps([fresh, made, _inventory(self._path(fresh))]).encode()
+                    marker,
+                    json.dumps([new_name, result, _inventory(self._path(new_name))]).encode(),
                 )
-                name = fresh
+                name = new_name
         finally:
-            if name != fresh:
-                shutil.rmtree(self._path(fresh), ignore_errors=True)
+            if name != new_name:
+                shutil.rmtree(self._path(new_name), ignore_errors=True)
         return self._path(name)
 
-    def named_by(self, note: str) -> str:
-        """The name of the folder that a note stands for, whatever has become of it."""
+    def named_by(self, marker: str) -> str:
+        """The name of the folder that a marker refers to, whether or not it still exists."""
         with suppress(ValueError, TypeError, LookupError):
-            return str(json.loads(self._folder.read(note) or b"")[0])
+            return str(json.loads(self._folder.read(marker) or b"")[0])
         return ""
 
     def _path(self, name: str) -> Path:
         return self._folder.path(f"{self._prefix}/{name}")
 
-    def _read(self, note: str) -> tuple[str, str]:
+    def _read(self, marker: str) -> tuple[str, str]:
         try:
-            name, content, inventory = json.loads(self._folder.read(note) or b"")
+            name, content, inventory = json.loads(self._folder.read(marker) or b"")
         except (ValueError, TypeError):
             return "", ""
         return (name, content) if _inventory(self._path(name)) == inventory else ("", "")
 
-    def _sweep(self) -> None:
-        """Remove what killed builds left half filled."""
+    def _remove_abandoned(self) -> None:
+        """Remove the incomplete folders left by builds that were killed."""
         for name in self._folder.names(self._prefix):
             done = f"{self._prefix}/{name}.done"
             if has_ended(name.rpartition(".")[0]) and self._folder.size(done) is None:
@@ -88,7 +89,7 @@ class Unpacked:
 
 
 def _inventory(folder: Path) -> str:
-    """Names and sizes, so that a file which was purged is unpacked again, and not left out."""
+    """A hash of the folder's file names and sizes, so that a purged file is unpacked again."""
     sizes = {
         f"{root.removeprefix(str(folder))}/{name}": os.lstat(f"{root}/{name}").st_size
         for root, _, names in os.walk(folder)

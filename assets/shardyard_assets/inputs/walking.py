@@ -15,7 +15,7 @@ from shardyard_store.io.source_files import unreadable_error
 from shardyard_store.io.text import decode_text
 from shardyard_store.releases.store import MARKER
 
-# Some of these need a plug-in to decode. They count as images so that they are rejected aloud.
+# Some of these need a plug-in to decode. They are listed so that they are rejected, not skipped.
 IMAGE_SUFFIXES = frozenset(
     "." + suffix
     for group in (
@@ -24,20 +24,22 @@ IMAGE_SUFFIXES = frozenset(
     )
     for suffix in group.split()
 )
-_CLUTTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "icon\r"})
+_SYSTEM_FILES = frozenset(
+    {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "icon\r"}
+)
 
 
 @dataclass
 class Tree:
-    """What lies under a folder, by relative names with forward slashes."""
+    """The files and folders below a folder, as relative names with forward slashes."""
 
     files: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder is something that systems leave about, and never data."""
-    return name.startswith(".") or name.lower() in _CLUTTER
+    """Whether a name is that of a hidden or system file, which is never data."""
+    return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
 def is_image(name: str) -> bool:
@@ -45,7 +47,7 @@ def is_image(name: str) -> bool:
 
 
 def visible(folder: Path) -> list[Path]:
-    """What lies directly in `folder`, sorted. Nothing, if it is no folder."""
+    """The sorted entries of `folder`, without hidden files and stores. Empty for a non-folder."""
     try:
         return [
             folder / name
@@ -59,15 +61,15 @@ def visible(folder: Path) -> list[Path]:
 
 
 def walk(root: Path) -> Tree:
-    """Everything visible under `root`, through links. An unreadable folder is an error."""
+    """List everything visible below `root`, following links. An unreadable folder is an error."""
     tree = Tree()
-    waiting: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
-    while waiting:
-        prefix, above = waiting.pop()
+    pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+    while pending:
+        prefix, ancestors = pending.pop()
         folder = root / prefix
         try:
             found = os.stat(folder)
-            if (found.st_dev, found.st_ino) in above:
+            if (found.st_dev, found.st_ino) in ancestors:
                 raise SourceError(f"{folder} is a link to a folder above it. Remove the link.")
             with os.scandir(folder) as entries:
                 for entry in entries:
@@ -77,10 +79,10 @@ def walk(root: Path) -> Tree:
                         if _is_store(entry.path):
                             continue
                         tree.folders.append(prefix + entry.name)
-                        here = (*above, (found.st_dev, found.st_ino))
-                        waiting.append((f"{prefix}{entry.name}/", here))
+                        lineage = (*ancestors, (found.st_dev, found.st_ino))
+                        pending.append((f"{prefix}{entry.name}/", lineage))
                     elif entry.is_symlink() and not entry.is_file() and "." not in entry.name:
-                        raise SourceError(f"{entry.path} is a link to nothing. Mend or remove it.")
+                        raise SourceError(f"{entry.path} is a broken link. Fix or remove it.")
                     else:
                         tree.files.append(prefix + entry.name)
         except OSError as error:
@@ -91,12 +93,12 @@ def walk(root: Path) -> Tree:
 
 
 def _is_store(path: str | Path) -> bool:
-    """A catalog that lies in its source's folder has its store there too."""
+    """Whether a folder is a store, as found in a source folder that also holds the catalog."""
     return os.path.exists(f"{path}/{MARKER}")
 
 
 def portable(name: str) -> str:
-    """A file's name as text that is the same on every system. macOS decomposes accents."""
+    """Normalise a file name to valid NFC text, equal on all systems. macOS decomposes accents."""
     if name.isascii():
         return name
     valid = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
@@ -104,7 +106,7 @@ def portable(name: str) -> str:
 
 
 def keys_for(names: Sequence[str]) -> list[str]:
-    """A key for each file name: the name less its suffix, unless two would then be the same."""
+    """A key for each file name: the name without its suffix, unless two keys would be equal."""
     stems = [portable(name[: name.rfind(".")] if is_image(name) else name) for name in names]
     counts = Counter(stems)
     return [
@@ -116,7 +118,7 @@ def keys_for(names: Sequence[str]) -> list[str]:
 def file_input(
     key: str, folder: Path, name: str, fields: Mapping[str, Any], origin: str = ""
 ) -> Input:
-    """The sample in the file `name`. If that is missing, the sample is a reject."""
+    """The input for the file `name` in `folder`. If it is missing, the input has a `problem`."""
     source = portable(name)
     for spelling in (name, source, unicodedata.normalize("NFD", name)):
         try:
@@ -139,12 +141,15 @@ def source_file(path: Path) -> SourceFile:
 
 
 def require_distinct(paths: Iterable[Path]) -> None:
-    """Keys that repeat may get their file's name in front, and then nothing later stops this."""
+    """Raise if two paths resolve to the same file.
+
+    No later check would catch this, because repeated keys may be prefixed with their file's name.
+    """
     first: dict[Path, Path] = {}
     for path in paths:
         if first.setdefault(target := path.resolve(), path) != path:
             raise SourceError(
-                f"{first[target]} and {path} are the same file, whose samples would come twice. "
+                f"{first[target]} and {path} are the same file, whose samples would appear twice. "
                 "Remove one of them, or narrow the source."
             )
 

@@ -1,1 +1,1 @@
-"""Which shards a source makes, and which of them are stale."""
+"""Dividing a source into shards, and finding which of them are stale."""

@@ -1,4 +1,4 @@
-"""Looking at a dataset without building or downloading anything."""
+"""Inspecting a dataset without building or downloading anything."""
 
 from contextlib import suppress
 
@@ -12,7 +12,7 @@ from shardyard_store.releases.store import Store
 
 
 def dry_plan(dataset: DatasetEntry, progress: Progress) -> Plan:
-    """Plan without building. It makes no store, and needs no right to write to one."""
+    """Plan without building. This creates no store, and works on a read-only one."""
     stored = Store(dataset.store).dataset(dataset.name)
     access = SourceAccess(stored, progress, may_fetch=False)
     plan = make_plan(dataset, stored, access)
@@ -23,7 +23,7 @@ def dry_plan(dataset: DatasetEntry, progress: Progress) -> Plan:
 
 
 def shard_ids(dataset: DatasetEntry) -> list[str]:
-    """The ids of the shards that the source makes now. No sample is read."""
+    """The ids of the shards that the source currently divides into. No sample is read."""
     access = SourceAccess(
         Store(dataset.store).dataset(dataset.name), Progress(), may_fetch=False, network="list"
     )

@@ -1,4 +1,4 @@
-"""A shard's fingerprint: all that decides its bytes, and nothing else."""
+"""A shard's fingerprint: a hash of exactly those things that determine its bytes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Method:
     summary: Mapping[str, Any]
 
     def made_from(self, inputs: Sequence[Input], digests: Sequence[str]) -> dict[str, Any]:
-        """The parts, each hashed apart so that a later plan can tell which one changed."""
+        """The fingerprint's parts, hashed separately so that a plan can tell which one changed."""
         return {
             "recipe": [self.recipe, self.recipe_revision],
             "revision": self.revision,
@@ -39,7 +39,7 @@ def fingerprint(made_from: Mapping[str, Any]) -> str:
 
 
 def what_changed(old: Mapping[str, Any], new: Mapping[str, Any], unit: str) -> str:
-    """Why a shard made from `old` will not do where `new` is wanted."""
+    """Describe how two results of `Method.made_from` differ, as the reason a shard is stale."""
     reasons = []
     if old["recipe"] != new["recipe"]:
         reasons.append("the recipe changed")

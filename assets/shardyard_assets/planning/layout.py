@@ -1,4 +1,4 @@
-"""Which shards a dataset has now, and which inputs each one holds."""
+"""Listing a dataset's splits, and grouping their inputs into shards."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from shardyard_assets.inputs.listing import Input
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.split_names import stray_rows
 from shardyard_assets.recipes.boundaries import shard_id
-from shardyard_assets.recipes.source_text import encoding_warnings
+from shardyard_assets.recipes.source_text import ASSUMED_ENCODINGS, encoding_warnings
 from shardyard_store.errors import SourceError
 
 
@@ -33,12 +33,12 @@ class Layout:
 
 
 def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
-    """List every split. One that cannot be listed, or is empty, is an error."""
+    """List and group every split. A split that cannot be listed, or is empty, is an error."""
     parts: list[Part] = []
     passed_over: list[str] = []
     warnings: list[str] = []
     assumed_encodings: dict[str, str] = {}
-    facts = {}
+    facts: dict[str, Mapping[str, Any]] = {}
     for source in dataset.splits:
         listing = dataset.recipe.list_inputs(source, access)
         inputs = sorted(listing.inputs, key=attrgetter("key"))
@@ -55,7 +55,7 @@ def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
             parts.append(Part(shard_id(source.split, group[0].key), source.split, group))
         passed_over += listing.passed_over
         warnings += listing.warnings
-        assumed_encodings |= listing.assumed_encodings
-        facts[source.split] = listing.facts
+        facts[source.split] = split_facts = dict(listing.facts)
+        assumed_encodings |= split_facts.pop(ASSUMED_ENCODINGS, {})
     warnings += stray_rows(facts.values()) + encoding_warnings(assumed_encodings)
     return Layout(parts, passed_over, facts, warnings)

@@ -19,7 +19,7 @@ from shardyard_store.releases.store import StoredDataset
 from shardyard_store.releases.tar_location import download_name
 
 Only = Callable[[int, str], bool]
-"""Picks shards by their place in the dataset, and their id."""
+"""A filter that selects shards by their index in the dataset and their id."""
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class PlannedShard:
     part: Part
     method: Method
     record: ShardRecord | None
-    """Set if the shard is current."""
+    """The stored record if the shard is current; None if it is stale."""
     reason: str
-    """Why it is stale, if it is."""
+    """Why the shard is stale; '' if it is current."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Plan:
     summary: dict[str, Any]
     passed_over: list[str]
     latest: str | None
-    """Where `latest` pointed before the sources were listed."""
+    """The version that `latest` pointed to before the sources were listed."""
     released: dict[str, str]
     """The fingerprints of that release's shards, by id."""
     parent: str | None
-    """The REF that pins the release which this one is made from."""
+    """The pinned REF of the parent release, for a dataset made `from:` another."""
     warnings: list[str]
     repairs: list[str]
     """Arrays and downloads that current shards need, and that are missing or damaged."""
@@ -64,7 +64,7 @@ def make_plan(
     access: SourceAccess,
     only: Only | None = None,
 ) -> Plan:
-    """Plan a build. With `only`, no file is read for the sake of any other shard."""
+    """Plan a build. With `only`, files are hashed only for the selected shards."""
     latest = stored.pointers.read().latest
     released = _released_fingerprints(stored, latest)
     recipe = dataset.recipe
@@ -76,8 +76,8 @@ def make_plan(
     built = set(stored.built_ids())
     compared = [
         p.inputs
-        for at, p in enumerate(layout.parts)
-        if p.id in built and (not only or only(at, p.id))
+        for index, p in enumerate(layout.parts)
+        if p.id in built and (not only or only(index, p.id))
     ]
     access.cache.hash_all(file for inputs in compared for file in whole_files(inputs))
     access.downloads.probe([each.remote for inputs in compared for each in inputs if each.remote])
@@ -112,7 +112,7 @@ def make_plan(
 
 
 def whole_files(inputs: Sequence[Input]) -> Iterator[SourceFile]:
-    """The files whose hashes the inputs leave to the build."""
+    """The files of those inputs that have no hash yet, so that the build must compute it."""
     return (each.file for each in inputs if each.file and not each.digest and not each.problem)
 
 
@@ -123,7 +123,7 @@ def find_records(
     released: Mapping[str, str] | None = None,
     unit: str = "",
 ) -> dict[str, tuple[ShardRecord | None, str]]:
-    """By id, each shard's record if it is current, or else why it is not."""
+    """For each shard id, its stored record if it is current, or else None and the reason."""
     looked_up = stored.folder.map(
         lambda each: _find_record(each[0], each[1], stored, released or {}, unit), wanted
     )
@@ -163,22 +163,23 @@ def _repairs(
     summary: Mapping[str, Any],
     damaged: Collection[str],
 ) -> list[str]:
+    """The locations of missing or damaged arrays and downloads that current shards need."""
     current = [shard for shard in shards if shard.record]
     arrays = ArrayFiles.of_releases(stored).files(summary).values() if current else ()
     required = list(arrays)
     others: list[str] = []
     if dataset.recipe.reads_source_in_place:
         for each in (each for shard in current for each in shard.part.inputs):
-            # Readers of a remote store go to the source for a tar that the store lacks.
+            # Readers of a remote store fall back to the source if the store lacks a tar.
             is_required = each.remote and stored.work is stored.folder
             (required if is_required else others).append(download_name(each.digest))
-    faulty = [name for name in required if stored.folder.size(name) is None]
-    faulty += [name for name in required + others if name.rpartition("/")[2] in damaged]
-    return [stored.folder.where(name) for name in dict.fromkeys(faulty)]
+    broken = [name for name in required if stored.folder.size(name) is None]
+    broken += [name for name in required + others if name.rpartition("/")[2] in damaged]
+    return [stored.folder.where(name) for name in dict.fromkeys(broken)]
 
 
 def _released_fingerprints(stored: StoredDataset, version: str | None) -> dict[str, str]:
-    # They only explain staleness, so a damaged manifest must not stop the build that replaces it.
+    # These only explain why shards are stale, so a damaged manifest need not stop the build.
     with suppress(DamagedError):
         if version and (manifest := stored.manifest(version)):
             splits = manifest.splits.values()
@@ -191,4 +192,4 @@ def passed_over_note(plan: Plan) -> str:
     if not names:
         return ""
     more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return f"Passed over, as they are no samples: {', '.join(names[:3])}{more}."
+    return f"Skipped files that are not samples: {', '.join(names[:3])}{more}."

@@ -1,4 +1,4 @@
-"""A dataset's summary, merged from those of its parts. Parts that must be read go to an engine."""
+"""Merging the shards' summaries into the dataset's. Scans that read data run on an engine."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -41,7 +41,7 @@ class ScanTask:
 def summarise(
     dataset: DatasetEntry, stored: StoredDataset, layout: Layout, access: SourceAccess
 ) -> tuple[Layout, dict[str, Any]]:
-    """The layout with the hashes that scans have found, and the summary as JSON values."""
+    """Return the layout, with any hashes that scans computed, and the summary as JSON values."""
     recipe = dataset.recipe
     if not isinstance(recipe, ScanningRecipe):
         summary = _merge(dataset, layout, [recipe.summarise(p.inputs) for p in layout.parts])
@@ -86,13 +86,13 @@ def _scan(
     dataset: DatasetEntry, parts: Sequence[Part], identities: Sequence[str], access: SourceAccess
 ) -> list[Values]:
     cache, recipe = access.summaries, dataset.recipe
-    scans = {at: scan for at, each in enumerate(identities) if (scan := cache.get(each))}
-    if stale := [at for at in range(len(parts)) if at not in scans]:
+    scans = {n: scan for n, each in enumerate(identities) if (scan := cache.get(each))}
+    if stale := [n for n in range(len(parts)) if n not in scans]:
         engine = dataset.engine
         if not access.may_fetch and engine.kind not in ("local", "inline"):
             engine = EngineSettings()  # a plan submits no jobs
         params = recipe.params.model_dump(exclude_unset=True, by_alias=True)
-        tasks = [ScanTask(dataset.recipe_name, recipe.base, params, parts[at]) for at in stale]
+        tasks = [ScanTask(dataset.recipe_name, recipe.base, params, parts[n]) for n in stale]
         total = sum(len(task.part.inputs) for task in tasks)
         failures = []
         with (
@@ -107,7 +107,7 @@ def _scan(
         if failures:
             causes = listed(sorted(set(failures)))
             raise SourceError(f"{len(failures):,} of {len(parts):,} shards cannot be read.{causes}")
-    return [scans[at] for at in range(len(parts))]
+    return [scans[n] for n in range(len(parts))]
 
 
 def _with_digests(part: Part, digests: Sequence[str]) -> Part:

@@ -1,4 +1,4 @@
-"""How often each class occurs, for a manifest's tables. A preview then reads no shard for it."""
+"""Samples per class, stored in the manifest so that a preview need not read the shards."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,17 +8,18 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_MOST_CLASSES = 100_000
+_MAX_CLASSES = 100_000
 
 
 def class_counts(tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-    """`class_counts`: by split, the samples of each class number, from `label` or `labels`.
+    """The manifest table `class_counts`: for each split, the number of samples in each class.
 
-    Nothing if there are no labels, or if they are ids and not the numbers of classes.
+    It is counted from the `label` or `labels` column. The result is empty if there are no labels,
+    or if they are negative or too large to be class numbers.
     """
     labels = {split: _labels(table) for split, table in tables.items()}
     found = [each for each in labels.values() if len(each)]
-    if not found or any(each.min() < 0 or each.max() >= _MOST_CLASSES for each in found):
+    if not found or any(each.min() < 0 or each.max() >= _MAX_CLASSES for each in found):
         return {}
     classes = 1 + max(each.max() for each in found)
     return {

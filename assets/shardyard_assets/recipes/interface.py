@@ -1,4 +1,4 @@
-"""What a recipe is. It knows no store, engine or scheduler."""
+"""The base classes of recipes. A recipe knows nothing of stores, engines or schedulers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -20,19 +20,19 @@ if TYPE_CHECKING:
 
 
 class SchemaError(ShardyardError):
-    """A sample table breaks its pandera schema."""
+    """A sample table does not match its pandera schema."""
 
 
 class Params(Settings):
-    """A recipe's `params`. Each enters the fingerprints, unless it is named here."""
+    """A recipe's `params`. Each is part of the shards' fingerprints, unless excluded below."""
 
     not_in_fingerprint: ClassVar[frozenset[str]] = frozenset()
-    """Those that leave a shard of the same inputs as it is, but change the release."""
+    """Parameters that change the release's version, but not a shard built from the same inputs."""
     not_in_version: ClassVar[frozenset[str]] = frozenset()
-    """Those that change no output by themselves, such as a location or a batch size."""
+    """Parameters that do not change the output by themselves, such as a path or a batch size."""
 
     def for_version(self) -> dict[str, Any]:
-        # Without the defaults, a parameter that a later Shardyard adds makes nothing stale.
+        # Defaults are left out, so that a parameter added in a later version makes nothing stale.
         given = self.model_dump(
             mode="json", exclude_defaults=True, exclude=set(self.not_in_version)
         )
@@ -46,23 +46,24 @@ P = TypeVar("P", bound=Params)
 
 
 class Recipe(ABC, Generic[P]):
-    """Lists a source, groups it into shards, and builds one shard.
+    """Lists a source, groups its inputs into shards, and builds one shard at a time.
 
-    `build`, `schema` and `read_back` run in a worker, on a recipe made anew. Import heavy libraries
-    inside them: the module is also imported whenever the catalog is read. The members that
-    docs/records.md lists are public; the others serve the built-in recipes, and may change.
+    `build`, `schema` and `read_back` run in a worker, on a new instance of the recipe. Import heavy
+    libraries inside them, because the module is also imported whenever the catalog is read. The
+    members listed in docs/records.md are public; the others are for the built-in recipes, and may
+    change.
     """
 
     Params: ClassVar[type[Params]] = Params
     Split: ClassVar[type[SplitSettings]] = SplitSettings
     revision: ClassVar[int] = 1
-    """Raise it when the same inputs and parameters would give other shards."""
+    """Increase it whenever the same inputs and parameters would produce different shards."""
     derives: ClassVar[bool] = False
-    """Whether `from:` may stand in place of a source; see `SourceAccess.parent_shards`."""
+    """Whether the recipe accepts `from:` instead of a source; see `SourceAccess.parent_shards`."""
     reads_source_in_place: ClassVar[bool] = False
-    """Whether readers go to the source's files, so that its downloads must be kept."""
+    """Whether loaders read the source's own files, so that downloads must be kept."""
     unit: ClassVar[str] = "files"
-    """What one input is, for progress."""
+    """The plural noun for the recipe's inputs, shown in progress messages."""
 
     def __init__(self, params: P, base: Path) -> None:
         self.params = params
@@ -70,11 +71,11 @@ class Recipe(ABC, Generic[P]):
         """The catalog's folder, from which relative paths and the user's modules are found."""
 
     def user_code(self) -> Sequence[str]:
-        """Each `module:callable` of the user's that `build` runs. An edit makes shards stale."""
+        """The user's `module:callable` names that `build` runs. Editing one makes shards stale."""
         return ()
 
     def gpus(self) -> int:
-        """How many of this machine's GPUs `build` can use. The local engine starts as many."""
+        """The number of local GPUs that `build` can use. The local engine starts a worker each."""
         return 0
 
     @abstractmethod
@@ -89,7 +90,7 @@ class Recipe(ABC, Generic[P]):
     def build(self, job: ShardJob) -> pa.Table:
         """Write the shard's files into `job.folder`, and return its sample table.
 
-        The table has `key`, `source`, `content_hash` and the recipe's own columns.
+        The table has the columns `key`, `source` and `content_hash`, and any of the recipe's own.
         """
 
     @abstractmethod
@@ -107,10 +108,10 @@ class Recipe(ABC, Generic[P]):
     def merge(
         self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
     ) -> dict[str, Any]:
-        """Optional: join each split's summaries and facts into JSON values for every shard.
+        """Optional: combine all splits' summaries and facts into JSON values that every shard gets.
 
-        A value may also be a NumPy array. It is stored beside the manifests, and `job.summary`
-        has it; everywhere else its hash stands for it.
+        A value may also be a NumPy array. It is stored beside the manifests and passed in
+        `job.summary`; everywhere else it is represented by its hash.
         """
         return {}
 
@@ -119,27 +120,27 @@ class Recipe(ABC, Generic[P]):
         return summary
 
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
-        """Optional: warnings about the splits' sample tables. A ShardyardError blocks a release."""
+        """Optional: return warnings about the sample tables; raise ShardyardError to block."""
         return ()
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-        """Optional: the release-wide tables, from the summary and each split's sample table."""
+        """Optional: compute the manifest's tables from the summary and the sample tables."""
         return dict(summary)
 
 
 class ScanningRecipe(Recipe[P]):
-    """One that must read its source to summarise it. `scan` takes the place of `summarise`.
+    """A recipe that must read its source to summarise it, with `scan` instead of `summarise`.
 
-    Scans run in the engine's workers, and the store keeps what they and `merge` return. Scans and
-    facts are mappings of JSON values and NumPy arrays.
+    Scans run in the engine's workers. The store caches their results, and that of `merge`. Scan
+    results and facts are mappings of JSON values and NumPy arrays.
     """
 
     @abstractmethod
     def scan_key(self, inputs: Sequence[Input]) -> object:
-        """A JSON value that changes whenever the scan might. It must take no reading."""
+        """A JSON value that changes whenever the scan's result might. It must not read data."""
 
     @abstractmethod
     def scan(
         self, split: str, inputs: Sequence[Input], advance: Advance
     ) -> tuple[Sequence[str], Mapping[str, Any]]:
-        """The hash of each input's content, and what the inputs add to the summary."""
+        """Return the hash of each input's content, and what the inputs add to the summary."""

@@ -1,4 +1,4 @@
-"""What a recipe is handed to build one shard."""
+"""`ShardJob`: the inputs, output folder and rejects of one shard while a recipe builds it."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ class ShardJob:
     ) -> None:
         self.summary = summary
         self.folder = folder
-        """Empty at first. All files written here become the shard."""
+        """The output folder, initially empty. Every file written here becomes part of the shard."""
         self.details: dict[str, Any] = {}
         """JSON values for the shard's readers. They go into the manifest."""
         self.rejects = [
@@ -33,11 +33,11 @@ class ShardJob:
 
     @property
     def all_inputs(self) -> Sequence[Input]:
-        """For a look ahead. Unlike `inputs`, it counts as no progress."""
+        """All inputs, for looking ahead. Unlike `inputs`, this does not advance the progress."""
         return self._inputs
 
     def inputs(self) -> Iterator[Input]:
-        """The inputs in order of their keys, less those that listing already rejected."""
+        """Yield the inputs in key order, skipping those that were rejected during listing."""
         for each in self._inputs:
             if not each.problem:
                 yield each
@@ -47,7 +47,7 @@ class ShardJob:
         self.rejects.append(Reject(key=key, source=source, reason=reason, traceback=traceback))
 
     def read(self, item: Input) -> bytes:
-        """An input's content, checked against the hash that the plan went by."""
+        """Read an input's content, and check it against the hash in the plan."""
         file = file_of(item)
         offset, size = item.span or (0, file.size)
         try:
@@ -62,7 +62,7 @@ class ShardJob:
         return data
 
     def digest(self, item: Input) -> str:
-        """The hash of an input's content. It costs nothing after `read`."""
+        """The hash of an input's content. After `read`, the file is not read again."""
         if item.file is None or item.problem:
             return item.digest
         if item.key not in self._verified:

@@ -19,19 +19,19 @@ _BUILT_IN = {
 
 
 def find_recipe(name: str, base: Path) -> type[Recipe[Any]]:
-    """A built-in recipe, or the user's `module:Class`."""
+    """The class of a built-in recipe, or of a user's recipe named as `module:Class`."""
     if name not in _BUILT_IN and ":" not in name:
         raise UsageError(f"there is no recipe '{name}'. {nearest_hint(name, _BUILT_IN)}")
     recipe = resolve_name(_BUILT_IN[name]) if name in _BUILT_IN else load_object(name, base)
     if not isinstance(recipe, type) or not issubclass(recipe, Recipe):
-        raise UsageError(f"{name} is no subclass of shardyard_assets.recipes.Recipe.")
+        raise UsageError(f"{name} is not a subclass of shardyard_assets.recipes.Recipe.")
     if missing := sorted(recipe.__abstractmethods__):
         raise UsageError(f"{name} lacks the methods {', '.join(missing)}.")
     return recipe
 
 
 def code_of(name: str, recipe: Recipe[Any]) -> dict[str, str]:
-    """The hash of each module of the user's that goes into the recipe's shards."""
+    """The hash of each user module that affects the recipe's shards, by module name."""
     references = [*recipe.user_code(), *([] if name in _BUILT_IN else [name])]
     for each in recipe.user_code():
         require_name(each, recipe.base)

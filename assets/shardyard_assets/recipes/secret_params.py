@@ -1,7 +1,7 @@
-"""Keeping credentials among a recipe's `params` out of the store and the UI.
+"""Keeping credentials in a recipe's `params` out of the store and the UI.
 
-It goes by names and values, not by whether a `${VAR}` gave them, so that equal parameters give
-equal versions however they were typed.
+Secrets are recognised by name and value, not by whether they came from a `${VAR}`. Equal parameters
+then give equal versions, however they were written.
 """
 
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.secrets import without_secrets
 
-_NAMES_A_SECRET = re.compile(
+_SECRET_NAME = re.compile(
     r"(token|secret|password|passwd|credentials?|auth|authorization"
     r"|(api|access|account|private|secret)[-_]?key)$",
     re.IGNORECASE,
@@ -18,10 +18,10 @@ _NAMES_A_SECRET = re.compile(
 
 
 def with_secrets_hashed(value: Any, is_secret: bool = False) -> Any:
-    """A hash stands for each such text, so that a change of it still makes shards stale."""
+    """Replace each secret string by its hash, so that changing it still makes shards stale."""
     if isinstance(value, dict):
         return {
-            name: with_secrets_hashed(each, is_secret or bool(_NAMES_A_SECRET.search(name)))
+            name: with_secrets_hashed(each, is_secret or bool(_SECRET_NAME.search(name)))
             for name, each in value.items()
         }
     if isinstance(value, list):

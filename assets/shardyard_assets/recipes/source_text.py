@@ -2,19 +2,23 @@
 
 import codecs
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator
 
-from shardyard_assets.inputs.listing import SourceFile
+from shardyard_assets.inputs.listing import Listing, SourceFile
 from shardyard_assets.inputs.source_cache import SourceCache, require_unchanged
 from shardyard_assets.inputs.walking import portable, read_bytes, source_file
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.text import decode
+
+ASSUMED_ENCODINGS = "assumed_encodings"
+"""The fact by which a listing reports `SourceText.assumed`. Planning turns it into a warning."""
 
 _FILES_PER_CACHE_ENTRY = 4096
 _SET_ENCODING = "set `encoding` in the dataset's `params`"
@@ -56,6 +60,11 @@ class SourceText:
         """Record text that is not Unicode, unless the user has named its encoding."""
         if not self.encoding:
             self.assumed.setdefault(where, assumed)
+
+    def report(self, listing: Listing) -> Listing:
+        """Add the files that were not Unicode to the listing's facts."""
+        assumed = {**listing.facts.get(ASSUMED_ENCODINGS, {}), **self.assumed}
+        return replace(listing, facts={**listing.facts, ASSUMED_ENCODINGS: assumed})
 
     def parsed(
         self, path: Path, parse: Callable[[str], Any], *variant: object, warn: bool = True

@@ -27,11 +27,11 @@ class SourceSample:
 
 
 def checked_listing(listing: Listing) -> Listing:
-    """The same files, if each is there and comes once."""
+    """Return `listing`, after checking that every file exists and none is listed twice."""
     for each in listing.inputs:
-        if each.problem:  # a file of many samples must not pass for one rejected sample
+        if each.problem:  # a tar holds many samples, so it must not count as a single reject
             raise SourceError(f"Cannot read {each.source}: {each.problem}. Restore or remove it.")
-    # Following links is slow on a shared file system, and only files that look alike can be one.
+    # Resolving links is slow on a shared file system, so do it only where size and time match.
     files = [each.file for each in listing.inputs if each.file]
     alike = Counter((file.size, file.changed) for file in files)
     require_distinct(Path(file.path) for file in files if alike[file.size, file.changed] > 1)
@@ -47,6 +47,6 @@ def samples_of(tar: Input, job: ShardJob) -> Iterator[SourceSample]:
 
 
 def generator_for(key: str) -> np.random.Generator:
-    """Seeded with the first eight bytes, big-endian, of the key's SHA-1."""
+    """A random generator seeded with the first 8 bytes, big-endian, of the key's SHA-1."""
     digest = hashlib.sha1(key.encode(), usedforsecurity=False).digest()
     return np.random.default_rng(int.from_bytes(digest[:8], "big"))

@@ -49,6 +49,8 @@ def captioned(captions: Iterable[str]) -> Annotation:
 
 
 class Annotator:
+    """Turns a sample's fields into its annotation, using the dataset's task and classes."""
+
     def __init__(self, summary: Mapping[str, Any]) -> None:
         self._task = summary["task"]
         self._count = len(summary["classes"])

@@ -1,4 +1,4 @@
-"""From a source's image to the member that a tar holds."""
+"""Decoding, resizing and encoding a source image for storage in a tar."""
 
 import math
 import threading
@@ -14,7 +14,7 @@ from shardyard_store.formats.images.encoding import encode_pixels, suffix_if_kep
 from shardyard_store.formats.npy import decode_npy
 
 ImageFormat = Literal["keep", "webp", "png", "jpg", "raw"]
-_recycled = threading.local()
+_thread_buffer = threading.local()
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,10 @@ class Encoded:
 def encode_image(
     data: bytes, image_format: ImageFormat, frame: tuple[int, int] | None = None
 ) -> Encoded:
-    """Decode the image, which is its check, and bring it to `frame`'s height and width.
+    """Check the image by decoding it, resize and crop it to `frame` (height, width), and encode it.
 
-    `keep` keeps the bytes if WebDataset's readers know them and no pixel had to change.
+    With `keep`, the original bytes are kept if WebDataset readers support their format and no pixel
+    had to change.
     """
     suffix = suffix_if_kept(data) if image_format == "keep" else None
     if (
@@ -38,7 +39,7 @@ def encode_image(
         and (shape := (image := EncodedImage(data)).shape)
         and frame in (None, shape[:2])
     ):
-        # Damage shows while the coefficients are read, and an eighth of the size reads them all.
+        # Decoding at 1/8 scale still reads every coefficient, so it finds any corruption.
         image.decode(at_least=(1, 1))
         return Encoded(suffix, data, shape[1], shape[0])
     pixels = framed_pixels(data, None)
@@ -50,20 +51,20 @@ def encode_image(
 
 
 def framed_pixels(data: bytes, frame: tuple[int, int] | None) -> Pixels:
-    """Valid until this thread's next call."""
+    """Decode an image, and resize and crop it to `frame`. Valid until this thread's next call."""
     pixels = _raw_pixels(data) if data.startswith(b"\x93NUMPY") else _decoded(data)
     return _cover(pixels, *frame) if frame and pixels.shape[:2] != frame else pixels
 
 
 def _decoded(data: bytes) -> Pixels:
-    """Valid until this thread's next call: fresh memory for each image costs a third more time."""
+    """Decode into this thread's reused buffer. Allocating for each image takes a third longer."""
     image = EncodedImage(data)
     if image.shape is None:
         return image.decode()
     size = math.prod(image.shape)
-    if len(getattr(_recycled, "memory", ())) < size:
-        _recycled.memory = np.empty(size, np.uint8)
-    return image.decode(_recycled.memory[:size].reshape(image.shape))
+    if len(getattr(_thread_buffer, "memory", ())) < size:
+        _thread_buffer.memory = np.empty(size, np.uint8)
+    return image.decode(_thread_buffer.memory[:size].reshape(image.shape))
 
 
 def _raw_pixels(data: bytes) -> Pixels:
@@ -74,7 +75,7 @@ def _raw_pixels(data: bytes) -> Pixels:
 
 
 def _cover(pixels: Pixels, height: int, width: int) -> Pixels:
-    """Resize until the frame is just covered, then take the centre, rounding as the loader does."""
+    """Resize to just cover the frame, then crop the centre, rounding as the loader does."""
     rows, columns = covering_size(pixels, height, width)
     top, left = round((rows - height) / 2), round((columns - width) / 2)
     resized = Image.fromarray(pixels).resize((columns, rows), Image.Resampling.BICUBIC)

@@ -14,7 +14,7 @@ from shardyard_assets.settings import ByteCount, Count
 _TEXTS, _COUNT, _PAIR = TypeAdapter(list[str]), TypeAdapter(Count), TypeAdapter(tuple[Count, Count])
 
 
-# Each picks its side of the union first, so that an error speaks of that side alone.
+# These pick one type of the union before validating, so that an error mentions only that type.
 def _list_or_file(value: object) -> object:
     return value if isinstance(value, str) else _TEXTS.validate_python(value)
 
@@ -31,7 +31,7 @@ Size = Annotated[int | tuple[int, int], BeforeValidator(_side_or_sides)]
 
 
 def frame_of(size: Size | None) -> tuple[int, int] | None:
-    """Height and width."""
+    """A `size` parameter as (height, width)."""
     return (size, size) if isinstance(size, int) else size
 
 
@@ -43,7 +43,7 @@ class ImagesParams(SourceOptions, Params):
     classes: Annotated[list[str] | str, BeforeValidator(_list_or_file)] | None = None
     templates: Annotated[list[str] | str, BeforeValidator(_list_or_file)] | None = None
 
-    # Each of these reaches the shards and the release through the inputs or the summary.
+    # These affect shards and the release only through the inputs or the summary, which are hashed.
     not_in_version = frozenset(
         {"max_count", "max_size", "classes", "templates", *SourceOptions.model_fields}
     )

@@ -1,4 +1,4 @@
-"""Images with labels or captions, into WebDataset tars with an index."""
+"""Builds WebDataset tars, each with an index, from images with labels or captions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -53,8 +53,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
             if isinstance(value, str):
                 value = read(Path(resolve_location(value, source.base)), text)
             given[f"given_{name}"] = value
-        assumed = {**listing.assumed_encodings, **text.assumed}
-        return replace(listing, facts={**listing.facts, **given}, assumed_encodings=assumed)
+        return text.report(replace(listing, facts={**listing.facts, **given}))
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         keys, sizes = [each.key for each in inputs], [each.size for each in inputs]
@@ -73,16 +72,19 @@ class ImagesRecipe(Recipe[ImagesParams]):
         return settle(self.params.task, offers, facts)
 
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
-        # Only its own labels' numbers, so that a class added at the end leaves the others alone.
-        # A 0/1 vector has the number of classes in it, and so has the reason for a reject.
+        # A shard depends only on the numbers of its own labels, so appending a class leaves other
+        # shards current. The class count matters for 0/1 vectors, and for the reasons of rejects.
         own = Offer.of(inputs).labels
         numbers = [pair for pair in summary["numbers"] if pair[0] in own]
-        counted = summary["task"] == "multilabel" or len(numbers) < len(own)
-        return {"task": summary["task"], "classes": [numbers, counted * len(summary["classes"])]}
+        needs_count = summary["task"] == "multilabel" or len(numbers) < len(own)
+        return {
+            "task": summary["task"],
+            "classes": [numbers, needs_count * len(summary["classes"])],
+        }
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-        settled = {name: summary[name] for name in ("task", "classes", "templates")}
-        return settled | class_counts(tables)
+        chosen = {name: summary[name] for name in ("task", "classes", "templates")}
+        return chosen | class_counts(tables)
 
     def build(self, job: ShardJob) -> pa.Table:
         annotator = Annotator(job.summary)
@@ -118,7 +120,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
     def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
         from pandera.pyarrow import Check, Column, DataFrameSchema
 
-        has_some = Check(
+        not_empty = Check(
             lambda data: pc.greater(pc.list_value_length(data.table[data.key]), 0), name="not_empty"
         )
         checks = {
@@ -126,7 +128,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
             "width": Check.gt(0),
             "height": Check.gt(0),
             "label": Check.isin(range(len(summary["classes"]))),
-            "captions": has_some,
+            "captions": not_empty,
         }
         columns = _COLUMNS | COLUMNS[summary["task"]]
         return DataFrameSchema(

@@ -1,27 +1,27 @@
-"""Settling a dataset's task, classes and templates from what all its splits offer."""
+"""Determining a dataset's task, classes and templates from all its splits."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input
-from shardyard_assets.recipes.images.sources.labels import GAP, Label, labels_of
+from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE, Label, labels_of
 from shardyard_store.errors import SourceError
 
 DEFAULT_TEMPLATES = ("a photo of a {c}.",)
-_MOST_UNNAMED_CLASSES = 1_000_000
+_MAX_UNNAMED_CLASSES = 1_000_000
 
 
 @dataclass(frozen=True)
 class Offer:
-    """What some samples come with."""
+    """The field names and labels that occur in a group of samples."""
 
     fields: frozenset[str]
     labels: frozenset[Label]
 
     @classmethod
     def of(cls, inputs: Sequence[Input]) -> "Offer":
-        # The samples of a class folder share one mapping.
+        # The samples of a class folder share one mapping, so look at each mapping only once.
         distinct = {id(each.fields): each.fields for each in inputs}.values()
         return cls(
             frozenset(name for fields in distinct for name in fields),
@@ -32,20 +32,20 @@ class Offer:
 def settle(
     task: str | None, offers: Sequence[Offer], facts: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """The release's tables, and `numbers`: the class of each label that has one.
+    """Return the task, classes and templates, and `numbers`: each known label's class number.
 
-    `facts` holds, by split, the source's own `classes`, `class_count` and `templates`, and the
-    user's `given_classes` and `given_templates`.
+    `facts` holds, for each split, the source's own `classes`, `class_count` and `templates`, and
+    the user's `given_classes` and `given_templates`.
     """
     task = _task(task, {name for offer in offers for name in offer.fields})
     if task not in ("classification", "multilabel"):
         return {"task": task, "classes": [], "templates": [], "numbers": []}
     labels = {label for offer in offers for label in offer.labels}
-    own, given = _agreed(facts, "classes"), _agreed(facts, "given_classes")
-    classes = given or own or _found(labels, _agreed(facts, "class_count") or 0)
-    templates = _agreed(facts, "given_templates")
+    own, given = _shared_fact(facts, "classes"), _shared_fact(facts, "given_classes")
+    classes = given or own or _classes_from_labels(labels, _shared_fact(facts, "class_count") or 0)
+    templates = _shared_fact(facts, "given_templates")
     if templates is None:
-        templates = _agreed(facts, "templates") or list(DEFAULT_TEMPLATES)
+        templates = _shared_fact(facts, "templates") or list(DEFAULT_TEMPLATES)
     numbers = _numbers(sorted(labels, key=repr), classes, own)
     return {"task": task, "classes": classes, "templates": templates, "numbers": numbers}
 
@@ -64,11 +64,12 @@ def _task(wanted: str | None, fields: set[str]) -> str:
         return wanted
     raise SourceError(
         f"`task` is {wanted}, but the source has no "
-        f"{'captions' if wanted == 'retrieval' else 'labels'}. Choose another task, or name none."
+        f"{'captions' if wanted == 'retrieval' else 'labels'}. Change or remove it."
     )
 
 
-def _agreed(facts: Mapping[str, Mapping[str, Any]], name: str) -> Any:
+def _shared_fact(facts: Mapping[str, Mapping[str, Any]], name: str) -> Any:
+    """The fact's value, which must be the same in all splits that have it."""
     stated = [(split, each[name]) for split, each in facts.items() if each.get(name) is not None]
     for split, value in stated[1:]:
         if value != stated[0][1]:
@@ -80,15 +81,15 @@ def _agreed(facts: Mapping[str, Mapping[str, Any]], name: str) -> Any:
     return stated[0][1] if stated else None
 
 
-def _found(labels: set[Label], at_least: int) -> list[str]:
-    """Names are sorted. Numbers stay what they are, even if some do not occur."""
+def _classes_from_labels(labels: set[Label], at_least: int) -> list[str]:
+    """The sorted names; or for numbered labels, every number from 0 up to the largest."""
     numbers = [label for label in labels if isinstance(label, int)]
     names = [label for label in labels if isinstance(label, str)]
-    # A gap in a column of numbers must not turn them all into names, and so renumber them.
-    if names and not (numbers and all(map(GAP.fullmatch, names))):
+    # A missing value among numbers must not turn them all into names, which would renumber them.
+    if names and not (numbers and all(map(MISSING_VALUE.fullmatch, names))):
         return sorted(set(map(str, labels)))
     count = max(at_least, max(numbers, default=-1) + 1)
-    if count > _MOST_UNNAMED_CLASSES:
+    if count > _MAX_UNNAMED_CLASSES:
         raise SourceError(
             f"The label {count - 1} is too large for a class number. If the labels are ids, "
             "list them as `classes` in the dataset's `params`."
@@ -99,9 +100,10 @@ def _found(labels: set[Label], at_least: int) -> list[str]:
 def _numbers(
     labels: Iterable[Label], classes: list[str], own: list[str] | None
 ) -> list[tuple[Label, int]]:
+    """Pair each label with its index in `classes`. `own` is the source's own list of classes."""
     by_name = {name: number for number, name in reversed(list(enumerate(classes)))}
     if own:
-        # The user's list picks from the source's classes, or adds to them, or else renames them.
+        # A subset or superset of the source's classes matches by name. Any other list renames them.
         renamed = classes == own or not (set(own) <= set(classes) or set(classes) <= set(own))
         names = {} if renamed else dict(enumerate(own))
     else:

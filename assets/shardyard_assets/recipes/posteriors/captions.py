@@ -14,16 +14,16 @@ class CaptionLine(NamedTuple):
     caption: Caption
     start: float
     end: float
-    """In seconds. Two zeros mean the whole clip."""
+    """`start` and `end` are in seconds. If both are zero, the caption is for the whole clip."""
 
 
 def split_lines(text: str) -> list[str]:
-    """Unlike `str.splitlines`, it leaves the separators that a caption may hold."""
+    """Split at CR and LF only, not at the other Unicode separators that a caption may hold."""
     return re.split(r"\r\n|\r|\n", text)
 
 
 def parse_line(line: str) -> CaptionLine:
-    """Raises ValueError with the cause."""
+    """Parse one line. Raises ValueError, with the cause, if it is malformed."""
     if line.count("#") < 3:
         raise ValueError("it should be caption#tokens#from#to")
     text, start, end = line.rsplit("#", 2)
@@ -31,7 +31,7 @@ def parse_line(line: str) -> CaptionLine:
 
 
 def _caption(text: str) -> Caption:
-    """A caption may hold `#`, and then its tokens may too, but only in words that it has."""
+    """Split `caption#tokens`. A token may contain `#` only if its word occurs in the caption."""
     for separator in re.finditer("#", text):
         caption, tokens = text[: separator.start()], text[separator.end() :].split()
         if all(_is_token_of(caption, token) for token in tokens):

@@ -1,4 +1,4 @@
-"""Telling a motion folder or a legacy dump by its looks, for `shardyard init`."""
+"""Recognising a motion folder or a legacy dump, for `shardyard init`."""
 
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def dump_splits(path: Path) -> dict[str, Path]:
 
 
 def _is_dump(folder: Path) -> bool:
-    """A checkpoint that lies among images, or beside their folders, makes none."""
+    """Whether `.pt` files outnumber images and subfolders; a stray checkpoint is not a dump."""
     entries = visible(folder)
     others = sum(is_image(each.name) or (not each.suffix and each.is_dir()) for each in entries)
     return len(sample_names(folder)) > others

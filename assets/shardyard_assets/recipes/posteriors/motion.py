@@ -1,4 +1,4 @@
-"""A HumanML3D or KIT folder: clips, their caption files, and a list of ids for each split."""
+"""Reading a HumanML3D or KIT folder: clips, caption files, and a list of ids for each split."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,28 +31,32 @@ _KIT_MIN_FRAMES, _MIN_FRAMES = 24, 40
 
 
 def motion_root(path: Path) -> Path | None:
-    """The dataset's folder, if `path` is that, or a split list in it or one folder below."""
-    places = path.parents[:2] if path.is_file() else [path]
-    return next((place for place in places if (place / CLIPS).is_dir()), None)
+    """The dataset's folder, if `path` is that folder, or a split list in it or one level below."""
+    folders = path.parents[:2] if path.is_file() else [path]
+    return next((folder for folder in folders if (folder / CLIPS).is_dir()), None)
 
 
 def split_lists(folder: Path) -> dict[str, Path]:
-    """`train_val.txt` and `all.txt` are unions, not further splits."""
+    """The id lists by split, without `train_val.txt` and `all.txt`, which are unions of splits."""
     return {p.stem: p for p in visible(folder) if p.suffix == ".txt" and usual_split(p.stem)}
 
 
 def list_clips(
     root: Path, path: Path, split: str, params: PosteriorsParams, cache: SourceCache
 ) -> Listing:
-    """`path` is `root`, or the split's list."""
+    """List one split's clips. `path` is either `root` or the split's id list."""
     text = SourceText(cache, params.encoding)
     lists = split_lists(path.parent if path.is_file() else root)
     present = [each.stem for each in visible(root / CLIPS) if each.suffix == ".npy"]
     passed_over = []
-    if own := _list_of(path, split, lists):
-        ids = [(name, f"{own.name}, line {number}") for number, name in _ids(own, text)]
-        if usual_split(split) == "train":  # told once, not for every split
-            listed = {name for each in (own, *lists.values()) for _, name in _ids(each, text)}
+    if split_list := _find_split_list(path, split, lists):
+        ids = [
+            (name, f"{split_list.name}, line {number}") for number, name in _ids(split_list, text)
+        ]
+        if usual_split(split) == "train":  # report unlisted clips only once
+            listed = {
+                name for each in (split_list, *lists.values()) for _, name in _ids(each, text)
+            }
             passed_over = [portable(f"{CLIPS}/{n}.npy") for n in present if n not in listed]
     else:
         ids = [(name, "") for name in present]
@@ -67,11 +71,11 @@ def list_clips(
         for clip, each in zip(clips, captions, strict=True)
     ]
     facts = {"normalization": _normalization(root, cache)} if params.normalize else {}
-    return Listing(inputs, passed_over, facts, assumed_encodings=text.assumed)
+    return text.report(Listing(inputs, passed_over, facts))
 
 
 def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded]:
-    """Each whole clip that a line describes, and a segment for each line with times."""
+    """Yield each clip that has whole-clip captions, and a segment for each caption with times."""
     given = job.summary.get("normalization", {"mean": 0, "std": 1})
     mean, std = (np.array(given[name], np.float32) for name in ("mean", "std"))
     for clip in job.inputs():
@@ -89,21 +93,23 @@ def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded]:
             try:
                 _require_length(f"line {number}: its segment", values[span], params)
             except SampleError as error:
-                job.reject(key, _texts_name(clip), str(error))
+                job.reject(key, _caption_file_name(clip), str(error))
                 continue
             origin = SampleSource(key, clip.source, hash_json([digest, span.start, span.stop]))
             yield Unencoded(origin, values[span], (lines[number].caption,))
 
 
-def _list_of(path: Path, split: str, lists: Mapping[str, Path]) -> Path | None:
-    """None for a folder with no lists, all of whose clips are `train`."""
-    for own in (path, path / f"{split}.txt"):
-        if own.is_file():
-            return own
+def _find_split_list(path: Path, split: str, lists: Mapping[str, Path]) -> Path | None:
+    """The split's id list. None if the folder has no lists, so that all its clips are `train`."""
+    for split_list in (path, path / f"{split}.txt"):
+        if split_list.is_file():
+            return split_list
     if lists:
         return lists[choose_split(split, lists, path)]
     if split != "train":
-        raise SourceError(f"{path} has no {split}.txt. Write the split's ids into it, one a line.")
+        raise SourceError(
+            f"{path} has no {split}.txt. Write the split's ids into it, one per line."
+        )
     return None
 
 
@@ -140,9 +146,9 @@ def _normalization(root: Path, cache: SourceCache) -> dict[str, list[float]]:
         found[name] = cache.parsed(source_file(path), partial(_vector, path), "vector", 1)
     if len(found["mean"]) != len(found["std"]):
         raise SourceError(f"Mean.npy and Std.npy in {root} differ in length. Restore them.")
-    if (least := min(found["std"])) <= 0:
+    if (minimum := min(found["std"])) <= 0:
         raise SourceError(
-            f"{root / 'Std.npy'} is {least:g} at {found['std'].index(least)}. Put 1 there."
+            f"{root / 'Std.npy'} is {minimum:g} at {found['std'].index(minimum)}. Put 1 there."
         )
     return found
 
@@ -173,20 +179,20 @@ def _frames(data: bytes, features: int | None) -> npt.NDArray[Any]:
 
 def _require_length(subject: str, frames: npt.NDArray[Any], params: PosteriorsParams) -> None:
     count, features = frames.shape
-    least = params.min_frames or (_KIT_MIN_FRAMES if features == _KIT_FEATURES else _MIN_FRAMES)
-    if count < least:
-        raise SampleError(f"{subject} has {count} frames, and `min_frames` is {least}")
+    minimum = params.min_frames or (_KIT_MIN_FRAMES if features == _KIT_FEATURES else _MIN_FRAMES)
+    if count < minimum:
+        raise SampleError(f"{subject} has {count} frames, and `min_frames` is {minimum}")
     if count > params.max_frames:
         raise SampleError(f"{subject} has {count} frames, and `max_frames` is {params.max_frames}")
 
 
-def _texts_name(clip: Input) -> str:
+def _caption_file_name(clip: Input) -> str:
     return f"{TEXTS}/{clip.key}.txt"
 
 
 def _caption_lines(clip: Input, job: ShardJob) -> dict[int, CaptionLine]:
-    """By line number. A malformed line is rejected by itself."""
-    name = _texts_name(clip)
+    """Parse a clip's captions, by line number. A malformed line is rejected on its own."""
+    name = _caption_file_name(clip)
     root = Path(file_of(clip).path).parents[clip.source.count("/")]
     file = source_file(root / name)
     data = job.read(Input(name, name, file, digest=clip.fields["captions"]))
@@ -201,7 +207,7 @@ def _caption_lines(clip: Input, job: ShardJob) -> dict[int, CaptionLine]:
     for number, line in enumerate(split_lines(text), 1):
         try:
             if line.strip():
-                # Files that were joined have a byte-order mark in the middle.
+                # Concatenated files have a byte-order mark in the middle.
                 lines[number] = parse_line(line.lstrip("\ufeff"))
         except ValueError as error:
             job.reject(f"{clip.key}_line{number}", name, f"line {number} is malformed: {error}")
@@ -211,7 +217,10 @@ def _caption_lines(clip: Input, job: ShardJob) -> dict[int, CaptionLine]:
 def _segments(
     clip: str, lines: Mapping[int, CaptionLine], fps: float
 ) -> Iterator[tuple[str, int, slice]]:
-    """The key, line and frames of each. A key names the frames, so other lines leave it alone."""
+    """Yield the key, line number and frames of each timed caption.
+
+    A key is made from the frame range, so that it does not change when other lines are edited.
+    """
     seen: Counter[str] = Counter()
     for number, line in lines.items():
         if line.start or line.end:

@@ -47,7 +47,7 @@ class PosteriorsParams(Params):
         return frame_of(self.size)
 
     def for_version(self) -> dict[str, Any]:
-        # An encoder that lies in files counts by their content, wherever they are.
+        # An encoder stored in files is identified by their content, so its path is left out.
         in_files = self.encoder_kind in ("pt2", "diffusers")
         return super().for_version() | ({"encoder": self.encoder_kind} if in_files else {})
 

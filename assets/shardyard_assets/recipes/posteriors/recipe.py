@@ -1,4 +1,4 @@
-"""Motion clips or images through an encoder, or a legacy dump, into Arrow records."""
+"""Encodes motion clips or images, or packs a legacy dump, into Arrow records."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,12 +31,13 @@ if TYPE_CHECKING:
 
 _IN_SHARDS = ("kind", "normalization", "annotations", "channels")
 _IN_RELEASE = ("kind", "normalization", "classes", "config")
-_DISAGREEMENTS = {
+_SHARED_FACTS = {
     "kind": "kinds of source",
     "normalization": "Mean.npy and Std.npy",
     "annotations": "labels or captions",
-    "weights": "weights, which were changed meanwhile",
+    "weights": "weights, which were changed during listing",
 }
+"""The facts that must be equal in all splits, and how an error message describes each."""
 
 
 class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
@@ -77,11 +78,11 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
     ) -> dict[str, Any]:
         (first_split, first), *others = facts.items()
         for split, other in others:
-            for name, what in _DISAGREEMENTS.items():
+            for name, what in _SHARED_FACTS.items():
                 if first.get(name) != other.get(name):
                     raise SourceError(
                         f"The splits '{first_split}' and '{split}' have different {what}. "
-                        "Make them alike, or make a dataset of each."
+                        "Make them match, or make each split a dataset of its own."
                     )
         summary = dict(first)
         if summary.pop("votes", None) is not None:
@@ -90,13 +91,15 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
         return summary
 
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
-        return _selected(summary, _IN_SHARDS)
+        return _summary_subset(summary, _IN_SHARDS)
 
     def records(self, job: ShardJob) -> Iterator[Record]:
         packing = job.summary["kind"] == "dump"
         for origin, posterior in dumps.read_dump(job) if packing else self._encoded(job):
-            moments = posterior.moments and Moments(*map(self._stored, posterior.moments))
-            stored = replace(posterior, latent=self._stored(posterior.latent), moments=moments)
+            moments = posterior.moments and Moments(*map(self._as_stored_dtype, posterior.moments))
+            stored = replace(
+                posterior, latent=self._as_stored_dtype(posterior.latent), moments=moments
+            )
             media = origin.media_hash or origin.content_hash
             columns = checks.describe(stored) | {MEDIA_HASH: media}
             yield Record(
@@ -115,7 +118,7 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
         return warnings
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-        kept = super().finish(_selected(summary, _IN_RELEASE), tables)
+        kept = super().finish(_summary_subset(summary, _IN_RELEASE), tables)
         return kept | {"latents": checks.latent_statistics(tables)} | class_counts(tables)
 
     def _list_files(self, source: SplitSource, access: SourceAccess) -> tuple[str, Listing]:
@@ -166,12 +169,12 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
                 Posterior(draw, moments, length, frames, sample.captions, sample.label),
             )
 
-    def _stored(self, values: Floats) -> Floats:
-        with np.errstate(over="ignore"):  # the schema tells of it, by sample
+    def _as_stored_dtype(self, values: Floats) -> Floats:
+        with np.errstate(over="ignore"):  # the schema check reports overflow for each sample
             return values.astype(self.params.dtype, copy=False)
 
 
-def _selected(summary: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """With the hash of the weights, but not their place."""
+def _summary_subset(summary: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """The named entries of the summary, plus the hash of the weights without their path."""
     chosen = {name: summary[name] for name in names if name in summary}
     return chosen | {"weights": summary["weights"].get("digest")}

@@ -1,1 +1,1 @@
-"""The `tars` recipe: existing WebDataset tars, indexed and checked where they lie."""
+"""The `tars` recipe: existing WebDataset tars, indexed and checked in place."""

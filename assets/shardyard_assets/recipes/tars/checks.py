@@ -1,4 +1,4 @@
-"""What a sample of somebody else's tar must be like to enter a release."""
+"""The checks that a sample of an existing tar must pass to enter a release."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -12,7 +12,7 @@ ANY_IMAGE = "image"
 
 
 def usual_members(index: TarIndex) -> list[str]:
-    """Of an image, a label and a caption, those that at least half of the tar's samples have."""
+    """Which of image, `cls` and `txt` are present in at least half of the tar's samples."""
     counts: Counter[str] = Counter()
     for row in range(len(index)):
         counts.update({ANY_IMAGE if s in IMAGE_SUFFIXES else s for s in index.members(row)})
@@ -20,7 +20,7 @@ def usual_members(index: TarIndex) -> list[str]:
 
 
 def check_sample(members: Mapping[str, bytes], required: Collection[str], *, decode: bool) -> None:
-    """Raise SampleError for what `Images` would later fail on."""
+    """Raise SampleError if a required member is missing, or `Images` could not decode one."""
     image = next((suffix for suffix in IMAGE_SUFFIXES if suffix in members), None)
     for name in required:
         if name == ANY_IMAGE and not image and name not in members:

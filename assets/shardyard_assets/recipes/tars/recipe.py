@@ -1,4 +1,4 @@
-"""A shard for each tar: an index with checksums, and the tar itself only if it was compressed."""
+"""Builds one shard per tar: an index with checksums, plus an unpacked copy if it is compressed."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -50,7 +50,7 @@ _COLUMNS = pa.schema(
 
 class TarsParams(Params):
     members: list[str] | None = None
-    """The suffixes that each sample must have, where `image` stands for any image's."""
+    """The suffixes that each sample must have. `image` means any image suffix."""
     decode: bool = True
     prefix_keys: bool = False
     """Put the tar's name before each key, for tars that use the same keys."""
@@ -114,7 +114,7 @@ class TarsRecipe(Recipe[TarsParams]):
         table = with_checksums(index.table(), checksums)
         job.details |= {"suffixes": common_suffixes(table), "passed_over": samples.passed_over}
         if not compressed:
-            # As the file system spells it. The manifest's `source` says what it is relative to.
+            # The name as the file system spells it, relative to the manifest's `source`.
             name = "/".join(path.parts[-1 - tar.source.count("/") :])
             if portable(name) != tar.source:  # a download, which is named by its hash
                 name = tar.source

@@ -1,12 +1,11 @@
-"""The forms in which people hold image datasets. One module reads each.
+"""Readers for the forms in which image datasets come, one module for each form.
 
-Each offers `list_samples(request)`, and `forms` picks among them. A sample is an `Input` whose
-`fields` may hold `label`, `labels` or `captions`. A listing's `facts` may hold the source's own
-`classes`, `class_count` and `templates`, whether it `has_other_splits`, and the `division` of its
-rows among them.
+Each reader has `list_samples(request)`, and `forms` chooses the reader. A sample is an `Input`
+whose `fields` may hold `label`, `labels` or `captions`. A listing's `facts` may hold the source's
+own `classes`, `class_count` and `templates`; `has_other_splits`; and `division`, the number of rows
+in each split.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing, SplitSource
@@ -20,11 +19,11 @@ __all__ = ["SourceOptions", "list_source"]
 def list_source(
     source: SplitSource, access: SourceAccess, options: SourceOptions, *, pick_split: bool = False
 ) -> Listing:
-    """One split's samples, in the source's own order.
+    """List one split's samples, in the source's own order.
 
-    With `pick_split`, a folder of splits stands for the one of them that is asked for.
+    With `pick_split`, the source may be a folder of split folders, and the requested one is read.
     """
-    # Workers import this package for its options, and need none of its readers.
+    # Imported here because workers import this package for its options, and need no readers.
     from shardyard_assets.recipes.images.sources import forms, labels
 
     text = SourceText(access.cache, options.encoding)
@@ -35,4 +34,4 @@ def list_source(
         listing = forms.list_files(
             SourceRequest(source, root, tuple(paths), access, options, text, pick_split)
         )
-    return replace(labels.with_vectors_resolved(listing), assumed_encodings=text.assumed)
+    return text.report(labels.with_vectors_resolved(listing))

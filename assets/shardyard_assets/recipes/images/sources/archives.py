@@ -1,4 +1,4 @@
-"""Zips and tars of any other form. They are unpacked into the store, once for each content."""
+"""Zips and tars that contain another form of source. Each is unpacked into the store once."""
 
 import tarfile
 from dataclasses import replace
@@ -21,13 +21,13 @@ def are_webdataset(request: SourceRequest) -> bool:
 
 
 def unpacked(request: SourceRequest) -> SourceRequest:
-    """The same request, for the folder that the archives unpack to."""
+    """Unpack the request's archives, and return a request for the resulting folder."""
     if request.unpacked_to:
         raise SourceError(
             f"{request.source.location} holds another archive, {request.path.name}. "
             "Unpack the outer one yourself."
         )
-    budget = extraction.Budget(request)
+    budget = extraction.UnpackBudget(request)
     encodings = [_name_encoding(path, request) for path in request.paths]
 
     def fill(folder: Path) -> None:
@@ -45,7 +45,7 @@ def unpacked(request: SourceRequest) -> SourceRequest:
 
 
 def inside(request: SourceRequest, top: Path) -> SourceRequest:
-    """Look past the one folder that most archives wrap their content in."""
+    """A request for the content of `top`, below the single folder that often wraps an archive."""
     folder = top
     while len(only := visible(folder)) == 1 and only[0].is_dir() and not usual_split(only[0].name):
         folder = only[0]
@@ -66,7 +66,7 @@ def _inspect(archive: Path, request: SourceRequest) -> _Inspection:
     def read() -> _Inspection:
         names, has_legacy_names = [], False
         try:
-            for member in extraction.members(archive, extraction.Budget(request)):
+            for member in extraction.members(archive, extraction.UnpackBudget(request)):
                 names.append(member.name)
                 has_legacy_names |= not member.is_unicode
         except SourceError as error:

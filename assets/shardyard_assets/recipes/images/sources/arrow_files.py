@@ -12,7 +12,7 @@ from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.split_names import split_in_cell
 from shardyard_assets.inputs.walking import file_input, source_file
 from shardyard_assets.recipes.images.sources.columns import Columns, split_column
-from shardyard_assets.recipes.images.sources.named_files import confined
+from shardyard_assets.recipes.images.sources.listed_images import confined_to_archive
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.images.sources.spool import (
     Contents,
@@ -26,12 +26,12 @@ from shardyard_store.errors import SampleError, SourceError, needs_extra
 from shardyard_store.formats.images.saved_dataset import map_stream
 
 SUFFIXES = (".parquet", ".arrow", ".feather")
-_BATCH = 64
+_BATCH_ROWS = 64
 
 
 def list_samples(request: SourceRequest) -> Listing:
     inputs: list[Input] = []
-    places: list[str] = []
+    fallback_keys: list[str] = []
     splits: list[Sequence[str] | None] = []
     classes = []
     options = request.options
@@ -40,21 +40,21 @@ def list_samples(request: SourceRequest) -> Listing:
         identity = [request.access.cache.digest(source_file(path)), options.for_columns()]
         part = spooled(request, name, identity, partial(_read, path, options), again=False)
         for number, each in enumerate(part.inputs):
-            inputs.append(_beside(path, each, request) if "file" in each.fields else each)
-            places.append(f"{name.removesuffix(path.suffix)}/{number:09d}")
+            inputs.append(_external_image(path, each, request) if "file" in each.fields else each)
+            fallback_keys.append(f"{name.removesuffix(path.suffix)}/{number:09d}")
         splits += part.splits
         classes.append(part.facts["classes"])
         if classes[-1] != classes[0]:
             raise SourceError(
-                f"{request.path} and {path} name different classes, so their labels do not mean "
-                "the same. Write them again from one dataset."
+                f"{request.path} and {path} name different classes, so their labels cannot be "
+                "compared. Write them again from one dataset."
             )
     whole = Spool(inputs, splits, {"classes": classes[0]})
-    return split_listing(whole, places, request, request.title)
+    return split_listing(whole, fallback_keys, request, request.title)
 
 
 def splits_in(paths: Sequence[Path]) -> list[str]:
-    """The splits that the files' rows name. Of Parquet, only that column is read."""
+    """The split names in the files' split column. From Parquet, only that column is read."""
     cells = []
     for path in paths:
         try:
@@ -75,13 +75,13 @@ def read_parquet(path: Path) -> pa.Table:
         raise _damaged(path, error) from error
 
 
-def _beside(path: Path, sample: Input, request: SourceRequest) -> Input:
-    """A row that holds only a file's name. That file is looked for at each build."""
+def _external_image(path: Path, sample: Input, request: SourceRequest) -> Input:
+    """The input for a row that holds only a file name. The file is looked up on every build."""
     fields = dict(sample.fields)
     given = request.options.image_folder
     folder = request.located(given) if given else path.parent
     found = file_input(sample.key, folder, fields.pop("file"), fields, sample.origin)
-    return confined(found, request)
+    return confined_to_archive(found, request)
 
 
 def _read(path: Path, options: SourceOptions) -> Contents:
@@ -110,11 +110,11 @@ def _open(path: Path, only: list[str] | None = None) -> tuple[pa.Schema, Iterato
         import pyarrow.parquet
 
         file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-        return file.schema_arrow, file.iter_batches(_BATCH, columns=only)
+        return file.schema_arrow, file.iter_batches(_BATCH_ROWS, columns=only)
     with pa.memory_map(str(path)) as mapped:
         is_stream = mapped.read(6) != b"ARROW1"
         table = map_stream(path) if is_stream else pa.ipc.open_file(mapped).read_all()
-    return table.schema, iter(table.to_batches(_BATCH))
+    return table.schema, iter(table.to_batches(_BATCH_ROWS))
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:

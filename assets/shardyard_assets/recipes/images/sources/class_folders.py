@@ -1,4 +1,4 @@
-"""A folder for each class, with that class's images anywhere below it."""
+"""Sources with a folder for each class, whose images may be at any depth below it."""
 
 from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.walking import file_input, is_image, keys_for, portable

@@ -1,4 +1,4 @@
-"""Files of class names and of templates: one entry a line, as CLIP_benchmark has them."""
+"""Files of class names and of templates, with one entry per line as in CLIP_benchmark."""
 
 import re
 import unicodedata
@@ -20,7 +20,7 @@ COUNT_FILE = "nshards.txt"
 
 
 def split_lines(text: str) -> list[str]:
-    """Lines end as editors end them. Unicode's other boundaries stay inside a line."""
+    """Split at CR and LF only. Unlike `str.splitlines`, keep Unicode's other separators."""
     return re.split(r"\r*\n|\r", text.removesuffix("\x1a"))
 
 
@@ -35,7 +35,7 @@ def read_templates(path: Path, text: SourceText) -> list[str]:
 
 
 def template_problem(template: str) -> str:
-    """Why CLIP_benchmark, which fills a template with `str.format`, could not use it."""
+    """Why CLIP_benchmark could not fill the template with `str.format`, or '' if it could."""
     try:
         names = {name for _, name, _, _ in Formatter().parse(template) if name is not None}
     except ValueError:
@@ -45,18 +45,18 @@ def template_problem(template: str) -> str:
     return f"the template {template!r} should hold {{c}}, and any other brace doubled"
 
 
-def with_names_beside(listing: Listing, folder: Path, text: SourceText) -> Listing:
-    """Take the names for numbered labels, and the templates, from files that lie with the data."""
+def with_class_files(listing: Listing, folder: Path, text: SourceText) -> Listing:
+    """If labels are numbers, add the class names and templates from files beside the data."""
     if not any(isinstance(x, int) for each in listing.inputs for x in labels_of(each.fields)):
         return listing
     is_split = usual_split(folder.name) or (folder / COUNT_FILE).exists()
-    places = [folder, folder.parent] if is_split else [folder]
+    folders = [folder, folder.parent] if is_split else [folder]
     facts = dict(listing.facts)
     for fact, name, read in (
         ("classes", CLASSES_FILE, read_class_names),
         ("templates", TEMPLATES_FILE, read_templates),
     ):
-        found = [place / name for place in places if (place / name).is_file()]
+        found = [parent / name for parent in folders if (parent / name).is_file()]
         if found and not facts.get(fact):
             facts[fact] = read(found[0], text)
     return replace(listing, facts=facts)
@@ -70,7 +70,7 @@ def _class_names(path: Path, text: str) -> list[str]:
     while names and not names[-1]:
         names.pop()
     if not names:
-        raise SourceError(f"{path} names no class. Write one name a line.")
+        raise SourceError(f"{path} has no class names. Write one name per line.")
     if "" in names:
         raise SourceError(
             f"{path}, line {names.index('') + 1} is blank, so it is unclear which number the "

@@ -1,4 +1,4 @@
-"""`clip_benchmark:NAME`: any dataset that its builder knows, with its class names and templates."""
+"""`clip_benchmark:NAME`: a dataset from CLIP_benchmark's builder, with classes and templates."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def _make(request: SourceRequest) -> Any:
 
     name = request.source.source.removeprefix("clip_benchmark:")
     root = request.located(request.options.dataset_root)
-    # For classification the builder insists on class names, which captions come without. A
-    # `wds/` folder may hold either, and brings its own names whatever the task.
+    # For classification the builder requires class names, which caption datasets lack. A `wds/`
+    # folder may be of either kind, and supplies its own class names whatever the task.
     task = "zeroshot_retrieval" if name.startswith("wds/") else get_dataset_default_task(name)
     return build_dataset(name, root=str(root), split=request.split, task=task, download=True)

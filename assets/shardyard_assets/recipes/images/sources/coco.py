@@ -7,14 +7,14 @@ from pathlib import Path
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.walking import visible
 from shardyard_assets.recipes.images.sources.json_files import entries, read_document
-from shardyard_assets.recipes.images.sources.named_files import Mention, named_inputs
+from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.writer import safe_key
 
 
 def caption_files(root: Path) -> dict[str, Path]:
-    """The caption files of a COCO download, by the name of their folder of images."""
+    """The caption files of a COCO download, by the name of their image folder."""
     matches = (re.fullmatch(r"captions_(.+)\.json", p.name) for p in visible(root / "annotations"))
     return {match[1]: root / "annotations" / match[0] for match in matches if match}
 
@@ -23,15 +23,13 @@ def list_samples(request: SourceRequest) -> Listing:
     inputs = []
     for path in request.paths:
         images, orphans = request.text.parsed(path, partial(_parse, path), "coco", 2)
-        mentions = [
-            Mention(name, {"captions": captions}, f"image {image_id} of {path.name}")
+        listed = [
+            ListedImage(name, {"captions": captions}, f"image {image_id} of {path.name}")
             for name, image_id, captions in images
         ]
-        # The images of 2014 carry their folder's name: COCO_val2014_000000000042.jpg.
-        below = re.findall(r"COCO_(\w+?)_", images[0][0]) if images else []
-        inputs += named_inputs(
-            request, path, mentions, [path.stem.removeprefix("captions_"), *below]
-        )
+        # The 2014 file names include their folder's name: COCO_val2014_000000000042.jpg.
+        folders = re.findall(r"COCO_(\w+?)_", images[0][0]) if images else []
+        inputs += inputs_for(request, path, listed, [path.stem.removeprefix("captions_"), *folders])
         for image_id in orphans:
             problem = f"it has captions for the image {image_id}, which its `images` do not list"
             inputs.append(Input(safe_key(f"image {image_id}"), path.name, problem=problem))
@@ -39,7 +37,7 @@ def list_samples(request: SourceRequest) -> Listing:
 
 
 def _parse(path: Path, text: str) -> tuple[list[tuple[str, str, list[str]]], list[str]]:
-    """Each image's file name, id and captions, and the ids that have only captions."""
+    """Return each image's file name, id and captions, and the ids with captions but no image."""
     document = read_document(text, path)
     captions: dict[str, list[str]] = {}
     for entry in entries(path, document, "annotations", image_id=(int, str), caption=(str,)):

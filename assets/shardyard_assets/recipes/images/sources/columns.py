@@ -1,4 +1,4 @@
-"""Which columns of a table hold the image, the label and the captions, and what a cell means."""
+"""Finding a table's image, label and caption columns, and parsing their cells."""
 
 import ast
 import re
@@ -13,7 +13,7 @@ from shardyard_assets.recipes.images.sources.request import SourceOptions
 from shardyard_store.errors import SampleError, SourceError, nearest_hint
 
 # Names are compared by their letters and digits alone, in lower case.
-_USUAL = {
+_NAMES_BY_ROLE = {
     "image": r"(image|img|file|photo|picture)(file)?(path|name)?s?|path|jpg|png|webp",
     "label": r"(class|label|category|target|tag)(name|id|idx|index)?s?|classes|categories|cls",
     "caption": r"(caption|text|sentence|description|prompt)s?\d*|txt",
@@ -24,23 +24,26 @@ _PLURAL = re.compile(r"labels|classes|categories|tags|targets")
 _NO_ANNOTATION = re.compile(r"|index|unnamed\d+|width|height|url|license")
 
 
-class UnclearColumn(SourceError):
-    """The table can be read, but the user must say what a column means."""
+class AmbiguousColumnError(SourceError):
+    """The table is readable, but the user must name one of its columns in `params`."""
 
 
-def simplified(name: str) -> str:
+def normalized_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def role_of(name: str) -> str | None:
-    simple = simplified(name)
-    return next((role for role, names in _USUAL.items() if re.fullmatch(names, simple)), None)
+    """What a column of this name usually holds: image, label, caption, key or split."""
+    simple = normalized_name(name)
+    return next(
+        (role for role, names in _NAMES_BY_ROLE.items() if re.fullmatch(names, simple)), None
+    )
 
 
 def split_column(names: Sequence[str]) -> str | None:
-    """`split` goes before `subset` and `set`, which may mean something else beside it."""
+    """The column that names each row's split. `split` is preferred to `subset` and `set`."""
     found = [name for name in names if role_of(name) == "split"]
-    return min(found, key=lambda name: simplified(name) != "split", default=None)
+    return min(found, key=lambda name: normalized_name(name) != "split", default=None)
 
 
 @dataclass(frozen=True)
@@ -51,47 +54,48 @@ class Columns:
     key: str | None
     split: str | None
     separators: str | None
-    """A pattern for what stands between the labels in one cell, if a cell may hold several."""
+    """A regular expression that splits a cell into labels, or None if it holds only one."""
 
     @classmethod
     def among(
         cls, names: Sequence[str], with_images: Sequence[str], options: SourceOptions, where: str
     ) -> "Columns":
-        """`with_images` are the columns whose content shows that they hold or name images."""
-        table = _Table(names, options, where)
-        by_name = table.candidates("image")
+        """Find the columns. `with_images` are those whose cells hold images or image names."""
+        finder = _ColumnFinder(names, options, where)
+        by_name = finder.candidates("image")
         shown = [name for name in by_name if name in with_images] or with_images
-        image = table.one("image", by_name if options.image_column else shown or by_name)
+        image = finder.one("image", by_name if options.image_column else shown or by_name)
         if image is None:
-            raise UnclearColumn(
+            raise AmbiguousColumnError(
                 f"{where} has no column of images among {', '.join(map(repr, names[:20]))}. "
                 "Name it as `image_column` in the dataset's `params`."
             )
         task = options.implied_task
         label, captions = None, []
         if task not in ("retrieval", "none"):
-            label = table.one("label", table.candidates("label"))
+            label = finder.one("label", finder.candidates("label"))
         if task in (None, "retrieval"):
-            captions = table.candidates("caption")
-            if len({simplified(name).rstrip("0123456789") for name in captions}) > 1:
-                table.one(
-                    "caption", captions
-                )  # only caption_1, caption_2 and so on belong together
+            captions = finder.candidates("caption")
+            if len({normalized_name(name).rstrip("0123456789") for name in captions}) > 1:
+                # This raises: only numbered columns, such as caption_1 and caption_2, are combined.
+                finder.one("caption", captions)
         if task != "none" and not label and not captions:
-            table.require_nothing_left(image)
+            finder.require_no_unknown_columns(image)
         separators = None
         if options.label_separator:
             separators = re.escape(options.label_separator)
-        elif task == "multilabel" or _PLURAL.fullmatch(simplified(label or "")):
+        elif task == "multilabel" or _PLURAL.fullmatch(normalized_name(label or "")):
             separators = "[,;|]"
-        key = next(iter(table.candidates("key")), None)
+        key = next(iter(finder.candidates("key")), None)
         return cls(image, label, tuple(captions), key, split_column(names), separators)
 
     def fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """Raises SampleError for a cell that is no label or caption."""
+        """A row's label or captions. Raises SampleError if a cell is not valid as either."""
         fields = self._labels(row.get(self.label)) if self.label else {}
         if self.captions:
-            fields["captions"] = [text for name in self.captions for text in _texts(row.get(name))]
+            fields["captions"] = [
+                text for name in self.captions for text in _captions(row.get(name))
+            ]
         return fields
 
     def split_of(self, row: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -99,7 +103,7 @@ class Columns:
 
     def _labels(self, cell: object) -> dict[str, Any]:
         if isinstance(cell, str):
-            cell = _list_in(cell)
+            cell = _parse_list(cell)
         if isinstance(cell, str) and self.separators:
             parts = [part for part in re.split(self.separators, cell) if part.strip()]
             cell = parts[0] if len(parts) == 1 else parts
@@ -110,7 +114,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class _Table:
+class _ColumnFinder:
     names: Sequence[str]
     options: SourceOptions
     where: str
@@ -120,41 +124,43 @@ class _Table:
             return [name for name in self.names if role_of(name) == role]
         if given in self.names:
             return [name for name in self.names if name == given]
-        if alike := [name for name in self.names if simplified(name) == simplified(given)]:
+        if alike := [
+            name for name in self.names if normalized_name(name) == normalized_name(given)
+        ]:
             return alike
-        raise UnclearColumn(
+        raise AmbiguousColumnError(
             f"{self.where} has no column '{given}', which `{role}_column` names. "
             f"{nearest_hint(given, self.names)}"
         )
 
     def one(self, role: str, candidates: Sequence[str]) -> str | None:
         if len(candidates) > 1:
-            raise UnclearColumn(
+            raise AmbiguousColumnError(
                 f"{self.where}: each of {', '.join(map(repr, candidates))} could be the {role}. "
                 f"Name one as `{role}_column` in the dataset's `params`."
             )
         return next(iter(candidates), None)
 
-    def require_nothing_left(self, image: str) -> None:
-        """Labels under an unusual name must not give an unlabelled release."""
-        if left := [
+    def require_no_unknown_columns(self, image: str) -> None:
+        """Raise if any column might hold labels, rather than publish an unlabelled release."""
+        if unknown := [
             name
             for name in self.names
             if name not in (image, self.options.key_column)
             and role_of(name) not in ("image", "key", "split")
-            and not _NO_ANNOTATION.fullmatch(simplified(name))
+            and not _NO_ANNOTATION.fullmatch(normalized_name(name))
         ]:
-            raise UnclearColumn(
-                f"{self.where}: it is unclear which of {', '.join(map(repr, left[:20]))} holds "
+            raise AmbiguousColumnError(
+                f"{self.where}: it is unclear which of {', '.join(map(repr, unknown[:20]))} holds "
                 "the label or the caption. In the dataset's `params`, name it as `label_column` "
                 "or `caption_column`, or set `task: none`."
             )
 
 
-def _list_in(text: str) -> object:
-    """The list that pandas or JSON wrote into a cell, or else the text."""
+def _parse_list(text: str) -> object:
+    """Parse a list that pandas, NumPy or JSON wrote into a cell. Other text is returned as is."""
     if (cell := text.strip()).startswith("[") and cell.endswith("]"):
-        # NumPy prints no commas, and Python would join its strings into one.
+        # NumPy prints no commas, and without them Python would concatenate adjacent strings.
         if not re.search(",", re.sub(r"'[^']*'|\"[^\"]*\"", "", cell)):
             cell = re.sub(r"('[^']*'|\"[^\"]*\"|[\d.]+)\s*", r"\1,", cell)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -163,9 +169,9 @@ def _list_in(text: str) -> object:
     return text
 
 
-def _texts(cell: object) -> list[str]:
+def _captions(cell: object) -> list[str]:
     if isinstance(cell, str):
-        inside = _list_in(cell)
+        inside = _parse_list(cell)
         if isinstance(inside, list) and all(isinstance(each, str) for each in inside):
             cell = inside
     captions = []

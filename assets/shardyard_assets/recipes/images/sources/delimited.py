@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardyard_assets.inputs.walking import IMAGE_SUFFIXES, is_image
-from shardyard_assets.recipes.images.sources.columns import role_of, simplified
+from shardyard_assets.recipes.images.sources.columns import normalized_name, role_of
 from shardyard_store.errors import SourceError
 
 _SEPARATORS = ",\t;|"
@@ -19,7 +19,7 @@ _MAX_HEADER_LINE = 50
 _IMAGE_SUFFIX = "(?:" + "|".join(map(re.escape, sorted(IMAGE_SUFFIXES))) + ")"
 
 
-class NoListing(SourceError):
+class NotAListingError(SourceError):
     """The file does not look like a list of images, and may be unrelated to the dataset."""
 
 
@@ -41,7 +41,7 @@ def read_delimited(
     lines = io.StringIO(text.removesuffix("\x1a"), newline="").readlines()
     candidates = (each for s in _SEPARATORS for each in _possible_headers(lines, s, image_column))
     if not (header := max(candidates, key=lambda each: each[:4], default=None)):
-        raise NoListing(
+        raise NotAListingError(
             f"{path} has no header row that names a column of images. Begin it with a row such "
             "as `file_name,label`, with commas, tabs, semicolons or bars between the columns."
         )
@@ -75,7 +75,9 @@ def _possible_headers(
             continue
         previous = _Header(False, 0, number, sum(map(bool, cells)), separator, cells)
         roles = set(map(role_of, cells)) - {None}
-        is_named = bool(image_column and simplified(image_column) in map(simplified, cells))
+        is_named = bool(
+            image_column and normalized_name(image_column) in map(normalized_name, cells)
+        )
         has_image = is_named or "image" in roles
         if len(cells) > 1 and (has_image or len(roles) > 1):
             yield previous._replace(names_image_column=has_image, known_columns=len(roles))

@@ -1,4 +1,4 @@
-"""Unpacking archives that may be a stranger's: nothing leaves its folder, or fills the disk."""
+"""Unpacking untrusted archives: no member may leave the target folder or fill the disk."""
 
 import bz2
 import gzip
@@ -29,7 +29,14 @@ _OPENERS: dict[str | None, Callable[..., Any]] = {
     "bzip2": bz2.open,
     "xz": lzma.open,
 }
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
+_CORRUPTION_ERRORS = (
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
 _CHUNK, _BLOCK = 1 << 20, 512
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
@@ -50,8 +57,8 @@ class ArchiveMember:
     """Whether the archive stores its name as UTF-8."""
 
 
-class Budget:
-    """How much a source's archives may unpack to, all together."""
+class UnpackBudget:
+    """The limit on the total unpacked size of a source's archives."""
 
     def __init__(self, request: SourceRequest) -> None:
         packed = sum(source_file(path).size for path in request.paths)
@@ -79,8 +86,13 @@ def is_zip(name: str) -> bool:
     return name.lower().endswith(".zip")
 
 
-def members(archive: Path, budget: Budget, encoding: str | None = None) -> Iterator[ArchiveMember]:
-    """The visible files. Each must be read, if at all, before the next is taken."""
+def members(
+    archive: Path, budget: UnpackBudget, encoding: str | None = None
+) -> Iterator[ArchiveMember]:
+    """Yield the files that are not hidden. Read each, if at all, before taking the next.
+
+    `encoding` is that of the member names, if they are not UTF-8.
+    """
     with _reading(archive):
         for member in (_zip_members if is_zip(archive.name) else _tar_members)(archive, encoding):
             budget.spend(member.size + _BLOCK, archive)
@@ -88,8 +100,8 @@ def members(archive: Path, budget: Budget, encoding: str | None = None) -> Itera
                 yield member
 
 
-def extract(archive: Path, folder: Path, budget: Budget, encoding: str | None) -> None:
-    """No symbolic link is ever made, so no later member can be written through one."""
+def extract(archive: Path, folder: Path, budget: UnpackBudget, encoding: str | None) -> None:
+    """Unpack into `folder`. Links become hard links, so nothing is written through a symlink."""
     links = []
     for member in members(archive, budget, encoding):
         if member.link:
@@ -101,7 +113,7 @@ def extract(archive: Path, folder: Path, budget: Budget, encoding: str | None) -
     for member in links:
         if not (folder / member.link).is_file():
             raise SourceError(
-                f"{archive}: '{member.name}' is a link to '{member.link}', which is no file in "
+                f"{archive}: '{member.name}' is a link to '{member.link}', which is not a file in "
                 "the archive. Pack it again with its links followed (tar -h)."
             )
         with _creating(archive, folder, member.name) as target:
@@ -117,8 +129,8 @@ def content(archive: Path, opener: Callable[[], IO[bytes] | None]) -> Iterator[b
 
 
 def plain_tars(request: SourceRequest) -> Iterator[Path]:
-    """Each of the request's tars, or a copy of it in the store if it is compressed."""
-    budget = Budget(request)
+    """Yield each of the request's tars, or for a compressed one its unpacked copy in the store."""
+    budget = UnpackBudget(request)
 
     def fill(archive: Path, folder: Path) -> None:
         with open(folder / "plain.tar", "wb") as file:
@@ -139,13 +151,13 @@ def _zip_members(archive: Path, encoding: str | None) -> Iterator[ArchiveMember]
     with zipfile.ZipFile(archive, metadata_encoding=encoding) as opened:
         for info in opened.infolist():
             path, is_unicode = (info.filename, False) if encoding else _zip_name(info)
-            name = _inside(archive, path)
+            name = _safe_name(archive, path)
             if info.flag_bits & _ZIP_ENCRYPTED:
                 raise SourceError(f"{archive} needs a password. Unpack it yourself.")
             if stat.S_ISLNK(info.external_attr >> 16):
                 with opened.open(info) as file:
                     target = file.read(4096).decode(encoding or "utf-8", errors="replace")
-                link = _inside(archive, posixpath.join(posixpath.dirname(name), target), name)
+                link = _safe_name(archive, posixpath.join(posixpath.dirname(name), target), name)
                 yield ArchiveMember(name, 0, lambda: None, link or ".", is_unicode)
             elif not info.filename.endswith(("/", "\\")):
                 yield ArchiveMember(
@@ -173,11 +185,11 @@ def _tar_members(archive: Path, encoding: str | None) -> Iterator[ArchiveMember]
         tarfile.open(fileobj=file, mode="r:", encoding=encoding, errors=errors) as opened,
     ):
         while info := opened.next():
-            name = _inside(archive, info.name)
+            name = _safe_name(archive, info.name)
             is_unicode = not _UNDECODED_BYTE.search(name)
             if info.issym() or info.islnk():
                 start = posixpath.dirname(name) if info.issym() else ""
-                link = _inside(archive, posixpath.join(start, info.linkname), name)
+                link = _safe_name(archive, posixpath.join(start, info.linkname), name)
                 yield ArchiveMember(name, 0, lambda: None, link or ".", is_unicode)
             elif info.isfile():
                 yield ArchiveMember(
@@ -185,8 +197,8 @@ def _tar_members(archive: Path, encoding: str | None) -> Iterator[ArchiveMember]
                 )
             elif not info.isdir():
                 raise SourceError(f"{archive}: '{name}' is a device or a pipe. It is refused.")
-        # tarfile takes a damaged header, or none at all, for the end. Reading on also makes the
-        # decompressor compare its checksum.
+        # tarfile treats a damaged or missing header as the end of the archive. Reading further
+        # also makes the decompressor verify its checksum.
         if file.tell() - opened.offset < _BLOCK or any(file.read(4 * _CHUNK)):
             raise tarfile.ReadError(f"no member and no end mark at byte {opened.offset:,}")
 
@@ -198,7 +210,8 @@ def _decompressed(archive: Path) -> IO[bytes]:
     return stream
 
 
-def _inside(archive: Path, path: str, link: str = "") -> str:
+def _safe_name(archive: Path, path: str, link: str = "") -> str:
+    """Normalise a member's path or a link's target, and refuse one that leaves the folder."""
     name = posixpath.normpath(path.replace("\\", "/"))
     if re.match(r"/|[A-Za-z]:/|\.\.(/|$)", name) or "\0" in name:
         what = f"'{link}' is a link to '{path}', which" if link else f"the member '{path}'"
@@ -216,7 +229,7 @@ def _creating(archive: Path, folder: Path, name: str) -> Iterator[Path]:
         yield folder / name
     except (FileExistsError, NotADirectoryError):
         raise SourceError(
-            f"{archive}: '{name}' comes twice, so it is unclear which is meant. Pack it again."
+            f"{archive}: '{name}' appears twice, so it is unclear which is meant. Pack it again."
         ) from None
 
 
@@ -231,7 +244,7 @@ def _reading(archive: Path) -> Iterator[None]:
             f"{archive} has a member name that is not {error.encoding}: {error.object!r}. "
             "Correct `encoding` in the dataset's `params`, or unpack it yourself."
         ) from error
-    except _DAMAGE as error:
+    except _CORRUPTION_ERRORS as error:
         raise SourceError(
             f"{archive} is truncated or damaged ({error}). Copy or download it again."
         ) from error

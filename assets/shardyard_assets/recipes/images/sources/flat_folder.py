@@ -1,4 +1,4 @@
-"""Images that are not sorted into classes, perhaps each with its captions in a `.txt` beside it."""
+"""Sources of images without class folders, each optionally with a `.txt` of captions beside it."""
 
 import re
 
@@ -7,21 +7,21 @@ from shardyard_assets.inputs.walking import file_input, is_image, keys_for, port
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.formats.tar.writer import safe_key
 
-_NO_CAPTION = re.compile(r"(readme|licen[cs]e|notes?|sources|classes|classnames)\b.*", re.I)
+_NOT_A_CAPTION = re.compile(r"(readme|licen[cs]e|notes?|sources|classes|classnames)\b.*", re.I)
 
 
 def list_samples(request: SourceRequest) -> Listing:
     root = request.folder
     files, _ = request.contents
     names = [name for name in files if is_image(name)]
-    beside = {} if request.options.task == "none" else caption_files(request)
-    texts = {name: source_file(root / name) for name in beside.values()}
+    caption_of = {} if request.options.task == "none" else caption_files(request)
+    texts = {name: source_file(root / name) for name in caption_of.values()}
     captions = request.text.parsed_many(texts, captions_in, "captions", 1)
     inputs = []
     for key, name in zip(keys_for(names), names, strict=True):
         fields, problem = {}, ""
-        if name in beside:
-            if (parsed := captions[beside[name]]).error:
+        if name in caption_of:
+            if (parsed := captions[caption_of[name]]).error:
                 problem = undecodable_caption(parsed.error)
             else:
                 fields = {"captions": parsed.value}
@@ -30,7 +30,7 @@ def list_samples(request: SourceRequest) -> Listing:
     passed_over = []
     for name in (portable(name) for name in files if not is_image(name) and name not in captions):
         is_text = name.lower().endswith(".txt")
-        if beside and is_text and not _NO_CAPTION.fullmatch(name.rpartition("/")[2]):
+        if caption_of and is_text and not _NOT_A_CAPTION.fullmatch(name.rpartition("/")[2]):
             inputs.append(Input(safe_key(name), name, problem="no image belongs to this caption"))
         else:
             passed_over.append(name)
@@ -38,7 +38,7 @@ def list_samples(request: SourceRequest) -> Listing:
 
 
 def caption_files(request: SourceRequest) -> dict[str, str]:
-    """By image: `a.txt` or `a.jpg.txt` for `a.jpg`."""
+    """Map each image to its caption file: `a.jpg` to `a.jpg.txt` or `a.txt`."""
     files, _ = request.contents
     texts = {portable(name[:-4]): name for name in files if name[-4:].lower() == ".txt"}
     images = filter(is_image, files if texts else ())

@@ -1,4 +1,4 @@
-"""Telling which form a source has, and handing it to the module that reads that form."""
+"""Recognising the form of a source, and calling the reader for that form."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,9 +13,9 @@ from shardyard_assets.recipes.images.sources import (
     class_folders,
     clip_benchmark_names,
     coco,
-    contents,
     extraction,
     flat_folder,
+    folder_layout,
     json_files,
     karpathy,
     listings,
@@ -28,7 +28,7 @@ from shardyard_assets.recipes.images.sources.class_names import (
     COUNT_FILE,
     TEMPLATES_FILE,
     TYPE_FILE,
-    with_names_beside,
+    with_class_files,
 )
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
@@ -48,11 +48,11 @@ _BY_KIND: dict[str, Form] = {
     "table": arrow_files.list_samples,
     "tar": tars.list_samples,
 }
-_OF_THE_LAYOUT = (CLASSES_FILE, TEMPLATES_FILE, TYPE_FILE, COUNT_FILE)
+_CLIP_BENCHMARK_FILES = (CLASSES_FILE, TEMPLATES_FILE, TYPE_FILE, COUNT_FILE)
 
 
 def python_form(source: str) -> Form | None:
-    """The reader of a source that names code, not files."""
+    """The reader for a source such as `python:` or `torchvision:`; None for a source of files."""
     scheme, colon, _ = source.partition(":")
     return _BY_SCHEME.get(scheme) if colon else None
 
@@ -66,11 +66,11 @@ def list_files(request: SourceRequest) -> Listing:
     require_distinct(request.paths)
     if kind == "archive":
         return list_files(archives.unpacked(request))
-    return with_names_beside(_BY_KIND[kind](request), request.path.parent, request.text)
+    return with_class_files(_BY_KIND[kind](request), request.path.parent, request.text)
 
 
 def kind_of(request: SourceRequest) -> str:
-    """The one kind of all the request's files: a key of `_BY_KIND`, `archive` or `images`."""
+    """The kind shared by all the request's files: a key of `_BY_KIND`, `archive` or `images`."""
     paths = request.paths
     if any(is_image(path.name) or path.is_dir() for path in paths):
         return "images"
@@ -93,16 +93,17 @@ def _kind_of_file(path: Path, request: SourceRequest) -> str:
     if extraction.is_archive(path.name):
         return "archive"
     raise SourceError(
-        f"{path} is in no form that the `images` recipe reads: a folder, CSV, TSV, JSON, JSON "
+        f"{path} is not in a form that the `images` recipe reads: a folder, CSV, TSV, JSON, JSON "
         "Lines, Parquet, Arrow, tar or zip. Save a spreadsheet as CSV."
     )
 
 
 def _list_folder(request: SourceRequest) -> Listing:
     root = request.path
-    if not (found := contents.look_inside(request)):
+    if not (found := folder_layout.find_dataset_files(request)):
         return _list_images(request)
-    if not request.pick_split and found == contents.split_folders(root) and _is_plain(root):
+    is_saved_dict = (root / "dataset_dict.json").exists()
+    if not request.pick_split and found == folder_layout.split_folders(root) and not is_saved_dict:
         raise SourceError(
             f"The folders in {root} look like splits, not classes. In the catalog, end `source` "
             f"with /{{split}} and set `splits: [{', '.join(found)}]`."
@@ -113,18 +114,14 @@ def _list_folder(request: SourceRequest) -> Listing:
     is_shared = len(found) > 1 or listing.facts.get("has_other_splits") or inner.root != root
     if is_shared or paths[0].is_dir() or is_saved_dataset(root):
         return listing
-    # Files that the folder holds and nothing names must not go missing unseen.
+    # Report the files in the folder that no listing refers to, so that none is dropped silently.
     used = {each.file.path for each in listing.inputs if each.file} | set(map(str, paths))
     unused = [
         portable(name)
         for name in request.contents[0]
-        if f"{root}/{name}" not in used and name not in _OF_THE_LAYOUT
+        if f"{root}/{name}" not in used and name not in _CLIP_BENCHMARK_FILES
     ]
     return replace(listing, passed_over=[*listing.passed_over, *unused])
-
-
-def _is_plain(root: Path) -> bool:
-    return not (root / "dataset_dict.json").exists()
 
 
 def _list_images(request: SourceRequest) -> Listing:

@@ -1,4 +1,4 @@
-"""Reading JSON, and telling apart the forms that all end in `.json`."""
+"""Parsing JSON and JSON Lines, and recognising which form of source a `.json` file is."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _BETWEEN_VALUES = re.compile(r"[ \t\r\n\ufeff\x1a]*")
 
 def read_values(text: str, path: Path) -> list[tuple[int, Any]]:
     """Parse each top-level value, with its line number: one for JSON, many for JSON Lines."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    decoder = json.JSONDecoder(object_pairs_hook=_refuse_conflicting_keys)
     values: list[tuple[int, Any]] = []
     start, end, line = 0, 0, 1
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
@@ -39,21 +39,21 @@ def read_document(text: str, path: Path) -> Any:
 
 
 def kind_of(path: Path, request: SourceRequest) -> str:
-    """`coco`, `karpathy` or `listing`."""
+    """The form of a `.json` file: `coco`, `karpathy` or `listing`."""
     kind: str = request.text.parsed(path, partial(_kind, path), "json kind", 1, warn=False)
     return kind
 
 
 def entries(path: Path, document: Any, part: str, **fields: tuple[type, ...]) -> list[Any]:
-    """The list `part` of a caption file, each entry of which must have `fields`."""
+    """Return the list `document[part]`, after checking that each entry has the typed `fields`."""
     found = document.get(part) if isinstance(document, dict) else None
     if not isinstance(found, list):
-        raise SourceError(f"{path} is no caption file: it has no list of `{part}`.")
+        raise SourceError(f"{path} is not a caption file: it has no list of `{part}`.")
     for index, entry in enumerate(found):
         for name, kinds in fields.items():
             if not isinstance(entry, dict) or not isinstance(entry.get(name), kinds):
                 raise SourceError(
-                    f"{path}: {part}[{index}] has no valid `{name}`, as a caption file's must."
+                    f"{path}: {part}[{index}] has no valid `{name}`, which a caption file needs."
                 )
     return found
 
@@ -68,7 +68,7 @@ def _kind(path: Path, text: str) -> str:
     return "karpathy" if isinstance(first, dict) and "sentences" in first else "coco"
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_conflicting_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     for name, each in pairs if len(value) < len(pairs) else ():
         if value[name] != each:

@@ -9,7 +9,7 @@ from typing import Any
 from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.split_names import choose_rows
 from shardyard_assets.recipes.images.sources.json_files import entries, read_document
-from shardyard_assets.recipes.images.sources.named_files import Mention, named_inputs
+from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
 
@@ -23,15 +23,15 @@ def list_samples(request: SourceRequest) -> Listing:
     for groups in files.values():
         counts.update({name: len(rows) for name, rows in groups.items()})
     divided = len(counts) > 1
-    if divided and request.split != "restval":  # it is no misspelling, and most leave it out
+    if divided and request.split != "restval":  # usually left out on purpose: no warning
         del counts["restval"]
     chosen, facts = choose_rows(request.split, counts, request.title)
     for path, groups in files.items():
-        mentions = [
-            Mention(name, {"captions": captions}, f"images[{index}] of {path.name}")
+        listed = [
+            ListedImage(name, {"captions": captions}, f"images[{index}] of {path.name}")
             for name, captions, index in groups.get(chosen) or groups.get("", [])
         ]
-        inputs += named_inputs(request, path, mentions, [request.split, *_FLICKR_FOLDERS])
+        inputs += inputs_for(request, path, listed, [request.split, *_FLICKR_FOLDERS])
     return Listing(inputs, facts=facts | {"has_other_splits": divided})
 
 

@@ -1,4 +1,4 @@
-"""Labels as sources give them: a class's name, or its number."""
+"""Parsing labels, which are class names or class numbers."""
 
 import re
 import unicodedata
@@ -13,8 +13,8 @@ from shardyard_store.errors import SampleError
 Label = str | int
 
 _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-GAP = re.compile(r"nan|n/?a|<na>|null|none|-?inf|#.+|[-?]", re.IGNORECASE)
-"""What programs write where a column of numbers has none."""
+MISSING_VALUE = re.compile(r"nan|n/?a|<na>|null|none|-?inf|#.+|[-?]", re.IGNORECASE)
+"""What programs write for a missing value in a column of numbers."""
 
 
 def labels_of(fields: Mapping[str, Any]) -> Sequence[Label]:
@@ -23,14 +23,14 @@ def labels_of(fields: Mapping[str, Any]) -> Sequence[Label]:
 
 
 def plain(value: object) -> Any:
-    """NumPy's and torch's values as Python's, and any sequence as a list."""
+    """Convert NumPy and torch values to Python values, and tuples to lists."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(map(plain, value)) if isinstance(value, list | tuple) else value
 
 
 def as_label(value: object) -> Label:
-    """Text is a number only if the number would be written so: `7` is, and `007` is not."""
+    """Convert a value to a label. Text is a number only in canonical form: `7` but not `007`."""
     if isinstance(value, str):
         text = unicodedata.normalize("NFC", value.replace("\xa0", " ").strip())
         return int(text) if _NUMBER.fullmatch(text) else text
@@ -40,9 +40,10 @@ def as_label(value: object) -> Label:
 
 
 def with_vectors_resolved(listing: Listing) -> Listing:
-    """Turn 0/1 vectors into lists of classes.
+    """Turn labels that are 0/1 vectors into lists of class numbers.
 
-    One list cannot tell which it is (`[0, 1]` may be either), so all of a split's lists decide.
+    A single list is ambiguous (`[0, 1]` could be either), so the majority of the split's lists
+    decides.
     """
     lists = [each.fields["labels"] for each in listing.inputs if "labels" in each.fields]
     lengths = Counter(len(each) for each in lists if len(each) > 1 and set(each) <= {0, 1})
@@ -52,7 +53,7 @@ def with_vectors_resolved(listing: Listing) -> Listing:
     if 2 * votes <= len(lists):
         return listing
     is_mixed = votes < len(lists) or any("label" in each.fields for each in listing.inputs)
-    # Only a list of two can be the numbers of distinct classes. It is, beside any other length.
+    # Only `[0, 1]` and `[1, 0]` can be class numbers. They are, if other lengths occur too.
     if count == 2 and [0, 0] not in lists and [1, 1] not in lists and is_mixed:
         return listing
     inputs = []

@@ -1,4 +1,4 @@
-"""A table with a row for each image file: CSV, TSV, JSON Lines, or a JSON list."""
+"""Listings: tables with a row for each image file, as CSV, TSV, JSON Lines or a JSON list."""
 
 import re
 from collections import Counter
@@ -15,11 +15,11 @@ from shardyard_assets.inputs.split_names import (
 )
 from shardyard_assets.inputs.walking import is_image, portable
 from shardyard_assets.recipes.images.sources.arrow_files import read_parquet
-from shardyard_assets.recipes.images.sources.columns import Columns, role_of, simplified
-from shardyard_assets.recipes.images.sources.delimited import NoListing, read_delimited
+from shardyard_assets.recipes.images.sources.columns import Columns, normalized_name, role_of
+from shardyard_assets.recipes.images.sources.delimited import NotAListingError, read_delimited
 from shardyard_assets.recipes.images.sources.json_files import read_values
-from shardyard_assets.recipes.images.sources.labels import GAP
-from shardyard_assets.recipes.images.sources.named_files import Mention, named_inputs
+from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE
+from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.tar.writer import safe_key
@@ -44,13 +44,13 @@ def list_samples(request: SourceRequest) -> Listing:
     for path, groups in files.items():
         if not (rows := groups.get(chosen) or groups.get("")):
             continue
-        mentions = [
-            Mention(name, fields, f"{place} of {path.name}", problem)
-            for name, fields, place, problem in rows
+        listed = [
+            ListedImage(name, fields, f"{position} of {path.name}", problem)
+            for name, fields, position, problem in rows
         ]
-        below = [split_in_name(path.stem) or request.split, path.stem]
-        found = named_inputs(request, path, [each for each in mentions if each.name], below)
-        found += _nameless([each for each in mentions if not each.name])
+        folders = [split_in_name(path.stem) or request.split, path.stem]
+        found = inputs_for(request, path, [each for each in listed if each.name], folders)
+        found += _rejects_without_file([each for each in listed if not each.name])
         prefix = "".join(f"{portable(x)}/" for x in path.parent.relative_to(request.root).parts)
         inputs += [
             each._replace(key=safe_key(prefix[:-1]) + "/" + each.key, source=prefix + each.source)
@@ -62,7 +62,7 @@ def list_samples(request: SourceRequest) -> Listing:
 
 
 def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:
-    """Each row's name, fields, place and problem. A file without splits has the one split ''."""
+    """Each row's file name, fields, position and problem, by split; under '' if there are none."""
     options = request.options
     is_metadata = path.stem.lower() == "metadata"
     variant = ("listing", 3, options.for_columns(), is_metadata)
@@ -82,9 +82,9 @@ def is_listing(path: Path, request: SourceRequest) -> bool:
     def names_images(text: str) -> bool:
         try:
             _, rows = _text_table(text, path, options)
-        except NoListing:
+        except NotAListingError:
             return False
-        return bool(options.image_column or _with_images(rows))
+        return bool(options.image_column or _image_columns(rows))
 
     variant = ("is listing", 1, options.image_column)
     return bool(request.text.parsed(path, names_images, *variant, warn=False))
@@ -103,23 +103,27 @@ def _text_table(text: str, path: Path, options: SourceOptions) -> Table:
         values = [(f"entry {number}", value) for number, value in enumerate(values[0][1], 1)]
     spellings: dict[str, str] = {}
     rows = []
-    for place, value in values:
+    for position, value in values:
         if not isinstance(value, dict):
-            raise NoListing(f"{path}, {place} should be an object, with the image's file name.")
-        rows.append((place, {spellings.setdefault(simplified(k), k): v for k, v in value.items()}))
+            raise NotAListingError(
+                f"{path}, {position} should be an object, with the image's file name."
+            )
+        rows.append(
+            (position, {spellings.setdefault(normalized_name(k), k): v for k, v in value.items()})
+        )
     return list(spellings.values()), rows
 
 
-def _with_images(rows: Rows) -> list[str]:
+def _image_columns(rows: Rows) -> list[str]:
     """The columns in which most cells are the names of images."""
-    some = [row for _, row in rows[:100]]
+    first = [row for _, row in rows[:100]]
     counts = Counter(
         name
-        for row in some
+        for row in first
         for name, cell in row.items()
         if isinstance(cell, str) and is_image(cell.strip()) and "://" not in cell
     )
-    return [name for name, count in counts.items() if 2 * count >= len(some)]
+    return [name for name, count in counts.items() if 2 * count >= len(first)]
 
 
 def _parse(
@@ -130,11 +134,11 @@ def _parse(
         return {}
     if twice := [name for name, count in Counter(names).items() if count > 1 and role_of(name)]:
         raise SourceError(f"{path} has two columns named '{twice[0]}'. Rename or remove one.")
-    columns = Columns.among(names, _with_images(rows), options, str(path))
+    columns = Columns.among(names, _image_columns(rows), options, str(path))
     if columns.label:
         _restore_whole_numbers(rows, columns.label)
     groups: dict[str, list[Any]] = {}
-    for place, row in rows:
+    for position, row in rows:
         name = "" if row.get(columns.image) is None else str(row[columns.image]).strip()
         try:
             fields, problem = columns.fields(row), ""
@@ -142,14 +146,16 @@ def _parse(
             fields, problem = {}, str(error)
         split = ""
         if columns.split and not (split := split_in_cell(row.get(columns.split))):
-            raise SourceError(f"{path}, {place} has no '{columns.split}'. Fill it in.")
-        groups.setdefault(split, []).append((name, fields, place, problem))
+            raise SourceError(f"{path}, {position} has no '{columns.split}'. Fill it in.")
+        groups.setdefault(split, []).append((name, fields, position, problem))
     return _by_top_folder(groups[""]) if is_metadata and "" in groups else groups
 
 
 def _restore_whole_numbers(rows: Rows, column: str) -> None:
-    """pandas writes whole numbers as 1.0 once a cell is blank, and NumPy as 1.0e+00."""
-    filled = [row for _, row in rows if row.get(column) and not GAP.fullmatch(str(row[column]))]
+    """Convert labels back to integers: pandas writes 1.0 if a cell is blank, NumPy 1.0e+00."""
+    filled = [
+        row for _, row in rows if row.get(column) and not MISSING_VALUE.fullmatch(str(row[column]))
+    ]
     cells = [row[column] for row in filled]
     if all(isinstance(x, str) and _FLOAT.fullmatch(x) and float(x).is_integer() for x in cells):
         for row in filled:
@@ -157,18 +163,18 @@ def _restore_whole_numbers(rows: Rows, column: str) -> None:
 
 
 def _by_top_folder(rows: list[Any]) -> dict[str, list[Any]]:
-    """Hugging Face lets one `metadata` file describe the folders of all splits."""
+    """Split rows by top folder, since one Hugging Face `metadata` file may cover all splits."""
     groups: dict[str, list[Any]] = {}
     for row in rows:
         groups.setdefault(re.split(r"[\\/]", row[0].removeprefix("./"))[0], []).append(row)
     return groups if len(groups) > 1 and all(map(usual_split, groups)) else {"": rows}
 
 
-def _nameless(mentions: list[Mention]) -> list[Input]:
-    """Rejects for rows that name no file, with keys that stay the same when rows move."""
+def _rejects_without_file(listed: list[ListedImage]) -> list[Input]:
+    """Rejects for rows that name no file. Their keys do not change when rows are reordered."""
     seen: Counter[str] = Counter()
     inputs = []
-    for each in mentions:
+    for each in listed:
         seen[digest := hash_json(each.fields)[:12]] += 1
         key = f"no-file-{digest}-{seen[digest]}"
         inputs.append(Input(key, key, problem="the row names no image file", origin=each.origin))

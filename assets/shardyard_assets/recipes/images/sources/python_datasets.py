@@ -1,4 +1,4 @@
-"""Listing any Python dataset. Only running it shows what it holds, so each build runs it."""
+"""Listing any Python dataset. Its content is known only by running it, so every build runs it."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ from shardyard_store.formats.images.encoding import encode_pixels
 
 
 def list_dataset(request: SourceRequest, make: Callable[[], Any], *, again: bool = True) -> Listing:
-    """Without `again`, what an earlier run gave is used, if there is any."""
+    """List the dataset that `make` returns. With `again=False`, reuse an earlier run's result."""
     title, options = request.source.source, request.options
 
     def read() -> Contents:
@@ -33,7 +33,7 @@ def list_dataset(request: SourceRequest, make: Callable[[], Any], *, again: bool
         return facts, _items(dataset, request)
 
     identity = [title, request.split, options.dataset_root, options.for_columns()]
-    with redirect_stdout(sys.stderr):  # what a dataset prints must not spoil `--json`
+    with redirect_stdout(sys.stderr):  # a dataset's prints must not corrupt the `--json` output
         spool = spooled(request, title, identity, read, again=again)
     labels = [each.fields.get("label") for each in spool.inputs]
     sentences = {label for label in labels if isinstance(label, str) and " " in label}
@@ -42,12 +42,12 @@ def list_dataset(request: SourceRequest, make: Callable[[], Any], *, again: bool
             f"{title} gives texts such as '{min(sentences)}', which may be captions or class "
             "names. Set `task` in the dataset's `params` to retrieval or classification."
         )
-    places = (f"{number:09d}" for number in range(len(labels)))
-    return split_listing(spool, places, request, title)
+    fallback_keys = (f"{number:09d}" for number in range(len(labels)))
+    return split_listing(spool, fallback_keys, request, title)
 
 
 def leave_files_unread(dataset: Any) -> Any:
-    """Make a torchvision dataset of image files give their paths, so that their bytes are kept."""
+    """Make a torchvision dataset yield file paths, so that the original bytes are kept."""
     if callable(getattr(dataset, "loader", None)) and not getattr(dataset, "transform", None):
         dataset.loader = os.path.abspath
     return dataset
@@ -67,7 +67,7 @@ def _running(request: SourceRequest, where: str) -> Iterator[None]:
 def _facts(dataset: Any, request: SourceRequest) -> dict[str, Any]:
     classes, templates = names_of(dataset, "classes"), names_of(dataset, "templates")
     if not classes and isinstance(features := getattr(dataset, "features", None), Mapping):
-        label = features.get(_columns(features, request).label)  # one of the `datasets` library
+        label = features.get(_columns(features, request).label)  # a Hugging Face dataset
         classes = names_of(getattr(label, "feature", label), "names")
     for template in templates:
         if problem := template_problem(template):
@@ -88,8 +88,8 @@ def _items(dataset: Any, request: SourceRequest) -> Iterator[Item]:
 
 
 def _columns(row: Mapping[str, Any], request: SourceRequest) -> Columns:
-    pictures = [name for name, value in row.items() if isinstance(value, Image.Image | bytes)]
-    return Columns.among(list(row), pictures, request.options, request.source.source)
+    with_images = [name for name, value in row.items() if isinstance(value, Image.Image | bytes)]
+    return Columns.among(list(row), with_images, request.options, request.source.source)
 
 
 def _item(value: Any, request: SourceRequest) -> Item:
@@ -110,7 +110,7 @@ def _item(value: Any, request: SourceRequest) -> Item:
                 f"{request.source.source} gives {len(value)} values a sample. Give an image, an "
                 "(image, label or captions) pair, or a dict."
             )
-        return Item(_stored(image, request.source.base), fields, name, split=split)
+        return Item(_bytes_or_path(image, request.source.base), fields, name, split=split)
     except SampleError as error:
         return Item(id=name, problem=str(error), split=split)
 
@@ -118,19 +118,19 @@ def _item(value: Any, request: SourceRequest) -> Item:
 def _target(target: Any, task: str | None) -> dict[str, Any]:
     if target is None or task == "none":
         return {}
-    several = target if isinstance(target, list) else [target]
-    are_texts = all(isinstance(each, str) for each in several)
+    values = target if isinstance(target, list) else [target]
+    are_texts = all(isinstance(each, str) for each in values)
     if task == "retrieval" or (not task and isinstance(target, list) and target and are_texts):
         if not are_texts:
             raise SampleError(f"its captions {target!r:.60} are not text")
-        return {"captions": several}
+        return {"captions": values}
     if isinstance(target, list) and (len(target) != 1 or task == "multilabel"):
         return {"labels": list(map(as_label, target))}
-    return {"label": as_label(several[0])}
+    return {"label": as_label(values[0])}
 
 
-def _stored(value: Any, base: Path) -> bytes | Path:
-    # Until Pillow has decoded an image, nothing can have changed it, and its file holds it best.
+def _bytes_or_path(value: Any, base: Path) -> bytes | Path:
+    # An image that Pillow has not decoded yet is unmodified, so its file's bytes can be used.
     is_untouched = isinstance(value, ImageFile.ImageFile) and value.tile and not value.tell()
     if is_untouched and os.path.isfile(value.filename or ""):
         return Path(value.filename).read_bytes()

@@ -1,4 +1,4 @@
-"""What Python datasets yield: images in memory or in files, with labels or captions."""
+"""Iterating over Python datasets, and converting the images that they yield."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from shardyard_store.formats.images.decoding import Pixels, pixels_of
 
 
 def iterate(dataset: Any) -> Iterator[Any]:
-    """Each item once, in this process. A dataset need not raise IndexError at its end."""
+    """Iterate once over a dataset, in this process. It need not raise IndexError at its end."""
     if hasattr(dataset, "__iter__") and not isinstance(dataset, str | bytes | Mapping):
         items: Iterator[Any] = iter(dataset)
         return items
@@ -38,7 +38,7 @@ def names_of(dataset: Any, attribute: str) -> list[str]:
 
 
 def as_image(value: Any) -> bytes | Path | Pixels:
-    """An encoded image, a file's path, or pixels of our own that the dataset cannot change."""
+    """Convert a value to encoded bytes, a file path, or a copy of its pixels."""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, str | os.PathLike):
@@ -49,7 +49,7 @@ def as_image(value: Any) -> bytes | Path | Pixels:
         value = _from_array(value)
     try:
         pixels = pixels_of(value)
-    except Exception as error:  # Pillow decodes only now, and its plugins raise nearly any type
+    except Exception as error:  # Pillow decodes lazily, and its plugins raise nearly any type
         raise SampleError(f"the image is truncated or corrupt ({error})") from error
     if not pixels.size:
         raise SampleError("the image has no pixels")
@@ -57,7 +57,7 @@ def as_image(value: Any) -> bytes | Path | Pixels:
 
 
 def _from_array(value: Any) -> Image.Image:
-    """NumPy's arrays have their channels last, and torch's tensors first."""
+    """Convert a NumPy array (channels last) or a torch tensor (channels first) to an image."""
     is_tensor = hasattr(value, "detach")
     if not is_tensor and not isinstance(value, np.ndarray):
         raise SampleError(f"its image is a {type(value).__name__}, not a picture, bytes or a path")

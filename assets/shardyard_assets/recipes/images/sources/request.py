@@ -1,4 +1,4 @@
-"""What a source module is asked to list, and what the user has said about reading it."""
+"""The arguments of a source reader: the paths to list, and the user's options."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ Task = Literal["classification", "multilabel", "retrieval", "none"]
 class SourceOptions(Settings):
     task: Task | None = None
     image_folder: str | None = None
-    """Where the files lie that a listing or a caption file names."""
+    """The folder of the images that a listing or a caption file names."""
     image_column: str | None = None
     label_column: str | None = None
     caption_column: str | None = None
@@ -35,13 +35,13 @@ class SourceOptions(Settings):
 
     @property
     def implied_task(self) -> Task | None:
-        """Whoever names only the labels' column, or only the captions', means that task."""
+        """`task`, or else the task implied by setting only one of the label and caption columns."""
         if self.task or bool(self.label_column) == bool(self.caption_column):
             return self.task
         return "classification" if self.label_column else "retrieval"
 
     def for_columns(self) -> dict[str, Any]:
-        """Those that decide what a table's rows mean."""
+        """The options that affect how a table's rows are interpreted, for cache keys."""
         others = {"image_folder", "encoding", "max_unpacked", "dataset_root"}
         return self.model_dump(include=set(SourceOptions.model_fields) - others)
 
@@ -50,14 +50,14 @@ class SourceOptions(Settings):
 class SourceRequest:
     source: SplitSource
     root: Path
-    """The folder above all of `paths`."""
+    """The common parent folder of `paths`."""
     paths: tuple[Path, ...]
     access: SourceAccess
     options: SourceOptions
     text: SourceText
     pick_split: bool = False
     unpacked_to: Path | None = None
-    """The top folder, if the paths came out of an archive."""
+    """The folder that an archive was unpacked into, if the paths come from one."""
 
     @property
     def split(self) -> str:
@@ -69,17 +69,17 @@ class SourceRequest:
 
     @property
     def folder(self) -> Path:
-        """What the names of the source's files are relative to."""
+        """The folder that the source's file names are relative to."""
         return self.path if len(self.paths) == 1 and self.path.is_dir() else self.root
 
     @property
     def title(self) -> str:
-        """The paths, as a message names them."""
+        """A short description of the paths, for messages."""
         return f"{self.path}" + f" with {len(self.paths) - 1:,} more" * (len(self.paths) > 1)
 
     @cached_property
     def contents(self) -> tuple[list[str], list[str]]:
-        """The names of all files, and of all folders, that the paths stand for."""
+        """The relative names of all files, and of all folders, at or below the paths."""
         files, folders, top = [], [], self.folder
         for path in self.paths:
             name = path.relative_to(top).as_posix()
@@ -95,9 +95,9 @@ class SourceRequest:
         return replace(self, root=root, paths=tuple(paths))
 
     def located(self, setting: str) -> Path:
-        """A path from the catalog."""
+        """Resolve a path from the catalog, filling in `{split}`."""
         return Path(resolve_location(setting.replace("{split}", self.split), self.source.base))
 
     def parsed(self, path: Path, parse: Callable[[], Any], *variant: object) -> Any:
-        """What `parse` makes of a file. It runs again only when the file or `variant` changes."""
+        """The result of `parse`, cached until the file or `variant` changes. Text uses `text`."""
         return self.access.cache.parsed(source_file(path), parse, *variant)

@@ -1,4 +1,7 @@
-"""Samples whose images have no address in any file, written once to a file that gives them one."""
+"""Spooling images that workers cannot read directly, such as those in Parquet or from Python.
+
+They are written once to a file in the store, where each has an offset and a size.
+"""
 
 import hashlib
 import json
@@ -13,7 +16,7 @@ from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.split_names import choose_rows, usual_split
 from shardyard_assets.inputs.walking import file_input, keys_for, portable, source_file
 from shardyard_assets.progress import Advance
-from shardyard_assets.recipes.images.sources.columns import simplified
+from shardyard_assets.recipes.images.sources.columns import normalized_name
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_bytes
@@ -24,13 +27,13 @@ _IMAGES, _ROWS = "images.bin", "rows.jsonl"
 @dataclass(frozen=True)
 class Item:
     image: bytes | Path | None = None
-    """An encoded image, or a file that stays where it is."""
+    """An encoded image, or the path of an image file, which is not copied."""
     fields: Mapping[str, Any] = field(default_factory=dict)
     id: str = ""
-    """What the source calls it, if anything."""
+    """The source's own id for the item, if it has one."""
     problem: str = ""
     split: tuple[str, str] | None = None
-    """The column that may tell its split, and the value there."""
+    """The name of the split column, if there is one, and the item's value in it."""
 
 
 Contents = tuple[Mapping[str, Any], Iterable[Item]]
@@ -40,7 +43,7 @@ Contents = tuple[Mapping[str, Any], Iterable[Item]]
 @dataclass(frozen=True)
 class Spool:
     inputs: list[Input]
-    """One for each item, with its id, if it has one, in place of a key."""
+    """One input for each item. Its key is still the item's id, or '' if it has none."""
     splits: list[Sequence[str] | None]
     facts: Mapping[str, Any]
 
@@ -78,7 +81,7 @@ def spooled(
 
 
 def _write(folder: Path, facts: Mapping[str, Any], items: Iterable[Item], advance: Advance) -> str:
-    """Returns a hash of all that was written."""
+    """Write the spool's files, and return a hash of their content."""
     whole = hashlib.sha256()
     with open(folder / _IMAGES, "wb") as images, open(folder / _ROWS, "wb") as rows:
 
@@ -97,9 +100,9 @@ def _write(folder: Path, facts: Mapping[str, Any], items: Iterable[Item], advanc
 
 
 def split_listing(
-    spool: Spool, places: Iterable[str], request: SourceRequest, title: str
+    spool: Spool, fallback_keys: Iterable[str], request: SourceRequest, title: str
 ) -> Listing:
-    """The items of the request's split. `places` has a stand-in key for every item."""
+    """List the items of the requested split. `fallback_keys` has a key for every item."""
     names = split_names(spool.splits)
     is_divided = any(names)
     for each, cell in zip(spool.inputs, spool.splits, strict=True):
@@ -107,26 +110,28 @@ def split_listing(
             raise SourceError(f"The '{cell[0]}' is blank in {each.origin}. Fill it in.")
     chosen, facts = choose_rows(request.split, Counter(names), title)
     wanted = [name in (chosen, "") for name in names]
-    inputs, insist = list(compress(spool.inputs, wanted)), bool(request.options.key_column)
-    inputs = _keyed(inputs, compress(places, wanted), insist=insist)
+    inputs, require_ids = list(compress(spool.inputs, wanted)), bool(request.options.key_column)
+    inputs = _keyed(inputs, compress(fallback_keys, wanted), require_ids=require_ids)
     return Listing(inputs, facts={**spool.facts, **facts})
 
 
 def split_names(cells: Sequence[Sequence[str] | None]) -> list[str]:
-    """A `subset` or `set` with no word for a split in it tells where samples came from."""
+    """Each item's split. A `subset` or `set` column counts only if it holds a usual split name."""
     distinct = {(cell[0], cell[1]) for cell in cells if cell}
-    columns = {name for name, x in distinct if simplified(name) == "split" or usual_split(x)}
+    columns = {name for name, x in distinct if normalized_name(name) == "split" or usual_split(x)}
     return [cell[1] if cell and cell[0] in columns else "" for cell in cells]
 
 
-def _keyed(inputs: Sequence[Input], places: Iterable[str], *, insist: bool) -> list[Input]:
-    """Keys from the ids if every input has its own, or the user insists; else from `places`."""
+def _keyed(
+    inputs: Sequence[Input], fallback_keys: Iterable[str], *, require_ids: bool
+) -> list[Input]:
+    """Use the ids as keys if they are required, or all present and unique; else `fallback_keys`."""
     ids = [each.key for each in inputs]
-    if insist:
+    if require_ids:
         if nameless := next((each for each in inputs if not each.key), None):
             raise SourceError(f"The column that `key_column` names is blank in {nameless.origin}.")
     elif not all(ids) or len(set(ids)) < len(ids):
-        ids = list(places)
+        ids = list(fallback_keys)
     return [
         each._replace(key=key, source=portable(name))
         for each, key, name in zip(inputs, keys_for(ids), ids, strict=True)

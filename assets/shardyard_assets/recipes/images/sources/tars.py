@@ -1,4 +1,4 @@
-"""WebDataset tars, whose samples are taken where they lie."""
+"""WebDataset tars as a source. Their images are read in place, without being extracted."""
 
 import json
 import os
@@ -27,7 +27,7 @@ from shardyard_store.io.text import decode
 
 
 def holds_samples(names: Collection[str], *, alone: bool) -> bool:
-    """Whether a tar with these members is WebDataset's, and not a packed folder."""
+    """Whether a tar with these members is a WebDataset shard, rather than an archived folder."""
     samples: dict[str, list[str]] = {}
     for key, suffix in filter(None, map(split_name, names)):
         samples.setdefault(key, []).append(suffix)
@@ -40,7 +40,7 @@ def holds_samples(names: Collection[str], *, alone: bool) -> bool:
 
     if mostly("cls", "npy", "json", RAW_SUFFIX):
         return True
-    if alone:  # as a folder it gives the same samples, and may have splits or a listing
+    if alone:  # unpacking gives the same samples, and also finds any splits or listing
         return False
     return mostly("txt") or (len(with_image) == len(samples) and not any("/" in k for k in samples))
 
@@ -72,7 +72,7 @@ def list_samples(request: SourceRequest) -> Listing:
 
 
 def _require_all_shards(request: SourceRequest) -> None:
-    """CLIP_benchmark's layout says how many there are. Only a whole folder is held to that."""
+    """Check the tars against CLIP_benchmark's `nshards.txt`, if the source is a whole folder."""
     stated = request.root / COUNT_FILE
     numbers = {path.stem for path in request.paths}
     if not stated.is_file() or numbers != {path.stem for path in request.root.glob("*.tar")}:
@@ -157,7 +157,7 @@ class _Members:
 
 
 def _fields(members: _Members, options: SourceOptions, where: str) -> dict[str, Any]:
-    """From `cls`, `npy` and `txt`, or the members that the user names; else from `json`."""
+    """A sample's annotation, from `cls`, `npy`, `txt` or the named members, or else from `json`."""
     fields: dict[str, Any] = {}
     task = options.implied_task
     if task not in ("retrieval", "none"):
@@ -170,7 +170,7 @@ def _fields(members: _Members, options: SourceOptions, where: str) -> dict[str, 
 
 
 def _labels(members: _Members, options: SourceOptions) -> dict[str, Any]:
-    # Beside a caption, an array is more often an embedding.
+    # In a sample with a caption, an `npy` member is more likely an embedding than labels.
     has_vector = "cls" not in members and ("txt" not in members or options.task == "multilabel")
     suffix = options.label_column or ("npy" if has_vector else "cls")
     if suffix not in members:

@@ -30,7 +30,7 @@ NAMES = {
     "imagenet-w": "ImageNet",
     "mscoco_captions": "CocoCaptions",
 }
-_OWN_SPLITS = {
+_TORCHVISION_SPLITS = {
     "ImageNet": {"test": "val"},
     "OxfordIIITPet": {"train": "trainval"},
     "Country211": {"val": "valid"},
@@ -56,7 +56,7 @@ def _make(request: SourceRequest) -> Any:
     accepted = inspect.signature(kind).parameters
     arguments: dict[str, Any] = {}
     if "split" in accepted:
-        arguments["split"] = _OWN_SPLITS.get(kind.__name__, {}).get(split, split)
+        arguments["split"] = _TORCHVISION_SPLITS.get(kind.__name__, {}).get(split, split)
     elif "train" in accepted:
         if split not in ("train", "test"):
             raise UsageError(f"torchvision:{name} has the splits train and test, not '{split}'.")
@@ -72,7 +72,7 @@ def _make(request: SourceRequest) -> Any:
 
 
 def _coco_files(root: Path, split: str) -> tuple[str, str]:
-    """Where CLIP_benchmark keeps them."""
+    """The paths of COCO's images and captions, in CLIP_benchmark's layout."""
     images = root / ("train2014" if split == "train" else "val2014")
     return str(images), str(root / f"coco_{split}_karpathy.json")
 

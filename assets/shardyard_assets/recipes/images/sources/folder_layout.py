@@ -1,4 +1,4 @@
-"""What in a folder holds the dataset: caption files, listings, tables, tars or a folder a split."""
+"""Finding the dataset in a folder: caption files, listings, tables, tars or split folders."""
 
 import re
 from collections.abc import Sequence
@@ -23,16 +23,16 @@ from shardyard_store.formats.images.saved_dataset import (
 )
 
 BySplit = dict[str, Sequence[Path]]
-"""What is not divided into splits stands under the name ''."""
+"""Paths by split name. A dataset that is not divided into splits is under ''."""
 
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|tsv|jsonl|parquet)", re.IGNORECASE)
 _LIKELY_JSON = re.compile(r"dataset|caption|annotation|karpathy|label|metadata", re.IGNORECASE)
-_MOST_PICTURES = 5
-"""A repository of tars or tables may show off a few images in its README."""
+_MAX_PREVIEW_IMAGES = 5
+"""A repository of tars or tables may include this many loose images, as for its README."""
 
 
-def look_inside(request: SourceRequest) -> BySplit:
-    """Nothing, if the folder's images are themselves the dataset."""
+def find_dataset_files(request: SourceRequest) -> BySplit:
+    """The files or folders that hold each split. Empty if the folder's images are the dataset."""
     root = request.path
     if files := coco.caption_files(root):
         return {name: [path] for name, path in files.items()}
@@ -42,13 +42,13 @@ def look_inside(request: SourceRequest) -> BySplit:
         return {name: [root / name] for name in splits}
     if is_saved_dataset(root):
         return {"": open_saved_dataset(root).files}
-    return _listings(request) or split_folders(root) or _further_down(request)
+    return _listings(request) or split_folders(root) or _in_subfolders(request)
 
 
 def split_folders(root: Path) -> BySplit:
     folders = [each for each in visible(root) if not is_image(each.name) and each.is_dir()]
     splits = [each for each in folders if usual_split(each.name) or (each / COUNT_FILE).exists()]
-    # Among other folders, one that is named like a split is a class.
+    # A single folder with a split's name, among other folders, is a class.
     is_divided = len(splits) > 1 or splits == folders
     return {each.name: [each] for each in splits} if is_divided else {}
 
@@ -76,28 +76,28 @@ def _describes_images(path: Path, request: SourceRequest) -> bool:
     return is_table and path.is_file() and listings.is_listing(path, request)
 
 
-def _further_down(request: SourceRequest) -> BySplit:
+def _in_subfolders(request: SourceRequest) -> BySplit:
     root = request.path
     files, _ = request.contents
     others = [name for name in files if not is_image(name)]
-    if described := [root / name for name in others if _METADATA.fullmatch(name)]:
-        return _by_split(described, root)
-    if len(files) - len(others) > _MOST_PICTURES:
+    if metadata := [root / name for name in others if _METADATA.fullmatch(name)]:
+        return _by_split(metadata, root)
+    if len(files) - len(others) > _MAX_PREVIEW_IMAGES:
         return {}
-    pictures = sum(source_file(root / name).size for name in files if is_image(name))
+    image_bytes = sum(source_file(root / name).size for name in files if is_image(name))
     archives = [name for name in others if extraction.is_archive(name)]
     for names in (
         [name for name in archives if not extraction.is_zip(name)],
         [name for name in others if name.lower().endswith(arrow_files.SUFFIXES)],
-        [] if pictures else archives,
+        [] if image_bytes else archives,
     ):
-        if sum(source_file(root / name).size for name in names) > pictures:
-            return _by_split([root / name for name in sorted(names, key=_by_number)], root)
+        if sum(source_file(root / name).size for name in names) > image_bytes:
+            return _by_split([root / name for name in sorted(names, key=_natural_order)], root)
     return {}
 
 
 def _by_split(paths: Sequence[Path], root: Path | None = None) -> BySplit:
-    """By the split in each one's name, if all have one."""
+    """Group paths by the split in their names, if every name has one."""
     groups: dict[str, list[Path]] = {}
     for path in paths:
         name = path.relative_to(root).as_posix() if root else path.name
@@ -105,6 +105,6 @@ def _by_split(paths: Sequence[Path], root: Path | None = None) -> BySplit:
     return {"": paths} if "" in groups else dict(groups)
 
 
-def _by_number(name: str) -> list[str | int]:
-    """So that 2.tar comes before 10.tar."""
+def _natural_order(name: str) -> list[str | int]:
+    """A sort key that puts 2.tar before 10.tar."""
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -1,0 +1,154 @@
+"""Finding the image files that a listing or a caption file names."""
+
+import os
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardyard_assets.inputs.listing import Input
+from shardyard_assets.inputs.walking import file_input, is_image, keys_for, portable
+from shardyard_assets.recipes.images.sources.labels import labels_of
+from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_store.errors import SourceError
+
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+_IMPLIED_SUFFIXES = (".jpg", ".png", ".jpeg", ".webp", ".JPEG", ".JPG", ".tif")
+_MAX_PROBES = 100
+
+
+class ListedImage(NamedTuple):
+    """A row that names an image."""
+
+    name: str
+    fields: Mapping[str, Any]
+    origin: str
+    problem: str = ""
+
+
+def inputs_for(
+    request: SourceRequest,
+    path: Path,
+    listed: Sequence[ListedImage],
+    folder_names: Sequence[str] = (),
+) -> list[Input]:
+    """One input for each image that the file `path` names, however many rows name it.
+
+    `folder_names` are likely names of the folder that holds the images.
+    """
+    names = [posixpath.normpath(each.name.replace("\\", "/")) for each in listed]
+    folder, names = _locate(request, path, names, folder_names)
+    merged: dict[str, tuple[str, ListedImage]] = {}
+    for name, image in zip(names, listed, strict=True):
+        name = name if is_image(name) else _with_suffix(folder, name)
+        if earlier := merged.get(portable(name)):
+            image = _merged(earlier[1], image, request.options.task)
+        merged[portable(name)] = name, image
+    inputs = []
+    for key, (name, image) in zip(keys_for(list(merged)), merged.values(), strict=True):
+        sample = confined_to_archive(
+            file_input(key, folder, name, image.fields, image.origin), request
+        )
+        inputs.append(sample._replace(problem=sample.problem or image.problem))
+    return inputs
+
+
+def confined_to_archive(sample: Input, request: SourceRequest) -> Input:
+    """Reject a file outside the archive: an untrusted listing must not read other local files."""
+    top = None if request.options.image_folder else request.unpacked_to
+    if top and sample.file and not _is_within(Path(sample.file.path), top):
+        return sample._replace(file=None, problem="it lies outside the archive")
+    return sample
+
+
+def _locate(
+    request: SourceRequest, path: Path, names: list[str], folder_names: Sequence[str]
+) -> tuple[Path, list[str]]:
+    """Find the folder that holds the images, and return it with their names relative to it."""
+    if not names:
+        return path.parent, names
+    if given := request.options.image_folder:
+        candidates = [request.located(given)]
+    else:
+        inner = [f"{top}{name}" for name in folder_names for top in ("", "images/")]
+        roots = (path.parent, path.parent.parent)
+        candidates = [
+            path.parent,
+            *(root / name for name in (*inner, "images", "") for root in roots),
+        ]
+        if top := request.unpacked_to:
+            candidates = [candidate for candidate in candidates if _is_within(candidate, top)]
+    absolute = [name for name in names if _ABSOLUTE.match(name)]
+    relative = [name for name in names if not _ABSOLUTE.match(name)]
+    if not relative and not given and any(map(os.path.isfile, _probes(absolute))):
+        posix = [name for name in absolute if name.startswith("/")]
+        inside = (
+            candidate
+            for candidate in candidates
+            if all(_is_within(Path(n), candidate) for n in posix)
+        )
+        folder = next(inside, Path(os.path.commonpath([os.path.dirname(n) for n in posix])))
+        return folder, [os.path.relpath(n, folder) if n[0] == "/" else n for n in names]
+    # Choose the folder with the most matches, since another may hold a few of the same names.
+    found = []
+    for candidate in dict.fromkeys(candidates):
+        prefix = _foreign_prefix(candidate, absolute)
+        within = [name.removeprefix(prefix) for name in _probes(names)]
+        count = sum(_exists(candidate, name) for name in within if not _ABSOLUTE.match(name))
+        found.append((count, candidate, prefix))
+    count, folder, prefix = max(found, key=lambda each: each[0])
+    if not count:
+        raise SourceError(
+            f"The images that {path} names, such as {names[0]}, are not in {candidates[0]}"
+            + (". Correct `image_folder`" if given else " or beside it. Set `image_folder`")
+            + " in the dataset's `params`."
+        )
+    return folder, [name.removeprefix(prefix) for name in names]
+
+
+def _probes(names: list[str]) -> list[str]:
+    """An evenly spaced sample of the names, to look for on disk."""
+    return names[:: len(names) // _MAX_PROBES + 1]
+
+
+def _foreign_prefix(candidate: Path, absolute: list[str]) -> str:
+    """The prefix that corresponds to `candidate` in absolute paths from another machine."""
+    for name in _probes(absolute):
+        for slash in re.finditer("/(?!/)", name):
+            if _exists(candidate, name[slash.end() :]):
+                return name[: slash.end()]
+    return ""
+
+
+def _exists(folder: Path, name: str) -> bool:
+    name = name if is_image(name) else _with_suffix(folder, name)
+    return file_input("", folder, name, {}).file is not None
+
+
+def _with_suffix(folder: Path, name: str) -> str:
+    """Complete an image name that a listing gives without its suffix."""
+    spellings = (name + suffix for suffix in ("", *_IMPLIED_SUFFIXES))
+    return next((each for each in spellings if os.path.isfile(folder / each)), name)
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    return Path(os.path.normpath(path)).is_relative_to(folder)
+
+
+def _merged(first: ListedImage, second: ListedImage, task: str | None) -> ListedImage:
+    """Merge two rows about the same image. Each may add captions, or one of several labels."""
+    fields = {**first.fields, **second.fields}
+    problem = first.problem or second.problem
+    if "captions" in fields:
+        fields["captions"] = [*first.fields.get("captions", ()), *second.fields.get("captions", ())]
+    earlier, later = labels_of(first.fields), labels_of(second.fields)
+    if earlier and later != earlier:
+        if task == "multilabel" or "labels" in fields:
+            fields.pop("label", None)
+            fields["labels"] = list(dict.fromkeys([*earlier, *later]))
+        elif later:
+            problem = problem or (
+                f"it is listed as '{earlier[0]}' and as '{later[0]}', and `task` is not multilabel"
+            )
+    return ListedImage(first.name, fields, f"{first.origin}, {second.origin}", problem)

@@ -1,1 +1,1 @@
-"""What a shard and a release must pass."""
+"""The checks that a shard and a release must pass."""

@@ -1,4 +1,4 @@
-"""The checks that stand between built shards and a release."""
+"""The checks that built shards must pass together before they are released."""
 
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
@@ -28,7 +28,7 @@ RELEASE_CHECKS = {
 
 
 def all_shards_present(total: int, absent: Mapping[str, str]) -> Check:
-    """`absent` gives the cause for each shard that is not there."""
+    """Fail if a shard is missing. `absent` maps each such shard's id to the cause."""
     if not absent:
         return _passed("all_shards_present", f"All {total:,} shards are present.")
     by_cause: dict[str, list[str]] = {}
@@ -47,7 +47,7 @@ def over_budget(rejected: int, samples: int, max_rejected: float) -> bool:
 
 
 def _exceeds(part: int, whole: int, share: float) -> bool:
-    """Exactly, with the share as it was typed: the float nearest to 0.3 is less than 3/10."""
+    """Compare exactly with the share as it was typed: the float nearest 0.3 is below 3/10."""
     return part > Fraction(str(share)) * whole
 
 
@@ -63,13 +63,13 @@ def rejects_within_budget(
         return _passed("rejects_within_budget", f"{share}; max_rejected is {max_rejected:g}.")
     message = (
         f"{share}, and max_rejected is {max_rejected:g}.{listed(lines)}\n"
-        "Mend or remove them, or raise `checks: {max_rejected: ...}` in the catalog."
+        "Fix or remove them, or raise `checks: {max_rejected: ...}` in the catalog."
     )
     raised = (each for found in rejects.values() for each in found if each.traceback)
     if first := next(raised, None):
         message += f"\nFor '{first.key}':\n{indent(first.traceback, '  ')}"
         message += (
-            "\nRejects are kept with their shards. If the cause lay elsewhere, raise `revision`."
+            "\nRejects are kept with their shards. If the cause was temporary, raise `revision`."
         )
     return Check(name="rejects_within_budget", outcome="failed", message=message)
 
@@ -84,7 +84,7 @@ def not_empty(tables: Mapping[str, pa.Table]) -> Check:
 def keys_unique(tables: Mapping[str, pa.Table]) -> Check:
     lines = []
     for split, table in tables.items():
-        repeated = _repeated(_wide(table, "key"))
+        repeated = _repeated(_large_strings(table, "key"))
         sources: dict[str, list[str]] = {}
         for row in _rows_with(table, "key", repeated).to_pylist():
             sources.setdefault(row["key"], []).append(row["source"])
@@ -98,19 +98,19 @@ def keys_unique(tables: Mapping[str, pa.Table]) -> Check:
 def leakage(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
     if mode == "off":
         return _passed("leakage", "Not looked for, since leakage is off.")
-    tables = {split: _identities(table) for split, table in tables.items()}
+    tables = {split: _with_comparison_hash(table) for split, table in tables.items()}
     lines, total = [], 0
     for first, second in combinations(sorted(tables, key=lambda name: len(tables[name])), 2):
         theirs = _rows_with(tables[second], "content_hash", tables[first]["content_hash"])
         ours = _rows_with(tables[first], "content_hash", theirs["content_hash"])
         total += len(ours)
         for row in ours[:MAX_LISTED].to_pylist():
-            twin = theirs["key"][pc.index(theirs["content_hash"], row["content_hash"]).as_py()]
-            lines.append(f"'{row['key']}' in {first} equals '{twin}' in {second}")
+            match = theirs["key"][pc.index(theirs["content_hash"], row["content_hash"]).as_py()]
+            lines.append(f"'{row['key']}' in {first} equals '{match}' in {second}")
     if not total:
         return _passed("leakage")
     message = f"Splits share content in {total:,} of their samples.{listed(lines, total)}"
-    return _found("leakage", mode, message)
+    return _failed_or_warned("leakage", mode, message)
 
 
 def duplicates(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
@@ -118,7 +118,7 @@ def duplicates(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
         return _passed("duplicates", "Not looked for, since duplicates is off.")
     lines, groups, copies = [], 0, 0
     for split, table in tables.items():
-        table = _identities(table)
+        table = _with_comparison_hash(table)
         repeated = _repeated(table["content_hash"])
         rows = _rows_with(table, "content_hash", repeated)
         groups += len(repeated)
@@ -134,20 +134,20 @@ def duplicates(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
         f"in the same split.{listed(lines, groups)}\n"
         "Remove the copies, or set `checks: {duplicates: off}` in the catalog."
     )
-    return _found("duplicates", mode, message)
+    return _failed_or_warned("duplicates", mode, message)
 
 
 def not_shrunk(
     name: str, before: Mapping[str, int], now: Mapping[str, int], max_shrink: float
 ) -> Check:
-    """Of the samples in each split. One that has left the catalog was dropped on purpose."""
+    """Compare each split's sample count with `latest`. One removed from the catalog is exempt."""
     lines = [
         f"{split}: from {before[split]:,} samples to {count:,}"
         for split, count in now.items()
         if split in before and _exceeds(before[split] - count, before[split], max_shrink)
     ]
     if not lines:
-        # No counts: they would differ at the next build, which would then rewrite the manifest.
+        # The message has no counts: the next build would get others, and rewrite the manifest.
         return _passed("not_shrunk")
     message = (
         f"It has shrunk against `latest` by more than max_shrink, {max_shrink:g}.{listed(lines)}\n"
@@ -163,7 +163,7 @@ def recipe_checks(
         warnings = check(tables)
     except ShardyardError as error:
         return Check(name="recipe_checks", outcome="failed", message=str(error))
-    if isinstance(warnings, bool):  # as a catalog's check would; False must not pass in silence
+    if isinstance(warnings, bool):  # mistaken for a custom check; False must not pass silently
         message = f"The recipe's `check` returned {warnings}. It should return a list of warnings."
         return Check(name="recipe_checks", outcome="failed", message=message)
     if isinstance(warnings, str):
@@ -181,12 +181,12 @@ def _passed(name: str, message: str = "") -> Check:
     return Check(name=name, outcome="passed", message=message or RELEASE_CHECKS[name])
 
 
-def _found(name: str, mode: Strictness, message: str) -> Check:
+def _failed_or_warned(name: str, mode: Strictness, message: str) -> Check:
     return Check(name=name, outcome="failed" if mode == "error" else "warned", message=message)
 
 
-def _wide(table: pa.Table, column: str) -> pa.ChunkedArray:
-    """A plain string array ends at 2 GB, which is 33 million hashes."""
+def _large_strings(table: pa.Table, column: str) -> pa.ChunkedArray:
+    """Cast a column to large strings. A plain string array holds 2 GB, or 33 million hashes."""
     return table[column].cast(pa.large_string())
 
 
@@ -195,14 +195,14 @@ def _repeated(values: pa.ChunkedArray) -> pa.Array:
     return counts.field("values").filter(pc.greater(counts.field("counts"), 1))
 
 
-def _identities(table: pa.Table) -> pa.Table:
-    """With the hash that makes two samples the same as `content_hash`."""
-    same = _wide(table, "content_hash")
+def _with_comparison_hash(table: pa.Table) -> pa.Table:
+    """Return keys, sources and a `content_hash` that is the media hash where there is one."""
+    same = _large_strings(table, "content_hash")
     if MEDIA_HASH in table.column_names:
-        same = pc.coalesce(_wide(table, MEDIA_HASH), same)
+        same = pc.coalesce(_large_strings(table, MEDIA_HASH), same)
     return table.select(["key", "source"]).append_column("content_hash", same)
 
 
 def _rows_with(table: pa.Table, column: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
-    wanted = pc.is_in(_wide(table, column), value_set=values)
+    wanted = pc.is_in(_large_strings(table, column), value_set=values)
     return table.select(["key", "source", "content_hash"]).filter(wanted)

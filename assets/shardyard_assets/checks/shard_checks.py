@@ -21,13 +21,14 @@ class ReadBackError(ShardyardError):
 
 
 def check_schema(table: pa.Table, own_columns: "DataFrameSchema") -> None:
+    """Validate a sample table's required columns, and the recipe's `own_columns`."""
     # pandera takes most of a second to import, which a build with nothing to do should not pay.
     from pandera.errors import SchemaErrors
     from pandera.pyarrow import Check, Column
 
     schema = own_columns
-    # pandera takes milliseconds a column, so it sees these only if it has something to say.
-    if schema.strict or schema.ordered or not _identity_is_sound(table):
+    # pandera takes milliseconds for each column, so it gets the required ones only if it must.
+    if schema.strict or schema.ordered or not _required_columns_are_valid(table):
         schema = schema.add_columns(
             {
                 "key": Column(pa.string(), Check.str_length(min_value=1), unique=True),
@@ -45,7 +46,7 @@ def check_schema(table: pa.Table, own_columns: "DataFrameSchema") -> None:
         ) from None
 
 
-def _identity_is_sound(table: pa.Table) -> bool:
+def _required_columns_are_valid(table: pa.Table) -> bool:
     names = ("key", "source", "content_hash")
     if any(table.column_names.count(name) != 1 for name in names):
         return False
@@ -59,16 +60,17 @@ def _identity_is_sound(table: pa.Table) -> bool:
 
 
 def check_reads_back(table: pa.Table, recipe: Recipe[Any], job: ShardJob) -> None:
+    """Require that a shard's files hold the keys of its sample table, in the same order."""
     try:
         found = list(recipe.read_back(job))
     except (ShardyardError, ValueError) as error:
         raise ReadBackError(f"The shard does not read back: {error}") from error
     listed = table["key"].to_pylist()
     if found != listed:
-        odd = sorted(set(found) ^ set(listed))
+        unmatched = sorted(set(found) ^ set(listed))
         raise ReadBackError(
             f"The shard reads back {len(found):,} samples, and its table lists {len(listed):,}; "
-            + (f"only one of them has '{odd[0]}'." if odd else "their order differs.")
+            + (f"only one of them has '{unmatched[0]}'." if unmatched else "their order differs.")
         )
     _check_webdataset(job)
 

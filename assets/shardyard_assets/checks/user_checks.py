@@ -1,4 +1,4 @@
-"""The user's own checks on a release's sample table. Only a clear yes lets a release through."""
+"""The user's own checks on a release's sample table. An ambiguous result counts as a failure."""
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from shardyard_store.releases.manifest import Check
 def user_checks(
     references: Sequence[str], base: Path, tables: Mapping[str, pa.Table]
 ) -> Iterator[Check]:
-    """Each is given all splits as one table, with the column `split`."""
+    """Run each check on one table of all splits, which has the added column `split`."""
     if not references:
         return
     with_split = (
@@ -28,7 +28,7 @@ def user_checks(
     )
     table = pa.concat_tables(with_split, promote_options="default")
     for reference in references:
-        if problem := _problem(reference, base, table):
+        if problem := _run_check(reference, base, table):
             message = f"The check {reference} {problem}"
             yield Check(name=reference, outcome="failed", message=message)
         else:
@@ -36,55 +36,57 @@ def user_checks(
 
 
 def code_of_checks(references: Sequence[str], base: Path) -> dict[str, str]:
-    """Hashes that tell when the checks are due again. They enter no fingerprint."""
+    """Hash the checks' code, so that an edit reruns them. The hashes enter no fingerprint."""
     hashes: dict[str, str] = {}
     for reference in references:
-        with suppress(UsageError):  # running the check tells of it
+        with suppress(UsageError):  # the error is reported when the check runs
             hashes |= code_hashes(reference, base)
     return hashes
 
 
-def _problem(reference: str, base: Path, table: pa.Table) -> str:
-    with redirect_stdout(sys.stderr):  # what a check prints must not spoil `--json`
+def _run_check(reference: str, base: Path, table: pa.Table) -> str:
+    """Load and run a check. Returns why it failed, or an empty string."""
+    with redirect_stdout(sys.stderr):  # keep a check's prints out of the `--json` output
         try:
             check = load_object(reference, base)
         except UsageError as error:
             return f"cannot be loaded. {error}"
         try:
-            return _verdict(check(table), table)
+            return _describe_failure(check(table), table)
         except (Exception, SystemExit) as error:
             return f"raised {describe_error(error, base)}"
 
 
-def _verdict(answer: Any, table: pa.Table) -> str:
-    if isinstance(answer, pa.BooleanScalar | np.bool_):
-        answer = pa.scalar(answer).as_py()
-        if answer is None:
+def _describe_failure(result: Any, table: pa.Table) -> str:
+    """Interpret a check's return value. Returns why it fails, or an empty string."""
+    if isinstance(result, pa.BooleanScalar | np.bool_):
+        result = pa.scalar(result).as_py()
+        if result is None:
             return "returned null, which is neither true nor false."
-    if answer is None or answer is True:
+    if result is None or result is True:
         return ""
-    if answer is False:
+    if result is False:
         return "returned False."
-    if isinstance(answer, str) and answer.strip():
-        return f"failed: {answer}"
-    if (passed := _as_mask(answer)) is not None and len(passed) == len(table):
+    if isinstance(result, str) and result.strip():
+        return f"failed: {result}"
+    if (passed := _as_mask(result)) is not None and len(passed) == len(table):
         failed = table.select(["split", "key", "source"]).filter(pc.invert(passed.fill_null(False)))
         if not len(failed):
             return ""
         lines = [f"{r['split']}: '{r['key']}' ({r['source']})" for r in failed[:5].to_pylist()]
         return f"fails for {len(failed):,} of {len(table):,} samples.{listed(lines, len(failed))}"
     return (
-        f"returned {answer!r:.60}. It should return True or None to pass, False or a message to "
+        f"returned {result!r:.60}. It should return True or None to pass, False or a message to "
         f"fail, or a boolean for each of the {len(table):,} samples."
     )
 
 
-def _as_mask(answer: Any) -> pa.Array | pa.ChunkedArray | None:
-    if not isinstance(answer, pa.Array | pa.ChunkedArray):
-        if not isinstance(answer, list) and getattr(answer, "ndim", None) != 1:
+def _as_mask(result: Any) -> pa.Array | pa.ChunkedArray | None:
+    if not isinstance(result, pa.Array | pa.ChunkedArray):
+        if not isinstance(result, list) and getattr(result, "ndim", None) != 1:
             return None
         try:
-            answer = pa.array(answer)
+            result = pa.array(result)
         except pa.ArrowException:
             return None
-    return answer if pa.types.is_boolean(answer.type) else None
+    return result if pa.types.is_boolean(result.type) else None

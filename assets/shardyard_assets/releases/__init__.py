@@ -1,1 +1,1 @@
-"""Inspecting releases, moving their pointers, and freeing what none of them needs."""
+"""Managing releases: verifying, comparing, copying, tagging, rolling back and collecting."""

@@ -1,4 +1,4 @@
-"""`gc`: taking turns with the store's writers, and removing what nothing needs."""
+"""`gc`: removing the files that nothing needs, while no writer holds a lease on them."""
 
 import shutil
 from collections import Counter
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from shardyard_assets.releases.garbage import (
-    Heap,
+    Garbage,
     dataset_garbage,
     download_garbage,
     scratch_garbage,
@@ -17,7 +17,7 @@ from shardyard_assets.releases.retention import Policy, kept_releases, kept_vers
 from shardyard_store.errors import StoreError
 from shardyard_store.io.folder import Entry, Folder
 from shardyard_store.io.retry import only_while
-from shardyard_store.releases.leases import DOWNLOADS, Turn, holders, turn_to_collect
+from shardyard_store.releases.leases import DOWNLOADS, GcLease, gc_lease, holders
 from shardyard_store.releases.store import Store
 
 _NO_SCOPE = "_none"
@@ -25,25 +25,28 @@ _NO_SCOPE = "_none"
 
 @dataclass
 class Collected:
+    """The report of one `gc` run."""
+
     kept: dict[str, dict[str, str]] = field(default_factory=dict)
-    """By dataset and version, the reason."""
+    """The reason for keeping each release, by dataset and version."""
     removed: dict[str, list[str]] = field(default_factory=dict)
     busy: dict[str, list[str]] = field(default_factory=dict)
-    """By scope, the processes on whose account it was left alone."""
+    """For each scope that was skipped, the processes that held a lease on it."""
     files: Counter[str] = field(default_factory=Counter)
+    """The number of files removed, by kind."""
     bytes: Counter[str] = field(default_factory=Counter)
-    """Both by kind."""
+    """The number of bytes freed, by kind."""
 
 
 def collect(store: Store, policy: Policy, *, dry_run: bool = False) -> Collected:
-    """A dry run writes nothing at all, so it judges ages by this machine's clock."""
+    """Collect a store's garbage. A dry run writes nothing, so it uses this machine's clock."""
     collector = _Collector(store, policy, dry_run)
     if store.exists:
         collector.require_readable()
         for name in store.dataset_names():
             collector.dataset(name)
         collector.downloads()
-        collector.leftovers()
+        collector.scratch_and_leases()
     return collector.result
 
 
@@ -55,9 +58,9 @@ class _Collector:
         self.result = Collected()
 
     def require_readable(self) -> None:
-        """Before the first removal, so that damage in one dataset stops the work on all."""
-        with self._turn(_NO_SCOPE) as turn:
-            now = turn.now
+        """Read every kept manifest first, so that damage in one dataset stops all removals."""
+        with self._lease(_NO_SCOPE) as lease:
+            now = lease.now
         try:
             for stored in map(self._store.dataset, self._store.dataset_names()):
                 for _ in kept_releases(stored, kept_versions(stored, self._policy, now)):
@@ -69,52 +72,52 @@ class _Collector:
 
     def dataset(self, name: str) -> None:
         stored = self._store.dataset(name)
-        with self._turn(name) as turn:
-            if turn.users:
+        with self._lease(name) as lease:
+            if lease.users:
                 return
-            kept = self.result.kept[name] = kept_versions(stored, self._policy, turn.now)
-            heaps = dataset_garbage(stored, kept, self._policy, turn.now)
+            kept = self.result.kept[name] = kept_versions(stored, self._policy, lease.now)
+            groups = dataset_garbage(stored, kept, self._policy, lease.now)
             self.result.removed[name] = [each for each in stored.versions() if each not in kept]
-            self._remove(heaps, turn)
+            self._remove(groups, lease)
 
     def downloads(self) -> None:
         gone = {f"{name}@{v}" for name, versions in self.result.removed.items() for v in versions}
-        with self._turn(DOWNLOADS) as turn:
-            if not turn.users:
-                gone = gone if self._dry_run else set()  # a build may since have made one again
-                self._remove(download_garbage(self._store, gone, self._policy, turn.now), turn)
+        with self._lease(DOWNLOADS) as lease:
+            if not lease.users:
+                gone = gone if self._dry_run else set()  # a build may have recreated a release
+                self._remove(download_garbage(self._store, gone, self._policy, lease.now), lease)
 
-    def leftovers(self) -> None:
+    def scratch_and_leases(self) -> None:
         folder = self._store.folder
-        with self._turn(_NO_SCOPE) as turn:
+        with self._lease(_NO_SCOPE) as lease:
             leases = holders(folder)
-            idle = not any(each.kind == "use" and each.is_live(turn.now) for each in leases)
-            self._remove([scratch_garbage(self._store, self._policy, turn.now, idle=idle)], turn)
-            if dead := [each.name for each in leases if not each.is_live(turn.now)]:
+            idle = not any(each.kind == "use" and each.is_live(lease.now) for each in leases)
+            self._remove([scratch_garbage(self._store, self._policy, lease.now, idle=idle)], lease)
+            if dead := [each.name for each in leases if not each.is_live(lease.now)]:
                 self.result.files["leases"] += len(dead)
                 if not self._dry_run:
                     folder.remove(dead)
 
     @contextmanager
-    def _turn(self, scope: str) -> Iterator[Turn]:
-        with turn_to_collect(self._store.folder, scope, announce=not self._dry_run) as turn:
-            if turn.users:
-                self.result.busy[scope] = sorted({each.process for each in turn.users})
-            yield turn
+    def _lease(self, scope: str) -> Iterator[GcLease]:
+        with gc_lease(self._store.folder, scope, dry_run=self._dry_run) as lease:
+            if lease.users:
+                self.result.busy[scope] = sorted({each.process for each in lease.users})
+            yield lease
 
-    def _remove(self, heaps: list[Heap], turn: Turn) -> None:
-        for heap in heaps:
-            if heap.files:
-                self.result.files[heap.kind] += len(heap.files)
-                self.result.bytes[heap.kind] += sum(entry.size for entry in heap.files)
+    def _remove(self, groups: list[Garbage], lease: GcLease) -> None:
+        for group in groups:
+            if group.files:
+                self.result.files[group.kind] += len(group.files)
+                self.result.bytes[group.kind] += sum(entry.size for entry in group.files)
             if self._dry_run:
                 continue
-            heap.folder.map(partial(_remove_file, heap.folder, turn), heap.files)
-            for tree in heap.trees:
+            group.folder.map(partial(_remove_file, group.folder, lease), group.files)
+            for tree in group.trees:
                 shutil.rmtree(tree, ignore_errors=True)
 
 
-def _remove_file(folder: Folder, turn: Turn, entry: Entry) -> None:
-    """A removal that is tried again after an outage could hit what a build has since put there."""
-    with only_while(turn.require_held):
+def _remove_file(folder: Folder, lease: GcLease, entry: Entry) -> None:
+    """Remove a file, retrying only while the lease holds: a build may since have rewritten it."""
+    with only_while(lease.require_held):
         folder.remove([entry.name])

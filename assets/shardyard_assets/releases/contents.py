@@ -1,4 +1,4 @@
-"""Every file that a release needs, beside its manifest and its list of rejects."""
+"""Listing every file that a release needs, other than its manifest and its list of rejects."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,13 +13,13 @@ from shardyard_store.releases.tar_location import download_name, find_tar, index
 @dataclass(frozen=True)
 class ReleaseFile:
     kind: Literal["shard", "array", "download", "source"]
-    """The last two are tars that a shard only indexes. A `source` lies outside the store."""
+    """`download` and `source` are tars that a shard only indexes; the latter is not stored."""
     folder: Folder
     name: str
     expected: StoredFile | None
-    """None for an array, whose name is the hash of its values and not of the file."""
+    """The size and hash. None for an array, which is verified by the hash of its values instead."""
     mark: str
-    """What `StoredDataset.damaged` holds once `verify` has found this file damaged."""
+    """The name of the damage mark that `verify` sets for this file."""
     shard: str | None = None
 
     @property
@@ -28,7 +28,10 @@ class ReleaseFile:
 
 
 def release_files(release: Release, *, find_tars: bool = True) -> list[ReleaseFile]:
-    """Without `find_tars` nothing is read, and each indexed tar is given as a `download`."""
+    """List a release's files.
+
+    Without `find_tars`, the store is not accessed, and each indexed tar is listed as a `download`.
+    """
     stored = release.dataset
     folder = stored.folder
     shards = [(s.source, shard) for s in release.manifest.splits.values() for shard in s.shards]
@@ -45,8 +48,10 @@ def release_files(release: Release, *, find_tars: bool = True) -> list[ReleaseFi
 
     def tar(indexed: tuple[str, Shard, StoredFile]) -> ReleaseFile:
         source, shard, file = indexed
-        if find_tars and not (place := find_tar(stored, source, shard)).in_store:
-            return ReleaseFile("source", place.folder, place.name, file, file.sha256, shard.id)
+        if find_tars and not (location := find_tar(stored, source, shard)).in_store:
+            return ReleaseFile(
+                "source", location.folder, location.name, file, file.sha256, shard.id
+            )
         name = download_name(file.sha256)
         return ReleaseFile("download", folder, name, file, file.sha256, shard.id)
 

@@ -21,27 +21,28 @@ from shardyard_store.releases.shards import Shard
 from shardyard_store.releases.store import Store, StoredDataset
 from shardyard_store.releases.tar_location import download_name
 
-_AT_ONCE = 8
+_THREADS = 8
 
 
 @dataclass(frozen=True)
 class CopyReport:
     version: str
     sent: int
-    """Files."""
+    """The number of files that were sent."""
     bytes: int
     present: int
+    """The number of files that the target already had."""
     is_latest: bool
 
 
 def copy_release(release: Release, pin: str, store: Store, progress: Progress) -> CopyReport:
-    """`pin` is what followed the REF's '@'. The same REF then names the release in `store`."""
+    """Copy a release so that its REF also resolves in `store`. `pin` is the part after `@`."""
     source, version = release.dataset, release.manifest.version
     target = store.dataset(source.name)
     tag = pin if source.pointers.read().tags.get(pin) == version else None
     before = target.pointers.read()
     if tag:
-        _tagged(before, tag, version, store)
+        _fields_to_add_tag(before, tag, version, store)
     rejects = source.rejects(version)
     if rejects is None:
         raise StoreError(f"{source.folder.where(source.rejects_file(version))} is gone.")
@@ -52,13 +53,17 @@ def copy_release(release: Release, pin: str, store: Store, progress: Progress) -
             _send_files(release, target, progress)
         _add_documents(release, rejects, target)
         if tag:
-            target.pointers.change("tag", lambda current: _tagged(current, tag, version, store))
+            target.pointers.change(
+                "tag", lambda current: _fields_to_add_tag(current, tag, version, store)
+            )
         if pin in ("", "latest") or before.latest is None:
             target.pointers.move_latest(version, expected=before.latest)
     return CopyReport(version, sent, size, present, target.pointers.read().latest == version)
 
 
-def _tagged(current: Pointers, tag: str, version: str, store: Store) -> dict[str, Any] | None:
+def _fields_to_add_tag(
+    current: Pointers, tag: str, version: str, store: Store
+) -> dict[str, Any] | None:
     if current.tags.get(tag, version) != version:
         raise UsageError(
             f"In {store} the tag '{tag}' names another version, {current.tags[tag]}. "
@@ -70,7 +75,7 @@ def _tagged(current: Pointers, tag: str, version: str, store: Store) -> dict[str
 def _send_files(
     release: Release, target: StoredDataset, progress: Progress
 ) -> tuple[int, int, int]:
-    """The files and bytes that were sent, and the files that were there already."""
+    """Send missing files. Returns the files and bytes sent, and the files already there."""
     folder, damaged = target.folder, target.damaged()
     files = {_name_in_target(file): file for file in release_files(release) if file.expected}
     sizes = {each.name: each.size for each in folder.walk(f"{target.prefix}/shards")}
@@ -93,9 +98,9 @@ def _send_files(
             return error
         return wanted[name].expected.size
 
-    # Its threads are daemons, so Ctrl-C need not wait for them.
+    # The pool's threads are daemons, so Ctrl-C need not wait for them.
     with (
-        ThreadPool(_AT_ONCE) as pool,
+        ThreadPool(_THREADS) as pool,
         progress.stage(f"copying {release.ref}", total, "bytes") as advance,
     ):
         errors = []
@@ -113,7 +118,7 @@ def _send_files(
 
 
 def _name_in_target(file: ReleaseFile) -> str:
-    """A tar that is only indexed goes along, or staging the release would gain nothing."""
+    """Name a file in the target. A source's tar becomes a download, so the copy is complete."""
     return (
         download_name(file.expected.sha256)
         if file.kind == "source" and file.expected
@@ -122,7 +127,7 @@ def _name_in_target(file: ReleaseFile) -> str:
 
 
 def _send(file: CheckedFile, folder: Folder, name: str) -> None:
-    # A source's tar, which gets another name, could change between its check and its upload.
+    # Upload directly only from the store: a source's tar could change after it was checked.
     if name == file.name and (path := file.folder.local(name)) and not folder.local(name):
         file.check()
         folder.put(path, name)
@@ -133,19 +138,21 @@ def _send(file: CheckedFile, folder: Folder, name: str) -> None:
 
 
 def _add_documents(release: Release, rejects: Rejects, target: StoredDataset) -> None:
-    """With the records, a build into the target reuses the shards."""
+    """Write the shards' records, so that a build in the target reuses them, then the manifest."""
     source, manifest = release.dataset, release.manifest
 
     def add_record(shard: Shard) -> None:
         with suppress(DamagedError):
             if target.record(shard.id, shard.fingerprint):
                 return
-        with suppress(DamagedError):  # it would only have saved a build some time
+        with suppress(DamagedError):  # a record only saves a later build some time
             if (record := source.record(shard.id, shard.fingerprint)) and record.shard == shard:
                 target.add_record(record)
 
-    waits = target.folder if source.folder.local("") else source.folder
-    waits.map(add_record, [shard for split in manifest.splits.values() for shard in split.shards])
+    slower_folder = target.folder if source.folder.local("") else source.folder
+    slower_folder.map(
+        add_record, [shard for split in manifest.splits.values() for shard in split.shards]
+    )
     with suppress(DamagedError):
         if target.manifest(manifest.version) and target.rejects(manifest.version):
             return

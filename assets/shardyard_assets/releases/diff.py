@@ -1,4 +1,4 @@
-"""How two releases differ. Only the sample tables of shards that they do not share are read."""
+"""Comparing two releases. Only the sample tables of shards that they do not share are read."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,16 +15,18 @@ from shardyard_store.releases.manifest import Manifest
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
 
-_ROWS_AT_ONCE = 65536
+_BATCH_ROWS = 65536
 _NOT_COMPARED = {"key", "source", "fields"}
 """A sample that moved to another file has not changed, and `fields` describes its whole shard."""
 
 
 @dataclass(frozen=True)
 class Keys:
+    """A number of samples, with their keys."""
+
     count: int
     keys: tuple[str, ...]
-    """Sorted. Only the first few, if a limit was given."""
+    """The sorted keys; only the first few if a limit was given."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,12 @@ class SplitDiff:
     added: Keys
     removed: Keys
     changed: Keys
-    """In both, with other content or another value in some column of the sample table."""
+    """Samples in both releases whose content, or another column of the sample table, differs."""
     unchanged: int
     shards: int
-    """In the newer release."""
+    """The number of shards in the newer release."""
     shared_shards: int
-    """Those that are the same in both, byte for byte."""
+    """The number of shards that are identical in both releases."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +47,16 @@ class ReleaseDiff:
     old: str
     new: str
     settings: dict[str, tuple[Any, Any]]
-    """`recipe`, `revision`, `params.NAME` and so on: before and after. None is the default."""
+    """The old and new `recipe`, `revision`, `params.NAME` and so on. None means the default."""
     tables: tuple[str, ...]
     """The release-wide tables that differ."""
     splits: dict[str, SplitDiff]
     same: bool
-    """Whether both have one version."""
+    """Whether both releases have the same version."""
 
 
 def diff_releases(old: Release, new: Release, *, limit: int | None = None) -> ReleaseDiff:
-    """`limit` caps each list of keys, but no count."""
+    """Compare two releases. `limit` caps each list of keys, but not the counts."""
     before, after = old.manifest, new.manifest
     splits = dict.fromkeys([*after.splits, *before.splits])
     return ReleaseDiff(
@@ -68,6 +70,7 @@ def diff_releases(old: Release, new: Release, *, limit: int | None = None) -> Re
 
 
 def changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Return the old and the new value for each name whose value differs."""
     pairs = {name: (old.get(name), new.get(name)) for name in sorted({*old, *new})}
     return {name: pair for name, pair in pairs.items() if not _equal(*pair)}
 
@@ -86,9 +89,9 @@ def _diff_split(old: Release, new: Release, split: str, limit: int | None) -> Sp
     was = _samples(old, [shard for shard in before if shard.checksum not in shared])
     now = _samples(new, [shard for shard in after if shard.checksum not in shared])
     old_keys, new_keys = (table["key"].combine_chunks() for table in (was, now))
-    places = pc.index_in(new_keys, value_set=old_keys)
-    in_both = pc.is_valid(places)
-    differs = _rows_differ(was.take(places.drop_null()), now.filter(in_both))
+    old_rows = pc.index_in(new_keys, value_set=old_keys)
+    in_both = pc.is_valid(old_rows)
+    differs = _rows_differ(was.take(old_rows.drop_null()), now.filter(in_both))
     added = _keys(new_keys.filter(pc.invert(in_both)), limit)
     removed = _keys(old_keys.filter(pc.invert(pc.is_in(old_keys, value_set=new_keys))), limit)
     changed = _keys(new_keys.filter(in_both).filter(pa.array(differs)), limit)
@@ -109,10 +112,10 @@ def _samples(release: Release, shards: Sequence[Shard]) -> pa.Table:
         else:
             raise StoreError(
                 f"{stored.folder.where(name)} is {'gone' if data is None else 'damaged'}. "
-                f"`shardyard verify {release.ref}` tells what can be done."
+                f"`shardyard verify {release.ref}` shows how to repair it."
             )
         table = pa.ipc.open_file(data).read_all()
-        # A plain string array ends at 2 GB, which is 33 million hashes.
+        # A plain string array holds only 2 GB, or 33 million hashes.
         wide = [
             f.with_type(pa.large_string()) if f.type == pa.string() else f for f in table.schema
         ]
@@ -126,8 +129,8 @@ def _samples(release: Release, shards: Sequence[Shard]) -> pa.Table:
 def _rows_differ(was: pa.Table, now: pa.Table) -> NDArray[np.bool_]:
     differs = np.zeros(now.num_rows, bool)
     for name in {*was.column_names} & {*now.column_names} - _NOT_COMPARED:
-        for start in range(0, now.num_rows, _ROWS_AT_ONCE):
-            old, new = (table[name].slice(start, _ROWS_AT_ONCE) for table in (was, now))
+        for start in range(0, now.num_rows, _BATCH_ROWS):
+            old, new = (table[name].slice(start, _BATCH_ROWS) for table in (was, now))
             if not old.equals(new):
                 pairs = zip(old.to_pylist(), new.to_pylist(), strict=True)
                 differs[start : start + len(new)] |= [not _equal(*pair) for pair in pairs]

@@ -1,4 +1,4 @@
-"""Finding the files that nothing needs. Only names that Shardyard itself gives are considered."""
+"""Finding the files that nothing needs. Only names that Shardyard generates are considered."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -22,53 +22,64 @@ from shardyard_store.releases.store import NAME_PATTERN, Store, StoredDataset
 _SHARD = r"[\w-]+\.[0-9a-f]{16}"
 _HASH = r"[0-9a-f]{64}"
 _PROCESS = r"[^./]+-\d+\.\d+"
-_OWNED = rf"{_PROCESS}\.[0-9a-f]{{12}}"
+_PROCESS_FOLDER = rf"{_PROCESS}\.[0-9a-f]{{12}}"
 _DAY = 86400
 
 
 @dataclass(frozen=True)
-class Heap:
-    """Files that may be removed in any order, once the heaps before this one are gone."""
+class Garbage:
+    """A group of files that may be removed in any order, once the earlier groups are gone."""
 
     kind: str
     folder: Folder
     files: list[Entry]
     trees: Collection[Path] = ()
-    """Local folders to remove after the files, as they may hold empty folders."""
+    """Local folders to remove after the files, because they may hold empty folders."""
 
 
 def dataset_garbage(
     stored: StoredDataset, kept: Collection[str], policy: Policy, now: float
-) -> list[Heap]:
-    """What names a file goes before the file, so a kill leaves nothing that only seems whole."""
+) -> list[Garbage]:
+    """Find a dataset's garbage, in the order in which it must be removed.
+
+    A document comes before the files that it refers to, so a kill leaves no dangling reference.
+    """
     folder, prefix = stored.folder, stored.prefix
     marks: set[str] = set()
     released: set[tuple[str, str]] = set()
     for release in kept_releases(stored, kept):
         marks |= {file.mark for file in release_files(release, find_tars=False)}
         released |= _fingerprints(release)
-    use, use_noted = read_use(stored)
+    use, use_written = read_use(stored)
     marks |= {name.rpartition("/")[2] for name in (use or InUse()).arrays}
 
     def unwanted(part: str, pattern: str, wanted: Collection[str]) -> list[Entry]:
-        return [e for name, e in _found(folder, f"{prefix}/{part}", pattern) if name not in wanted]
+        return [
+            e
+            for name, e in _matching_files(folder, f"{prefix}/{part}", pattern)
+            if name not in wanted
+        ]
 
-    def aged(entries: list[Entry]) -> list[Entry]:
-        return [entry for entry in entries if not policy.spares(entry.modified, now)]
+    def past_grace(entries: list[Entry]) -> list[Entry]:
+        return [entry for entry in entries if not policy.within_grace(entry.modified, now)]
 
-    records, unpublished = _sort_records(stored, released, lambda e: policy.spares(e.modified, now))
+    records, unpublished = _partition_records(
+        stored, released, lambda e: policy.within_grace(e.modified, now)
+    )
     marks |= unpublished
-    arrays = aged(unwanted("arrays", rf"({_HASH}\.arrow)", marks))
+    arrays = past_grace(unwanted("arrays", rf"({_HASH}\.arrow)", marks))
     return [
-        Heap("releases", folder, unwanted("releases", r"([0-9a-f]{12})\.json", kept)),
-        Heap("releases", folder, unwanted("rejects", r"([0-9a-f]{12})\.json", kept)),
-        Heap("shards", folder, records),
-        Heap("shards", folder, aged(unwanted("shards", rf"({_SHARD})/.+", marks))),
-        Heap("arrays", folder, arrays),
-        Heap(
-            "shards", folder, aged(unwanted("damaged", rf"({_SHARD}|{_HASH}(?:\.arrow)?)", marks))
+        Garbage("releases", folder, unwanted("releases", r"([0-9a-f]{12})\.json", kept)),
+        Garbage("releases", folder, unwanted("rejects", r"([0-9a-f]{12})\.json", kept)),
+        Garbage("shards", folder, records),
+        Garbage("shards", folder, past_grace(unwanted("shards", rf"({_SHARD})/.+", marks))),
+        Garbage("arrays", folder, arrays),
+        Garbage(
+            "shards",
+            folder,
+            past_grace(unwanted("damaged", rf"({_SHARD}|{_HASH}(?:\.arrow)?)", marks)),
         ),
-        *_work_garbage(stored, use, use_noted, policy, now),
+        *_work_garbage(stored, use, use_written, policy, now),
     ]
 
 
@@ -77,17 +88,17 @@ def _fingerprints(release: Release) -> set[tuple[str, str]]:
     return {(shard.id, shard.fingerprint) for split in splits for shard in split.shards}
 
 
-def _sort_records(
+def _partition_records(
     stored: StoredDataset, released: set[tuple[str, str]], is_spared: Callable[[Entry], bool]
 ) -> tuple[list[Entry], set[str]]:
-    """The records to remove, and the marks of the shards that the others stand for."""
+    """Return the records to remove, and the marks of the shards whose records stay."""
     build = stored.last_build()
     wanted = released | set(build.fingerprints.items() if build else ())
     # Newer records come from tasks, or from a build that was killed. A build that could not even
     # list its source says nothing about which shards are still wanted.
     since = stored.last_build_time() if build and build.fingerprints else 0
     unwanted, others = [], []
-    for name, entry in _found(
+    for name, entry in _matching_files(
         stored.folder, f"{stored.prefix}/records", r"([\w-]+/[0-9a-f]{32})\.json"
     ):
         shard_id, _, fingerprint = name.partition("/")
@@ -106,52 +117,60 @@ def _sort_records(
 
 
 def _work_garbage(
-    stored: StoredDataset, use: InUse | None, noted: float, policy: Policy, now: float
-) -> list[Heap]:
+    stored: StoredDataset, use: InUse | None, use_written: float, policy: Policy, now: float
+) -> list[Garbage]:
+    """Find the cached summaries and unpacked sources that the last build did not use."""
     work, prefix = stored.work, stored.prefix
     used = {*use.unpacked, *use.summaries} if use else set()
 
-    def sort(part: str) -> tuple[list[Entry], list[str]]:
-        notes = [entry for _, entry in _found(work, f"{prefix}/{part}", r"([0-9a-f]{32})\.json")]
+    def partition(part: str) -> tuple[list[Entry], list[str]]:
+        notes = [
+            entry for _, entry in _matching_files(work, f"{prefix}/{part}", r"([0-9a-f]{32})\.json")
+        ]
         keep = {
             each.name
             for each in notes
-            if each.name in used or each.modified >= noted or policy.spares(each.modified, now)
+            if each.name in used
+            or each.modified >= use_written
+            or policy.within_grace(each.modified, now)
         }
         return [each for each in notes if each.name not in keep], sorted(keep)
 
-    summaries, kept = sort("summaries")
+    summaries, kept = partition("summaries")
     cache = SummaryCache(stored, may_create=False)
     needed = {array for name in kept for array in cache.arrays_of(name)}
-    found = _found(work, f"{prefix}/summaries/arrays", rf"({_HASH})\.arrow")
+    found = _matching_files(work, f"{prefix}/summaries/arrays", rf"({_HASH})\.arrow")
     arrays = [entry for _, entry in found if entry.name not in needed]
 
-    notes, kept = sort("unpacked")
+    notes, kept = partition("unpacked")
     named = set(map(Unpacked(stored, may_unpack=False).named_by, kept))
-    found = _found(work, f"{prefix}/unpacked", rf"({_OWNED})(?:\.done|/.+)")
+    found = _matching_files(work, f"{prefix}/unpacked", rf"({_PROCESS_FOLDER})(?:\.done|/.+)")
     files = [entry for name, entry in found if name not in named]
     trees = [
         work.path(f"{prefix}/unpacked/{name}")
         for name in work.names(f"{prefix}/unpacked")
-        if re.fullmatch(_OWNED, name) and name not in named
+        if re.fullmatch(_PROCESS_FOLDER, name) and name not in named
     ]
     return [
-        Heap("summaries", work, summaries + arrays),
-        Heap("unpacked", work, notes),
-        Heap("unpacked", work, files, trees),
+        Garbage("summaries", work, summaries + arrays),
+        Garbage("unpacked", work, notes),
+        Garbage("unpacked", work, files, trees),
     ]
 
 
 def download_garbage(
     store: Store, collected: Collection[str], policy: Policy, now: float
-) -> list[Heap]:
-    """`collected` holds the REFs of releases that count as gone, though a dry run leaves them."""
+) -> list[Garbage]:
+    """Find unneeded downloads. The REFs in `collected` count as removed, for a dry run."""
     folders = [store.folder] if store.work is store.folder else [store.folder, store.work]
-    stock = [(f, list(_found(f, "downloads/files", rf"[0-9a-f]{{2}}/({_HASH})"))) for f in folders]
-    notes = list(_found(store.work, "downloads/notes", r"[0-9a-f]{2}/([0-9a-f]+)\.json"))
+    downloaded = [
+        (f, list(_matching_files(f, "downloads/files", rf"[0-9a-f]{{2}}/({_HASH})")))
+        for f in folders
+    ]
+    notes = list(_matching_files(store.work, "downloads/notes", r"[0-9a-f]{2}/([0-9a-f]+)\.json"))
     pattern = rf"([0-9a-f]+)\.\w+\.(?:left|{_PROCESS}\.[0-9a-f]{{8}})"
-    partial = list(_found(store.work, "downloads/partial", pattern))
-    if not notes and not partial and not any(files for _, files in stock):
+    partial = list(_matching_files(store.work, "downloads/partial", pattern))
+    if not notes and not partial and not any(files for _, files in downloaded):
         return []
     identities: dict[str, str] = {}
     digests: set[str] = set()
@@ -165,19 +184,26 @@ def download_garbage(
     digests |= {last_digest(store.work, *each) for each in identities.items()}
 
     def unwanted(found: list[tuple[str, Entry]], wanted: Collection[str]) -> list[Entry]:
-        return [e for name, e in found if name not in wanted and not policy.spares(e.modified, now)]
+        return [
+            e
+            for name, e in found
+            if name not in wanted and not policy.within_grace(e.modified, now)
+        ]
 
     return [
-        Heap("downloads", store.work, unwanted(notes + partial, identities)),
-        *(Heap("downloads", folder, unwanted(files, digests)) for folder, files in stock),
+        Garbage("downloads", store.work, unwanted(notes + partial, identities)),
+        *(Garbage("downloads", folder, unwanted(files, digests)) for folder, files in downloaded),
     ]
 
 
-def scratch_garbage(store: Store, policy: Policy, now: float, *, idle: bool) -> Heap:
-    """Of another machine's process nothing is known, so its drafts must also be a day old."""
+def scratch_garbage(store: Store, policy: Policy, now: float, *, idle: bool) -> Garbage:
+    """Find the drafts of ended processes, and in an `idle` store any that are over a day old.
+
+    The second rule is for other machines, whose processes cannot be inspected.
+    """
     work, files, trees = store.work, [], []
     for name in work.names("scratch"):
-        if not re.fullmatch(_OWNED, name):
+        if not re.fullmatch(_PROCESS_FOLDER, name):
             continue
         found = list(work.walk(tree := f"scratch/{name}"))
         with work.explained("read"), suppress(FileNotFoundError):
@@ -186,12 +212,12 @@ def scratch_garbage(store: Store, policy: Policy, now: float, *, idle: bool) -> 
             if abandoned or has_ended(name.rpartition(".")[0]):
                 files += found
                 trees.append(work.path(tree))
-    return Heap("scratch", work, files, trees)
+    return Garbage("scratch", work, files, trees)
 
 
-def _found(folder: Folder, under: str, pattern: str) -> Iterator[tuple[str, Entry]]:
-    """The files whose names below `under` fit, each after what the pattern's group caught."""
-    fits = re.compile(pattern, re.ASCII | re.DOTALL).fullmatch
+def _matching_files(folder: Folder, under: str, pattern: str) -> Iterator[tuple[str, Entry]]:
+    """Yield each file whose name below `under` matches, as the pattern's group and the entry."""
+    matches = re.compile(pattern, re.ASCII | re.DOTALL).fullmatch
     for entry in folder.walk(under):
-        if match := fits(entry.name, len(under) + 1):
+        if match := matches(entry.name, len(under) + 1):
             yield match[1], entry

@@ -1,4 +1,4 @@
-"""What a dataset's source needed when it was last listed, so that `gc` need touch no source."""
+"""A record of the cached files that a dataset's source uses, so that `gc` need not read sources."""
 
 import json
 from collections.abc import Mapping
@@ -18,14 +18,14 @@ from shardyard_store.releases.store import StoredDataset
 
 class InUse(Document):
     downloads: dict[str, str] = {}
-    """By identity, the checksum that the source states."""
+    """The checksum that the source states for each download, by the download's identity."""
     unpacked: list[str] = []
     summaries: list[str] = []
     arrays: list[str] = []
 
 
 def lease_for(dataset: DatasetEntry, stored: StoredDataset) -> Lease:
-    """It covers what a build's workers use too, wherever they run."""
+    """Return the lease for building a dataset. It also covers the workers, wherever they run."""
     scopes = [dataset.name, *filter(None, [dataset.parent])]
     sources = (split.source for split in dataset.splits)
     if any("://" in each or Path(each).suffix.lower() in url_list.SUFFIXES for each in sources):
@@ -36,7 +36,7 @@ def lease_for(dataset: DatasetEntry, stored: StoredDataset) -> Lease:
 def note_use(
     stored: StoredDataset, access: SourceAccess, summary: Mapping[str, Any] | None
 ) -> None:
-    """After a listing. Without a `summary`, what the last one took stays in use."""
+    """Record what a listing used. Without a `summary`, the previous one's files stay in use."""
     earlier, _ = read_use(stored)
     before = earlier or InUse()
     summaries, arrays = access.summaries.used | set(before.summaries), before.arrays
@@ -50,34 +50,37 @@ def note_use(
         arrays=arrays,
     )
     if use != earlier:
-        stored.work.write(_name(stored), use.to_bytes())
+        stored.work.write(_file_name(stored), use.to_bytes())
 
 
 def read_use(stored: StoredDataset) -> tuple[InUse | None, float]:
-    """Also when it was written. Whatever is newer may be what an unfinished build left."""
+    """Return the record and its modification time. Newer files may be an unfinished build's."""
     with suppress(DamagedError, FileNotFoundError):
-        modified = stored.work.path(_name(stored)).stat().st_mtime
-        if use := InUse.read(stored.work, _name(stored)):
+        modified = stored.work.path(_file_name(stored)).stat().st_mtime
+        if use := InUse.read(stored.work, _file_name(stored)):
             return use, modified
     return None, 0
 
 
 def downloads_in_use(stored: StoredDataset) -> dict[str, str]:
-    """A listing is saved before its files are fetched, so a killed fetch loses none of them."""
+    """Return the recorded downloads, and those of newer listings.
+
+    A listing is saved before its files are fetched, so a killed fetch loses none of them.
+    """
     use, since = read_use(stored)
     found = dict(use.downloads) if use else {}
     for entry in stored.work.walk(f"{stored.prefix}/sources/listings"):
         if entry.modified >= since:
-            found |= _listed(stored, entry)
+            found |= _downloads_of_listing(stored, entry)
     return found
 
 
-def _listed(stored: StoredDataset, entry: Entry) -> dict[str, str]:
+def _downloads_of_listing(stored: StoredDataset, entry: Entry) -> dict[str, str]:
     with suppress(ValueError, TypeError, LookupError):
         rows = json.loads(stored.work.read(entry.name) or b"")["files"]
         return {identity: checksum for _, _, identity, checksum, _ in rows}
     return {}
 
 
-def _name(stored: StoredDataset) -> str:
+def _file_name(stored: StoredDataset) -> str:
     return f"{stored.prefix}/sources/in-use.json"

@@ -1,4 +1,4 @@
-"""Tagging a release, and moving `latest` back."""
+"""Moving pointers: tagging a release, and rolling `latest` back."""
 
 import re
 from collections.abc import Iterator
@@ -18,8 +18,10 @@ from shardyard_store.releases.store import StoredDataset
 
 @dataclass(frozen=True)
 class Move:
+    """The outcome of a tag or rollback command."""
+
     version: str
-    """Where the pointer is now, or where it was if it has been removed."""
+    """The version that the pointer names, or that it named before it was removed."""
     previous: str | None
     changed: bool
     """False if an earlier command had already made this move."""
@@ -28,7 +30,7 @@ class Move:
 def tag_release(stored: StoredDataset, pin: str, tag: str, progress: Progress) -> Move:
     """Point `tag` at the release that `pin` names. Of all tags, only `latest` can be moved."""
     if tag != "latest":
-        _require_tag(tag)
+        _require_valid_tag(tag)
     version = resolve(stored, pin)
     move = Move(version, version, changed=False)
 
@@ -39,7 +41,7 @@ def tag_release(stored: StoredDataset, pin: str, tag: str, progress: Progress) -
         if not move.changed:
             return None
         if tag == "latest":
-            _require_kept(stored, version, lease, progress, in_place_of=previous)
+            _require_usable_under_lease(stored, version, lease, progress, replacing=previous)
             others = [each for each in current.rolled_back if each != version]
             return {"latest": version, "rolled_back": others, "leaving": None}
         if previous:
@@ -47,7 +49,7 @@ def tag_release(stored: StoredDataset, pin: str, tag: str, progress: Progress) -
                 f"The tag '{tag}' is taken by {stored.name}@{previous}. Choose another, or first "
                 f"run `shardyard tag {stored.name} {tag} --remove`."
             )
-        _require_kept(stored, version, lease, progress, in_place_of=version)
+        _require_usable_under_lease(stored, version, lease, progress, replacing=version)
         return {"tags": current.tags | {tag: version}}
 
     with Lease(stored.folder, stored.name) as lease:
@@ -56,7 +58,7 @@ def tag_release(stored: StoredDataset, pin: str, tag: str, progress: Progress) -
 
 
 def remove_tag(stored: StoredDataset, pin: str | None, tag: str) -> Move:
-    """With a `pin`, the tag must be that release's."""
+    """Remove a tag. If `pin` is given, the tag must be on that release."""
     if tag == "latest":
         raise UsageError("`latest` cannot be removed. To move it back: `shardyard rollback`.")
     current = stored.pointers.read()
@@ -79,10 +81,10 @@ def remove_tag(stored: StoredDataset, pin: str | None, tag: str) -> Move:
 
 @contextmanager
 def rolling_back(stored: StoredDataset, pin: str | None, progress: Progress) -> Iterator[Move]:
-    """Move `latest` back to the release before it, or to `pin`. Report the move inside the block.
+    """Move `latest` back to the previous release, or to `pin`. Report the move inside the block.
 
-    If the process is killed before the block ends, the next call gives the same move again, where
-    it would otherwise go back one release more.
+    If the process is killed before the block ends, the next call yields the same move again,
+    instead of going back one more release.
     """
     left = resolve(stored, "latest")
     wanted = None if pin is None else resolve(stored, pin)
@@ -98,16 +100,16 @@ def rolling_back(stored: StoredDataset, pin: str | None, progress: Progress) -> 
                 f"Another command has just moved {stored.name}@latest to {current.latest}, so "
                 "nothing was rolled back. Look at `shardyard status` before you try again."
             )
-        target, passed = _way_back(stored, current, wanted)
+        target, skipped = _rollback_target(stored, current, wanted)
         try:
-            _require_kept(stored, target, lease, progress, in_place_of=left)
+            _require_usable_under_lease(stored, target, lease, progress, replacing=left)
         except StoreError as error:
             raise StoreError(
                 f"Nothing was rolled back. {error} To go back to another release, run "
                 f"`shardyard rollback {stored.name}@VERSION`."
             ) from error
         changed = True
-        return {"latest": target, "rolled_back": [*current.rolled_back, *passed], "leaving": left}
+        return {"latest": target, "rolled_back": [*current.rolled_back, *skipped], "leaving": left}
 
     with Lease(stored.folder, stored.name) as lease:
         made = stored.pointers.change("rollback", decide)
@@ -118,17 +120,17 @@ def rolling_back(stored: StoredDataset, pin: str | None, progress: Progress) -> 
         )
 
 
-def _way_back(
+def _rollback_target(
     stored: StoredDataset, current: Pointers, wanted: str | None
 ) -> tuple[str, list[str]]:
-    """The version to go back to, and those that were `latest` since."""
-    passed = [str(current.latest)]
+    """Return the version to go back to, and the versions that have been `latest` since."""
+    skipped = [str(current.latest)]
     for entry in stored.pointers.history(current):
         version = entry.latest
-        if version and version not in passed and version not in current.rolled_back:
+        if version and version not in skipped and version not in current.rolled_back:
             if wanted in (None, version):
-                return version, passed
-            passed.append(version)
+                return version, skipped
+            skipped.append(version)
     if wanted:
         raise UsageError(
             f"{stored.name}@{wanted} was never `latest`, or was itself rolled back. To publish it, "
@@ -137,7 +139,7 @@ def _way_back(
     raise UsageError(f"{stored.name}@{current.latest} has no earlier release to go back to.")
 
 
-def _require_tag(tag: str) -> None:
+def _require_valid_tag(tag: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}", tag):
         raise UsageError(f"'{tag}' is no tag: use letters, digits, '.', '_' and '-', as in 'v1.0'.")
     if re.fullmatch(r"[0-9a-fA-F]+", tag):
@@ -148,44 +150,44 @@ def _require_tag(tag: str) -> None:
         raise UsageError(f"The tag '{tag}' is too much like `latest`. Choose another.")
 
 
-def _require_kept(
+def _require_usable_under_lease(
     stored: StoredDataset,
     version: str,
     lease: Lease,
     progress: Progress,
     *,
-    in_place_of: str | None,
+    replacing: str | None,
 ) -> None:
-    """`gc` may have taken the release if this process stood still while it read the files."""
-    _require_usable(stored, version, progress, in_place_of=in_place_of)
+    """Check a release, and again if the lease lapsed meanwhile: `gc` may have removed it."""
+    _require_usable(stored, version, progress, replacing=replacing)
     if not lease.held_throughout():
-        _require_usable(stored, version, progress, in_place_of=version)
+        _require_usable(stored, version, progress, replacing=version)
 
 
 def _require_usable(
-    stored: StoredDataset, version: str, progress: Progress, *, in_place_of: str | None
+    stored: StoredDataset, version: str, progress: Progress, *, replacing: str | None
 ) -> None:
-    """Every file must be there. Those that `in_place_of` does not use already are read, too."""
+    """Require all of a release's files, and verify those not shared with `replacing`."""
     files = release_files(read_release(stored, version))
     damaged = stored.damaged()
     shared = set()
-    with suppress(StoreError):  # a lost or damaged release is a good reason to leave it
-        if in_place_of:
-            other = files if in_place_of == version else _files_of(stored, in_place_of)
+    with suppress(StoreError):  # the release being replaced may itself be lost or damaged
+        if replacing:
+            other = files if replacing == version else _files_of(stored, replacing)
             shared = {file.mark for file in other}
 
-    def is_suspect(file: ReleaseFile) -> bool:
+    def needs_reading(file: ReleaseFile) -> bool:
         if file.mark in damaged or file.mark not in shared:
             return True
         size = file.folder.size(file.name)
         return size is None or (file.expected is not None and size != file.expected.size)
 
-    suspect = stored.folder.map(is_suspect, files)
-    unsure = [file for file, each in zip(files, suspect, strict=True) if each]
-    problems = check_checksums(unsure, progress) if unsure else []
+    flags = stored.folder.map(needs_reading, files)
+    to_read = [file for file, each in zip(files, flags, strict=True) if each]
+    problems = check_checksums(to_read, progress) if to_read else []
     if problem := next((each for each in problems if each), None):
         ref = f"{stored.name}@{version}"
-        raise StoreError(f"{ref} is damaged. {problem}. `shardyard verify {ref}` tells more.")
+        raise StoreError(f"{ref} is damaged. {problem}. `shardyard verify {ref}` has the details.")
 
 
 def _files_of(stored: StoredDataset, version: str) -> list[ReleaseFile]:

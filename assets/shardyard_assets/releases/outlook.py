@@ -1,4 +1,4 @@
-"""What a build would come to, told from its plan and from how the last build ended."""
+"""Predicting the outcome of a build, from its plan and from the last build's outcome."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,9 +18,11 @@ from shardyard_store.releases.store import StoredDataset
 
 @dataclass(frozen=True)
 class Outlook:
+    """Whether a dataset needs a build."""
+
     state: Literal["stale", "changed", "unpublished", "current", "rolled_back", "failed"]
     reason: str
-    """A sentence."""
+    """A full sentence that explains the state."""
 
     @property
     def needs_build(self) -> bool:
@@ -28,12 +30,12 @@ class Outlook:
 
 
 def basis_of(plan: Plan, records: Mapping[str, ShardRecord]) -> dict[str, str]:
-    """Hashes of all that decides a release and its checks, once every shard has a record."""
+    """Hash everything that determines a release and its checks. Every shard must have a record."""
     dataset = plan.dataset
     shards = (records[planned.part.id].shard for planned in plan.shards)
     parts = {
         "set of shards": [[shard.id, shard.fingerprint, shard.checksum] for shard in shards],
-        # All of them: one that is no part of the version may be the threshold of a check.
+        # All parameters, since one that does not affect the version may be a check's threshold.
         "params": dataset.recipe.params.model_dump(mode="json", exclude_defaults=True),
         "code": code_of(dataset.recipe_name, dataset.recipe),
         "summary of the source": plan.summary,
@@ -45,7 +47,7 @@ def basis_of(plan: Plan, records: Mapping[str, ShardRecord]) -> dict[str, str]:
 
 
 def outlook(plan: Plan, stored: StoredDataset) -> Outlook:
-    """It reads a few small files and one manifest, and writes nothing."""
+    """Predict a build's outcome. This reads a few small files and one manifest, and writes none."""
     if stale := plan.stale:
         share = f"{len(stale):,} of {len(plan.shards):,} shards"
         return Outlook("stale", f"{share} must be built; {stale[0].part.id}: {stale[0].reason}.")
@@ -70,7 +72,7 @@ def _after_failure(plan: Plan, last: LastBuild) -> Outlook:
     failed = ", ".join(check.name for check in last.checks if check.outcome == "failed")
     return Outlook(
         "failed",
-        f"The last build of these very inputs and settings failed {failed}. "
+        f"The last build of these same inputs and settings failed {failed}. "
         f"`shardyard status {plan.dataset.name}` says why.",
     )
 

@@ -15,14 +15,17 @@ _ENTRY = re.compile(r"/pointers/\d{8}\.json$")
 
 @dataclass(frozen=True)
 class Policy:
-    keep: int
-    grace: float
-    """In seconds."""
-    pins: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """By dataset, what follows the `@` in each `from:` that names it."""
+    """What `gc` keeps."""
 
-    def spares(self, since: float, now: float) -> bool:
-        """Whether a moment lies within the grace period. Both times are by the store's clock."""
+    keep: int
+    """How many of the most recently published releases to keep."""
+    grace: float
+    """The grace period, in seconds."""
+    pins: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For each dataset, the versions and tags that the catalog pins with `from: NAME@PIN`."""
+
+    def within_grace(self, since: float, now: float) -> bool:
+        """Whether `since` is within the grace period. Both times are by the store's clock."""
         return self.grace > 0 and now - since < self.grace
 
 
@@ -36,7 +39,7 @@ def pins_of(datasets: Collection[DatasetEntry]) -> dict[str, set[str]]:
 
 
 def kept_versions(stored: StoredDataset, policy: Policy, now: float) -> dict[str, str]:
-    """The reason for each. Those that pointers name are given even if their manifests are gone."""
+    """Map each kept version to the reason. One that a pointer names is listed even if gone."""
     folder, log = stored.folder, stored.pointers
     moved = {e.name: e.modified for e in folder.walk(log.prefix) if _ENTRY.search(e.name)}
     current = log.read()
@@ -58,7 +61,9 @@ def kept_versions(stored: StoredDataset, policy: Policy, now: float) -> dict[str
             superseded[version] = max(superseded[version], until)
     newest = sorted(versions, key=lambda each: published.get(each, order[each]), reverse=True)
 
-    kept = {v: "within the grace period" for v in versions if policy.spares(superseded[v], now)}
+    kept = {
+        v: "within the grace period" for v in versions if policy.within_grace(superseded[v], now)
+    }
     kept |= dict.fromkeys(newest[: policy.keep], f"one of the last {policy.keep}")
     if (build := stored.last_build()) and build.version in versions:
         kept[str(build.version)] = "made by the last build"
@@ -69,7 +74,11 @@ def kept_versions(stored: StoredDataset, policy: Policy, now: float) -> dict[str
 
 
 def kept_releases(stored: StoredDataset, versions: Collection[str]) -> Iterator[Release]:
-    """One that no pointer names may have just been removed by another `gc`, which keeps fewer."""
+    """Yield the releases of `versions`.
+
+    A missing manifest is an error only if a pointer names it. Any other may just have been removed
+    by a concurrent `gc` that keeps fewer.
+    """
     for version in versions:
         if manifest := stored.manifest(version):
             yield Release(stored, manifest)

@@ -1,4 +1,4 @@
-"""A folder written by `save_to_disk`, read where it lies. A sample's key is its row's number."""
+"""Reading a folder written by `save_to_disk` in place. A sample's key is its row number."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from shardyard_store.formats.images.saved_dataset import image_bytes, map_stream
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.manifest import VERSION_LENGTH
 
-_USUAL_COLUMNS = {"label": ("label", "labels"), "text": ("text", "caption", "captions")}
+_DEFAULT_COLUMNS = {"label": ("label", "labels"), "text": ("text", "caption", "captions")}
 
 
 class _Shard(NamedTuple):
@@ -53,8 +53,8 @@ class ArrowInPlace(Storage[_Shard]):
         self._image_columns = saved.image_columns
         files = [[file.name, s.size] for file, s in zip(saved.files, self._stamps, strict=True)]
         roles = {}
-        for role, usual in _USUAL_COLUMNS.items():
-            if found := [name for name in usual if name in self._names]:
+        for role, candidates in _DEFAULT_COLUMNS.items():
+            if found := [name for name in candidates if name in self._names]:
                 roles[role] = found[0]
         description = StorageInfo(
             title=str(folder),
@@ -86,7 +86,7 @@ class ArrowInPlace(Storage[_Shard]):
 
     def sample(self, index: int) -> _Row:
         shard, row = self._locate(index)
-        shard.file.check()  # touching the mapping of a file that has shrunk would be fatal
+        shard.file.check()  # reading the mapping of a truncated file would kill the process
         return _Row(shard, row, str(index))
 
     def source(self, index: int) -> str:

@@ -1,4 +1,4 @@
-"""What datasets need of their storage, whatever its format."""
+"""The interface between a dataset of images or samples and its storage, whatever the format."""
 
 import os
 import threading
@@ -19,76 +19,81 @@ from shardyard_store.formats.images.decoding import Pixels
 Opened = TypeVar("Opened")
 
 # Linux allows a process 65,530 mappings, and a mix has several storages.
-_MOST_OPEN_SHARDS = 8192
-_TURN_SECONDS = 5
+_MAX_OPEN_SHARDS = 8192
+_OPEN_LOCK_TIMEOUT = 5
 
 
 class Origin(NamedTuple):
+    """Where a sample is stored, and the source file that it came from."""
+
     key: str
     shard: str
     source: str
 
 
 class Picture(Protocol):
-    """An image that is found, but not yet decoded."""
+    """An image that has been located, but not yet decoded."""
 
     def decode(self, into: Pixels | None, at_least: tuple[int, int] | None) -> Pixels:
-        """As `EncodedImage.decode`."""
+        """Decode the image; see `EncodedImage.decode` for the arguments."""
 
 
 class Named(Protocol):
-    """What a message says of a sample."""
+    """Anything that identifies a sample in an error message."""
 
     @property
     def key(self) -> str: ...
 
     @property
     def shard(self) -> str:
-        """The path of the file that holds it."""
+        """The path or URL of the file that holds the sample."""
 
 
 class Sample(Named, Protocol):
-    """One sample. Nothing of it is read until it is asked for."""
+    """One sample, whose members or columns are read on demand."""
 
     key: str
 
     def names(self) -> Iterable[str]:
-        """Its members' suffixes, or its columns."""
+        """Return the suffixes of the sample's members, or the names of its columns."""
 
     def get(self, name: str) -> Any:
-        """A member's bytes or a column's value, or None if it has none."""
+        """Return a member's bytes or a column's value, or None if the sample has none."""
 
     def image(self, name: str | None, exif: bool) -> Picture:
-        """The image of that name or, with None, the usual one."""
+        """Return the member or column `name` as an image; with None, the default image."""
 
 
 def located(error: SampleError, sample: Named) -> SampleError:
-    """A decoder's error, with the shard and the key put before its cause."""
+    """Prefix a decoder's error with the sample's shard and key."""
     return SampleError(f"{sample.shard}, key '{sample.key}': {error}")
 
 
 @dataclass(frozen=True)
 class StorageInfo:
-    """What is known of a storage without opening a shard."""
+    """What is known about a storage without opening a shard."""
 
     title: str
     """The pinned REF or the path, for messages."""
     version: str
     arguments: dict[str, Any]
-    """`data` and `split`, as plain JSON that opens this again."""
+    """`data` and `split` as JSON values, with which the storage can be opened again."""
     roles: dict[str, str] = field(default_factory=dict)
-    """The member or column, if there is one, that usually serves as `label` and as `text`."""
+    """The members or columns that serve as `label` and `text` by default, if there are any."""
     classes: Mapping[str, list[str]] = field(default_factory=dict)
     """The class names for each member or column of labels."""
     captions_by_line: bool = False
     """Whether a `txt` member is known to be a list of captions, not one text of several lines."""
     passed_over: int = 0
+    """How many tar members belong to no sample."""
     folder: Path | None = None
+    """The folder of local data that is read in place."""
     tables: Mapping[str, Any] = field(default_factory=dict)
+    """The release-wide tables, if the storage is a release."""
 
 
 class Storage(ABC, Generic[Opened]):
-    """Samples by number, in shards that each process opens when it first needs them."""
+    """Random access to samples in shards, which each process opens on first use."""
 
     remote = False
 
@@ -96,65 +101,68 @@ class Storage(ABC, Generic[Opened]):
         self.description = description
         self._starts = [0, *accumulate(counts)]
         self._open_shards: dict[int, Opened] = {}
-        self._turns: dict[tuple[int, int], threading.Lock] = {}
+        self._open_locks: dict[tuple[int, int], threading.Lock] = {}
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open_shards": {}, "_turns": {}}
+        return vars(self) | {"_open_shards": {}, "_open_locks": {}}
 
     @property
     @abstractmethod
     def names(self) -> Sequence[str]:
-        """The members' suffixes, or the columns, found in any sample."""
+        """The member suffixes or the columns that occur in any sample."""
 
     @property
     @abstractmethod
     def lists_all_names(self) -> bool:
-        """False where there are too many to list."""
+        """Whether `names` is complete. It is cut off if there are too many."""
 
     @abstractmethod
     def image_name(self) -> str | None:
-        """The usual place of the image; None if that varies by sample. Raises if there is none."""
+        """Return the default image's name, or None if it varies. Raises if there are no images."""
 
     @abstractmethod
     def sample(self, index: int) -> Sample: ...
 
     @abstractmethod
     def source(self, index: int) -> str:
-        """The file from which a sample first came."""
+        """Return the source file that a sample came from."""
 
     @abstractmethod
     def table(self, columns: Sequence[str]) -> pa.Table:
-        """Small columns, for all samples."""
+        """Return these columns for all samples. It is meant for small columns."""
 
     def origin(self, index: int) -> tuple[str, str, str]:
-        """A sample's key, shard and source."""
+        """Return a sample's key, shard and source."""
         sample = self.sample(index)
         return sample.key, sample.shard, self.source(index)
 
     def ranges(
         self, indices: Sequence[int], names: Collection[str | None] | None
     ) -> Iterable[Range]:
-        """The remote bytes of those members, or of all. The name None is the usual image."""
+        """Return the remote byte ranges that hold these samples' members `names`.
+
+        If `names` is None, all members are meant. Within `names`, None means the default image.
+        """
         return ()
 
     def open_all(self, indices: Iterable[int]) -> None:
-        """Open these samples' shards, all at once. A remote one waits for its index."""
+        """Open these samples' remote shards in parallel, since each must fetch its index."""
         if self.remote and len(self._open_shards) < len(self._starts) - 1:
             numbers = {bisect_right(self._starts, index) - 1 for index in indices}
-            in_parallel(self._open_in_turn, [n for n in numbers if n not in self._open_shards])
+            in_parallel(self._open_with_lock, [n for n in numbers if n not in self._open_shards])
 
-    def _open_in_turn(self, number: int) -> None:
-        # By process, since a fork would copy a lock that is held.
-        turn = self._turns.setdefault((os.getpid(), number), threading.Lock())
-        taken = turn.acquire(timeout=_TURN_SECONDS)
+    def _open_with_lock(self, number: int) -> None:
+        # Each process has its own locks, because a fork would copy a lock that is held.
+        lock = self._open_locks.setdefault((os.getpid(), number), threading.Lock())
+        acquired = lock.acquire(timeout=_OPEN_LOCK_TIMEOUT)
         try:
             self._shard(number)
         finally:
-            if taken:
-                turn.release()
+            if acquired:
+                lock.release()
 
     @abstractmethod
     def _open(self, shard: int) -> Opened: ...
@@ -172,7 +180,7 @@ class Storage(ABC, Generic[Opened]):
     def _shard(self, number: int) -> Opened:
         if (shard := self._open_shards.get(number)) is None:
             shard = self._open(number)
-            # Under a full shuffle no shard is a better one to keep than another.
-            if len(self._open_shards) < _MOST_OPEN_SHARDS:
+            # Nothing is evicted: under a full shuffle, all shards are equally worth keeping.
+            if len(self._open_shards) < _MAX_OPEN_SHARDS:
                 self._open_shards[number] = shard
         return shard

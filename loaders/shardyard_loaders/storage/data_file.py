@@ -1,6 +1,7 @@
-"""Reading ranges of very many files, with few descriptors, and never from a changed file.
+"""Reading byte ranges from many local files, with few open descriptors and checks for changes.
 
-Files are read, not mapped: a mapped file that shrinks or goes stale kills its reader with SIGBUS.
+Files are read, not mapped: a mapped file that shrinks, or whose NFS handle goes stale, kills its
+reader with SIGBUS.
 """
 
 import os
@@ -12,11 +13,11 @@ from typing import Any
 
 from shardyard_store.errors import ShardyardError, SourceError, StoreError
 
-_opened: "deque[weakref.ref[DataFile]]" = deque()
+_open_files: "deque[weakref.ref[DataFile]]" = deque()
 
 
 class _Descriptor:
-    """Closed when its last user lets go, so that no thread reads from a number given out again."""
+    """A file descriptor that closes with its last reference, so no thread reads a reused number."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -50,9 +51,9 @@ class DataFile:
                     raise self.changed()
                 data += more
             if self._modified is not None:
-                self._compare(os.fstat(descriptor.number))
+                self._require_unchanged(os.fstat(descriptor.number))
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise self._unreadable_error(error) from error
         return data
 
     def read_into(self, offset: int, buffers: Sequence[Any]) -> int:
@@ -61,18 +62,20 @@ class DataFile:
             descriptor = self._descriptor or self._open()
             count = os.preadv(descriptor.number, buffers, offset)
             if self._modified is not None:
-                self._compare(os.fstat(descriptor.number))
+                self._require_unchanged(os.fstat(descriptor.number))
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise self._unreadable_error(error) from error
         return count
 
     def check(self) -> None:
+        """Raise an error if the file is missing or has changed."""
         try:
-            self._compare(os.stat(self.path))
+            self._require_unchanged(os.stat(self.path))
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise self._unreadable_error(error) from error
 
     def changed(self, detail: str = "") -> ShardyardError:
+        """Return the error for a changed file. `detail` is appended to its first clause."""
         if self._release is None:
             return SourceError(
                 f"{self.path} has changed since the dataset was opened. "
@@ -83,7 +86,7 @@ class DataFile:
             "Put the file back as it was, or run `shardyard build` again."
         )
 
-    def _compare(self, found: os.stat_result) -> None:
+    def _require_unchanged(self, found: os.stat_result) -> None:
         if found.st_size != self._size:
             raise self.changed(f": it has {found.st_size:,} bytes, not {self._size:,}")
         if self._modified is not None and found.st_mtime_ns != self._modified:
@@ -91,16 +94,16 @@ class DataFile:
 
     def _open(self) -> _Descriptor:
         soft_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        while len(_opened) >= max(8, min(soft_limit // 4, 512)):
-            if oldest := _opened.popleft()():
+        while len(_open_files) >= max(8, min(soft_limit // 4, 512)):
+            if oldest := _open_files.popleft()():
                 oldest._descriptor = None
         descriptor = _Descriptor(os.open(self.path, os.O_RDONLY))
-        self._compare(os.fstat(descriptor.number))
+        self._require_unchanged(os.fstat(descriptor.number))
         self._descriptor = descriptor
-        _opened.append(weakref.ref(self))
+        _open_files.append(weakref.ref(self))
         return descriptor
 
-    def _unreadable(self, error: OSError) -> ShardyardError:
+    def _unreadable_error(self, error: OSError) -> ShardyardError:
         problem = f"Cannot read {self.path}: {error.strerror}."
         if self._release is None:
             return SourceError(f"{problem} Check that it is still there, and may be read.")

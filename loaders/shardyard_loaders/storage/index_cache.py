@@ -1,7 +1,7 @@
-"""What was learnt from reading files in place, kept in the node's cache.
+"""The node's cache of indexes and summaries of files that are read in place.
 
-An entry's name is a hash of its file's path, size, inode and times. So a changed file has no
-entry, and no entry is ever stale. Entries appear whole, and may be deleted at any time.
+An entry's name is a hash of its file's path, size, inode and times. So a changed file has no entry,
+and no entry is ever stale. Entries are written atomically, and may be deleted at any time.
 """
 
 import fcntl
@@ -28,18 +28,18 @@ from shardyard_store.hashing import hash_json
 from shardyard_store.io.locate import cache_folder
 
 _FORMAT = 1
-_WORTH_WORKERS = 32 << 20
-"""Bytes to index, below which starting processes takes longer than the work."""
+_MIN_BYTES_FOR_WORKERS = 32 << 20
+"""With fewer bytes to index, starting processes takes longer than the indexing."""
 
 
 class Stamp(NamedTuple):
-    """One state of one file."""
+    """A file's path with the metadata that changes whenever its content does."""
 
     path: str
     size: int
     modified: int
     changed: int
-    """Unlike `modified`, no tool can set this back."""
+    """The inode's change time. Unlike `modified`, no tool can set it back."""
     inode: int
 
     @classmethod
@@ -56,7 +56,7 @@ Summary = dict[str, Any]
 
 class IndexCache:
     def __init__(self, *, remote: bool = False) -> None:
-        """Remote files are read in many threads, and go on being read if the cache is full."""
+        """With `remote`, files are read in threads, and a failure to cache is not an error."""
         self._folder = cache_folder() / "indexes"
         self._remote = remote
 
@@ -66,7 +66,7 @@ class IndexCache:
     def write(self, path: Path, data: bytes) -> None:
         draft = path.with_suffix(f".{uuid.uuid4().hex}.draft")
         try:
-            with self._explained(), open(draft, "xb") as file:
+            with self._writing(), open(draft, "xb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -82,11 +82,11 @@ class IndexCache:
         summarise: Callable[[Stamp], Summary],
         merge: Callable[[list[Summary]], Summary],
     ) -> Summary:
-        """The merged summaries of many files. Once that is cached, no single one is opened."""
+        """Summarise each file and merge the results. Once that is cached, no file is opened."""
         path = self.path(stamps, "json")
         if (known := _read(path)) is not None:
             return known
-        with self._turn(path):
+        with self._node_lock(path):
             if (known := _read(path)) is None:
                 each = _in_threads if self._remote else _in_processes
                 known = merge(each(title, stamps, summarise))
@@ -95,13 +95,14 @@ class IndexCache:
         return known
 
     def if_possible(self) -> AbstractContextManager[None]:
+        """A block in which a failure to write the cache is ignored for remote files."""
         return suppress(StoreError) if self._remote else nullcontext()
 
     @contextmanager
-    def _turn(self, path: Path) -> Iterator[None]:
-        """Have a node's other ranks wait for this one's work. Without locks they only repeat it."""
+    def _node_lock(self, path: Path) -> Iterator[None]:
+        """Make the node's other ranks wait. Where locks are unsupported, they repeat the work."""
         with ExitStack() as stack:
-            with self.if_possible(), self._explained():
+            with self.if_possible(), self._writing():
                 descriptor = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
                 stack.callback(os.close, descriptor)
                 with suppress(OSError):
@@ -109,21 +110,22 @@ class IndexCache:
             yield
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
+        """Create the cache's folder, and turn a failure to write into a clear error."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             yield
         except OSError as error:
             raise StoreError(
                 f"Cannot write to the cache {self._folder}: {error.strerror}. "
-                "Set SHARDYARD_CACHE to a folder that can be written and has room."
+                "Set SHARDYARD_CACHE to a folder that can be written and has free space."
             ) from error
 
 
 @contextmanager
 def unchanged(stamp: Stamp) -> Iterator[None]:
-    """Make sure that what the block reads is the file in that state."""
-    # File times move in ticks, so a write in the tick of the last one would leave the stamp as is.
+    """Raise an error after the block if the file no longer matches `stamp`."""
+    # File times advance in ticks. Wait out the last write's tick, so that a new write shows.
     tick = 2.0 if stamp.changed % 10**9 == 0 else 0.02
     if 0 <= (age := time.time() - stamp.changed / 1e9) < tick:
         time.sleep(tick - age)
@@ -145,7 +147,7 @@ def _read(path: Path) -> Summary | None:
 def _in_threads(
     title: str, stamps: Sequence[Stamp], summarise: Callable[[Stamp], Summary]
 ) -> list[Summary]:
-    large = sum(stamp.size for stamp in stamps) >= _WORTH_WORKERS
+    large = sum(stamp.size for stamp in stamps) >= _MIN_BYTES_FOR_WORKERS
     progress, lock = _progress(title, len(stamps), announce=large), threading.Lock()
     next(progress)
 
@@ -165,7 +167,7 @@ def _in_processes(
         return summarise(stamp)
 
     count = min(available_cpus(), len(stamps), 32)
-    large = sum(stamp.size for stamp in stamps) >= _WORTH_WORKERS
+    large = sum(stamp.size for stamp in stamps) >= _MIN_BYTES_FOR_WORKERS
     parallel = large and count > 1 and can_have_processes()
     workers: Workers = Processes(job, count) if parallel else Inline(job)
     waiting = iter(stamps)
@@ -181,7 +183,10 @@ def _in_processes(
 
 
 def _progress(title: str, total: int, *, announce: bool) -> Iterator[None]:
-    """Plain lines, since this mostly goes to a job's log. Short work passes in silence."""
+    """Yield once for each file, and print progress as plain lines, which suit a job's log.
+
+    Unless `announce` is set, nothing is printed for short work.
+    """
     started = shown = time.monotonic()
     if announce:
         print(f"Indexing {title} once for this node: {total:,} files", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Looking around for data in place, on a disk or in a bucket. A web server cannot be asked."""
+"""Finding files to read in place, on a disk or in a bucket. A web server cannot be listed."""
 
 import glob
 import os
@@ -10,47 +10,49 @@ from shardyard_store.io.braces import BRACES, expand_braces
 from shardyard_store.io.opening import open_folder
 from shardyard_store.io.secrets import without_secrets
 
-_MOST_SUBFOLDERS = 64
-"""In a bucket, it takes a request to tell each from a file."""
+_MAX_REMOTE_SUBFOLDERS = 64
+"""In a bucket, it takes one request to tell whether a name is a folder or a file."""
 
 
-def is_url(place: str) -> bool:
-    return "://" in place
+def is_url(location: str) -> bool:
+    return "://" in location
 
 
-def is_web(place: str) -> bool:
-    return place.lower().startswith(("http://", "https://"))
+def is_web(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
 
 
 def absolute(given: str) -> str:
+    """Return an absolute path, or a validated URL."""
     if given.lower().startswith("file://"):
         given = unquote(given[len("file://") :].removeprefix("localhost"))
     if not is_url(given):
         return os.path.abspath(os.path.expanduser(given))
-    # This refuses a web address that cannot be parsed, and a bucket's that holds a secret.
+    # Opening refuses a malformed web address, and a bucket's URL that holds credentials.
     folder = open_folder(BRACES.sub("0", given) if is_web(given) else given)
     return given if is_web(given) else folder.location
 
 
-def is_file(place: str) -> bool:
-    if not is_url(place):
-        return os.path.isfile(place)
-    if _is_pattern(place) or place.count("/") < 3:
+def is_file(location: str) -> bool:
+    if not is_url(location):
+        return os.path.isfile(location)
+    if _is_pattern(location) or location.count("/") < 3:
         return False
-    # A tar's absence shows when it is opened, and those of a range are opened many at once.
-    folder, _, name = place.rpartition("/")
+    # A tar is assumed to exist: a missing one is noticed when the tars are opened, in parallel.
+    folder, _, name = location.rpartition("/")
     return name.lower().endswith(".tar") or open_folder(folder).size(name) is not None
 
 
-def is_folder(place: str) -> bool:
-    if not is_url(place):
-        return os.path.isdir(place)
-    if is_web(place) or _is_pattern(place) or place.lower().endswith(".tar"):
+def is_folder(location: str) -> bool:
+    if not is_url(location):
+        return os.path.isdir(location)
+    if is_web(location) or _is_pattern(location) or location.lower().endswith(".tar"):
         return False
-    return bool(names_in(place))
+    return bool(names_in(location))
 
 
 def names_in(folder: str) -> list[str]:
+    """List a folder's names in sorted order, without hidden ones."""
     try:
         names = open_folder(folder).names("") if is_url(folder) else os.listdir(folder)
     except OSError as error:
@@ -61,23 +63,25 @@ def names_in(folder: str) -> list[str]:
 def subfolders(folder: str) -> list[str]:
     names = names_in(folder)
     if is_url(folder):
-        names = [name for name in names if "." not in name][:_MOST_SUBFOLDERS]
+        names = [name for name in names if "." not in name][:_MAX_REMOTE_SUBFOLDERS]
     return [each for name in names if is_folder(each := os.path.join(folder, name))]
 
 
 def matches(pattern: str) -> list[str]:
+    """Return the paths or URLs that match a glob pattern."""
     if not is_url(pattern):
         return glob.glob(pattern, recursive=True)
     root = re.split(r"[*\[]", pattern)[0].rpartition("/")[0]
     above, _, top = root.rpartition("/") if root.count("/") > 2 else (root, "", "")
     urls = [f"{above}/{each.name}" for each in open_folder(above).walk(top)]
-    from fsspec.utils import glob_translate  # it comes with every object store's client
+    from fsspec.utils import glob_translate  # every object store's client depends on fsspec
 
     wanted = re.compile(glob_translate(pattern))
     return [url for url in urls if wanted.match(url) and "/." not in url.removeprefix(root)]
 
 
 def web_files(url: str) -> list[str]:
+    """Expand the brace ranges in a web address. Globs and folders are refused."""
     path = url.partition("?")[0]
     if "*" in path or path.endswith("/") or path.count("/") < 3:
         raise UsageError(
@@ -87,5 +91,5 @@ def web_files(url: str) -> list[str]:
     return expand_braces(url)
 
 
-def _is_pattern(place: str) -> bool:
-    return glob.has_magic(place) or bool(BRACES.search(place))
+def _is_pattern(location: str) -> bool:
+    return glob.has_magic(location) or bool(BRACES.search(location))

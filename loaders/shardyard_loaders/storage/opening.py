@@ -1,4 +1,4 @@
-"""From a dataset's first argument to its storage."""
+"""Opening the storage that a dataset's first argument names."""
 
 import glob
 import os
@@ -35,11 +35,11 @@ Data = Location | Sequence[Location]
 
 _TAR = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|xz|zst))$", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])", re.IGNORECASE)
-_MOST_PATHS_SAVED = 16
+_MAX_PATHS_IN_STATE = 16
 
 
 def open_storage(data: Data, split: str | None, store: Location | None) -> Storage[Any]:
-    """A release if `data` is a REF. Else a folder, tar, glob or range, or a list of those."""
+    """Open a release if `data` is a REF; else a folder, tar, glob or range, or a list of those."""
     storage: Storage[Any]
     if isinstance(data, str) and "/" not in data:
         storage = ReleasedTars(open_release(data, store), split)
@@ -52,6 +52,7 @@ def open_storage(data: Data, split: str | None, store: Location | None) -> Stora
 
 
 def url_error(url: str, problem: str = "is a URL") -> UsageError:
+    """Return the error for a URL whose data cannot be read in place."""
     return UsageError(
         f"{without_secrets(url)} {problem}, and only tars can be read in place from a URL. If it "
         "is a store, pass the dataset's name, and the URL as store=."
@@ -62,18 +63,18 @@ def _open_in_place(data: Data, split: str | None) -> Storage[Any]:
     given = data if isinstance(data, Sequence) and not isinstance(data, str) else [data]
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise UsageError(f"A dataset's first argument is a REF, a path or paths; not {data!r}.")
-    places = [_split_of(os.fspath(each), split) for each in given]
-    remote = {is_url(place) for place in places}
+    locations = [_split_location(os.fspath(each), split) for each in given]
+    remote = {is_url(location) for location in locations}
     if len(remote) > 1:
         raise UsageError("A dataset's paths must be all local or all URLs. Use a Mix for both.")
-    shown = [without_secrets(place) if is_url(place) else place for place in places]
+    shown = [without_secrets(location) if is_url(location) else location for location in locations]
     arguments: dict[str, Any] = {}
-    if len(places) <= _MOST_PATHS_SAVED:  # a saved state stays small
-        arguments["data"] = shown[0] if len(places) == 1 else shown
-    if len(places) == 1 and _is_saved(places[0]):
-        return ArrowInPlace(Path(places[0]), arguments)
-    title = shown[0] + (f" and {len(places) - 1} more" if len(places) > 1 else "")
-    paths = [path for place in places for path in _tars(place)]
+    if len(locations) <= _MAX_PATHS_IN_STATE:  # this keeps a saved state small
+        arguments["data"] = shown[0] if len(locations) == 1 else shown
+    if len(locations) == 1 and _is_saved_dataset(locations[0]):
+        return ArrowInPlace(Path(locations[0]), arguments)
+    title = shown[0] + (f" and {len(locations) - 1} more" if len(locations) > 1 else "")
+    paths = [path for location in locations for path in _find_tars(location)]
     _require_distinct(paths)
     return TarsInPlace(RemoteTars(paths) if any(remote) else LocalTars(paths), title, arguments)
 
@@ -96,48 +97,54 @@ def _require_distinct(paths: Sequence[str]) -> None:
         seen[target] = path
 
 
-def _split_of(given: str, split: str | None) -> str:
-    """The absolute place of a split: the subfolder of its name, if the data is laid out so."""
-    place = absolute(given)
-    if "{split}" in place:
-        return place.replace("{split}", split or "train")
-    if not is_folder(place):
-        if split and is_web(place):
+def _split_location(given: str, split: str | None) -> str:
+    """Return the absolute path or URL of a split: the subfolder of that name, if there is one."""
+    location = absolute(given)
+    if "{split}" in location:
+        return location.replace("{split}", split or "train")
+    if not is_folder(location):
+        if split and is_web(location):
             raise UsageError(
-                f"{without_secrets(place)} has no split '{split}'. "
+                f"{without_secrets(location)} has no split '{split}'. "
                 "Put {split} in it, or drop split."
             )
-        if split and is_file(place):
-            raise UsageError(f"{place} is one file, so it has no split '{split}'. Leave split out.")
-        if split and (glob.has_magic(place) or BRACES.search(place)):
-            raise UsageError(f"{place} has no split '{split}'. Put {{split}} in it, or drop split.")
-        return place
-    if split and is_folder(subfolder := os.path.join(place, split)):
+        if split and is_file(location):
+            raise UsageError(
+                f"{location} is one file, so it has no split '{split}'. Leave split out."
+            )
+        if split and (glob.has_magic(location) or BRACES.search(location)):
+            raise UsageError(
+                f"{location} has no split '{split}'. Put {{split}} in it, or drop split."
+            )
+        return location
+    if split and is_folder(subfolder := os.path.join(location, split)):
         return subfolder
-    if _holds_data(place):
+    if _holds_data(location):
         if split == "train":
-            _refuse_held_out(place)
-        if split in (None, "train", os.path.basename(place)):
-            return place
-        raise UsageError(f"{place} has no subfolder '{split}'. To read its files, leave split out.")
-    splits = ([] if is_url(place) else saved_splits(Path(place))) or [
-        os.path.basename(each) for each in subfolders(place) if _holds_data(each)
+            _refuse_held_out(location)
+        if split in (None, "train", os.path.basename(location)):
+            return location
+        raise UsageError(
+            f"{location} has no subfolder '{split}'. To read its files, leave split out."
+        )
+    splits = ([] if is_url(location) else saved_splits(Path(location))) or [
+        os.path.basename(each) for each in subfolders(location) if _holds_data(each)
     ]
     if split is None and (len(splits) == 1 or "train" in splits):
-        return os.path.join(place, "train" if "train" in splits else splits[0])
+        return os.path.join(location, "train" if "train" in splits else splits[0])
     if splits:
         hint = nearest_hint(split or "train", splits)
-        raise UsageError(f"{place} has no split '{split or 'train'}'. {hint}")
-    if is_url(place):
-        raise url_error(place, "holds no tars")
+        raise UsageError(f"{location} has no split '{split or 'train'}'. {hint}")
+    if is_url(location):
+        raise url_error(location, "holds no tars")
     raise SourceError(
-        f"{place} holds no tars, and was not written by save_to_disk. For a folder of images, "
+        f"{location} holds no tars, and was not written by save_to_disk. For a folder of images, "
         "run `shardyard init FOLDER` and `shardyard build`, then open the dataset by its name."
     )
 
 
 def _refuse_held_out(folder: str) -> None:
-    """A folder without subfolders passes for `train`, unless its names say that it is not."""
+    """Refuse to read a flat folder as `train` if its name or a tar's suggests another split."""
     if os.path.basename(folder) == "train":
         return
     if _HELD_OUT.fullmatch(os.path.basename(folder)):
@@ -151,35 +158,35 @@ def _refuse_held_out(folder: str) -> None:
             )
 
 
-def _is_saved(place: str) -> bool:
-    return not is_url(place) and is_saved_dataset(Path(place))
+def _is_saved_dataset(location: str) -> bool:
+    return not is_url(location) and is_saved_dataset(Path(location))
 
 
 def _holds_data(folder: str) -> bool:
-    return _is_saved(folder) or any(map(_TAR.search, names_in(folder)))
+    return _is_saved_dataset(folder) or any(map(_TAR.search, names_in(folder)))
 
 
-def _tars(place: str) -> list[str]:
-    if is_web(place):
-        return sorted(web_files(place), key=_by_number)
-    if is_file(place):
-        return [place]
-    if is_folder(place):
-        found = [os.path.join(place, name) for name in names_in(place) if _TAR.search(name)]
-    elif BRACES.search(place):
-        found = [tar for each in expand_braces(place) for tar in _tars(each)]
-    elif glob.has_magic(place):
-        found = [path for path in matches(place) if _TAR.search(path)]
+def _find_tars(location: str) -> list[str]:
+    if is_web(location):
+        return sorted(web_files(location), key=_natural_order)
+    if is_file(location):
+        return [location]
+    if is_folder(location):
+        found = [os.path.join(location, name) for name in names_in(location) if _TAR.search(name)]
+    elif BRACES.search(location):
+        found = [tar for each in expand_braces(location) for tar in _find_tars(each)]
+    elif glob.has_magic(location):
+        found = [path for path in matches(location) if _TAR.search(path)]
     else:
-        raise SourceError(f"{place} does not exist. Check the path, or copy the missing file.")
+        raise SourceError(f"{location} does not exist. Check the path, or copy the missing file.")
     if not found:
-        raise SourceError(f"There are no tars at {place}. Check the path.")
+        raise SourceError(f"There are no tars at {location}. Check the path.")
     # A compressed tar is refused when it is indexed, unless it has been unpacked beside itself.
     present = set(found)
     kept = [tar for tar in found if tar == (plain := _TAR.sub(".tar", tar)) or plain not in present]
-    return sorted(kept, key=_by_number)
+    return sorted(kept, key=_natural_order)
 
 
-def _by_number(path: str) -> tuple[str, str]:
-    """Puts 2.tar before 10.tar."""
+def _natural_order(path: str) -> tuple[str, str]:
+    """A sort key that puts 2.tar before 10.tar."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path), path

@@ -1,6 +1,6 @@
-"""Arrays that are too large for a JSON document, which names each by the hash of its content.
+"""Storing arrays that are too large for a JSON document, which refers to each by its hash.
 
-Each is an Arrow file of one column, with its shape and type in the schema's metadata.
+Each array is an Arrow file of one column, with its shape and dtype in the schema's metadata.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from shardyard_store.io.arrow import table_to_bytes
 from shardyard_store.io.folder import Folder
 from shardyard_store.releases.store import StoredDataset
 
-_MARK = "$array"
+_REFERENCE_KEY = "$array"
 
 
 def hash_array(array: NDArray[Any]) -> str:
@@ -29,29 +29,31 @@ def hash_array(array: NDArray[Any]) -> str:
 
 
 def with_references(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` as JSON, in which a reference stands for each value that is an array."""
+    """Return `values` as JSON, with each array replaced by a reference to its hash."""
     return {
-        name: {_MARK: hash_array(value)} if isinstance(value, np.ndarray) else value
+        name: {_REFERENCE_KEY: hash_array(value)} if isinstance(value, np.ndarray) else value
         for name, value in values.items()
     }
 
 
 @dataclass(frozen=True)
 class ArrayFiles:
+    """A folder of arrays, each named by its hash."""
+
     folder: Folder
     prefix: str
 
     @classmethod
     def of_releases(cls, stored: StoredDataset) -> "ArrayFiles":
-        """Where the arrays lie that the `tables` of a dataset's manifests refer to."""
+        """Return the folder of the arrays that a dataset's manifests refer to in `tables`."""
         return cls(stored.folder, f"{stored.prefix}/arrays")
 
     def files(self, document: Mapping[str, Any]) -> dict[str, str]:
-        """For each reference in `document`, its file's name in the store."""
+        """Map the name of each reference in `document` to its file's name in the store."""
         return {
-            name: f"{self.prefix}/{value[_MARK]}.arrow"
+            name: f"{self.prefix}/{value[_REFERENCE_KEY]}.arrow"
             for name, value in document.items()
-            if isinstance(value, dict) and value.keys() == {_MARK}
+            if isinstance(value, dict) and value.keys() == {_REFERENCE_KEY}
         }
 
     def save(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,12 +67,12 @@ class ArrayFiles:
         return document
 
     def load(self, document: Mapping[str, Any]) -> dict[str, Any]:
-        """`document` with a mapped, read-only array for each reference, checked by its hash."""
+        """Replace each reference in `document` with its verified, mapped, read-only array."""
         values = dict(document)
         for name, file in self.files(document).items():
             for _ in range(self.folder.fetches):
                 array = _from_table(self.folder.table(file))
-                if array is not None and hash_array(array) == document[name][_MARK]:
+                if array is not None and hash_array(array) == document[name][_REFERENCE_KEY]:
                     break
             else:
                 where = self.folder.where(file)
@@ -80,7 +82,7 @@ class ArrayFiles:
 
 
 def is_intact(folder: Folder, name: str) -> bool:
-    """Whether an array's file holds the values that its name stands for. Raises MissingError."""
+    """Whether an array's file matches the hash in its name. Raises MissingError."""
     data = b"".join(folder.chunks(name))
     with suppress(OSError, ValueError, pa.ArrowException):
         array = _from_table(pa.ipc.open_file(data).read_all())

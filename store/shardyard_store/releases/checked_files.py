@@ -1,4 +1,4 @@
-"""A file whose size and hash a release holds, brought to this machine only if it still has them."""
+"""Reading a release's file while comparing it with the SHA-256 that the release recorded."""
 
 import hashlib
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from shardyard_store.releases.store import StoredDataset
 
 
 class WrongBytesError(StoreError):
-    """A file is missing, or is not what its release says."""
+    """A release's file is missing, or does not match its checksum."""
 
-    def __init__(self, where: str, fault: str) -> None:
-        super().__init__(where, fault)
-        self.fault = f"{where} {fault}"
+    def __init__(self, where: str, cause: str) -> None:
+        super().__init__(where, cause)
+        self.fault = f"{where} {cause}"
 
     def __str__(self) -> str:
         return f"{self.fault}. Run `shardyard verify` on its release, then `shardyard build`."
@@ -25,6 +25,8 @@ class WrongBytesError(StoreError):
 
 @dataclass(frozen=True)
 class CheckedFile:
+    """A file in a folder, with the size and hash that it must have."""
+
     folder: Folder
     name: str
     expected: StoredFile
@@ -34,15 +36,16 @@ class CheckedFile:
         return CheckedFile(stored.folder, stored.shard_file(shard, name), shard.files[name])
 
     def check(self) -> None:
+        """Read the whole file, and raise WrongBytesError unless it matches."""
         self._read(None)
 
     def copy_to(self, target: Path) -> None:
-        """On an error, `target` is left with wrong bytes."""
+        """Copy the file and verify it. After an error, `target` is left with wrong bytes."""
         self._read(target)
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """The file itself if it is local, else a copy that lasts for the block."""
+        """Yield the verified file's path. A remote file is downloaded for the block's duration."""
         if path := self.folder.local(self.name):
             self.check()
             yield path
@@ -56,7 +59,7 @@ class CheckedFile:
         for _ in range(self.folder.fetches):
             digest = hashlib.sha256()
             try:
-                for chunk in _written(self.folder.chunks(self.name), target):
+                for chunk in _tee(self.folder.chunks(self.name), target):
                     digest.update(chunk)
             except MissingError:
                 raise WrongBytesError(where, "is missing") from None
@@ -65,7 +68,8 @@ class CheckedFile:
         raise WrongBytesError(where, "does not match its checksum")
 
 
-def _written(chunks: Iterator[bytes], target: Path | None) -> Iterator[bytes]:
+def _tee(chunks: Iterator[bytes], target: Path | None) -> Iterator[bytes]:
+    """Yield the chunks, and also write them to `target` if there is one."""
     if target is None:
         yield from chunks
         return

@@ -14,7 +14,7 @@ FORMAT = 1
 
 
 class Frozen(BaseModel):
-    """A validated value that does not change."""
+    """An immutable pydantic model."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -23,7 +23,7 @@ class Document(Frozen):
     """One JSON file of a store."""
 
     sealed: ClassVar[bool] = False
-    """Whether its file carries a checksum, because nothing else would reveal a flipped digit."""
+    """Whether the file carries a checksum. Set it where nothing else would reveal corruption."""
 
     format: int = FORMAT
 
@@ -35,7 +35,11 @@ class Document(Frozen):
 
     @classmethod
     def read(cls, folder: Folder, name: str, /, **expected: Any) -> Self | None:
-        """None if there is no such file. `expected` holds the fields that its name implies."""
+        """Read and validate a document, or return None if there is no such file.
+
+        `expected` gives the field values that the file's name implies. A remote file that arrives
+        damaged is fetched again.
+        """
         for _ in range(1, folder.fetches):
             with suppress(DamagedError):
                 return cls._read_once(folder, name, expected)
@@ -47,14 +51,13 @@ class Document(Frozen):
             return None
         document = cls.from_bytes(data, folder.where(name))
         wrong = (field for field, value in expected.items() if getattr(document, field) != value)
-        if fault := document.fault() or next(
-            (f"its {f} is not that of its name" for f in wrong), ""
-        ):
-            raise DamagedError(folder.where(name), fault)
+        mismatches = (f"its {field} does not match its file name" for field in wrong)
+        if cause := document.inconsistency() or next(mismatches, ""):
+            raise DamagedError(folder.where(name), cause)
         return document
 
-    def fault(self) -> str:
-        """How it contradicts its own checksum, if it has one."""
+    def inconsistency(self) -> str:
+        """Say how the content contradicts a hash that it holds, or return an empty string."""
         return ""
 
     @classmethod
@@ -63,7 +66,7 @@ class Document(Frozen):
             value = json.loads(data)
         except ValueError as error:
             raise DamagedError(where, f"it is not JSON ({error})") from error
-        # The format comes first: a newer document need not fit today's fields.
+        # Check the format first, because a newer document may have other fields.
         found = value.get("format") if isinstance(value, dict) else None
         if not isinstance(found, int):
             raise DamagedError(where, "it states no format")
@@ -83,10 +86,12 @@ class Document(Frozen):
 
 
 class DamagedError(StoreError):
-    """A document is there, but is not what Shardyard wrote."""
+    """A document exists, but is not what Shardyard wrote."""
 
-    def __init__(self, where: object, cause: str, cure: str = "Restore it from a backup.") -> None:
-        super().__init__(where, cause, cure)
+    def __init__(
+        self, where: object, cause: str, advice: str = "Restore it from a backup."
+    ) -> None:
+        super().__init__(where, cause, advice)
 
     def __str__(self) -> str:
         return f"{self.args[0]} is damaged: {self.args[1]}. {self.args[2]}"

@@ -1,4 +1,4 @@
-"""The states of one split of a `grid` release."""
+"""Reading the states of one split of a `grid` release."""
 
 import os
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ from shardyard_store.releases.release import Release
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
 
 # A chunk that stays mapped is copied with no page faults, but its page tables cost 0.2% of it.
-_MOST_MAPPED_BYTES = 128 << 30
-_MOST_MAPPED = 8192
+_MAX_MAPPED_BYTES = 128 << 30
+_MAX_MAPPED_CHUNKS = 8192
 
 
 class _Chunk(NamedTuple):
-    """Where one time lies."""
+    """The file that holds the state at one time."""
 
     shard: Shard
     table: pa.Table
@@ -35,7 +35,7 @@ class _Chunk(NamedTuple):
 
 
 class ReleasedStates:
-    """Its chunks are mapped, so `read` needs a store on a disk."""
+    """The states of a split. `read` maps their chunks, so it needs a store on a disk."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class ReleasedStates:
         self._split = release.split(split)
         tables = {k: v for k, v in manifest.tables.items() if not k.startswith("climatology")}
         whole = Grid.from_tables(ArrayFiles.of_releases(stored).load(tables))
-        self._choose(whole, prognostic, boundary)
+        self._select_channels(whole, prognostic, boundary)
 
         self._stored = stored
         samples = self._sample_tables()
@@ -71,17 +71,19 @@ class ReleasedStates:
             for at in range(shard.samples)
         ][part]
         self._size = 4 * whole.mask.size
-        most = max(1, min(_MOST_MAPPED, _MOST_MAPPED_BYTES // self._size))
-        self._map = lru_cache(most)(partial(map_state, shape=whole.mask.shape))
+        max_mapped = max(1, min(_MAX_MAPPED_CHUNKS, _MAX_MAPPED_BYTES // self._size))
+        self._map = lru_cache(max_mapped)(partial(map_state, shape=whole.mask.shape))
 
     def read(self, channels: Sequence[int], targets: Targets) -> None:
+        """Copy `channels` of each time in `targets` into that time's array."""
         runs = _runs([self._packed[channel] for channel in channels])
         for time, target in targets.items():
             state = self._state(time)
-            for ours, packed in runs:
-                np.copyto(target[ours], state[packed])
+            for in_target, packed in runs:
+                np.copyto(target[in_target], state[packed])
 
     def origin(self, time: int) -> tuple[str, str]:
+        """Return the id of the shard that holds a time, and the source file that it came from."""
         shard, table, row, _ = self._places[time]
         source = table["source"][row].as_py()
         return shard.id, self._split.source if source == "." else source
@@ -90,13 +92,13 @@ class ReleasedStates:
         names = [self._stored.shard_file(shard, SAMPLE_TABLE) for shard in self._split.shards]
         return self._stored.folder.map(self._stored.folder.table, names)
 
-    def _choose(self, whole: Grid, prognostic: Names, boundary: Names) -> None:
-        """What is not named is as it was built, less what the other list has taken."""
+    def _select_channels(self, whole: Grid, prognostic: Names, boundary: Names) -> None:
+        """Select channels. A list that is None is as built, minus those in the other list."""
         built = whole.channels
         if prognostic is None:
-            prognostic = [name for name in built.prognostic if name not in _listed(boundary)]
+            prognostic = [name for name in built.prognostic if name not in _as_list(boundary)]
         if boundary is None:
-            boundary = [name for name in built.boundary if name not in _listed(prognostic)]
+            boundary = [name for name in built.boundary if name not in _as_list(prognostic)]
         channels = choose_channels(prognostic, boundary, built.names, self.title, derive=False)
         at = self._packed = [built.names.index(name) for name in channels.names]
         self.grid = replace(
@@ -105,19 +107,19 @@ class ReleasedStates:
 
     def _state(self, time: int) -> Floats:
         path = self._places[time].path
-        # Touching the mapping of a file that has shrunk or gone stale would kill the process.
+        # Reading the mapping of a truncated or stale file would kill the process.
         with suppress(OSError):
             if os.stat(path).st_size == self._size:
                 return self._map(path)
         raise unusable_chunk(path)
 
 
-def _listed(names: Names) -> Sequence[str]:
+def _as_list(names: Names) -> Sequence[str]:
     return [names] if isinstance(names, str) else names or ()
 
 
 def _runs(channels: Sequence[int]) -> list[tuple[slice, slice]]:
-    """Each run of neighbouring channels: its place in the list, and in a chunk."""
+    """For each run of consecutive channels, return its slice of the list and of a chunk."""
     starts = [at for at, each in enumerate(channels) if not at or each != channels[at - 1] + 1]
     return [
         (slice(start, stop), slice(channels[start], channels[stop - 1] + 1))

@@ -1,8 +1,9 @@
-"""Keeping `gc` and the writers of a store apart, without a lock.
+"""Leases, which keep `gc` and a store's writers apart without a lock.
 
-Each side first puts a file into `leases/`, and only then looks for the other side's. So at least
-one of them sees the other. `gc` then leaves that part of the store alone; a writer waits until `gc`
-is done with it. A lease's age is measured against our own lease, and so by the store's clock alone.
+Each side first puts a file into `leases/`, and only then looks for the other side's files. So at
+least one of them sees the other. `gc` then skips that part of the store, and a writer waits until
+`gc` is done with it. A lease's age is measured against our own lease file, so only the store's
+clock matters.
 """
 
 import os
@@ -24,12 +25,12 @@ from shardyard_store.io.local import LocalFolder
 from shardyard_store.io.processes import has_ended, this_process
 
 DOWNLOADS = "_downloads"
-"""The scope of what all datasets share. Every other scope is a dataset's name."""
+"""The scope of the downloads, which all datasets share. Every other scope is a dataset's name."""
 
 Kind = Literal["use", "gc"]
 
 LIFETIMES: dict[str, float] = {"use": 600, "gc": 120}
-"""Seconds after its last renewal. That of `gc` is short, since builds wait for it."""
+"""Seconds from the last renewal to expiry. Builds wait for `gc`, so its lease is short."""
 
 _FOLDER = "leases"
 _NAME = re.compile(rf"{_FOLDER}/(use|gc)\.([\w-]+)\.([^./]+\.\d+)\.([0-9a-f]{{8}})[0-9a-f]+")
@@ -37,6 +38,8 @@ _NAME = re.compile(rf"{_FOLDER}/(use|gc)\.([\w-]+)\.([^./]+\.\d+)\.([0-9a-f]{{8}
 
 @dataclass(frozen=True)
 class Holder:
+    """A lease file that was found in a store, and the process that wrote it."""
+
     name: str
     kind: str
     scope: str
@@ -51,7 +54,7 @@ class Holder:
 
 @cache
 def this_machine() -> str:
-    """Machines made from one image may share a host name, and nothing but a bucket."""
+    """Identify this machine by its boot id: machines made from one image may share a host name."""
     try:
         return hash_json(Path("/proc/sys/kernel/random/boot_id").read_text())[:8]
     except OSError:
@@ -59,13 +62,13 @@ def this_machine() -> str:
 
 
 def holders(folder: Folder) -> list[Holder]:
-    """All leases in a store, live or not."""
+    """List all leases in a store, including expired ones."""
     found = ((_NAME.fullmatch(entry.name), entry) for entry in folder.walk(_FOLDER))
     return [Holder(each.name, m[1], m[2], m[3], m[4], each.modified) for m, each in found if m]
 
 
-class _Announcement:
-    """One lease file for each scope, which a thread renews until `close`."""
+class _LeaseFiles:
+    """This process's lease files, one for each scope. A thread renews them until `close`."""
 
     def __init__(self, folder: Folder, kind: Kind, scopes: tuple[str, ...]) -> None:
         self._folder = folder
@@ -87,12 +90,12 @@ class _Announcement:
         if os.getpid() != self._pid or self._closed.is_set():
             return
         self._closed.set()
-        with self._writing, suppress(StoreError):  # what is left expires
+        with self._writing, suppress(StoreError):  # a lease that cannot be removed expires
             self._folder.remove(self._names)
 
     @property
     def lapsed(self) -> bool:
-        """Whether the other side may at some time have taken this lease for a dead one."""
+        """Whether the other side may, at any time, have considered this lease expired."""
         since = max(now - then for now, then in zip(_clocks(), self._renewed, strict=True))
         self._lapsed |= since > LIFETIMES[self._kind] / 2 or self._closed.is_set()
         return self._lapsed
@@ -107,32 +110,32 @@ class _Announcement:
             self._lapsed = self.lapsed
             self._renewed = started
 
-    def look(self) -> tuple[float, list[Holder]]:
-        """The store's time, and the other side's live leases on our scopes."""
+    def opposing_holders(self) -> tuple[float, list[Holder]]:
+        """Return the store's current time, and the other side's live leases on our scopes."""
         for _ in range(3):
             found = holders(self._folder)
             if own := [each.modified for each in found if each.name in self._names]:
                 now = min(own)
-                rivals = (h for h in found if h.kind != self._kind and h.scope in self._scopes)
-                return now, [each for each in rivals if each.is_live(now)]
+                opposing = (h for h in found if h.kind != self._kind and h.scope in self._scopes)
+                return now, [each for each in opposing if each.is_live(now)]
             self.renew()
         raise StoreError(f"{self._folder} does not list the files that were just written to it.")
 
     def _keep_renewing(self) -> None:
         while not self._closed.wait(LIFETIMES[self._kind] / 10):
-            with suppress(StoreError):  # the next try may succeed; if none does, `lapsed` tells
+            with suppress(StoreError):  # if no later attempt succeeds, `lapsed` becomes true
                 self.renew()
 
 
 class Lease:
-    """While it is held, `gc` removes nothing from its scopes. Writers do not exclude each other."""
+    """A writer's lease, during which `gc` removes nothing from its scopes. Writers may overlap."""
 
     def __init__(self, folder: Folder, *scopes: str) -> None:
-        self._announcement = _Announcement(folder, "use", scopes)
+        self._files = _LeaseFiles(folder, "use", scopes)
 
     def __enter__(self) -> Self:
         try:
-            self._announcement.open()
+            self._files.open()
             self._wait_for_gc()
         except BaseException:
             self.close()
@@ -143,66 +146,69 @@ class Lease:
         self.close()
 
     def close(self) -> None:
-        self._announcement.close()
+        self._files.close()
 
     def held_throughout(self) -> bool:
-        """False after a long standstill. The lease then holds again, but files may have gone."""
-        if not self._announcement.lapsed:
+        """Return False if the lease lapsed. It is then taken again, but files may be gone."""
+        if not self._files.lapsed:
             return True
-        self._announcement.renew()
+        self._files.renew()
         self._wait_for_gc()
         return False
 
     def _wait_for_gc(self) -> None:
         pause = 0.05
-        while self._announcement.look()[1]:
+        while self._files.opposing_holders()[1]:
             time.sleep(pause)
             pause = min(2 * pause, 2)
 
 
 @dataclass(frozen=True)
-class Turn:
-    """`gc`'s turn at one scope."""
+class GcLease:
+    """The lease of `gc` on one scope."""
 
     now: float
-    """By the store's clock."""
+    """The current time, by the store's clock."""
     users: list[Holder]
-    """If there are any, nothing may be removed."""
-    _announcement: _Announcement | None
+    """The writers that hold a lease on the scope. If there are any, nothing may be removed."""
+    _files: _LeaseFiles | None
 
     def require_held(self) -> None:
-        if self._announcement is None or self._announcement.lapsed:
+        if self._files is None or self._files.lapsed:
             raise StoreError(
-                "`gc` stood still for so long that builds no longer wait for it. Run it again."
+                "The lease of `gc` expired while the process stood still. Run `gc` again."
             )
 
 
 @contextmanager
-def turn_to_collect(folder: Folder, scope: str, *, announce: bool = True) -> Iterator[Turn]:
-    """Without `announce` nothing is written, nothing may be removed, and the clock is our own."""
-    if not announce:
+def gc_lease(folder: Folder, scope: str, *, dry_run: bool = False) -> Iterator[GcLease]:
+    """Hold `gc`'s lease on a scope.
+
+    A dry run writes no lease file, may remove nothing, and uses this machine's clock.
+    """
+    if dry_run:
         now = time.time()
         users = (each for each in holders(folder) if (each.kind, each.scope) == ("use", scope))
-        yield Turn(now, [each for each in users if each.is_live(now)], None)
+        yield GcLease(now, [each for each in users if each.is_live(now)], None)
         return
-    announcement = _Announcement(folder, "gc", (scope,))
+    files = _LeaseFiles(folder, "gc", (scope,))
     try:
-        announcement.open()
-        yield Turn(*announcement.look(), announcement)
+        files.open()
+        yield GcLease(*files.opposing_holders(), files)
     finally:
-        announcement.close()
+        files.close()
 
 
 def _touch(folder: Folder, name: str) -> None:
     if not isinstance(folder, LocalFolder):
         folder.write(name, b"")
         return
-    # An empty file with no draft takes no room, so `gc` can start on a full disk.
+    # An empty file, written without a draft, needs no disk space, so `gc` starts on a full disk.
     with folder.explained("write to"):
         folder.path(_FOLDER).mkdir(exist_ok=True)
         folder.path(name).touch()
 
 
 def _clocks() -> tuple[float, float]:
-    """The first stops while the machine sleeps, and the second may be set back."""
+    """Read both clocks: the monotonic one stops in sleep, and the wall clock may be set back."""
     return time.monotonic(), time.time()

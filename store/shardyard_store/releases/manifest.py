@@ -1,4 +1,4 @@
-"""The manifest: all that a reader needs to know about one release."""
+"""The manifest, which describes one release, and the documents that are stored beside it."""
 
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ class Check(Frozen):
 
 class Split(Frozen):
     source: str
-    """Where the source lay, or the REF of the parent. It is no part of the version."""
+    """The source's location, or the parent's REF. It does not affect the version."""
     shards: list[Shard]
 
     @property
@@ -49,12 +49,12 @@ class Manifest(Document):
     created: str
     libraries: dict[str, str]
 
-    def fault(self) -> str:
+    def inconsistency(self) -> str:
         intact = self.version == self.content_version()
         return "" if intact else "its content does not hash to its version"
 
     def content_version(self) -> str:
-        """The version that this content has on any machine, at any time."""
+        """Compute the version from the content, which gives the same result on any machine."""
         shards = {
             name: [
                 [s.id, s.checksum, shard_checksum(s.files, s.details), s.samples, s.rejected]
@@ -67,7 +67,7 @@ class Manifest(Document):
 
 
 class Rejects(Document):
-    """A release's rejected samples by split. They lie beside the manifest, which stays small."""
+    """A release's rejected samples by split, in their own file to keep the manifest small."""
 
     sealed = True
 
@@ -75,18 +75,18 @@ class Rejects(Document):
 
 
 class LastBuild(Document):
-    """How the newest build of a dataset ended, published or not."""
+    """The outcome of a dataset's most recent build, whether or not it was published."""
 
     sealed = True
 
     finished: str
     version: str | None
-    """None if a check failed."""
+    """The version that was built, or None if a check failed."""
     checks: list[Check]
     fingerprints: dict[str, str]
-    """By shard id."""
+    """Each shard's fingerprint, by shard id."""
     rejects: dict[str, list[Reject]]
     basis: dict[str, str] = {}
-    """Hashes of its inputs and settings. Empty unless every shard was there to be checked."""
+    """Hashes of the build's inputs and settings. Empty if some shard could not be built."""
     planned_on: str | None = None
-    """Where `latest` pointed."""
+    """The version that `latest` pointed at when the build was planned."""

@@ -1,4 +1,4 @@
-"""From a REF (`NAME`, `NAME@VERSION` or `NAME@TAG`) to the release that it names."""
+"""Resolving a REF (`NAME`, `NAME@VERSION` or `NAME@TAG`) to the release that it names."""
 
 import os
 import re
@@ -47,7 +47,7 @@ def open_dataset(name: str, store: str | os.PathLike[str] | None = None) -> Stor
             f"There is no store at {opened}. Run `shardyard build {name}` first.{in_place}"
         )
     if opened.folder.size(dataset.pointers.entry(1)) is not None:
-        return dataset  # with no listing, to which a reader may have no right
+        return dataset  # this avoids a listing, which a reader may not be permitted
     names = opened.dataset_names() if opened.folder.listable else []
     if name not in names:
         hint = f"{nearest_hint(name, names)} " if opened.folder.listable else ""
@@ -73,7 +73,7 @@ def gone_error(dataset: StoredDataset, version: str) -> StoreError:
 
 
 def resolve(dataset: StoredDataset, pin: str) -> str:
-    """The version that `pin` stands for. Its release may have been collected."""
+    """Return the version that `pin`, the part of a REF after `@`, names. It may be collected."""
     name = dataset.name
     pointers = dataset.pointers.read()
     if pin == "latest":
@@ -83,8 +83,8 @@ def resolve(dataset: StoredDataset, pin: str) -> str:
     if pin in pointers.tags:
         return pointers.tags[pin]
     is_prefix = bool(re.fullmatch(r"[0-9a-f]+", pin))
-    is_whole = is_prefix and len(pin) == VERSION_LENGTH
-    if is_whole and dataset.folder.size(dataset.manifest_file(pin)) is not None:
+    is_full_version = is_prefix and len(pin) == VERSION_LENGTH
+    if is_full_version and dataset.folder.size(dataset.manifest_file(pin)) is not None:
         return pin
     versions = dataset.versions()
     matches = [version for version in versions if is_prefix and version.startswith(pin)]

@@ -1,4 +1,4 @@
-"""What a store knows about one shard."""
+"""How manifests and shard records describe a shard."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ class Reject(Frozen):
     source: str
     reason: str
     traceback: str = ""
-    """Kept where the user's code raised."""
+    """Set if the user's code raised an exception."""
 
 
 class Shard(Frozen):
@@ -33,7 +33,7 @@ class Shard(Frozen):
     rejected: int
     files: dict[str, StoredFile]
     details: dict[str, Any] = {}
-    """What the recipe's reader needs to know beyond the files."""
+    """Extra values from the recipe, for the shard's readers."""
 
     @property
     def size(self) -> int:
@@ -41,27 +41,27 @@ class Shard(Frozen):
 
     @property
     def mark(self) -> str:
-        """The name of its folder, and of the mark that `verify` sets if it is damaged."""
+        """The name of the shard's folder, and of the damage mark that `verify` may set on it."""
         return f"{self.id}.{self.checksum[:16]}"
 
     @property
     def folder(self) -> str:
-        """Named by content, so that two builds never write different bytes under one name."""
+        """The shard's folder. It is named by content, so one name never gets different bytes."""
         return f"shards/{self.mark}"
 
 
 class ShardRecord(Document):
-    """Written last: a shard exists once its record does."""
+    """The record of a built shard. It is written last: a shard exists once its record does."""
 
     sealed = True
 
     shard: Shard
     made_from: dict[str, Any]
-    """The parts of the fingerprint, from which a plan tells what has changed."""
+    """The components of the fingerprint, from which a plan explains what has changed."""
     rejects: list[Reject]
     seconds: float
 
-    def fault(self) -> str:
+    def inconsistency(self) -> str:
         shard = self.shard
         intact = shard.checksum == shard_checksum(shard.files, shard.details)
         return "" if intact else "its files do not hash to its checksum"

@@ -1,4 +1,4 @@
-"""Where each thing lies in a store, and the order in which it is written."""
+"""The layout of a store: the name of each file, and the order in which files are written."""
 
 import os
 import re
@@ -16,18 +16,18 @@ from shardyard_store.releases.pointers import PointerLog
 from shardyard_store.releases.shards import Shard, ShardRecord
 
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
-"""Names of datasets and splits. They become file names, and parts of Dagster's names."""
+"""Valid names of datasets and splits. They become file names, and parts of Dagster's names."""
 
 MARKER = "shardyard-store.json"
 D = TypeVar("D", bound=Document)
 
-_FEW = 64
+_MAX_SHARDS_WITHOUT_LISTING = 64
 _LAST_BUILD = "builds/last.json"
-"""In a folder of its own, since only a listing tells the time of a file."""
+"""It has its own folder, because a file's modification time is only known from a listing."""
 
 
 class Store:
-    """Opening a store writes nothing, and refuses one of a newer format."""
+    """A store's root folder. Opening it writes nothing, and fails if its format is newer."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.folder = open_folder(location)
@@ -38,7 +38,7 @@ class Store:
         return self.folder.location
 
     def prepare_to_write(self) -> None:
-        """Create the store if need be, and clear what killed writers left."""
+        """Create the store if necessary, and remove the drafts of killed writers."""
         if not self.exists:
             self.folder.create(MARKER, Document().to_bytes())
             self.exists = True
@@ -64,7 +64,7 @@ class StoredDataset:
         self.pointers = PointerLog(folder, f"{self.prefix}/pointers")
 
     def shard_file(self, shard: Shard, file: str) -> str:
-        """The name, in `folder`, of one of a shard's files."""
+        """Return the name, relative to the store, of one of a shard's files."""
         return f"{self.prefix}/{shard.folder}/{file}"
 
     def shard_path(self, shard: Shard, file: str = "") -> Path:
@@ -74,7 +74,7 @@ class StoredDataset:
         return path
 
     def built_ids(self) -> list[str]:
-        """The ids of the shards that were ever built, from whatever inputs."""
+        """Return the id of every shard that has a record, whatever its fingerprint."""
         return self.folder.names(f"{self.prefix}/records")
 
     def fingerprints(self, shard_id: str) -> list[str]:
@@ -85,7 +85,7 @@ class StoredDataset:
         return self._read(ShardRecord, f"records/{shard_id}/{fingerprint}.json")
 
     def missing_files(self, shard: Shard) -> list[str]:
-        """The shard's files that are gone or have another size. No content is read."""
+        """Return the shard's files that are missing or have the wrong size. None is read."""
         return [
             name
             for name, file in shard.files.items()
@@ -93,8 +93,11 @@ class StoredDataset:
         ]
 
     def incomplete(self, shards: Sequence[Shard]) -> dict[str, str]:
-        """By shard id, a file that is gone or has another size. It suits very many shards."""
-        if len(shards) > _FEW and self.folder.local("") is None:
+        """Map each incomplete shard's id to a file that is missing or has the wrong size.
+
+        For many remote shards, one listing replaces a request for each file.
+        """
+        if len(shards) > _MAX_SHARDS_WITHOUT_LISTING and self.folder.local("") is None:
             sizes = {each.name: each.size for each in self.folder.walk(f"{self.prefix}/shards")}
             shards = [
                 shard
@@ -107,7 +110,7 @@ class StoredDataset:
         return {shard.id: names[0] for shard, names in zip(shards, missing, strict=True) if names}
 
     def damaged(self) -> set[str]:
-        """The marks that `verify` has set: on shards' folders, arrays and downloads."""
+        """Return the damage marks that `verify` has set on shards, arrays and downloads."""
         return set(self.folder.names(f"{self.prefix}/damaged") if self.folder.listable else ())
 
     def mark_damaged(self, marks: Iterable[str]) -> None:
@@ -118,7 +121,7 @@ class StoredDataset:
             self.folder.remove(names)
 
     def add_shard(self, record: ShardRecord, drafts: Mapping[str, Path]) -> None:
-        """Move validated drafts into place, then write the record that makes them a shard."""
+        """Move a shard's validated files into place, and then write its record."""
         for name, draft in drafts.items():
             self.folder.adopt(draft, self.shard_file(record.shard, name))
         self.add_record(record)
@@ -127,7 +130,10 @@ class StoredDataset:
         self._write(record, f"records/{record.shard.id}/{record.shard.fingerprint}.json")
 
     def versions(self) -> list[str]:
-        """Those of the releases that are there. A web server shows only what pointers named."""
+        """Return the versions whose manifests exist.
+
+        A web server cannot be listed, so there only versions that a pointer has named are found.
+        """
         if not self.folder.listable:
             named = sorted(self.pointers.versions())
             sizes = self.folder.map(self.folder.size, map(self.manifest_file, named))
@@ -145,8 +151,8 @@ class StoredDataset:
         try:
             return Manifest.read(self.folder, self.manifest_file(version), version=version)
         except DamagedError as error:
-            cure = "Restore it from a backup, or run `shardyard build` on the source as it was."
-            raise DamagedError(error.args[0], error.args[1], cure) from error
+            advice = "Restore it from a backup, or run `shardyard build` on the source as it was."
+            raise DamagedError(error.args[0], error.args[1], advice) from error
 
     def rejects(self, version: str) -> Rejects | None:
         return self._read(Rejects, f"rejects/{version}.json")
@@ -159,11 +165,11 @@ class StoredDataset:
         try:
             return self._read(LastBuild, _LAST_BUILD)
         except DamagedError as error:
-            cure = f"`shardyard build {self.name}` writes it again."
-            raise DamagedError(error.args[0], error.args[1], cure) from error
+            advice = f"`shardyard build {self.name}` writes it again."
+            raise DamagedError(error.args[0], error.args[1], advice) from error
 
     def last_build_time(self) -> float:
-        """By the store's clock, or 0 if no build has ended."""
+        """Return when the last build ended, by the store's clock, or 0 if none has."""
         return max(
             (
                 each.modified

@@ -1,4 +1,4 @@
-"""Where a shard's tar lies. A `tars` release owns only the index, unless it had to unpack it."""
+"""Finding a shard's tar. A `tars` release stores only the index, unless it unpacked the tar."""
 
 import re
 from dataclasses import dataclass
@@ -20,19 +20,19 @@ class TarLocation(CheckedFile):
 
 
 def download_name(sha256: str) -> str:
-    """The name in a store of a file that was downloaded, or copied in with a release."""
+    """Return the name in a store of a file that was downloaded, or copied in with a release."""
     return f"downloads/files/{sha256[:2]}/{sha256}"
 
 
 def indexed_tar(shard: Shard) -> StoredFile | None:
-    """The tar that a shard indexes but does not hold, if there is one."""
+    """Return the size and hash of the tar that a shard indexes but does not hold, if any."""
     if "tar" not in shard.details or TAR_FILE in shard.files:
         return None
     return StoredFile(size=shard.details["size"], sha256=shard.details["sha256"])
 
 
 def find_tar(stored: StoredDataset, source: str, shard: Shard) -> TarLocation:
-    """The shard's own tar, else the store's copy of it, else the file in its split's `source`."""
+    """Find the shard's own tar, else the store's copy, else the file in its split's `source`."""
     if (expected := indexed_tar(shard)) is None:
         name = stored.shard_file(shard, TAR_FILE)
         return TarLocation(stored.folder, name, shard.files[TAR_FILE], in_store=True)
@@ -42,11 +42,11 @@ def find_tar(stored: StoredDataset, source: str, shard: Shard) -> TarLocation:
 
 
 def _source_folder(source: str) -> Folder:
-    """A source is a folder, a tar or a pattern. Names start at the last folder in it."""
+    """Open the folder that tar names are relative to. A source is a folder, tar or pattern."""
     if "://" not in source:
         return open_folder(next(p for p in (Path(source), *Path(source).parents) if p.is_dir()))
-    if varying := re.search(r"[*?\[{]|\.tar$", source, re.IGNORECASE):
-        source = source[: varying.start()].rpartition("/")[0]
+    if pattern_or_file := re.search(r"[*?\[{]|\.tar$", source, re.IGNORECASE):
+        source = source[: pattern_or_file.start()].rpartition("/")[0]
     return _folder_at(source.rstrip("/"))
 
 

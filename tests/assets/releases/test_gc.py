@@ -21,7 +21,7 @@ from shardyard_store import ShardyardError
 from shardyard_store.io.local import LocalFolder
 from shardyard_store.io.processes import this_process
 from shardyard_store.releases import leases
-from shardyard_store.releases.leases import Lease, this_machine, turn_to_collect
+from shardyard_store.releases.leases import Lease, gc_lease, this_machine
 from shardyard_store.releases.store import Store
 from tests import grids
 from tests.assets.counting import set_words, tar_bytes
@@ -269,10 +269,10 @@ def test_a_writer_waits_for_a_live_gc_only(tmp_path):
             entered.set()
 
     with ThreadPoolExecutor(1) as pool:
-        with turn_to_collect(folder, "web") as turn, Lease(folder, "other"):
+        with gc_lease(folder, "web") as lease, Lease(folder, "other"):
             waiting = pool.submit(write)
             wait_for(lambda: list(tmp_path.glob("leases/use.web.*")))
-            assert not turn.users
+            assert not lease.users
             assert not entered.wait(0.2)
         waiting.result(60)
     (tmp_path / f"leases/gc.web.elsewhere-1.7.{'a' * 12}").touch()
@@ -289,11 +289,11 @@ def test_a_lease_is_renewed_and_a_gc_that_stood_still_stops(tmp_path, monkeypatc
         os.utime(path, (0, 0))
         wait_for(lambda: path.stat().st_mtime)
     assert not path.exists()
-    with turn_to_collect(LocalFolder(tmp_path), "web") as turn:
-        turn.require_held()
+    with gc_lease(LocalFolder(tmp_path), "web") as lease:
+        lease.require_held()
         monkeypatch.setattr("time.time", lambda real=time.time: real() + 100)
         with pytest.raises(ShardyardError, match="stood still"):
-            turn.require_held()
+            lease.require_held()
 
 
 @pytest.mark.parametrize(("in_s3", "edits"), [(False, (1, 0, 2, 1, 0, 1, 2, 0)), (True, (1, 0))])

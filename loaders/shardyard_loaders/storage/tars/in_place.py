@@ -1,4 +1,4 @@
-"""Existing tars, read where they lie. Their indexes are in the node's cache."""
+"""Reading existing tars in place. Their indexes are kept in the node's cache."""
 
 import json
 import os
@@ -25,15 +25,15 @@ from shardyard_store.io.text import decode_text
 from shardyard_store.releases.manifest import VERSION_LENGTH
 
 
-class Tars(Protocol):
-    """Some tars, each in the state in which it was found."""
+class TarFiles(Protocol):
+    """A list of local or remote tars, each stamped with the state in which it was found."""
 
     stamps: list[Stamp]
     remote: bool
 
     @property
     def names(self) -> list[str]:
-        """Relative to the last folder that they share."""
+        """The tars' names, relative to their deepest common folder."""
 
     @property
     def folder(self) -> Path | None: ...
@@ -42,8 +42,8 @@ class Tars(Protocol):
 
     def open(self, stamp: Stamp, index: TarIndex) -> TarReader: ...
 
-    def beside(self, name: str) -> tuple[str, bytes] | None:
-        """The place and content of a file in the tars' folder, or in the one above."""
+    def read_nearby(self, name: str) -> tuple[str, bytes] | None:
+        """Return the location and content of a file in the tars' folder or its parent."""
 
 
 class LocalTars:
@@ -64,7 +64,7 @@ class LocalTars:
     def open(self, stamp: Stamp, index: TarIndex) -> LocalTar:
         return LocalTar(DataFile(stamp.path, stamp.size, modified=stamp.modified), index)
 
-    def beside(self, name: str) -> tuple[str, bytes] | None:
+    def read_nearby(self, name: str) -> tuple[str, bytes] | None:
         for path in (self.folder / name, self.folder.parent / name):
             if os.path.isfile(path):
                 return str(path), _read(path)
@@ -72,7 +72,7 @@ class LocalTars:
 
 
 class TarsInPlace(TarStorage):
-    def __init__(self, tars: Tars, title: str, arguments: dict[str, Any]) -> None:
+    def __init__(self, tars: TarFiles, title: str, arguments: dict[str, Any]) -> None:
         self.remote = tars.remote
         self._tars = tars
         self._cache = IndexCache(remote=tars.remote)
@@ -119,7 +119,7 @@ class TarsInPlace(TarStorage):
         if stamp in self._uncached:
             return self._uncached[stamp]
         path = self._cache.path([stamp], "arrow")
-        with suppress(StoreError):  # not there yet, or cleared away, or cut short
+        with suppress(StoreError):  # the entry is missing or truncated
             return map_table(path)
         index = _with_summary(self._tars.scan(stamp))
         with self._cache.if_possible():
@@ -133,8 +133,8 @@ class TarsInPlace(TarStorage):
         return summary
 
     def _layout_lines(self, name: str) -> list[str]:
-        """A file of CLIP_benchmark's layout."""
-        found = self._tars.beside(name)
+        """Return the lines of a file of CLIP_benchmark's layout, or none if it is absent."""
+        found = self._tars.read_nearby(name)
         return _lines(*found) if found else []
 
     def _merge(self, summaries: list[Summary]) -> Summary:
@@ -161,7 +161,7 @@ def _with_summary(scanned: ScannedTar) -> pa.Table:
 
 
 def _digest(index: pa.Table) -> str:
-    """A hash of the values, since Arrow's bytes may differ between versions of pyarrow."""
+    """Hash an index's values. Arrow's bytes may differ between versions of pyarrow."""
     members = index["members"].combine_chunks()
     suffixes, offsets, sizes = members.values.flatten()
     numbers = (members.offsets, suffixes.indices, offsets, sizes)

@@ -1,4 +1,4 @@
-"""Existing tars behind a URL. A reply counts only with the ETag that its tar was indexed by."""
+"""Reading existing tars from a URL. A reply must carry the ETag that its tar had when indexed."""
 
 import posixpath
 import re
@@ -20,25 +20,26 @@ from shardyard_store.io.http import Refused
 from shardyard_store.io.opening import open_folder
 from shardyard_store.io.remote import RemoteFolder, ReplacedError
 
-_REQUESTS_AT_ONCE = 64
-_SCANS = 3
+_PARALLEL_REQUESTS = 64
+_MAX_SCAN_ATTEMPTS = 3
 _SIGNED = re.compile(r"(?:^|&)[^=&]*(?:sig|signature|token)=", re.IGNORECASE)
 
 
-class _Pinned(NamedTuple):
-    """One state of one file."""
+class _PinnedFile(NamedTuple):
+    """One version of a remote file. Reading fails if the file has been replaced."""
 
     folder: RemoteFolder
     name: str
     size: int
-    mark: str
+    etag: str
+    """The ETag, or the modification date if the server gives no ETag."""
 
     def where(self, name: str) -> str:
         return self.folder.where(name)
 
     def read_range(self, name: str, offset: int, size: int) -> bytes:
         try:
-            return self.folder.read_range(name, offset, size, self.mark)
+            return self.folder.read_range(name, offset, size, self.etag)
         except ReplacedError:
             raise self._changed() from None
 
@@ -60,9 +61,9 @@ class RemoteTars:
     remote = True
 
     def __init__(self, urls: Sequence[str]) -> None:
-        shared = cache(_folder_at)
-        places = [(shared(folder), name) for folder, name in map(_split, urls)]
-        pinned = in_parallel(lambda place: _pin(*place), places)
+        open_once = cache(_folder_at)
+        locations = [(open_once(folder), name) for folder, name in map(_split, urls)]
+        pinned = in_parallel(lambda location: _pin(*location), locations)
         self.stamps = list(map(_stamp, urls, pinned))
         self._tars = dict(zip(self.stamps, pinned, strict=True))
         self._files = CachedFiles(map(hash_json, self.stamps), None)
@@ -72,21 +73,21 @@ class RemoteTars:
             "/".join([*map(unquote, folder[depth:]), each.name])
             for folder, each in zip(folders, pinned, strict=True)
         ]
-        # A signed URL is good for its own file alone. The first three parts are scheme and host.
+        # A signed URL is valid for one file only. The first three parts are scheme and host.
         first = urls[0].split("/")
         depths = [] if "?" in urls[0] else [each for each in (depth, depth - 1) if each >= 3]
         self._layout_folders = ["/".join(first[:each]) for each in depths]
 
     def scan(self, stamp: Stamp) -> ScannedTar:
-        """A damaged reply looks like a damaged tar, but does not look the same twice."""
-        tar, faults = self._tars[stamp], []
-        scouts = max(2, _REQUESTS_AT_ONCE // len(self.stamps))
+        """Index a tar. Damage is retried until the same error repeats, as it may be the reply's."""
+        tar, errors = self._tars[stamp], []
+        segments = max(2, _PARALLEL_REQUESTS // len(self.stamps))
         while True:
             try:
-                return scan_by_ranges(tar.read, tar.size, stamp.path, scouts, in_parallel)
+                return scan_by_ranges(tar.read, tar.size, stamp.path, segments, in_parallel)
             except SourceError as error:
-                faults.append(str(error))
-                if len(faults) == _SCANS or faults.count(str(error)) > 1:
+                errors.append(str(error))
+                if len(errors) == _MAX_SCAN_ATTEMPTS or errors.count(str(error)) > 1:
                     raise
 
     def open(self, stamp: Stamp, index: TarIndex) -> CachedTar:
@@ -94,13 +95,13 @@ class RemoteTars:
         file = self._files.open(tar, tar.name, hash_json(stamp), index.member_count)
         return CachedTar(file, index)
 
-    def beside(self, name: str) -> tuple[str, bytes] | None:
+    def read_nearby(self, name: str) -> tuple[str, bytes] | None:
         for folder in map(_folder_at, self._layout_folders):
             try:
                 if (data := folder.read(name)) is not None:
                     return folder.where(name), data
             except StoreError as error:
-                # A bucket that may not be listed refuses a request for what it does not have.
+                # Without permission to list a bucket, a missing file is reported as forbidden.
                 if not isinstance(error.__context__, Refused):
                     raise
         return None
@@ -113,16 +114,16 @@ def _folder_at(url: str) -> RemoteFolder:
 
 
 def _split(url: str) -> tuple[str, str]:
-    """The URL of a file's folder, with the query, and the file's name."""
+    """Split a URL into its folder's URL, which keeps the query, and the file's name."""
     if not is_web(url):
         folder, _, name = url.rpartition("/")
         return folder, name
-    path, mark, query = url.partition("?")
+    path, separator, query = url.partition("?")
     folder, _, name = path.rpartition("/")
-    return folder + mark + query, unquote(name)
+    return folder + separator + query, unquote(name)
 
 
-def _pin(folder: RemoteFolder, name: str) -> _Pinned:
+def _pin(folder: RemoteFolder, name: str) -> _PinnedFile:
     if (found := folder.stat(name)) is None:
         raise SourceError(f"{folder.where(name)} does not exist. Check the URL.")
     if found.size and not found.stamp:
@@ -130,11 +131,11 @@ def _pin(folder: RemoteFolder, name: str) -> _Pinned:
             f"{folder.where(name)} comes with neither an ETag nor a date, so a change to it would "
             "go unnoticed. Download it, or build it with the `tars` recipe."
         )
-    return _Pinned(folder, name, *found)
+    return _PinnedFile(folder, name, *found)
 
 
-def _stamp(url: str, tar: _Pinned) -> Stamp:
-    """A query may choose the file, but one that signs the URL is new for each job."""
+def _stamp(url: str, tar: _PinnedFile) -> Stamp:
+    """Stamp a remote tar. Its query counts, except for a signature, which is new in each job."""
     query = url.partition("?")[2]
-    state = hash_json([tar.mark, "" if _SIGNED.search(query) else query])
+    state = hash_json([tar.etag, "" if _SIGNED.search(query) else query])
     return Stamp(tar.where(tar.name), tar.size, 0, 0, int(state[:32], 16))

@@ -1,10 +1,10 @@
-"""The index of one WebDataset tar: where each sample's members lie.
+"""The index of one WebDataset tar, which says where each sample's members are.
 
-It is an Arrow table with a row for each sample: `key`, and `members`, a list of `suffix`,
-`offset` and `size`. The offset is that of the member's content, past its header.
+It is an Arrow table with a row for each sample: `key`, and `members`, a list of `suffix`, `offset`
+and `size`. The offset points at the member's content, after its header.
 
-The index in a release also has `crc32`, a list with one checksum for each member. By it a reader
-notices that a reply was damaged, or that a tar which the store does not own has changed.
+The index in a release also has `crc32`, a list with one checksum for each member. With it, a reader
+detects a damaged reply, or a change to a tar that the store does not own.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,11 +22,11 @@ IMAGE_SUFFIXES = ("jpg", "png", "jpeg", "webp", "image.npy", "gif", "tif", "tiff
 """A sample's image is the first of these members that it has."""
 
 MOST_SUFFIXES = 256
-"""Summaries list no more. Some tars have suffixes that no two samples share."""
+"""The most suffixes that a summary lists. In some tars, no two samples share a suffix."""
 
 
 class IndexBuilder:
-    """Collects an index, one whole sample at a time."""
+    """Builds an index table, one sample at a time."""
 
     def __init__(self) -> None:
         self._keys: list[str] = []
@@ -36,6 +36,7 @@ class IndexBuilder:
         self._sizes: list[int] = []
 
     def add(self, key: str, members: Iterable[tuple[str, int, int]]) -> None:
+        """Append a sample, given the suffix, offset and size of each member."""
         for suffix, offset, size in members:
             self._suffixes.append(suffix)
             self._offsets.append(offset)
@@ -61,10 +62,13 @@ class IndexBuilder:
 
 
 class TarIndex:
-    """Looks samples up in an index without copying it, in about a microsecond a member."""
+    """Zero-copy lookups in an index table, at about a microsecond for each member.
+
+    Members are numbered from 0 across the whole tar, in the order of the index.
+    """
 
     def __init__(self, table: pa.Table) -> None:
-        keys, members = _whole(table["key"]), _whole(table["members"])
+        keys, members = _as_array(table["key"]), _as_array(table["members"])
         suffixes, offsets, sizes = members.values.flatten()
         self.suffixes: list[str] = suffixes.dictionary.to_pylist()
         self._length = len(keys)
@@ -78,7 +82,7 @@ class TarIndex:
         self.has_checksums: bool = "crc32" in table.schema.names
         self._checksums = None
         if self.has_checksums:
-            self._checksums = integers(_whole(table["crc32"]).values, "I")
+            self._checksums = integers(_as_array(table["crc32"]).values, "I")
 
     @classmethod
     def of_row(cls, row: Mapping[str, Any]) -> "TarIndex":
@@ -95,14 +99,14 @@ class TarIndex:
         return str(self._key_bytes[self._key_bounds[row] : self._key_bounds[row + 1]], "utf-8")
 
     def members(self, row: int) -> dict[str, int]:
-        """The number of each of the sample's members, by suffix."""
+        """Map each suffix of the sample in `row` to its member's number."""
         members = {}
         for number in range(self._bounds[row], self._bounds[row + 1]):
             members[self.suffixes[self._codes[number]]] = number
         return members
 
     def span(self, member: int) -> tuple[int, int]:
-        """The offset and size of a member's content."""
+        """Return the offset and size of a member's content."""
         return self._offsets[member], self._sizes[member]
 
     def checksum(self, member: int) -> int | None:
@@ -110,20 +114,20 @@ class TarIndex:
 
 
 def with_checksums(index: pa.Table, checksums: Iterable[Iterable[int]]) -> pa.Table:
-    """Add each sample's list of CRC-32 values, in the order of its members."""
+    """Add the `crc32` column, given each sample's checksums in the order of its members."""
     return index.append_column("crc32", pa.array(checksums, pa.list_(pa.uint32())))
 
 
 def common_suffixes(index: pa.Table) -> list[str]:
-    """The suffixes in an index, the most frequent first, and at most `MOST_SUFFIXES`."""
-    suffixes = _whole(index["members"]).values.field("suffix")
+    """Return up to `MOST_SUFFIXES` of an index's suffixes, the most frequent first."""
+    suffixes = _as_array(index["members"]).values.field("suffix")
     counts = np.bincount(suffixes.indices.to_numpy())
     first = np.argsort(-counts, kind="stable")[:MOST_SUFFIXES]
     return [suffixes.dictionary[code].as_py() for code in first.tolist()]
 
 
 def explain_no_image(suffixes: Iterable[str]) -> str:
-    """Words to follow "has", for members among which there is no image."""
+    """Say that no suffix is an image's, in words that follow "has" in a message."""
     found = list(suffixes)
     text = f"no image member (jpg, png, jpeg, webp), only {', '.join(map(repr, found[:8]))}"
     if any(suffix.rpartition(".")[2] in IMAGE_SUFFIXES for suffix in found):
@@ -131,6 +135,6 @@ def explain_no_image(suffixes: Iterable[str]) -> str:
     return text
 
 
-def _whole(column: pa.ChunkedArray) -> pa.Array:
+def _as_array(column: pa.ChunkedArray) -> pa.Array:
     # combine_chunks copies even a single chunk.
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()

@@ -1,9 +1,9 @@
-"""Indexes a tar by requests for ranges: few of them, and little beside its headers.
+"""Indexing a remote tar with few range requests, which fetch little besides the headers.
 
-Each header says where the next one lies, so a plain scan waits for one reply after another. Scouts
-therefore start at several places at once, and note the headers that they meet. The scan that makes
-the index then finds most of what it reads among their notes. A scout that takes a member's content
-for a header only wastes its requests.
+Each header says where the next one is, so a plain scan waits for one reply after another. The tar
+is therefore divided into segments, whose headers are prefetched in parallel. The scan that makes
+the index then finds most of its reads already done. If a prefetch mistakes a member's content for a
+header, it only wastes requests.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,77 +12,89 @@ from functools import partial
 from itertools import pairwise
 
 from shardyard_store.errors import SourceError
-from shardyard_store.formats.tar.scan import BLOCK, Damage, Read, ScannedTar, members, scan_with
+from shardyard_store.formats.tar.scan import (
+    BLOCK,
+    DamagedTarError,
+    Read,
+    ScannedTar,
+    members,
+    scan_with,
+)
 
-Notes = dict[tuple[int, int], bytes]
-AtOnce = Callable[[Callable[[tuple[int, int]], Notes], Iterable[tuple[int, int]]], list[Notes]]
+Reads = dict[tuple[int, int], bytes]
+"""The bytes that were read, by offset and size."""
+ParallelMap = Callable[[Callable[[tuple[int, int]], Reads], Iterable[tuple[int, int]]], list[Reads]]
 
-_WORTH_SKIPPING = 32 << 10
-_SMALLEST_REQUEST, _LARGEST_REQUEST = 4 * BLOCK, 4 << 20
-_SHORTEST_STRETCH = 4 << 20
-_MOST_NOTES = _SHORTEST_STRETCH // BLOCK
+_MIN_GAP_TO_SKIP = 32 << 10
+_MIN_REQUEST, _MAX_REQUEST = 4 * BLOCK, 4 << 20
+_MIN_SEGMENT = 4 << 20
+_MAX_PREFETCHED_READS = _MIN_SEGMENT // BLOCK
 
 
 def scan_by_ranges(
-    fetch: Read, length: int, where: str, scouts: int, at_once: AtOnce
+    fetch: Read, length: int, where: str, segment_count: int, parallel_map: ParallelMap
 ) -> ScannedTar:
-    """As `scan_tar`. `at_once` is a `map` that runs its calls in parallel."""
-    notes: Notes = {}
-    if (scouts := min(scouts, length // _SHORTEST_STRETCH)) > 1:
-        starts = [length // BLOCK * number // scouts * BLOCK for number in range(scouts)]
-        for found in at_once(partial(_scout, fetch, length, where), pairwise([*starts, length])):
-            notes |= found
-    window = _Window(fetch, length)
-    return scan_with(lambda *span: notes.get(span) or window.read(*span), length, where)
+    """Index a tar as `scan_tar` does, prefetching up to `segment_count` segments in parallel."""
+    prefetched: Reads = {}
+    if (segment_count := min(segment_count, length // _MIN_SEGMENT)) > 1:
+        starts = [
+            length // BLOCK * number // segment_count * BLOCK for number in range(segment_count)
+        ]
+        segments = pairwise([*starts, length])
+        for found in parallel_map(partial(_prefetch_headers, fetch, length, where), segments):
+            prefetched |= found
+    reader = _ReadAhead(fetch, length)
+    return scan_with(lambda *span: prefetched.get(span) or reader.read(*span), length, where)
 
 
-class _Window:
-    """Reads ahead by as much as the headers between two large members last spanned.
+class _ReadAhead:
+    """Reads ahead by the length of the last run of headers between two large members.
 
-    So it skips large members at one request each, and takes small ones in ever longer requests.
+    A large member is thus skipped with one request, and small ones are read in growing requests.
     """
 
     def __init__(self, fetch: Read, end: int) -> None:
         self._fetch = fetch
         self._end = end
         self._data, self._start = b"", 0
-        self._landed = self._reached = self._last_span = 0
+        self._run_start = self._read_end = self._last_run = 0
 
     def read(self, offset: int, size: int) -> bytes:
-        if not 0 <= offset - self._reached < _WORTH_SKIPPING:
-            self._last_span, self._landed = self._reached - self._landed, offset
-        self._reached = offset + size
-        if not self._start <= offset <= self._reached <= self._start + len(self._data):
-            span = max(self._last_span + BLOCK, offset - self._landed, _SMALLEST_REQUEST)
-            ahead = min(span, _LARGEST_REQUEST, self._end - offset)
+        if not 0 <= offset - self._read_end < _MIN_GAP_TO_SKIP:
+            self._last_run, self._run_start = self._read_end - self._run_start, offset
+        self._read_end = offset + size
+        if not self._start <= offset <= self._read_end <= self._start + len(self._data):
+            span = max(self._last_run + BLOCK, offset - self._run_start, _MIN_REQUEST)
+            ahead = min(span, _MAX_REQUEST, self._end - offset)
             self._data, self._start = self._fetch(offset, max(size, ahead)), offset
-        return self._data[offset - self._start : self._reached - self._start]
+        return self._data[offset - self._start : self._read_end - self._start]
 
 
-class _Done(Exception):
-    pass
+class _SegmentDone(Exception):
+    """Ends the prefetching of a segment."""
 
 
-def _scout(fetch: Read, length: int, where: str, stretch: tuple[int, int]) -> Notes:
-    start, end = stretch
-    notes: Notes = {}
-    window = _Window(fetch, end)
+def _prefetch_headers(fetch: Read, length: int, where: str, segment: tuple[int, int]) -> Reads:
+    start, end = segment
+    prefetched: Reads = {}
+    reader = _ReadAhead(fetch, end)
 
     def read(offset: int, size: int) -> bytes:
-        if offset >= end or len(notes) >= _MOST_NOTES:
-            raise _Done
-        data = notes[offset, size] = window.read(offset, size)
+        if offset >= end or len(prefetched) >= _MAX_PREFETCHED_READS:
+            raise _SegmentDone
+        data = prefetched[offset, size] = reader.read(offset, size)
         return data
 
     if (first := _find_header(fetch, start, start + (end - start) // 16)) is not None:
-        with suppress(_Done, Damage, SourceError):
+        with suppress(_SegmentDone, DamagedTarError, SourceError):
             for _ in members(read, length, where, first):
                 pass
-    return notes
+    return prefetched
 
 
 def _find_header(fetch: Read, start: int, end: int) -> int | None:
-    size = _WORTH_SKIPPING // 2
+    """Return the offset of the first block in a range that looks like a header, if any does."""
+    size = _MIN_GAP_TO_SKIP // 2
     while start < end:
         data = fetch(start, size)
         for at in range(0, len(data), BLOCK):

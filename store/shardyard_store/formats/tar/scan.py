@@ -1,7 +1,7 @@
-"""Indexes a WebDataset tar that somebody else wrote, by reading only its headers.
+"""Indexing a WebDataset tar written by another tool, by reading only its headers.
 
-Headers are parsed here because `tarfile` takes several times as long, and takes a tar that was cut
-off between two members for a whole one.
+Headers are parsed here because `tarfile` takes several times as long, and does not notice that a
+tar was truncated between two members.
 """
 
 import os
@@ -17,8 +17,8 @@ from shardyard_store.formats.tar.index import IndexBuilder
 from shardyard_store.io.source_files import unreadable_error
 
 BLOCK = 512
-_END = bytes(BLOCK)
-_LONGEST_EXTENSION = 1 << 20
+_END_MARK = bytes(BLOCK)
+_MAX_EXTENSION_BYTES = 1 << 20
 _FILES, _HARD_LINK, _SPARSE = b"0\x007", ord("1"), ord("S")
 _WITHOUT_CONTENT = b"123456"
 _LONG_NAME, _LONG_LINK, _PAX, _PAX_GLOBAL = ord("L"), ord("K"), b"xX", ord("g")
@@ -28,23 +28,23 @@ _COMPRESSIONS = {
     b"\xfd7zXZ\0": "xz",
     b"\x28\xb5\x2f\xfd": "zstd",
 }
-# macOS's leavings, and WebDataset's own names for metadata.
+# The folder that macOS adds to archives, and WebDataset's names for metadata.
 _NOT_DATA = re.compile(r"(?:^|/)__MACOSX/|^__[^/]*__(?:$|/)")
-_AGAIN = "Copy or download it again."
+_COPY_AGAIN = "Copy or download it again."
 
 Read = Callable[[int, int], bytes]
-"""Gives the bytes at an offset, of a size; fewer only where the file ends."""
+"""Returns the bytes at an offset and of a size; fewer only at the end of the file."""
 
 
 @dataclass(frozen=True)
 class ScannedTar:
     index: pa.Table
     passed_over: int
-    """Members that belong to no sample: folders, symbolic links, hidden files and the like."""
+    """How many members belong to no sample, such as folders, symbolic links and hidden files."""
 
 
 def compression(path: str | os.PathLike[str]) -> str | None:
-    """`gzip`, `bzip2`, `xz` or `zstd` by the file's first bytes, or None."""
+    """Detect `gzip`, `bzip2`, `xz` or `zstd` from a file's first bytes, or return None."""
     with open(path, "rb") as file:
         return _compression(file.read(BLOCK))
 
@@ -56,7 +56,10 @@ def _compression(first: bytes) -> str | None:
 
 
 def split_name(name: str) -> tuple[str, str] | None:
-    """A member's key and lower-case suffix by WebDataset's rule: the base name's first dot."""
+    """Split a member's name into its key and lower-case suffix, at the base name's first dot.
+
+    That is WebDataset's rule. Returns None for a member that belongs to no sample.
+    """
     base = name.rfind("/") + 1
     dot = name.find(".", base)
     if dot <= base or ("__" in name and _NOT_DATA.search(name.removeprefix("./"))):
@@ -77,58 +80,61 @@ def scan_tar(path: str | os.PathLike[str], *, shown_as: str | None = None) -> Sc
 
 
 def scan_with(read: Read, length: int, where: str) -> ScannedTar:
+    """Index a tar of `length` bytes that is read through `read`. `where` names it in errors."""
     if kind := _compression(read(0, BLOCK)):
         raise SourceError(
             f"{where} is compressed with {kind}, so it cannot be read in place. Unpack it, "
             "or build it with the `tars` recipe, which unpacks it into the store."
         )
     samples: dict[str, dict[str, tuple[int, int]]] = {}
-    passed_over = 0
+    skipped = 0
     try:
         for name, span in members(read, length, where):
             if span is None or (parts := split_name(name)) is None:
-                passed_over += 1
+                skipped += 1
                 continue
             key, suffix = parts
             sample = samples.setdefault(key, {})
             if suffix in sample:
                 raise SourceError(
                     f"{where}: the key '{key}' has the member '{suffix}' twice (letter case "
-                    "is ignored). Write the tar again, with a key of its own for each sample."
+                    "is ignored). Write the tar again, with a unique key for each sample."
                 )
             sample[suffix] = span
-    except Damage as damage:
-        raise SourceError(f"{where} {damage}{_last_sample(samples)} {_AGAIN}") from None
+    except DamagedTarError as damage:
+        raise SourceError(
+            f"{where} {damage}{_describe_last_sample(samples)} {_COPY_AGAIN}"
+        ) from None
     index = IndexBuilder()
     for key, sample in samples.items():
         index.add(key, [(suffix, *span) for suffix, span in sample.items()])
-    return ScannedTar(index.table(), passed_over)
+    return ScannedTar(index.table(), skipped)
 
 
-class Damage(Exception):
-    """Its text follows the tar's name."""
+class DamagedTarError(Exception):
+    """A tar is truncated or corrupt. The message is worded to follow the tar's name."""
 
 
-def _last_sample(samples: dict[str, dict[str, tuple[int, int]]]) -> str:
+def _describe_last_sample(samples: dict[str, dict[str, tuple[int, int]]]) -> str:
     if not samples:
         return ""
     keys = reversed(samples)
     last = next(keys)
-    lacking = [f"'{last}.{s}'" for s in samples[next(keys, last)] if s not in samples[last]]
-    if lacking:
-        return f" Its last key, '{last}', lacks {', '.join(lacking[:5])}."
+    missing = [f"'{last}.{s}'" for s in samples[next(keys, last)] if s not in samples[last]]
+    if missing:
+        return f" Its last key, '{last}', lacks {', '.join(missing[:5])}."
     return f" Its last key is '{last}', with {', '.join(list(samples[last])[:5])}."
 
 
 def members(
     read: Read, length: int, where: str, position: int = 0
 ) -> Iterator[tuple[str, tuple[int, int] | None]]:
-    """Each member's name, with the offset and size of its content if it is a file."""
+    """Yield each member's name, with the offset and size of its content if it is a file."""
     spans: dict[bytes, tuple[int, int]] = {}
     extended: dict[bytes, bytes] = {}
-    while (header := read(position, BLOCK)) != _END:
+    while (header := read(position, BLOCK)) != _END_MARK:
         if len(header) < BLOCK or not _is_header(header):
-            raise _no_header(header, position)
+            raise _bad_header_error(header, position)
         kind, start = header[156], position + BLOCK
         describes_next = kind in _PAX or kind in (_LONG_NAME, _LONG_LINK, _PAX_GLOBAL)
         name = extended.get(b"path") or _name(header)
@@ -137,17 +143,17 @@ def members(
             size = _number(header[124:136])
             size = size if describes_next else int(extended.get(b"size", size))
             size = 0 if kind in _WITHOUT_CONTENT else size
-            if size < 0 or (describes_next and size > _LONGEST_EXTENSION):
+            if size < 0 or (describes_next and size > _MAX_EXTENSION_BYTES):
                 raise ValueError(f"it claims a size of {size:,} bytes")
             if size > length - start:
-                raise Damage(
+                raise DamagedTarError(
                     f"is truncated or damaged: the member '{text}' claims {size:,} bytes, "
                     f"but only {length - start:,} follow."
                 )
             if describes_next:
                 extended.update(_extension(kind, read(start, size)))
         except ValueError as error:
-            raise Damage(f"has a damaged header at byte {position:,}: {error}.") from None
+            raise DamagedTarError(f"has a damaged header at byte {position:,}: {error}.") from None
         position = start + size + -size % BLOCK
         if describes_next:
             continue
@@ -165,26 +171,28 @@ def members(
     _check_end(read, position)
 
 
-def _no_header(block: bytes, position: int) -> Damage:
+def _bad_header_error(block: bytes, position: int) -> DamagedTarError:
     if position == 0:
-        return Damage("is not a tar." if block else "is empty (0 bytes).")
+        return DamagedTarError("is not a tar." if block else "is empty (0 bytes).")
     if len(block) < BLOCK:
-        return Damage("is truncated: it stops before a tar's end mark.")
-    return Damage(f"has a damaged header at byte {position:,}.")
+        return DamagedTarError("is truncated: it stops before a tar's end mark.")
+    return DamagedTarError(f"has a damaged header at byte {position:,}.")
 
 
 def _check_end(read: Read, end: int) -> None:
-    """Other readers stop at the first empty block, and silently lose whatever follows it."""
+    """Refuse data after the end mark, which other readers would silently lose."""
     position = end
     while chunk := read(position, 1 << 20):
         position += len(chunk)
         if chunk.count(0) != len(chunk):
-            raise Damage(
+            raise DamagedTarError(
                 f"has data after its end mark at byte {end:,}: a part of it was zeroed, or tars "
                 "were joined with `cat` in place of `tar --concatenate`."
             )
         if position - end > 4 << 20:
-            raise Damage(f"holds only zeros after byte {end:,}, as an unfinished download does.")
+            raise DamagedTarError(
+                f"holds only zeros after byte {end:,}, as an unfinished download does."
+            )
 
 
 def _is_header(block: bytes) -> bool:
@@ -192,7 +200,7 @@ def _is_header(block: bytes) -> bool:
         stated = _number(block[148:156])
     except ValueError:
         return False
-    # Adler-32's low half is one more than the sum of up to 256 bytes, and is found in C.
+    # A fast byte sum: for up to 256 bytes, Adler-32's low half is their sum plus one.
     total = (zlib.adler32(block[:256]) & 0xFFFF) + (zlib.adler32(block[256:]) & 0xFFFF) - 2
     total += 8 * ord(" ") - sum(block[148:156])
     # Some old writers summed signed bytes.
@@ -207,13 +215,13 @@ def _number(field: bytes) -> int:
 
 def _name(header: bytes) -> bytes:
     name = header[:100].partition(b"\0")[0]
-    if header[345] and header[257:263] == b"ustar\0":  # GNU's format keeps other things there
+    if header[345] and header[257:263] == b"ustar\0":  # GNU's format keeps other fields there
         return header[345:500].partition(b"\0")[0] + b"/" + name
     return name
 
 
 def _extension(kind: int, content: bytes) -> dict[bytes, bytes]:
-    """What an extension header says of the next member, in PAX's words."""
+    """Parse an extension header into PAX records that describe the next member."""
     if kind == _PAX_GLOBAL:
         return {}
     if kind not in _PAX:

@@ -1,4 +1,4 @@
-"""Reading every sample of a WebDataset tar in turn. The tar may be compressed."""
+"""Reading the samples of a local WebDataset tar in order. The tar may be compressed."""
 
 import bz2
 import gzip
@@ -71,9 +71,10 @@ class TarSamples(FileReader):
 def open_tar(
     path: str | os.PathLike[str], *, shown_as: str | None = None, scratch: Path | None = None
 ) -> Iterator[TarSamples]:
-    """A compressed tar is unpacked first, into `scratch` or else the temporary folder.
+    """Open a tar's samples. A compressed tar is first unpacked into a temporary folder.
 
-    A sample's members need not be neighbours, so a single pass would not do.
+    That folder is made inside `scratch`, if given. Streaming would not work, because a sample's
+    members need not be adjacent.
     """
     path, shown_as = os.fspath(path), shown_as or os.fspath(path)
     with ExitStack() as stack:
@@ -90,6 +91,7 @@ def open_tar(
 
 
 def unpacked(path: str, kind: str, shown_as: str) -> Iterator[bytes]:
+    """Yield the decompressed bytes of a file, in chunks."""
     with _reading(shown_as), _OPENERS[kind](path) as stream:
         while chunk := stream.read(1 << 20):
             yield chunk
@@ -97,6 +99,7 @@ def unpacked(path: str, kind: str, shown_as: str) -> Iterator[bytes]:
 
 @contextmanager
 def _reading(shown_as: str) -> Iterator[None]:
+    """Turn a failure to read or decompress into an error that names the file."""
     try:
         yield
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:

@@ -1,4 +1,4 @@
-"""The one tar writer. The same samples always give the same bytes.
+"""The writer of all of Shardyard's tars. The same samples always give the same bytes.
 
 Plain headers are packed here, because `tarfile` takes seven times as long for each member.
 """
@@ -22,10 +22,10 @@ _UNSAFE_IN_KEY = re.compile(r"[%.\x00-\x1f\x7f\udc80-\udcff]|^_(?=_)|^/|/$")
 
 
 def safe_key(name: str) -> str:
-    """Percent-encode what would keep `name` from reading back as a WebDataset key.
+    """Percent-encode the characters that would keep `name` from reading back as a WebDataset key.
 
-    Readers end a key at its first dot, and pass over names such as `__background__/x`.
-    Different names give different keys.
+    Readers end a key at its first dot, and skip names such as `__background__/x`. Different names
+    give different keys.
     """
     return _UNSAFE_IN_KEY.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", name)
 
@@ -41,28 +41,28 @@ class TarWriter:
 
     def add(self, key: str, members: Mapping[str, bytes]) -> None:
         """Append one sample, its members sorted by suffix. `key` must be a `safe_key`."""
-        placed = self.add_unindexed(key, members)
-        self.index.add(key, placed)
-        self._checksums.append([zlib.crc32(members[suffix]) for suffix, _, _ in placed])
+        spans = self.add_unindexed(key, members)
+        self.index.add(key, spans)
+        self._checksums.append([zlib.crc32(members[suffix]) for suffix, _, _ in spans])
 
     def add_unindexed(self, key: str, members: Mapping[str, bytes]) -> list[tuple[str, int, int]]:
-        """For a tar that gets no index. Gives each member's suffix, offset and size."""
-        placed = []
+        """Append a sample without indexing it. Returns each member's suffix, offset and size."""
+        spans = []
         for suffix in sorted(members):
             content = members[suffix]
             header = _header(f"{key}.{suffix}", len(content))
             padding = -len(content) % BLOCK
             self._file.writelines((header, content, _ZEROS[:padding]))
-            placed.append((suffix, self._position + len(header), len(content)))
+            spans.append((suffix, self._position + len(header), len(content)))
             self._position += len(header) + len(content) + padding
-        return placed
+        return spans
 
     def checked_index(self) -> pa.Table:
-        """The index as a release holds it."""
+        """Return the index with its checksums, as a release stores it."""
         return with_checksums(self.index.table(), self._checksums)
 
     def finish(self) -> None:
-        """Write the end mark, and fill the last record as `tar` does."""
+        """Write the end mark, and pad the last record as `tar` does."""
         end = self._position + 2 * BLOCK
         self._file.write(bytes(2 * BLOCK + -end % tarfile.RECORDSIZE))
 
@@ -88,7 +88,7 @@ def _header(name: str, size: int) -> bytes:
 
 
 def confirm_index(path: Path, index: pa.Table) -> list[str]:
-    """Check that each member of `index` is in the tar where it says. Returns the keys."""
+    """Check that each member's header is where `index` says, and return the index's keys."""
     keys: list[str] = index["key"].to_pylist()
     members = index["members"].combine_chunks()
     flat = members.flatten()

@@ -101,7 +101,7 @@ def short_scenarios(root, rank):
         seen["peek"] = next(iter(shared))["key"]
         seen["alone"] = len(list(Loader(Images(root / "21"), 1, rank=0, world_size=1, workers=0)))
     dist.barrier()
-    ranks._PATIENCE = 0.1
+    ranks._GATHER_TIMEOUT = 0.1
     if rank == 0:
         with warnings.catch_warnings(record=True) as caught:
             next(iter(Loader(Images(root / "21"), 1, workers=0)))
@@ -109,7 +109,7 @@ def short_scenarios(root, rank):
     dist.barrier()
     if rank != 0:  # they come late, and still compare
         seen["late"] = disagreement(Images(root / "10"))
-    ranks._PATIENCE = 60
+    ranks._GATHER_TIMEOUT = 60
     return seen
 
 

@@ -8,6 +8,7 @@ import traceback
 import pytest
 
 from shardyard_loaders import Images, Loader, Samples
+from shardyard_loaders.datasets.base import reader_of
 from shardyard_loaders.trace import next_step
 from shardyard_store.errors import ShardyardError
 from tests.loaders import data
@@ -113,7 +114,8 @@ def test_no_secret_is_shown_or_saved_and_a_new_signature_finds_the_index(tars, t
         dataset = Images(signed)
         state = Loader(dataset, 2).state_dict()
         assert state["sources"][0]["arguments"] == {"data": f"{url}/{{0..2}}.tar"}
-        shown = [repr(dataset), repr(dataset._origin(0)), json.dumps(state), repr(next_step(state))]
+        origin = reader_of(dataset).origin(0)
+        shown = [repr(dataset), repr(origin), json.dumps(state), repr(next_step(state))]
         indexes = set((tmp_path / "cache/indexes").iterdir())
         Images(f"{signed}2")
         assert set((tmp_path / "cache/indexes").iterdir()) == indexes

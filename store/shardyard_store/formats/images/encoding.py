@@ -3,11 +3,11 @@
 import io
 from typing import Any, Literal
 
+import numpy as np
 from PIL import Image
 
-from shardyard_store.errors import SampleError
+from shardyard_store.errors import SampleError, needs_extra
 from shardyard_store.formats.images.decoding import Pixels, image_format
-from shardyard_store.formats.images.stable_png import stable_png
 from shardyard_store.formats.npy import pixels_header
 
 Encoding = Literal["webp", "png", "jpg", "raw"]
@@ -18,7 +18,7 @@ _PILLOW_OPTIONS: dict[str, dict[str, Any]] = {
     "webp": {"format": "WEBP", "lossless": True, "method": 2, "quality": 0, "exact": True},
     "jpg": {"format": "JPEG"},
 }
-_MAX_SIDE = {"webp": 16_383, "jpg": 65_500}
+_MAX_SIDE = {"webp": 16_383, "jpg": 65_500, "png": 1_000_000}
 
 
 def encode_pixels(pixels: Pixels, encoding: Encoding) -> tuple[str, bytes]:
@@ -26,16 +26,30 @@ def encode_pixels(pixels: Pixels, encoding: Encoding) -> tuple[str, bytes]:
     if encoding == "raw":
         return RAW_SUFFIX, pixels_header(pixels.shape) + pixels.tobytes()
     height, width = pixels.shape[:2]
-    if max(height, width) > (longest := _MAX_SIDE.get(encoding, 1 << 31)):
+    if max(height, width) > (longest := _MAX_SIDE[encoding]):
         raise SampleError(
             f"the image is {width}x{height}, and {encoding} holds at most {longest:,} pixels a "
-            "side; choose png"
+            f"side; choose {'raw' if encoding == 'png' else 'png'}"
         )
     if encoding == "png":
-        return encoding, stable_png(pixels)
+        return encoding, _encode_png(pixels)
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, **_PILLOW_OPTIONS[encoding])
     return encoding, buffer.getvalue()
+
+
+def _encode_png(pixels: Pixels) -> bytes:
+    with needs_extra("build", "Encoding PNG"):
+        from imagecodecs import PNG, png_encode
+
+    pixels = np.ascontiguousarray(pixels)
+    if (pixels[::8, ::8, 0] != pixels[::8, ::8, 1]).mean() > 0.5:
+        # A colour photograph gains nothing from a search for filters or for repeats.
+        data = png_encode(pixels, 1, filter=PNG.FILTER.PAETH, strategy=PNG.STRATEGY.RLE)
+        if len(data) > pixels.size // 6:
+            return bytes(data)
+    # Grey images and drawings, which compress well, would be 40 to 50% larger that way.
+    return bytes(png_encode(pixels, 1, filter=PNG.FILTER.ALL, strategy=PNG.STRATEGY.DEFAULT))
 
 
 def suffix_if_kept(data: bytes) -> str | None:

@@ -104,7 +104,7 @@ def main() -> None:
         with bash_ref_completion():
             app(prog_name="shardyard")
     except ShardyardError as error:
-        from shardyard.terminal import complain
+        from shardyard.terminal import say_error
 
-        complain(str(error))
+        say_error(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)

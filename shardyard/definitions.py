@@ -10,7 +10,7 @@ from shardyard_assets.catalog import DatasetEntry, load_catalog
 from shardyard_assets.orchestration.assets import broken_asset, dataset_assets
 from shardyard_assets.orchestration.jobs import build_job, build_op, refresh_job, verify_job
 from shardyard_schedules.discovery import discovery_sensor
-from shardyard_schedules.timetables import refresh_schedule, verify_schedule
+from shardyard_schedules.schedules import refresh_schedule, verify_schedule
 from shardyard_schedules.webhook import webhook_sensor
 from shardyard_store.releases.store import NAME_PATTERN
 
@@ -29,7 +29,7 @@ def load_definitions(catalog: str | os.PathLike[str] | None = None) -> dg.Defini
         jobs.append(build_job(name, builds[name]))
         sensors.append(discovery_sensor(name, load))
         if dataset.schedule:
-            family = loaded.family(name)
+            family = loaded.with_descendants(name)
             jobs.append(refresh_job(family, builds))
             names = [each.name for each in family]
             schedules.append(refresh_schedule(jobs[-1], dataset.schedule, loaded.path, names))

@@ -152,7 +152,7 @@ def _process(sample: Mapping[str, Any], params: ScenesParams) -> dict[str, Any]:
     for name in record.pop(ABSENT):
         del record[name]
     for name, field in TENSOR_FIELDS.items():
-        record[name] = torch.from_numpy(record[name].astype(field.given, copy=False))
+        record[name] = torch.from_numpy(record[name].astype(field.loaded_dtype, copy=False))
     return {"key": scene_key(record["order_id"]), **record, "n_gt_verts": int(record["n_gt_verts"])}
 
 

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from shardyard_assets.printable import printable, printable_line
+from shardyard_assets.messages import printable, printable_line
 from shardyard_assets.progress import Advance, LineProgress, Progress, describe
 
 
@@ -36,7 +36,7 @@ def say_table(rows: Sequence[Sequence[str]], indent: str = "  ", left: int = 1) 
         say((indent + "  ".join(cells)).rstrip())
 
 
-def complain(text: str, label: str = "error") -> None:
+def say_error(text: str, label: str = "error") -> None:
     """Print an error to standard error, or a warning if `label` is "warning"."""
     style = "bold red" if label == "error" else "yellow"
     message = Text.assemble((f"{label}: ", style), _printable(text, sys.stderr.encoding))

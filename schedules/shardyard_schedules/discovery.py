@@ -6,12 +6,12 @@ import dagster as dg
 
 from shardyard_assets.orchestration.names import PENDING, Names
 from shardyard_assets.orchestration.runs import fail_killed_runs
-from shardyard_assets.orchestration.steps import Load
+from shardyard_assets.orchestration.steps import LoadEntry
 from shardyard_assets.planning.dry_run import shard_ids
 from shardyard_store.errors import ShardyardError
 
 
-def discovery_sensor(name: str, load: Load) -> dg.SensorDefinition:
+def discovery_sensor(name: str, load: LoadEntry) -> dg.SensorDefinition:
     """Each dataset has its own sensor, so a slow or broken source does not delay the others."""
     names = Names(name)
     listing = threading.Lock()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shardyard_assets.catalog import DatasetEntry, load_catalog
 from shardyard_assets.engines import Failure
-from shardyard_assets.engines.process import WorkerProcess, usable_cpus
+from shardyard_assets.engines.worker_process import WorkerProcess, usable_cpus
 from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.releases.outlook import Outlook, outlook

@@ -10,10 +10,10 @@ from typing import Annotated
 import typer
 
 from shardyard.commands.options import AsJson, CatalogFile, Names
-from shardyard.terminal import complain, counted, say, say_json, terminal_progress
+from shardyard.terminal import counted, say, say_error, say_json, terminal_progress
 from shardyard_assets.building.build import BuildReport, build_dataset
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.planning.plan import Only
+from shardyard_assets.planning.plan import ShardFilter
 from shardyard_store.errors import ShardyardError, UsageError, needs_extra
 
 _JSON_FIELDS = ("version", "published", "samples", "built", "reused", "failed", "rejected")
@@ -96,7 +96,7 @@ def build(
         raise typer.Exit(1)
 
 
-def _shard_filter(task: str) -> Only:
+def _shard_filter(task: str) -> ShardFilter:
     match = re.fullmatch(r"(\d+)/(\d+)", task)
     if not match or int(match[1]) >= int(match[2]):
         raise UsageError(
@@ -115,9 +115,9 @@ def _print_json(reports: list[BuildReport]) -> None:
 def _print_report(report: BuildReport, task: str | None, *, quiet: bool) -> None:
     name = report.dataset
     for warning in report.warnings:
-        complain(f"{name}: {warning}", "warning")
+        say_error(f"{name}: {warning}", "warning")
     if report.errors:
-        complain(f"{name} was not {'built' if task else 'published'}. " + "\n".join(report.errors))
+        say_error(f"{name} was not {'built' if task else 'published'}. " + "\n".join(report.errors))
     elif not quiet:
         state = "published" if report.changed else "is current" if report.published else "stored"
         state = "stays rolled back" if report.rolled_back else state

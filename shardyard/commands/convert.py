@@ -51,6 +51,12 @@ def convert(
     max_size: Annotated[
         str, typer.Option(metavar="BYTES", help="End a shard at this size, such as 500MB.")
     ] = "1GB",
+    encoding: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The encoding of text that is not Unicode, such as cp1250."
+        ),
+    ] = None,
 ) -> None:
     """Convert one split of an image dataset for CLIP_benchmark, with no catalog.
 
@@ -68,6 +74,7 @@ def convert(
         image_format=image_format,
         max_count=max_count,
         max_size=_byte_count(max_size),
+        encoding=encoding,
     )
     say(convert_source(flags, terminal_progress()))
 

@@ -4,7 +4,7 @@ import typer
 from rich.filesize import decimal
 
 from shardyard.commands.options import AsJson, CatalogFile, Names
-from shardyard.terminal import complain, counted, say, say_json, terminal_progress
+from shardyard.terminal import counted, say, say_error, say_json, terminal_progress
 
 
 def fetch(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
@@ -21,7 +21,7 @@ def fetch(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fa
             "failed": report.failed,
         }
         if report.error:
-            complain(f"{dataset.name}: {report.error}")
+            say_error(f"{dataset.name}: {report.error}")
         elif not as_json:
             done = f"downloaded {counted(report.files, 'file')}, {decimal(report.bytes)}"
             say(f"{dataset.name}: {done if report.files else 'nothing to download'}")

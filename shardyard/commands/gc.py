@@ -9,7 +9,7 @@ from rich.filesize import decimal
 from shardyard.commands.options import AsJson, CatalogFile
 from shardyard.terminal import counted, say, say_json, say_table
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.releases.collection import Collected, collect
+from shardyard_assets.releases.gc import Collected, collect
 from shardyard_assets.releases.retention import Policy, pins_of
 from shardyard_store.errors import UsageError
 from shardyard_store.releases.leases import DOWNLOADS

@@ -22,7 +22,7 @@ from shardyard_assets.catalog.editing import (
 )
 from shardyard_assets.catalog.guess import Guess, guess_source
 from shardyard_assets.catalog.json_schema import catalog_schema
-from shardyard_assets.inputs.split_names import usual_split
+from shardyard_assets.inputs.split_names import canonical_split
 from shardyard_store.errors import UsageError
 from shardyard_store.io.locate import catalog_path
 
@@ -117,4 +117,4 @@ def _name_for(source: Path) -> str:
 
 
 def _is_generic(name: str) -> bool:
-    return bool(usual_split(name)) or name in ("metadata", "data", "images", "annotations")
+    return bool(canonical_split(name)) or name in ("metadata", "data", "images", "annotations")

@@ -5,11 +5,11 @@ from typing import Any
 import typer
 
 from shardyard.commands.options import AsJson, CatalogFile, Names
-from shardyard.terminal import complain, counted, say, say_json, terminal_progress
+from shardyard.terminal import counted, say, say_error, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.inputs.unpacking import PendingError
 from shardyard_assets.planning.dry_run import dry_plan
-from shardyard_assets.planning.plan import Plan, passed_over_note
+from shardyard_assets.planning.plan import Plan, skipped_files_note
 from shardyard_assets.releases.outlook import Outlook, outlook
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.releases.store import Store
@@ -30,7 +30,7 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
                 say(f"{dataset.name}: pending. {pending}")
             continue
         except (SourceError, StoreError) as error:
-            complain(f"{dataset.name}: {error}")
+            say_error(f"{dataset.name}: {error}")
             results[dataset.name] = {"error": str(error)}
             continue
         results[dataset.name] = {
@@ -71,5 +71,5 @@ def _print_plan(planned: Plan, expected: Outlook) -> None:
         )
     for warning in planned.warnings:
         say(f"  {warning}")
-    if note := passed_over_note(planned):
+    if note := skipped_files_note(planned):
         say(f"  {note}")

@@ -10,7 +10,7 @@ from shardyard.commands.completion import complete_ref
 from shardyard.commands.options import AsJson, CatalogFile
 from shardyard.terminal import say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.releases.moves import rolling_back
+from shardyard_assets.releases.tagging import rolling_back
 from shardyard_store.releases.release import open_dataset
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardyard.commands.options import CatalogFile, Ref, release_of
-from shardyard.terminal import complain, say, say_table
+from shardyard.terminal import say, say_error, say_table
 from shardyard_store.errors import UsageError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def show(ref: Ref, output: Output = None, catalog: CatalogFile = None) -> None:
     if drawing:
         say(f"\nThe picture is in {path}" if drawing.picture else "\nThere is nothing to draw.")
     for problem in preview.problems:
-        complain(problem)
+        say_error(problem)
     if preview.problems:
         raise typer.Exit(1)
 

@@ -11,7 +11,7 @@ import typer
 from rich.filesize import decimal
 
 from shardyard.commands.options import AsJson, CatalogFile, Names
-from shardyard.terminal import complain, counted, say, say_json, say_table
+from shardyard.terminal import counted, say, say_error, say_json, say_table
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.releases.contents import release_files
 from shardyard_assets.releases.diff import changed_values
@@ -34,7 +34,7 @@ def status(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = F
         try:
             results[name] = _read_status(Store(store).dataset(name), every_release=as_json)
         except StoreError as error:
-            complain(f"{name}: {error}")
+            say_error(f"{name}: {error}")
             results[name] = {"error": str(error)}
             continue
         if not as_json:

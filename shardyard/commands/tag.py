@@ -9,7 +9,7 @@ from shardyard.commands.completion import complete_tag
 from shardyard.commands.options import AsJson, CatalogFile, Ref
 from shardyard.terminal import say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.releases.moves import remove_tag, tag_release
+from shardyard_assets.releases.tagging import remove_tag, tag_release
 from shardyard_store.releases.release import open_dataset
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardyard.commands.options import CatalogFile
-from shardyard.terminal import complain, say
+from shardyard.terminal import say, say_error
 from shardyard_assets.catalog import load_catalog
 from shardyard_store.errors import UsageError, needs_extra
 
@@ -21,12 +21,12 @@ def ui(
     if not loaded.datasets:
         loaded.select()  # raises an error that says why there are none
     for problem in loaded.broken.values():
-        complain(problem, "warning")
+        say_error(problem, "warning")
     try:
         if loaded.webhook:
             loaded.webhook.url()
     except UsageError as error:
-        complain(f"{error} Failed runs will call no webhook.", "warning")
+        say_error(f"{error} Failed runs will call no webhook.", "warning")
     with needs_extra("build", "The UI"):
         from shardyard_assets.orchestration.server import serve
 

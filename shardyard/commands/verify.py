@@ -6,7 +6,7 @@ import typer
 from rich.filesize import decimal
 
 from shardyard.commands.options import AsJson, CatalogFile, Ref, release_of
-from shardyard.terminal import complain, counted, say, say_json, terminal_progress
+from shardyard.terminal import counted, say, say_error, say_json, terminal_progress
 from shardyard_assets.releases.verify import verify_release
 
 
@@ -20,7 +20,7 @@ def verify(ref: Ref, catalog: CatalogFile = None, as_json: AsJson = False) -> No
         say_json({"datasets": {report.dataset: {**facts, "problems": problems}}})
     if not report.ok:
         lines = [f"  {problem}" for problem in report.problems]
-        complain("\n".join([report.heading, *lines, report.cure]))
+        say_error("\n".join([report.heading, *lines, report.advice]))
         raise typer.Exit(1)
     if not as_json:
         read = f"{counted(report.files, 'file')}, {decimal(report.bytes)}"

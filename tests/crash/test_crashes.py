@@ -3,7 +3,7 @@
 import pytest
 
 from shardyard_assets.building import publish
-from shardyard_assets.releases import collection
+from shardyard_assets.releases import gc as collection
 from shardyard_store.io.local import LocalFolder
 from shardyard_store.releases.store import StoredDataset
 from tests.crash.judge import Broken

@@ -13,15 +13,15 @@ from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.checks.release_checks import all_shards_present, over_budget
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.planning.plan import (
-    Only,
     Plan,
     PlannedShard,
+    ShardFilter,
     make_plan,
-    passed_over_note,
+    skipped_files_note,
 )
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.contents import release_files
-from shardyard_assets.releases.in_use import lease_for, note_use
+from shardyard_assets.releases.in_use import lease_for, record_use
 from shardyard_assets.releases.outlook import basis_of, rolled_back_note
 from shardyard_store.errors import ShardyardError, SourceError, StoreError, UsageError
 from shardyard_store.releases.arrays import ArrayFiles
@@ -60,7 +60,7 @@ class Build:
         self,
         dataset: DatasetEntry,
         progress: Progress,
-        only: Only | None = None,
+        only: ShardFilter | None = None,
         *,
         may_fetch: bool = True,
     ) -> None:
@@ -146,7 +146,7 @@ class Build:
         rolled_back = bool(version) and version in self._stored.pointers.read().rolled_back
         warnings = [check.message for check in candidate.checks if check.outcome == "warned"]
         warnings += self.plan.warnings
-        if note := passed_over_note(self.plan):
+        if note := skipped_files_note(self.plan):
             warnings.append(note)
         if version and rolled_back:
             warnings.append(rolled_back_note(self._stored.name, version))
@@ -169,8 +169,8 @@ class Build:
         absent = {name: failure.message for name, failure in self._shards.failures.items()}
         return self._report(self.selected, [all_shards_present(len(self.selected), absent)])
 
-    def _plan(self, dataset: DatasetEntry, only: Only | None) -> Plan:
-        self._access.downloads.read_again(self._damaged)
+    def _plan(self, dataset: DatasetEntry, only: ShardFilter | None) -> Plan:
+        self._access.downloads.rehash(self._damaged)
         try:
             plan = make_plan(dataset, self._stored, self._access, only)
         except SourceError as error:
@@ -179,7 +179,7 @@ class Build:
             raise
         self._access.cache.save()
         if self._access.may_fetch:
-            note_use(self._stored, self._access, plan.summary)
+            record_use(self._stored, self._access, plan.summary)
             # Planning has verified each of these arrays, and rewritten any that was damaged.
             arrays = ArrayFiles.of_releases(self._stored).files(plan.summary).values()
             self._stored.clear_damaged(self._damaged & {name.rpartition("/")[2] for name in arrays})
@@ -221,7 +221,7 @@ class Build:
 
 
 def build_dataset(
-    dataset: DatasetEntry, progress: Progress, only: Only | None = None
+    dataset: DatasetEntry, progress: Progress, only: ShardFilter | None = None
 ) -> BuildReport:
     """Plan, build and publish, with no scheduler. With `only`, nothing is published."""
     try:

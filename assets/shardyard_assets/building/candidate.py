@@ -16,7 +16,7 @@ from shardyard_store.releases.pointers import now
 from shardyard_store.releases.shards import SAMPLE_TABLE, Reject, Shard, ShardRecord
 from shardyard_store.releases.store import StoredDataset
 
-_LIBRARIES = ("shardyard", "numpy", "pillow", "pyarrow", "simplejpeg")
+_LIBRARIES = ("shardyard", "imagecodecs", "numpy", "pillow", "pyarrow", "simplejpeg")
 
 
 @dataclass(frozen=True)

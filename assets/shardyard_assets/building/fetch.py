@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.messages import listed
 from shardyard_assets.planning.layout import lay_out
-from shardyard_assets.printable import listed
 from shardyard_assets.progress import Progress
-from shardyard_assets.releases.in_use import lease_for, note_use
+from shardyard_assets.releases.in_use import lease_for, record_use
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.releases.store import Store
 
@@ -27,10 +27,10 @@ def fetch_dataset(dataset: DatasetEntry, progress: Progress) -> FetchReport:
         stored = store.dataset(dataset.name)
         with lease_for(dataset, stored):
             access = SourceAccess(stored, progress, may_fetch=True)
-            access.downloads.read_again(stored.damaged())
+            access.downloads.rehash(stored.damaged())
             parts = lay_out(dataset, access).parts
             inputs = access.with_digests([each for part in parts for each in part.inputs])
-            note_use(stored, access, None)
+            record_use(stored, access, None)
             access.downloads.fetch([each.remote for each in inputs if each.remote])
             access.cache.save()
     except (SourceError, StoreError) as error:

@@ -63,7 +63,7 @@ class ShardBuilder:
         in_place = self._plan.dataset.recipe.reads_source_in_place
         failed, ready = self._download([s for s in self._selected if in_place or s.record is None])
         if in_place:
-            self._stored.folder.map(self._keep_for_readers, ready)
+            self._stored.folder.map(self._copy_for_readers, ready)
         yield from failed
         if stale := [shard for shard in ready if shard.record is None]:
             yield from self._build(stale)
@@ -142,11 +142,11 @@ class ShardBuilder:
             with suppress(StoreError):  # the cache is optional, and must not mask another error
                 self._cache.save()
 
-    def _keep_for_readers(self, shard: PlannedShard) -> None:
+    def _copy_for_readers(self, shard: PlannedShard) -> None:
         """Store, or repair, the copies of downloaded files that a release reads in place."""
         folder, part = self._stored.folder, shard.part
         source = next(each for each in self._plan.dataset.splits if each.split == part.split)
-        self._access.keep_for_readers(source, part.inputs)
+        self._access.copy_for_readers(source, part.inputs)
         for each in part.inputs:
             if each.file and each.digest in self._damaged:
                 if folder.local(name := download_name(each.digest)) != Path(each.file.path):

@@ -8,7 +8,9 @@ import re
 from datetime import datetime
 from zoneinfo import available_timezones
 
-from shardyard_store.errors import nearest_hint, needs_extra
+from cronsim import CronSim, CronSimError
+
+from shardyard_store.errors import nearest_hint
 
 _ALIASES = {
     "@hourly": "0 * * * *",
@@ -81,9 +83,6 @@ def _check_field(field: str, text: str) -> None:
 
 def _cronsim_accepts(fields: dict[str, str]) -> bool:
     """Whether cronsim accepts the line that has these fields, and `*` for the others."""
-    with needs_extra("build", "A schedule"):
-        from cronsim import CronSim, CronSimError
-
     try:
         CronSim(" ".join(fields.get(field, "*") for field in _FIELDS), datetime.min)
     except CronSimError:

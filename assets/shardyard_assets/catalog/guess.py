@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.patterns import match_local
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.split_names import split_in_name, usual_split
+from shardyard_assets.inputs.split_names import canonical_split, split_in_name
 from shardyard_assets.inputs.walking import is_image
 from shardyard_assets.progress import Progress
 from shardyard_assets.recipes.grid.guess import guess_grid
@@ -129,4 +129,4 @@ def _with_short_names(sources: dict[str, Path]) -> dict[str, Path]:
     }
     named = short if len(short) == len(sources) else sources
     order = {"train": 0, "val": 1, "test": 2, None: 3}
-    return dict(sorted(named.items(), key=lambda split: order[usual_split(split[0])]))
+    return dict(sorted(named.items(), key=lambda split: order[canonical_split(split[0])]))

@@ -20,10 +20,10 @@ from shardyard_assets.catalog.webhook import Webhook, read_webhook
 from shardyard_assets.catalog.yaml_tree import Branch
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.inputs.listing import SplitSource
-from shardyard_assets.recipes import Recipe
+from shardyard_assets.recipes.interface import Recipe
 from shardyard_assets.recipes.registry import find_recipe
 from shardyard_assets.settings import SplitSettings
-from shardyard_assets.user_code.loading import describe_error
+from shardyard_assets.user_code.references import describe_error
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.io.locate import catalog_path, read_catalog_tree, resolve_location
 
@@ -68,7 +68,7 @@ class Catalog:
                 raise UsageError(f"{self.path} has no dataset '{name}'. {hint}")
         return [dataset for name, dataset in self.datasets.items() if not names or name in names]
 
-    def family(self, name: str) -> list[DatasetEntry]:
+    def with_descendants(self, name: str) -> list[DatasetEntry]:
         """Return a dataset and all its descendants, with parents before their children."""
         found = {name: self.select([name])[0]}
         for dataset in self.datasets.values():

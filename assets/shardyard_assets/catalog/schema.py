@@ -8,7 +8,7 @@ from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_v
 from shardyard_assets.catalog.cron import checked_cron, checked_timezone
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.settings import Fraction, Location, Settings
-from shardyard_assets.user_code.loading import Reference
+from shardyard_assets.user_code.references import Reference
 from shardyard_store.io.locate import DEFAULT_STORE
 from shardyard_store.releases.store import NAME_PATTERN
 

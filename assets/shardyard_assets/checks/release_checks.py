@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardyard_assets.catalog.schema import Strictness
-from shardyard_assets.printable import MAX_LISTED, listed
+from shardyard_assets.messages import MAX_LISTED, listed
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
 from shardyard_store.errors import ShardyardError
 from shardyard_store.releases.manifest import Check

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_assets.recipes import Recipe, ShardJob
-from shardyard_assets.recipes.interface import SchemaError
+from shardyard_assets.recipes.interface import Recipe, SchemaError
+from shardyard_assets.recipes.job import ShardJob
 from shardyard_store.errors import ShardyardError
 from shardyard_store.formats.tar.conformance import must_conform, webdataset_mismatch
 from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_assets.printable import listed
-from shardyard_assets.user_code.loading import code_hashes, describe_error, load_object
+from shardyard_assets.messages import listed
+from shardyard_assets.user_code.references import code_hashes, describe_error, load_object
 from shardyard_store.errors import UsageError
 from shardyard_store.releases.manifest import Check
 

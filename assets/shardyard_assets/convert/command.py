@@ -22,14 +22,15 @@ from shardyard_assets.export.clip_layout import ClipFolder, ClipMetadata, clip_f
 from shardyard_assets.export.output_folder import require_outside
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.split_names import split_in_name, stray_rows, usual_split
+from shardyard_assets.inputs.split_names import canonical_split, split_in_name, unread_row_warnings
 from shardyard_assets.progress import LineProgress, Progress
-from shardyard_assets.recipes import ShardJob
 from shardyard_assets.recipes.images.annotations import Annotator
 from shardyard_assets.recipes.images.encoding import ImageFormat, encode_image
 from shardyard_assets.recipes.images.sources import SourceOptions, list_source, torchvision_names
 from shardyard_assets.recipes.images.sources.request import Task
-from shardyard_assets.recipes.images.summary import Offer, settle
+from shardyard_assets.recipes.images.summary import LabelSummary, resolve_classes
+from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.recipes.source_text import ASSUMED_ENCODINGS, SET_ENCODING, encoding_warnings
 from shardyard_store.errors import (
     SampleError,
     ShardyardError,
@@ -58,6 +59,7 @@ def get_parser_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--image-format", default="webp", help="webp (lossless), png, jpg or keep")
     add("--max-count", default=10_000, type=int, help="maximum samples in a shard")
     add("--max-size", default=1_000_000_000, type=int, help="bytes after which a shard ends")
+    add("--encoding", help="the encoding of text that is not Unicode, such as cp1250")
     return parser.parse_args(argv)
 
 
@@ -83,7 +85,15 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
         "keep" if args.image_format == "keep" else checked_format(args.image_format, "keep")
     )
     limits, split = ShardLimits(args.max_count, args.max_size), args.split
-    options = SourceOptions(task=task, dataset_root=os.fspath(args.dataset_root))
+    encoding = getattr(args, "encoding", None)  # CLIP_benchmark's own arguments lack it
+    try:
+        options = SourceOptions(
+            task=task, dataset_root=os.fspath(args.dataset_root), encoding=encoding
+        )
+    except ValueError:
+        raise UsageError(
+            f"--encoding {encoding} should name a text encoding, such as cp1250."
+        ) from None
     source = SplitSource(
         split, _resolve_source(os.fspath(args.dataset).replace("{split}", split)), Path.cwd()
     )
@@ -97,9 +107,13 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
         with progress.stage("converting", len(listing.inputs), "samples") as advance:
             count = write_shards(samples, layout, split, limits, advance)
         lines = [format_report(layout, count, layout.commit(metadata), metadata)]
-    lines += stray_rows([listing.facts])
+    lines += unread_row_warnings([listing.facts])
+    lines += encoding_warnings(listing.facts.get(ASSUMED_ENCODINGS, {}), "pass --encoding")
     named = split_in_name(Path(source.location).name) or ""
-    if "division" not in listing.facts and usual_split(named) not in (None, usual_split(split)):
+    if "division" not in listing.facts and canonical_split(named) not in (
+        None,
+        canonical_split(split),
+    ):
         lines.append(f"The source is named like the split '{named}'. If so, pass --split {named}.")
     if listing.passed_over:
         count, first = len(listing.passed_over), listing.passed_over[0]
@@ -159,22 +173,24 @@ def _list_inputs(
 
 
 def _summarise(listing: Listing, task: Task | None, layout: ClipFolder) -> dict[str, Any]:
-    offer, facts = Offer.of(listing.inputs), dict(listing.facts)
+    labelled, facts = LabelSummary.of(listing.inputs), dict(listing.facts)
     # A split that lacks a class must still number its classes as the existing splits do.
     shared = layout.shared_classes()
-    names = {label for label in offer.labels if isinstance(label, str)}
+    names = {label for label in labelled.labels if isinstance(label, str)}
     if shared and not facts.get("classes") and names <= set(shared):
         facts["given_classes"] = shared
     # The default template must not replace the templates of the existing splits.
     facts["templates"] = facts.get("templates") or layout.shared_templates() or None
-    if not task and "captions" in offer.fields and len(offer.fields) > 1:
+    if not task and "captions" in labelled.fields and len(labelled.fields) > 1:
         # --retrieval is not set
-        task = "multilabel" if "labels" in offer.fields else "classification"
-    return settle(task if listing.inputs else "none", [offer], {"": facts})
+        task = "multilabel" if "labels" in labelled.fields else "classification"
+    return resolve_classes(task if listing.inputs else "none", [labelled], {"": facts})
 
 
 def _with_catalog_hint(error: SourceError) -> SourceError:
     """If an error suggests `params`, add that this command has no flags for them."""
+    if SET_ENCODING in str(error):
+        return SourceError(str(error).replace(SET_ENCODING, "pass --encoding"))
     if "`params`" not in str(error):
         return error
     return SourceError(

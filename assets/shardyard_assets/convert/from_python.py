@@ -20,7 +20,7 @@ from shardyard_assets.export.clip_layout import ClipMetadata, clip_folder
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.recipes.images.annotations import captioned, several_classes, single_class
 from shardyard_assets.recipes.images.sources.class_names import template_problem
-from shardyard_assets.recipes.images.sources.labels import as_label, plain
+from shardyard_assets.recipes.images.sources.labels import as_label, to_python
 from shardyard_assets.recipes.images.sources.python_values import as_image, iterate, names_of
 from shardyard_store.errors import SampleError, SourceError, UsageError
 from shardyard_store.formats.images.decoding import Pixels, decode_image
@@ -127,7 +127,7 @@ class _PairEncoder:
                     f"Sample {number} is no pair of an image and a label: {pair!r:.60}"
                 )
             try:
-                yield self._job(number, pair[0], self._annotation(plain(pair[1])))
+                yield self._job(number, pair[0], self._annotation(to_python(pair[1])))
             except SampleError as error:
                 raise _sample_error(number, pair[0], error) from error
 

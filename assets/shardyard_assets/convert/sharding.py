@@ -8,7 +8,7 @@ from itertools import chain
 from numbers import Real
 from typing import TypeVar
 
-from shardyard_assets.engines.process import usable_cpus
+from shardyard_assets.engines.worker_process import usable_cpus
 from shardyard_assets.export.clip_layout import ClipFolder, ClipMetadata
 from shardyard_assets.progress import Advance
 from shardyard_store.errors import SourceError, UsageError

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 import distributed
 
-from shardyard_assets.engines.process import WorkerProcess, usable_cpus
 from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
+from shardyard_assets.engines.worker_process import WorkerProcess, usable_cpus
 from shardyard_assets.progress import Advance, batched
 from shardyard_store.errors import ShardyardError
 

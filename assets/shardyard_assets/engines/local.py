@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from queue import SimpleQueue
 from typing import TypeVar
 
-from shardyard_assets.engines.process import WorkerProcess, usable_cpus
 from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
+from shardyard_assets.engines.worker_process import WorkerProcess, usable_cpus
 from shardyard_assets.progress import Advance
 
 R = TypeVar("R")

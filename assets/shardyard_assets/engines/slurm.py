@@ -63,7 +63,7 @@ def run(
     jobs: list[submitit.Job[None]] = []
     keep_logs = False
     try:
-        with LocalFolder(files.path).explained("write to"):
+        with LocalFolder(files.path).translate_errors("write to"):
             files.path.mkdir(parents=True)
             for index, task in enumerate(tasks):
                 files.task(index).write_bytes(pickle.dumps(task))

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.engines.process import WorkerProcess, usable_cpus
+from shardyard_assets.engines.worker_process import WorkerProcess, usable_cpus
 from shardyard_assets.progress import batched
 
 

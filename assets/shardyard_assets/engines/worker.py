@@ -1,4 +1,4 @@
-"""The main program of a worker process. `engines.process` starts it and sends it tasks."""
+"""The main program of a worker process. `engines.worker_process` starts it and sends it tasks."""
 
 import faulthandler
 import os

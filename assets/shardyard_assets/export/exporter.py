@@ -39,7 +39,7 @@ def export_release(release: Release, folder: Path, progress: Progress, *, link: 
     except WrongBytesError as error:
         name = release.dataset.name
         raise StoreError(
-            f"{error.fault}, so nothing was exported. "
+            f"{error.problem}, so nothing was exported. "
             f"Run `shardyard verify {name}`, then `shardyard build {name}`."
         ) from None
 

@@ -48,7 +48,7 @@ class ParentShard:
     stored: StoredDataset
     source: str
     """The location of its split's source, which holds the data of a `tars` release."""
-    place: int
+    position: int
     """The shard's index in its split. Sorting by it keeps the parent's order of samples."""
 
     def on_disk(self, name: str) -> AbstractContextManager[Path]:
@@ -96,7 +96,7 @@ class Input(NamedTuple):
     """Set instead of `file` until the build has downloaded it."""
     parent: ParentShard | None = None
     """Set instead of `file` in a dataset that is made `from:` another."""
-    place: Any = None
+    locator: Any = None
     """Set instead of `file` by a scanning recipe, to locate the data. Not in the fingerprint."""
 
     @property

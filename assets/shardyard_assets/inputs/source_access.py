@@ -14,7 +14,7 @@ from shardyard_assets.inputs.remote_file import RemoteFile, RemoteListing
 from shardyard_assets.inputs.source_cache import SourceCache
 from shardyard_assets.inputs.summary_cache import SummaryCache
 from shardyard_assets.inputs.unpacking import PendingError, Unpacked
-from shardyard_assets.inputs.walking import file_input, portable, source_file, walk
+from shardyard_assets.inputs.walking import file_input, normalize_name, source_file, walk
 from shardyard_assets.progress import Progress
 from shardyard_store.releases.release import Release, open_release
 from shardyard_store.releases.store import StoredDataset
@@ -66,7 +66,10 @@ class SourceAccess:
         The input of a file at a URL has no `file` until its shard is built.
         """
         if remote := self._remote(source):
-            inputs = [Input(portable(f.name), portable(f.name), remote=f) for f in remote.files]
+            inputs = [
+                Input(normalize_name(f.name), normalize_name(f.name), remote=f)
+                for f in remote.files
+            ]
             if not remote.is_folder:
                 return Listing(inputs)
             wanted = [each for each in inputs if each.key.lower().endswith(tuple(suffixes))]
@@ -85,8 +88,8 @@ class SourceAccess:
             for name in walk(path).files:
                 found = names if name.lower().endswith(tuple(suffixes)) else others
                 found.append((path / name).relative_to(root).as_posix())
-        inputs = [file_input(portable(name), root, name, {}) for name in dict.fromkeys(names)]
-        return Listing(inputs, list(map(portable, others)))
+        inputs = [file_input(normalize_name(name), root, name, {}) for name in dict.fromkeys(names)]
+        return Listing(inputs, list(map(normalize_name, others)))
 
     def parent_shards(self, source: SplitSource) -> Listing:
         """An input for each shard of the parent's split. `facts` has its recipe and tables."""
@@ -133,7 +136,7 @@ class SourceAccess:
             local.append(each)
         return local
 
-    def keep_for_readers(self, source: SplitSource, inputs: Sequence[Input]) -> None:
+    def copy_for_readers(self, source: SplitSource, inputs: Sequence[Input]) -> None:
         """Copy downloads that a release reads in place into the store, if its readers need that.
 
         A local store holds its downloads already. Readers of a remote store read the source

@@ -20,25 +20,27 @@ _SYNONYMS = {
 }
 
 
-def usual_split(name: str) -> str | None:
+def canonical_split(name: str) -> str | None:
     """`train`, `val` or `test` if `name` is a synonym of one, perhaps with a year; else None."""
     return _SYNONYMS.get(re.sub(r"[-_]?\d+$", "", name.lower()))
 
 
 def split_in_name(name: str) -> str | None:
     """The word for a split in a name such as `train-00000-of-00002.parquet`."""
-    return next((word for word in re.split(r"[^A-Za-z0-9]+", name) if usual_split(word)), None)
+    return next((word for word in re.split(r"[^A-Za-z0-9]+", name) if canonical_split(word)), None)
 
 
 def choose_split(wanted: str, offered: Collection[str], where: Path | str) -> str:
     """The source's name for the split `wanted`, such as `valid` for `val`, or `train2017`."""
     if wanted in offered:
         return wanted
-    usual = usual_split(wanted)
-    matches = [n for n in offered if n.lower() == wanted.lower() or usual_split(n) == (usual or "")]
+    usual = canonical_split(wanted)
+    matches = [
+        n for n in offered if n.lower() == wanted.lower() or canonical_split(n) == (usual or "")
+    ]
     if len(matches) == 1:
         return matches[0]
-    if len(offered) == 1 and not (usual and usual_split(next(iter(offered)))):
+    if len(offered) == 1 and not (usual and canonical_split(next(iter(offered)))):
         return next(iter(offered))
     raise SourceError(
         f"{where} has {'several splits' if matches else 'no split'} for '{wanted}'. "
@@ -64,17 +66,17 @@ def choose_rows(wanted: str, counts: Mapping[str, int], where: str) -> tuple[str
     return chosen, {"has_other_splits": len(named) > 1, "division": division}
 
 
-def stray_rows(facts: Iterable[Mapping[str, Any]]) -> list[str]:
+def unread_row_warnings(facts: Iterable[Mapping[str, Any]]) -> list[str]:
     """Warn of rows that no split reads, except for a usual split that is left out entirely."""
     divisions = [each["division"] for each in facts if "division" in each]
     taken = {(each["where"], each["chosen"]) for each in divisions}
-    kinds = {(where, usual_split(name)) for where, name in taken}
+    kinds = {(where, canonical_split(name)) for where, name in taken}
     warnings = (
         f"{where}: {count:,} {'row has' if count == 1 else 'rows have'} the split '{name}', "
         "which is not read. Correct the spelling, or ask for that split too."
         for where, counts in ((each["where"], each["counts"]) for each in divisions)
         for name, count in counts.items()
         if (where, name) not in taken
-        and (not usual_split(name) or (where, usual_split(name)) in kinds)
+        and (not canonical_split(name) or (where, canonical_split(name)) in kinds)
     )
     return list(dict.fromkeys(warnings))

@@ -47,7 +47,7 @@ class Unpacked:
         self._remove_abandoned()
         new_name = f"{this_process()}.{uuid.uuid4().hex[:12]}"
         try:
-            with self._folder.explained("write to"):
+            with self._folder.translate_errors("write to"):
                 self._path(new_name).mkdir(parents=True)
                 result = hash_json(fill(self._path(new_name)))
             name, content = self._read(marker)  # another build may have finished meanwhile

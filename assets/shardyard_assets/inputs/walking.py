@@ -97,7 +97,7 @@ def _is_store(path: str | Path) -> bool:
     return os.path.exists(f"{path}/{MARKER}")
 
 
-def portable(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Normalise a file name to valid NFC text, equal on all systems. macOS decomposes accents."""
     if name.isascii():
         return name
@@ -107,7 +107,7 @@ def portable(name: str) -> str:
 
 def keys_for(names: Sequence[str]) -> list[str]:
     """A key for each file name: the name without its suffix, unless two keys would be equal."""
-    stems = [portable(name[: name.rfind(".")] if is_image(name) else name) for name in names]
+    stems = [normalize_name(name[: name.rfind(".")] if is_image(name) else name) for name in names]
     counts = Counter(stems)
     return [
         safe_key(stem if counts[stem] == 1 else name)
@@ -119,7 +119,7 @@ def file_input(
     key: str, folder: Path, name: str, fields: Mapping[str, Any], origin: str = ""
 ) -> Input:
     """The input for the file `name` in `folder`. If it is missing, the input has a `problem`."""
-    source = portable(name)
+    source = normalize_name(name)
     for spelling in (name, source, unicodedata.normalize("NFD", name)):
         try:
             file = SourceFile.at(os.path.join(folder, spelling))
@@ -164,6 +164,6 @@ def read_bytes(path: Path) -> bytes:
 def read_text(path: Path) -> str:
     """Read a text file to which no `encoding` parameter applies. Recipes use `SourceText`."""
     try:
-        return decode_text(read_bytes(path))
+        return decode_text(read_bytes(path), where=path)
     except ValueError as error:
         raise SourceError(f"Cannot read {path}: {error}.") from error

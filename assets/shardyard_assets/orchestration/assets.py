@@ -19,7 +19,7 @@ from shardyard_store.hashing import hash_json
 _PARTITIONS_PER_RUN = 1000
 
 
-def dataset_assets(dataset: DatasetEntry, load: steps.Load) -> list[dg.AssetsDefinition]:
+def dataset_assets(dataset: DatasetEntry, load: steps.LoadEntry) -> list[dg.AssetsDefinition]:
     names = Names(dataset.name)
     partitions = dg.DynamicPartitionsDefinition(name=names.partitions)
     version = code_version(dataset)

@@ -18,7 +18,7 @@ from shardyard_store.errors import UsageError
 
 def build_op(
     name: str,
-    load: steps.Load,
+    load: steps.LoadEntry,
     progress: Progress | None = None,
     on_report: Callable[[BuildReport], object] = lambda report: None,
 ) -> dg.OpDefinition:
@@ -62,7 +62,7 @@ def refresh_job(
     )
 
 
-def verify_job(name: str, load: steps.Load) -> dg.JobDefinition:
+def verify_job(name: str, load: steps.LoadEntry) -> dg.JobDefinition:
     names = Names(name)
 
     @dg.op(name=names.step("verify"))

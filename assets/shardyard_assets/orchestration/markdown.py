@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from shardyard_assets.printable import printable, printable_line
+from shardyard_assets.messages import printable, printable_line
 
 _TOKEN = re.compile(r"[^\s`|\\]+|[`|\\]")
 _SPECIAL = re.compile(r"[\\`*_\[\]<>&|~#!$]")

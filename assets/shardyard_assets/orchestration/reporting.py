@@ -130,7 +130,13 @@ class Reporter:
     def release(self, candidate: Candidate, report: BuildReport | None) -> Iterator[Event]:
         asset, manifest = self._names.release, candidate.manifest
         if manifest and report and report.published:
-            metadata = release_metadata(Release(self._stored, manifest), self._previous_version)
+            last = self._latest(asset, None)
+            shown = last.asset_materialization if last else None
+            metadata = release_metadata(
+                Release(self._stored, manifest),
+                self._previous_version,
+                shown.metadata if shown else None,
+            )
             yield self._materialised(asset, None, manifest.version, self._names.shards, metadata)
         yield from self._checks(asset, None, candidate.checks)
 

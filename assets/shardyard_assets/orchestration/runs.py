@@ -14,8 +14,8 @@ PROCESS_TAG = "shardyard/process"
 DATASETS_TAG = "shardyard/datasets"
 _HEARTBEAT_TAG = ".dagster/shardyard_alive"  # the UI hides tags with this prefix
 _NO_PROCESS = "none"
-_BEAT_SECONDS = 60.0
-_SILENT_SECONDS = 15 * 60
+_HEARTBEAT_SECONDS = 60.0
+_HEARTBEAT_TIMEOUT_SECONDS = 15 * 60
 
 _Status = dg.DagsterRunStatus
 _IN_PROGRESS = [_Status.NOT_STARTED, _Status.STARTING, _Status.STARTED, _Status.CANCELING]
@@ -46,7 +46,7 @@ def claimed(
     stop = threading.Event()
 
     def heartbeat() -> None:
-        while not stop.wait(_BEAT_SECONDS):
+        while not stop.wait(_HEARTBEAT_SECONDS):
             with suppress(Exception):  # the database may be busy, and a missed one is harmless
                 instance.add_run_tags(run_id, claim | {_HEARTBEAT_TAG: str(time.time())})
 
@@ -77,10 +77,10 @@ def fail_killed_runs(instance: dg.DagsterInstance) -> None:
             continue
         if has_ended(process):
             cause = "Its process was killed."
-        elif datasets_of(run) and time.time() - last_update > _SILENT_SECONDS:
+        elif datasets_of(run) and time.time() - last_update > _HEARTBEAT_TIMEOUT_SECONDS:
             if _runs_here_since(process, last_update):  # it is alive, so this machine was suspended
                 continue
-            cause = f"It has given no sign of life for {_SILENT_SECONDS // 60} minutes."
+            cause = f"It has given no sign of life for {_HEARTBEAT_TIMEOUT_SECONDS // 60} minutes."
         else:
             continue
         # The run may have finished since it was listed.

@@ -18,11 +18,11 @@ from shardyard_store.errors import ShardyardError, UsageError
 from shardyard_store.releases.release import open_release
 
 Events = Generator[Event | dg.MaterializeResult[None], None, None]
-Load = Callable[[], DatasetEntry]
+LoadEntry = Callable[[], DatasetEntry]
 """A function that reloads the dataset's entry from the catalog file."""
 
 
-def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load) -> Events:
+def materialise_shards(context: dg.AssetExecutionContext, name: str, load: LoadEntry) -> Events:
     """Materialise `raw` and `shards`, or only run their checks, for the run's partitions."""
     with _step(context, name) as stack:
         dataset = load()
@@ -54,7 +54,7 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: Load)
         yield from (silent_output(each) for each in (names.raw, names.shards) if each in assets)
 
 
-def materialise_release(context: dg.AssetExecutionContext, name: str, load: Load) -> Events:
+def materialise_release(context: dg.AssetExecutionContext, name: str, load: LoadEntry) -> Events:
     with _step(context, name) as stack:
         dataset = load()
         build = stack.enter_context(Build(dataset, LineProgress(context.log.info), may_fetch=False))
@@ -77,7 +77,7 @@ def materialise_release(context: dg.AssetExecutionContext, name: str, load: Load
 def build_and_release(
     context: dg.OpExecutionContext,
     name: str,
-    load: Load,
+    load: LoadEntry,
     progress: Progress | None,
     on_report: Callable[[BuildReport], object],
 ) -> Events:
@@ -106,7 +106,7 @@ def build_and_release(
         _log_and_raise_errors(report, context.log)
 
 
-def verify_latest(context: dg.OpExecutionContext, name: str, load: Load) -> None:
+def verify_latest(context: dg.OpExecutionContext, name: str, load: LoadEntry) -> None:
     with _step(context, name):
         release = open_release(name, load().store)
         report = verify_release(release, LineProgress(context.log.info))

@@ -9,7 +9,7 @@ from typing import Any
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.listing import Input
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.split_names import stray_rows
+from shardyard_assets.inputs.split_names import unread_row_warnings
 from shardyard_assets.recipes.boundaries import shard_id
 from shardyard_assets.recipes.source_text import ASSUMED_ENCODINGS, encoding_warnings
 from shardyard_store.errors import SourceError
@@ -57,5 +57,5 @@ def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
         warnings += listing.warnings
         facts[source.split] = split_facts = dict(listing.facts)
         assumed_encodings |= split_facts.pop(ASSUMED_ENCODINGS, {})
-    warnings += stray_rows(facts.values()) + encoding_warnings(assumed_encodings)
+    warnings += unread_row_warnings(facts.values()) + encoding_warnings(assumed_encodings)
     return Layout(parts, passed_over, facts, warnings)

@@ -18,7 +18,7 @@ from shardyard_store.releases.shards import ShardRecord
 from shardyard_store.releases.store import StoredDataset
 from shardyard_store.releases.tar_location import download_name
 
-Only = Callable[[int, str], bool]
+ShardFilter = Callable[[int, str], bool]
 """A filter that selects shards by their index in the dataset and their id."""
 
 
@@ -62,7 +62,7 @@ def make_plan(
     dataset: DatasetEntry,
     stored: StoredDataset,
     access: SourceAccess,
-    only: Only | None = None,
+    only: ShardFilter | None = None,
 ) -> Plan:
     """Plan a build. With `only`, files are hashed only for the selected shards."""
     latest = stored.pointers.read().latest
@@ -187,7 +187,7 @@ def _released_fingerprints(stored: StoredDataset, version: str | None) -> dict[s
     return {}
 
 
-def passed_over_note(plan: Plan) -> str:
+def skipped_files_note(plan: Plan) -> str:
     names = plan.passed_over
     if not names:
         return ""

@@ -10,8 +10,8 @@ from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.engines import EngineSettings, Failure, run_tasks
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.summary_cache import Values
+from shardyard_assets.messages import listed
 from shardyard_assets.planning.layout import Layout, Part
-from shardyard_assets.printable import listed
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.interface import ScanningRecipe
 from shardyard_assets.recipes.registry import code_of, find_recipe

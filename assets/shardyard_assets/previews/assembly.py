@@ -6,12 +6,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from shardyard_assets.messages import printable_line
 from shardyard_assets.previews import facts
 from shardyard_assets.previews.changes import changes
 from shardyard_assets.previews.content import Drawing, Preview, Section
 from shardyard_assets.previews.sampler import Sampler
 from shardyard_assets.previews.style import preview_style
-from shardyard_assets.printable import printable_line
 from shardyard_store.errors import ShardyardError
 from shardyard_store.releases.release import Release
 

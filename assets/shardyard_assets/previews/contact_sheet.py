@@ -11,11 +11,11 @@ from shardyard_assets.previews.content import Drawing, Section
 from shardyard_assets.previews.page import LINE_HEIGHT, Box, Panel, draw_page, panel_width
 from shardyard_assets.previews.sampler import Sampler
 from shardyard_assets.previews.tar_samples import (
-    MOST_TEXT,
+    MAX_TEXT_BYTES,
     LocatedSample,
     Thumbnail,
-    affordable,
     thumbnail,
+    within_budget,
 )
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
@@ -31,10 +31,10 @@ def images_per_sheet(sampler: Sampler) -> int:
 
 
 def contact_sheet(sampler: Sampler, samples: Sequence[LocatedSample]) -> Drawing:
-    samples = affordable(samples)
+    samples = within_budget(samples)
     thumbnails = sampler.folder.map(lambda each: thumbnail(each, len(samples)), samples)
     labels = sampler.folder.map(lambda each: _label(each, sampler.tables), samples)
-    captioned = any("txt" in sample.members for sample in samples)
+    captioned = any("txt" in sample.names() for sample in samples)
     small = all(max(each.size) <= 64 for each in thumbnails if each.size)
     columns = 5 if captioned else 8 if small and len(samples) > 12 else 6
     aspects = [each.image.height / each.image.width for each in thumbnails if each.image]
@@ -88,15 +88,15 @@ def _label(sample: LocatedSample, tables: Any) -> str:
 
     parts = []
     try:
-        if "cls" in sample.members:
-            parts.append(name(int(sample.read("cls", 64))))
+        if "cls" in sample.names():
+            parts.append(name(int(sample.head("cls", 64))))
         if tables.get("task") == "multilabel":
-            numbers = np.flatnonzero(decode_npy(sample.read("npy", _MAX_MULTILABEL_BYTES))).tolist()
+            numbers = np.flatnonzero(decode_npy(sample.head("npy", _MAX_MULTILABEL_BYTES))).tolist()
             parts.append(", ".join(map(name, numbers)) or "(no class)")
     except (ValueError, SampleError):
         parts.append("(unreadable label)")
-    if "txt" in sample.members:
-        text = sample.read("txt", MOST_TEXT).decode("utf-8-sig", "replace").strip()
+    if "txt" in sample.names():
+        text = sample.head("txt", MAX_TEXT_BYTES).decode("utf-8-sig", "replace").strip()
         # Our own tars hold one caption per line. In other tars, a caption may span lines.
         parts.append(text.partition("\n")[0] if "task" in tables else " ".join(text.split()))
     return ": ".join(parts)

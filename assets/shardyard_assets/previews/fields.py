@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from shardyard_assets.messages import printable_line
 from shardyard_assets.previews.charts import curves, format_number, heat_maps, histogram
 from shardyard_assets.previews.content import Section
 from shardyard_assets.previews.page import Box, Panel, draw_page
 from shardyard_assets.previews.sampler import Sampler, spread
 from shardyard_assets.previews.style import MUTED, PALE_BLUE, TEXT
-from shardyard_assets.printable import printable_line
 
 _MAX_PANELS, MAX_FIELDS = 9, 24
 _MAX_CURVES = 6

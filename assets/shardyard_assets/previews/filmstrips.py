@@ -12,7 +12,7 @@ from shardyard_assets.previews.content import Drawing, Section
 from shardyard_assets.previews.page import Box, Panel, draw_page
 from shardyard_assets.previews.sampler import SamplePosition, Sampler, spread
 from shardyard_assets.previews.style import BLUE, ORANGE
-from shardyard_assets.previews.tar_samples import Thumbnail, affordable, locate, thumbnail
+from shardyard_assets.previews.tar_samples import Thumbnail, locate, thumbnail, within_budget
 from shardyard_store.releases.shards import SAMPLE_TABLE
 
 COLUMNS = ("traj_id", "frame_idx", "position_x", "position_y", "yaw")
@@ -27,7 +27,7 @@ def filmstrips(sampler: Sampler) -> Drawing:
     strips = list({frames[0]["traj_id"]: frames for frames in found}.values())
     chosen = [[frames[index] for index in spread(_FRAMES, len(frames))] for frames in strips]
     located = locate(sampler, [frame["sample"] for frames in chosen for frame in frames])
-    samples = affordable(located)
+    samples = within_budget(located)
     thumbnails = sampler.folder.map(lambda each: thumbnail(each, len(samples)), samples)
     by_key = {sample.key: each for sample, each in zip(samples, thumbnails, strict=True)}
     keys = (sample.key for sample in located)

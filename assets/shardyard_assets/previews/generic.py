@@ -10,12 +10,12 @@ from contextlib import suppress
 from typing import Any
 
 from shardyard_assets.previews import filmstrips
+from shardyard_assets.previews.arrow_ranges import ArrowRanges, TooLargeError
 from shardyard_assets.previews.contact_sheet import contact_sheet, images_per_sheet
 from shardyard_assets.previews.content import Drawing
 from shardyard_assets.previews.fields import MAX_FIELDS, ByteCount, draw_fields
-from shardyard_assets.previews.ranges import ArrowRanges, TooLargeError
-from shardyard_assets.previews.sampler import BUDGET, Sampler
-from shardyard_assets.previews.tar_samples import MOST_TEXT, LocatedSample, locate
+from shardyard_assets.previews.sampler import MAX_SAMPLE_BYTES, Sampler
+from shardyard_assets.previews.tar_samples import MAX_TEXT_BYTES, LocatedSample, locate
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE
@@ -25,7 +25,7 @@ from shardyard_store.releases.shards import SAMPLE_TABLE
 
 _MAX_ROWS = 2048
 _TAR_SAMPLES, _MAX_MEMBERS = 64, 6
-_MAX_MEMBER_BYTES = BUDGET // _TAR_SAMPLES // _MAX_MEMBERS
+_MAX_MEMBER_BYTES = MAX_SAMPLE_BYTES // _TAR_SAMPLES // _MAX_MEMBERS
 
 
 def draw(sampler: Sampler) -> Drawing:
@@ -59,19 +59,19 @@ def _type_name(field: Field) -> str:
 
 def _draw_members(sampler: Sampler, samples: list[LocatedSample]) -> Drawing:
     """Draw the members of tars that hold no images."""
-    counts = Counter(suffix for sample in samples for suffix in sample.members)
+    counts = Counter(suffix for sample in samples for suffix in sample.names())
     fields, types = {}, dict.fromkeys(counts, "")
     for suffix, _ in counts.most_common(_MAX_MEMBERS):
-        with_member = [sample for sample in samples if suffix in sample.members]
+        with_member = [sample for sample in samples if suffix in sample.names()]
         types[suffix], fields[suffix] = _member_values(sampler, with_member, suffix)
     return Drawing(*draw_fields(sampler, fields, len(samples), types), "Samples")
 
 
 def _member_values(sampler: Sampler, samples: list[LocatedSample], suffix: str) -> tuple[str, Any]:
     """The type and the values of one member: arrays, numbers, text, or else just sizes."""
-    limit = _MAX_MEMBER_BYTES if suffix.endswith("npy") else MOST_TEXT
-    heads = sampler.folder.map(lambda sample: sample.read(suffix, limit), samples)
-    sizes = [sample.members[suffix].size for sample in samples]
+    limit = _MAX_MEMBER_BYTES if suffix.endswith("npy") else MAX_TEXT_BYTES
+    heads = sampler.folder.map(lambda sample: sample.head(suffix, limit), samples)
+    sizes = [sample.size(suffix) for sample in samples]
     with suppress(SampleError):
         arrays = list(map(decode_npy, heads))
         (dtype, _), *others = {(each.dtype, each.ndim) for each in arrays}

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator, MultipleLocator
 
+from shardyard_assets.previews.arrow_ranges import ArrowRanges, read_exactly
 from shardyard_assets.previews.charts import (
     COLOUR_BAR_HEIGHT,
     ROUND_STEPS,
@@ -19,8 +20,7 @@ from shardyard_assets.previews.charts import (
 )
 from shardyard_assets.previews.content import Drawing, Section
 from shardyard_assets.previews.page import TITLE_HEIGHT, Box, Panel, draw_page, panel_width
-from shardyard_assets.previews.ranges import ArrowRanges, read_exactly
-from shardyard_assets.previews.sampler import BUDGET, Sampler, spread
+from shardyard_assets.previews.sampler import MAX_SAMPLE_BYTES, Sampler, spread
 from shardyard_assets.previews.style import MISSING
 from shardyard_store.formats.grids.packed import chunk_name
 from shardyard_store.releases.arrays import ArrayFiles
@@ -49,10 +49,10 @@ def draw(sampler: Sampler) -> Drawing:
 
     height, width = len(latitudes), len(longitudes)
     channels, rows = _choose_channels(names), list(range(height))
-    if _BYTES_PER_CELL * height * width * len(channels) > BUDGET:
+    if _BYTES_PER_CELL * height * width * len(channels) > MAX_SAMPLE_BYTES:
         channels = channels[:2]
-    if _BYTES_PER_CELL * height * width * len(channels) > BUDGET:
-        rows_in_budget = BUDGET // (_BYTES_PER_CELL * width * len(channels))
+    if _BYTES_PER_CELL * height * width * len(channels) > MAX_SAMPLE_BYTES:
+        rows_in_budget = MAX_SAMPLE_BYTES // (_BYTES_PER_CELL * width * len(channels))
         rows = spread(max(1, min(_MAX_ROWS, rows_in_budget)), height)
     mask_file = arrays.files(tables)["mask"]
     mask_table = ArrowRanges(sampler.folder, mask_file, sampler.folder.size(mask_file), 1 << 20)

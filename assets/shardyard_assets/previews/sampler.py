@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardyard_assets.previews.ranges import ArrowRanges, TooLargeError
+from shardyard_assets.previews.arrow_ranges import ArrowRanges, TooLargeError
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.shards import Shard
 
 T = TypeVar("T")
 
-BUDGET = 32 << 20
+MAX_SAMPLE_BYTES = 32 << 20
 """The maximum number of bytes of samples that are read for one picture."""
 _RUNS = 16
 
@@ -75,7 +75,7 @@ class Sampler:
         A run costs one request. The runs hold `limit` rows in all, or fewer if rows are large.
         """
         bytes_per_row = -(-sum(shard.files[file].size for shard in self.shards) // self.samples)
-        total = max(1, min(limit, self.samples, BUDGET // 2 // bytes_per_row))
+        total = max(1, min(limit, self.samples, MAX_SAMPLE_BYTES // 2 // bytes_per_row))
         count = min(_RUNS, total)
         starts = [part * self.samples // count for part in range(count)]
         runs = [(start, total // count) for start in starts]
@@ -84,7 +84,7 @@ class Sampler:
 
         def read_run(run: tuple[int, int]) -> T:
             (shard, row), length = self._position(run[0]), run[1]
-            budget = BUDGET * length // total + (256 << 10)
+            budget = MAX_SAMPLE_BYTES * length // total + (256 << 10)
             rows = self.open(shard, file, budget, Fraction(row, shard.samples))
             return read(rows, rows.row_at_fraction, rows.row_at_fraction + length)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from shardyard_assets.previews.ranges import read_exactly
-from shardyard_assets.previews.sampler import BUDGET, SamplePosition, Sampler, spread
+from shardyard_assets.previews.arrow_ranges import read_exactly
+from shardyard_assets.previews.sampler import MAX_SAMPLE_BYTES, SamplePosition, Sampler, spread
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.decoding import EncodedImage
 from shardyard_store.formats.tar.index import INDEX_FILE, TarIndex
@@ -17,7 +17,7 @@ from shardyard_store.formats.tar.reader import TarReader, TarSample
 from shardyard_store.releases.tar_location import TarLocation
 from shardyard_store.releases.tar_shards import TarShard
 
-MOST_TEXT = 4096
+MAX_TEXT_BYTES = 4096
 """The most bytes of a text member that a preview reads."""
 _MAX_PIXELS = 200_000_000
 """The pixel budget of one preview. Ordinary JPEGs are exempt: they are decoded at an eighth."""
@@ -35,16 +35,8 @@ class _RangeReader(TarReader):
         return read_exactly(self._tar.folder, self._tar.name, offset, size)
 
 
-class Member(NamedTuple):
-    size: int
-
-
 class LocatedSample(TarSample):
     """A sample of a preview, with the sizes that the preview's budget is planned by."""
-
-    @property
-    def members(self) -> dict[str, Member]:
-        return {suffix: Member(self.size(suffix)) for suffix in self.names()}
 
     @property
     def image_suffix(self) -> str | None:
@@ -53,8 +45,6 @@ class LocatedSample(TarSample):
     @property
     def image_bytes(self) -> int:
         return self.size(suffix) if (suffix := self.image_suffix) else 0
-
-    read = TarSample.head
 
 
 class Thumbnail(NamedTuple):
@@ -77,11 +67,11 @@ def locate(sampler: Sampler, positions: Iterable[SamplePosition]) -> list[Locate
     return sampler.folder.map(find, positions)
 
 
-def affordable(samples: Sequence[LocatedSample]) -> list[LocatedSample]:
+def within_budget(samples: Sequence[LocatedSample]) -> list[LocatedSample]:
     """Choose evenly spaced samples whose images fit the byte budget, and at least one."""
     for count in range(len(samples), 0, -1):
         chosen = [samples[at] for at in spread(count, len(samples))]
-        if sum(sample.image_bytes for sample in chosen) <= BUDGET:
+        if sum(sample.image_bytes for sample in chosen) <= MAX_SAMPLE_BYTES:
             break
     return chosen
 
@@ -90,7 +80,7 @@ def thumbnail(sample: LocatedSample, among: int) -> Thumbnail:
     """Decode a thumbnail within 1/`among` of the preview's pixel budget."""
     if (suffix := sample.image_suffix) is None:
         return Thumbnail(None, None, "no image")
-    if sample.image_bytes > BUDGET:
+    if sample.image_bytes > MAX_SAMPLE_BYTES:
         return Thumbnail(None, None, "too large to show")
     try:
         if suffix.endswith("npy"):

@@ -17,7 +17,7 @@ from matplotlib.font_manager import (
 )
 from matplotlib.textpath import text_to_path
 
-from shardyard_assets.printable import printable_line
+from shardyard_assets.messages import printable_line
 
 _MAX_CHARACTERS = 200
 _FAMILY = "DejaVu Sans"

@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from shardyard_assets.recipes.interface import Recipe
-from shardyard_assets.user_code.loading import code_hashes, load_object, require_name
+from shardyard_assets.user_code.references import code_hashes, load_object, require_name
 from shardyard_store.errors import UsageError, nearest_hint
 
 _BUILT_IN = {

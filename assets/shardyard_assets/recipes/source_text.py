@@ -11,7 +11,7 @@ from pydantic import AfterValidator
 
 from shardyard_assets.inputs.listing import Listing, SourceFile
 from shardyard_assets.inputs.source_cache import SourceCache, require_unchanged
-from shardyard_assets.inputs.walking import portable, read_bytes, source_file
+from shardyard_assets.inputs.walking import normalize_name, read_bytes, source_file
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_json
@@ -21,7 +21,7 @@ ASSUMED_ENCODINGS = "assumed_encodings"
 """The fact by which a listing reports `SourceText.assumed`. Planning turns it into a warning."""
 
 _FILES_PER_CACHE_ENTRY = 4096
-_SET_ENCODING = "set `encoding` in the dataset's `params`"
+SET_ENCODING = "set `encoding` in the dataset's `params`"
 
 
 def _codec_name(name: str) -> str:
@@ -79,7 +79,7 @@ class SourceText:
             try:
                 text, legacy_encoding = decode(data, self.encoding)
             except ValueError as error:
-                raise SourceError(f"Cannot read {path}: {error}, or {_SET_ENCODING}.") from error
+                raise SourceError(f"Cannot read {path}: {error}, or {SET_ENCODING}.") from error
             del data  # a caption file can have hundreds of megabytes
             return parse(text), legacy_encoding
 
@@ -101,7 +101,7 @@ class SourceText:
         cache.hash_all(files.values())
         rows = []
         sizes = [0] * len(names)
-        for run in stable_runs(list(map(portable, names)), sizes, _FILES_PER_CACHE_ENTRY, 1):
+        for run in stable_runs(list(map(normalize_name, names)), sizes, _FILES_PER_CACHE_ENTRY, 1):
             batch = [files[name] for name in names[run]]
             content = hash_json(list(map(cache.known, batch)))
             read = partial(self._read_batch, batch, parse)
@@ -127,7 +127,7 @@ class SourceText:
         return results
 
 
-def encoding_warnings(assumed: Mapping[str, str]) -> list[str]:
+def encoding_warnings(assumed: Mapping[str, str], fix: str = SET_ENCODING) -> list[str]:
     """One warning for all of a build's text that is not Unicode, or none if there is none."""
     if not assumed:
         return []
@@ -137,6 +137,6 @@ def encoding_warnings(assumed: Mapping[str, str]) -> list[str]:
     outcome = f"was read as {assumed[where]}" if assumed[where] else "could not be decoded"
     more = f" {others:,} more {'file is' if others == 1 else 'files are'} not Unicode either."
     return [
-        f"{portable(where)} is not Unicode, and {outcome}.{more if others else ''} "
-        f"To name the right encoding, {_SET_ENCODING}."
+        f"{normalize_name(where)} is not Unicode, and {outcome}.{more if others else ''} "
+        f"To name the right encoding, {fix}."
     ]

@@ -46,7 +46,7 @@ def samples_of(tar: Input, job: ShardJob) -> Iterator[SourceSample]:
             yield SourceSample(key, tar.source, members)
 
 
-def generator_for(key: str) -> np.random.Generator:
+def seeded_generator(key: str) -> np.random.Generator:
     """A random generator seeded with the first 8 bytes, big-endian, of the key's SHA-1."""
     digest = hashlib.sha1(key.encode(), usedforsecurity=False).digest()
     return np.random.default_rng(int.from_bytes(digest[:8], "big"))

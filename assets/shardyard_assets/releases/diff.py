@@ -105,7 +105,7 @@ def _samples(release: Release, shards: Sequence[Shard]) -> pa.Table:
 
     def read(shard: Shard) -> pa.Table:
         name = stored.shard_file(shard, SAMPLE_TABLE)
-        for _ in range(stored.folder.fetches):
+        for _ in range(stored.folder.read_attempts):
             data = stored.folder.read(name)
             if data and hash_bytes(data) == shard.files[SAMPLE_TABLE].sha256:
                 break

@@ -206,7 +206,7 @@ def scratch_garbage(store: Store, policy: Policy, now: float, *, idle: bool) -> 
         if not re.fullmatch(_PROCESS_FOLDER, name):
             continue
         found = list(work.walk(tree := f"scratch/{name}"))
-        with work.explained("read"), suppress(FileNotFoundError):
+        with work.translate_errors("read"), suppress(FileNotFoundError):
             newest = max([work.path(tree).stat().st_mtime, *(entry.modified for entry in found)])
             abandoned = idle and now - newest > max(policy.grace, _DAY)
             if abandoned or has_ended(name.rpartition(".")[0]):

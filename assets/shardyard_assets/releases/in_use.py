@@ -33,7 +33,7 @@ def lease_for(dataset: DatasetEntry, stored: StoredDataset) -> Lease:
     return Lease(stored.folder, *scopes)
 
 
-def note_use(
+def record_use(
     stored: StoredDataset, access: SourceAccess, summary: Mapping[str, Any] | None
 ) -> None:
     """Record what a listing used. Without a `summary`, the previous one's files stay in use."""

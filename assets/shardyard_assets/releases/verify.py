@@ -8,7 +8,7 @@ from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
-from shardyard_assets.printable import listed
+from shardyard_assets.messages import listed
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.releases.contents import ReleaseFile, release_files
 from shardyard_store.errors import MissingError, ShardyardError, StoreError
@@ -47,7 +47,7 @@ class VerifyReport:
     files: int
     bytes: int
     problems: tuple[Problem, ...] = ()
-    cure: str = ""
+    advice: str = ""
     """What the user should do about the problems."""
 
     @property
@@ -62,7 +62,7 @@ class VerifyReport:
     @property
     def message(self) -> str:
         """The heading, the first few problems, and what to do about them."""
-        return f"{self.heading}{listed(list(map(str, self.problems)))}\n{self.cure}"
+        return f"{self.heading}{listed(list(map(str, self.problems)))}\n{self.advice}"
 
 
 def verify_release(release: Release, progress: Progress) -> VerifyReport:
@@ -146,7 +146,7 @@ def _read(
     A remote file that does not match is fetched again, in case the network damaged it.
     """
     try:
-        for attempt in range(file.folder.fetches):
+        for attempt in range(file.folder.read_attempts):
             cause, result = _read_once(file, (lambda _: None) if attempt else advance, consume)
             if not cause:
                 return None, result

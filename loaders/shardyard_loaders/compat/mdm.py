@@ -17,7 +17,7 @@ from shardyard_loaders.datasets.posteriors.posteriors import (
 )
 from shardyard_loaders.datasets.reader import Batch, Request
 from shardyard_loaders.loader import Loader
-from shardyard_loaders.storage.records.base import Row
+from shardyard_loaders.storage.records.storage import Row
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
 

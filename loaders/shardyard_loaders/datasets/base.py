@@ -20,7 +20,6 @@ from shardyard_loaders.datasets.reader import (
     random_substitutes,
 )
 from shardyard_loaders.sampling.order import Indices, Seeds
-from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.workers.buffers import FreshBuffers
 
 
@@ -66,9 +65,6 @@ class Dataset(torch.utils.data.Dataset[Batch]):
 
     def __repr__(self) -> str:
         return str(self._reader.info.identity)
-
-    def _origin(self, index: int) -> Origin:
-        return self._reader.origin(index)
 
 
 def reader_of(dataset: Dataset) -> BatchReader:

@@ -18,7 +18,7 @@ from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
 from shardyard_loaders.sampling.order import Indices
 from shardyard_loaders.storage.base import Origin
-from shardyard_loaders.storage.grids.opening import Opening, OpenStates, Statistics
+from shardyard_loaders.storage.grids.opening import GridArguments, ReopenableStates, Statistics
 from shardyard_loaders.storage.grids.remote import RemoteStates
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SourceError, UsageError
@@ -188,9 +188,9 @@ class Windows(GridDataset):
         hist = whole_number("hist", hist, minimum=0)
         steps = whole_number("steps", steps, minimum=1)
         stride = whole_number("stride", stride, minimum=1)
-        given = Opening(data, split, store, prognostic, boundary, means, stds, start, end)
-        given = data if isinstance(data, Opening) else replace(given, climatology=climatology)
-        inputs = OpenStates(given)
+        given = GridArguments(data, split, store, prognostic, boundary, means, stds, start, end)
+        given = data if isinstance(data, GridArguments) else replace(given, climatology=climatology)
+        inputs = ReopenableStates(given)
         shape = _WindowShape(width=hist + 1, steps=steps, stride=stride, spacing=1)
         shape.check_fits(inputs.states, f"hist={hist}, steps={steps}, stride={stride}")
         arguments = inputs.opening.arguments() | {"hist": hist, "steps": steps, "stride": stride}
@@ -230,9 +230,9 @@ class Rollout(GridDataset):
         limit: int | None = None,
     ) -> None:
         hist = whole_number("hist", hist, minimum=0)
-        given = Opening(data, split, store, prognostic, boundary, means, stds, start, end)
-        given = data if isinstance(data, Opening) else replace(given, climatology=climatology)
-        inputs = OpenStates(given)
+        given = GridArguments(data, split, store, prognostic, boundary, means, stds, start, end)
+        given = data if isinstance(data, GridArguments) else replace(given, climatology=climatology)
+        inputs = ReopenableStates(given)
         shape = _WindowShape(width=hist + 1, steps=1, stride=1, spacing=hist + 1)
         shape.check_fits(inputs.states, f"hist={hist}")
         identity = Identity("Rollout", inputs.opening.arguments() | {"hist": hist})
@@ -279,8 +279,8 @@ class _WindowsReader(BatchReader):
     def __init__(
         self,
         identity: Identity,
-        inputs: OpenStates,
-        labels: OpenStates,
+        inputs: ReopenableStates,
+        labels: ReopenableStates,
         window: _WindowShape,
         normalize_before_mask: bool,
         masked_fill_value: object,
@@ -375,28 +375,28 @@ class _RolloutReader(_WindowsReader):
         return {name: each if name == "key" else each[:, 0] for name, each in batch.items()}
 
 
-def opening_of(dataset: GridDataset) -> Opening:
+def opening_of(dataset: GridDataset) -> GridArguments:
     """Return the arguments that reopen a dataset's inputs, pinned to their version or path."""
     return dataset._inputs.opening
 
 
-def _open_labels(labels: Any, given: Opening, inputs: OpenStates) -> OpenStates:
+def _open_labels(labels: Any, given: GridArguments, inputs: ReopenableStates) -> ReopenableStates:
     """Open the `labels` argument of `Windows`. Return `inputs` itself if it is the same data."""
     if _same(labels, given.data):
         return inputs  # so the labels use the statistics that were given for the inputs
     if isinstance(labels, GridDataset):
         opening = opening_of(labels)
-    elif isinstance(labels, Opening):
+    elif isinstance(labels, GridArguments):
         opening = labels
     elif isinstance(labels, dict):  # from a saved state
-        opening = Opening(**labels, store=given.store)
+        opening = GridArguments(**labels, store=given.store)
     else:
-        opening = Opening(labels, store=given.store)
+        opening = GridArguments(labels, store=given.store)
         opening = replace(opening, split=given.split) if opening.is_release else opening
     ours = inputs.states
     channels = ours.grid.channels
     start, end = opening.start or given.start, opening.end or given.end
-    opened = OpenStates(
+    opened = ReopenableStates(
         replace(opening, prognostic=channels.prognostic, boundary=(), start=start, end=end)
     )
     theirs = opened.states
@@ -409,7 +409,7 @@ def _open_labels(labels: Any, given: Opening, inputs: OpenStates) -> OpenStates:
     return inputs if _same_states(opened.opening, inputs.opening) else opened
 
 
-def _same_states(ours: Opening, theirs: Opening) -> bool:
+def _same_states(ours: GridArguments, theirs: GridArguments) -> bool:
     names = ("data", "split", "means", "stds", "mask")
     return all(_same(getattr(ours, name), getattr(theirs, name)) for name in names)
 

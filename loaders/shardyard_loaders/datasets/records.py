@@ -14,8 +14,13 @@ from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, I
 from shardyard_loaders.datasets.transforms import ItemTransform, isolated_generators, transform_item
 from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
-from shardyard_loaders.storage.records.base import RecordStorage, Row, is_ref, released_records
-from shardyard_loaders.storage.records.in_place import records_in_place
+from shardyard_loaders.storage.records.storage import (
+    RecordStorage,
+    Row,
+    is_ref,
+    records_in_place,
+    released_records,
+)
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.formats.records.fields import Field

@@ -14,8 +14,8 @@ from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
 from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
-from shardyard_loaders.storage.records.base import RecordStorage, Row
 from shardyard_loaders.storage.records.scenes import open_scenes
+from shardyard_loaders.storage.records.storage import RecordStorage, Row
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.hoho.scenes import (
@@ -102,7 +102,7 @@ class _ScenesReader(BatchReader):
         for name, field in TENSOR_FIELDS.items():
             shape = rows[0].get(name).shape
             shape = (self._n_pts, *shape[1:]) if name in POINT_FIELDS else shape
-            batch[name] = buffers.empty((len(rows), *shape), getattr(torch, field.given))
+            batch[name] = buffers.empty((len(rows), *shape), getattr(torch, field.loaded_dtype))
         arrays = {name: batch[name].numpy() for name in TENSOR_FIELDS}
         for number, (row, seed) in enumerate(zip(rows, request.seeds.tolist(), strict=True)):
             self._fill({name: array[number, ...] for name, array in arrays.items()}, row, seed)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardyard_loaders.sampling.order import draw
-from shardyard_loaders.storage.base import Named, located
+from shardyard_loaders.storage.base import Named, with_sample_location
 from shardyard_store.errors import SampleError, UsageError
 
 ItemTransform = Callable[[dict[str, Any]], Mapping[str, Any]]
@@ -62,7 +62,7 @@ def transform_item(
     try:
         result = call_seeded(transform, item, seed, sample)
     except SampleError as error:
-        raise located(error, sample) from error
+        raise with_sample_location(error, sample) from error
     if not isinstance(result, Mapping):
         raise UsageError(
             f"The transform gave a {type(result).__name__} for '{sample.key}', not a dict."

@@ -24,7 +24,7 @@ from shardyard_loaders.pipeline.device import Moved, Mover
 from shardyard_loaders.pipeline.read_ahead import ReadAhead, ReadPlan
 from shardyard_loaders.sampling.schedule import Cursor
 from shardyard_loaders.sampling.shares import Share
-from shardyard_loaders.workers.base import Inline, Ticket, Workers
+from shardyard_loaders.workers.base import Inline, PendingResult, Workers
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_loaders.workers.processes import Processes
 from shardyard_loaders.workers.threads import Threads
@@ -112,7 +112,7 @@ class Pipeline:
 
     def run(self, plan: ReadPlan) -> Generator[Delivery, None, None]:
         """Yield the remaining batches of the plan's epoch."""
-        pending: deque[tuple[Ticket, Cursor]] = deque()
+        pending: deque[tuple[PendingResult, Cursor]] = deque()
         ready_steps = self._read_ahead.run(plan) if self._read_ahead else _NoPrefetch(plan)
 
         def fill(*, wait: bool = False) -> bool:

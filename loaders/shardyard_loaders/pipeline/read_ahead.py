@@ -20,7 +20,7 @@ from shardyard_loaders.cache.remote_files import Range
 from shardyard_loaders.pipeline.fetcher import Fetcher
 from shardyard_loaders.sampling.schedule import Cursor, Schedule
 from shardyard_loaders.sampling.shares import Share, shares
-from shardyard_loaders.workers.base import Ticket, Workers
+from shardyard_loaders.workers.base import PendingResult, Workers
 from shardyard_loaders.workers.processes import Processes
 
 _SAMPLES_AHEAD = 2048
@@ -84,7 +84,7 @@ class _FetchThread:
         self._thread = Pool(1, "shardyard-fetcher")
         self._stop = weakref.finalize(self, _stop, job.start(), self._thread, os.getpid())
 
-    def submit(self, task: _FetchTask) -> Ticket:
+    def submit(self, task: _FetchTask) -> PendingResult:
         return self._thread.call(partial(self._job, task, None))
 
     def close(self) -> None:
@@ -94,7 +94,7 @@ class _FetchThread:
 class _PendingStep(NamedTuple):
     share: Share
     after: Cursor
-    prefetched: Ticket
+    prefetched: PendingResult
 
 
 class ReadAhead:

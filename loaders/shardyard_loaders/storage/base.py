@@ -31,7 +31,7 @@ class Origin(NamedTuple):
     source: str
 
 
-class Picture(Protocol):
+class LazyImage(Protocol):
     """An image that has been located, but not yet decoded."""
 
     def decode(self, into: Pixels | None, at_least: tuple[int, int] | None) -> Pixels:
@@ -60,11 +60,11 @@ class Sample(Named, Protocol):
     def get(self, name: str) -> Any:
         """Return a member's bytes or a column's value, or None if the sample has none."""
 
-    def image(self, name: str | None, exif: bool) -> Picture:
+    def image(self, name: str | None, exif: bool) -> LazyImage:
         """Return the member or column `name` as an image; with None, the default image."""
 
 
-def located(error: SampleError, sample: Named) -> SampleError:
+def with_sample_location(error: SampleError, sample: Named) -> SampleError:
     """Prefix a decoder's error with the sample's shard and key."""
     return SampleError(f"{sample.shard}, key '{sample.key}': {error}")
 

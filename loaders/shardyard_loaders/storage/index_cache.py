@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from shardyard_loaders.cache import in_parallel
 from shardyard_loaders.ranks import available_cpus
-from shardyard_loaders.workers.base import Inline, Ticket, Workers
+from shardyard_loaders.workers.base import Inline, PendingResult, Workers
 from shardyard_loaders.workers.processes import Processes, can_have_processes
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.hashing import hash_json
@@ -171,7 +171,7 @@ def _in_processes(
     parallel = large and count > 1 and can_have_processes()
     workers: Workers = Processes(job, count) if parallel else Inline(job)
     waiting = iter(stamps)
-    pending: deque[Ticket] = deque()
+    pending: deque[PendingResult] = deque()
     summaries = []
     try:
         for _ in _progress(title, len(stamps), announce=large):

@@ -9,7 +9,7 @@ Job = Callable[[Any, Buffers], Any]
 """Turns a task into its result, and allocates large tensors from the buffers."""
 
 
-class Ticket(Protocol):
+class PendingResult(Protocol):
     """A pending result: the part of `concurrent.futures.Future` that all workers support."""
 
     def done(self) -> bool: ...
@@ -22,7 +22,7 @@ class Ticket(Protocol):
 class Workers(Protocol):
     """Runs tasks. Results must be taken in the order of their tasks, though any may be skipped."""
 
-    def submit(self, task: Any) -> Ticket: ...
+    def submit(self, task: Any) -> PendingResult: ...
 
     def close(self) -> None: ...
 
@@ -34,7 +34,7 @@ class Inline:
         self._job = job
         self._buffers = Buffers()
 
-    def submit(self, task: Any) -> Ticket:
+    def submit(self, task: Any) -> PendingResult:
         return _Deferred(lambda: self._job(task, self._buffers))
 
     def close(self) -> None:

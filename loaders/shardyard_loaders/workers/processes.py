@@ -20,7 +20,7 @@ import cloudpickle
 import torch
 
 from shardyard_loaders.workers.attachments import AttachingPickler, AttachingUnpickler
-from shardyard_loaders.workers.base import Job, Ticket
+from shardyard_loaders.workers.base import Job, PendingResult
 from shardyard_loaders.workers.channel import Channel
 from shardyard_loaders.workers.sharing import Receiver, Sender
 from shardyard_store.errors import ShardyardError, UsageError
@@ -50,7 +50,7 @@ class Processes:
         for _ in range(count):
             self._workers.append(_Worker(sent, method))
 
-    def submit(self, task: Any) -> Ticket:
+    def submit(self, task: Any) -> PendingResult:
         self._submitted += 1
         return self._workers[self._submitted % len(self._workers)].submit(task)
 
@@ -97,7 +97,7 @@ class _Worker:
         with child_end:
             self.process.start()
 
-    def submit(self, task: Any) -> Ticket:
+    def submit(self, task: Any) -> PendingResult:
         pickler = AttachingPickler(file := io.BytesIO())
         pickler.dump((task, self._receiver.released()))
         # If the worker has died, `receive` reports that after returning its earlier results.

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardyard_loaders.workers.base import Job, Ticket
+from shardyard_loaders.workers.base import Job, PendingResult
 from shardyard_loaders.workers.buffers import Buffers
 
 
@@ -16,7 +16,7 @@ class Threads:
         self._buffers = Buffers()
         self._executor = single_threaded_executor(count, "shardyard-worker")
 
-    def submit(self, task: Any) -> Ticket:
+    def submit(self, task: Any) -> PendingResult:
         return self._executor.submit(self._job, task, self._buffers)
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 T = TypeVar("T")
 R = TypeVar("R")
 
-CHUNK = 1 << 20
+CHUNK_SIZE = 1 << 20
 
 
 class Entry(NamedTuple):
@@ -33,7 +33,7 @@ class Folder(ABC):
     """An absolute path, or a URL without credentials."""
     listable = True
     """Whether `names` and `walk` work. On a web server they raise, as every write does."""
-    fetches = 1
+    read_attempts = 1
     """How many times to read a damaged file before blaming the file and not the network."""
 
     @property

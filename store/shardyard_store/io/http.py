@@ -40,7 +40,7 @@ for _module in ("connection", "connectionpool", "poolmanager", "response", "util
     logging.getLogger(f"urllib3.{_module}").addFilter(lambda record: not _in_request.get())
 
 
-class Refused(Exception):
+class RefusedError(Exception):
     """An error status that a retry would not change."""
 
     def __init__(self, status: int, body: bytes) -> None:

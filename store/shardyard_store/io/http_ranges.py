@@ -12,8 +12,8 @@ from functools import lru_cache
 from urllib3 import BaseHTTPResponse
 
 from shardyard_store.errors import StoreError
-from shardyard_store.io.folder import CHUNK
-from shardyard_store.io.http import Client, Origin, Refused, find_proxy
+from shardyard_store.io.folder import CHUNK_SIZE
+from shardyard_store.io.http import Client, Origin, RefusedError, find_proxy
 from shardyard_store.io.remote import FileRange
 from shardyard_store.io.retry import TransientError, is_transient, read_timeout
 from shardyard_store.io.socket_client import SocketClient, UnsupportedErrorBody, UnsupportedResponse
@@ -84,7 +84,7 @@ def _read_response(response: BaseHTTPResponse, offset: int, size: int | None) ->
     if status == 200:
         length = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
         total = int(length) if length.isdigit() else None
-        while offset and (skipped := response.read(min(offset, CHUNK))):
+        while offset and (skipped := response.read(min(offset, CHUNK_SIZE))):
             offset -= len(skipped)
         data = response.read(size)
         if size is not None and len(data) < size:
@@ -118,7 +118,7 @@ def _handle_error_status(
         return FileRange(b"", None if offset else 0, "")
     if is_transient(status):
         raise TransientError.from_status("it", status, headers)
-    raise Refused(status, body)
+    raise RefusedError(status, body)
 
 
 @lru_cache(64)

@@ -18,7 +18,7 @@ import pyarrow as pa
 from shardyard_store.errors import MissingError, StoreError
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.arrow import map_table
-from shardyard_store.io.folder import CHUNK, Entry, Folder
+from shardyard_store.io.folder import CHUNK_SIZE, Entry, Folder
 from shardyard_store.io.locate import cache_folder
 from shardyard_store.io.processes import has_ended, this_process
 
@@ -47,7 +47,7 @@ class LocalFolder(Folder):
         return self.root / name
 
     def read(self, name: str) -> bytes | None:
-        with self.explained("read"), suppress(FileNotFoundError):
+        with self.translate_errors("read"), suppress(FileNotFoundError):
             return self.path(name).read_bytes()
         return None
 
@@ -58,7 +58,7 @@ class LocalFolder(Folder):
 
     def chunks(self, name: str) -> Iterator[bytes]:
         with self._open(name) as file:
-            while chunk := file.read(CHUNK):
+            while chunk := file.read(CHUNK_SIZE):
                 yield chunk
 
     def table(self, name: str, sha256: str = "") -> pa.Table:
@@ -67,18 +67,18 @@ class LocalFolder(Folder):
         return map_table(self.path(name))
 
     def size(self, name: str) -> int | None:
-        with self.explained("read"), suppress(FileNotFoundError):
+        with self.translate_errors("read"), suppress(FileNotFoundError):
             return os.stat(f"{self.root}/{name}").st_size
         return None
 
     def names(self, folder: str) -> list[str]:
-        with self.explained("read"), suppress(FileNotFoundError):
+        with self.translate_errors("read"), suppress(FileNotFoundError):
             return sorted(os.listdir(self.path(folder)))
         return []
 
     def walk(self, folder: str) -> Iterator[Entry]:
         found: list[os.DirEntry[str]] = []
-        with self.explained("read"), suppress(FileNotFoundError):
+        with self.translate_errors("read"), suppress(FileNotFoundError):
             found = list(os.scandir(self.path(folder)))
         for each in found:
             name = f"{folder}/{each.name}".lstrip("/")
@@ -119,14 +119,14 @@ class LocalFolder(Folder):
 
     def adopt(self, draft: Path, name: str) -> None:
         target = self.path(name)
-        with self.explained("write to"):
+        with self.translate_errors("write to"):
             _fsync(draft)
             _move_into_place(os.replace, draft, target)
             _fsync(target.parent)
 
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
-            with self.explained("write to"):
+            with self.translate_errors("write to"):
                 self.path(name).unlink(missing_ok=True)
             with suppress(OSError):  # stop at the first parent that is not empty
                 for parent in Path(name).parents[:-2]:
@@ -135,7 +135,7 @@ class LocalFolder(Folder):
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         path = self.path(f"{_SCRATCH}/{this_process()}.{uuid.uuid4().hex[:12]}")
-        with self.explained("write to"):
+        with self.translate_errors("write to"):
             # tempfile is not used, because its folders and files ignore the umask.
             path.mkdir(parents=True)
             try:
@@ -149,7 +149,7 @@ class LocalFolder(Folder):
                 shutil.rmtree(self.path(f"{_SCRATCH}/{name}"), ignore_errors=True)
 
     @contextmanager
-    def explained(self, action: str) -> Iterator[None]:
+    def translate_errors(self, action: str) -> Iterator[None]:
         """Turn an OSError about this folder into a StoreError that says how to fix it."""
         try:
             yield
@@ -162,7 +162,7 @@ class LocalFolder(Folder):
 
     @contextmanager
     def _open(self, name: str) -> Iterator[BinaryIO]:
-        with self.explained("read"):
+        with self.translate_errors("read"):
             try:
                 with open(self.path(name), "rb") as file:
                     yield file

@@ -28,7 +28,7 @@ def read_catalog_tree(path: Path) -> yaml.Node | None:
     """Parse the catalog into YAML nodes, which keep line numbers and each value's exact text."""
     try:
         # Given a stream, PyYAML does not quote the bad line, which might hold a secret.
-        text = io.StringIO(decode_text(path.read_bytes()))
+        text = io.StringIO(decode_text(path.read_bytes(), where=path))
         node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
     except FileNotFoundError:
         raise UsageError(

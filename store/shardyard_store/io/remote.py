@@ -48,7 +48,7 @@ class ReplacedError(StoreError):
 
 
 class RemoteFolder(Folder):
-    fetches = 3
+    read_attempts = 3
     fix: str
     """Advice for the error message when the server cannot be reached."""
 
@@ -86,7 +86,7 @@ class RemoteFolder(Folder):
                 raise ReplacedError(self.where(name))
 
     def table(self, name: str, sha256: str = "") -> pa.Table:
-        for _ in range(self.fetches):
+        for _ in range(self.read_attempts):
             data = self._read(name, 0, None).data
             if sha256 and hash_bytes(data) != sha256:
                 continue

@@ -21,7 +21,7 @@ from shardyard_store.errors import UsageError
 R = TypeVar("R")
 
 _DEFAULT_TIMEOUT = 60.0
-_LONGEST_SILENCE = 15.0
+_MAX_READ_TIMEOUT = 15.0
 _MAX_PAUSE = 8.0
 _PERMANENT_5XX = (501, 505, 507)  # not implemented, unsupported HTTP version, storage full
 
@@ -113,7 +113,7 @@ def store_timeout() -> float:
 
 def read_timeout() -> float:
     """How long a connection to a store may stay silent before it is dropped, in seconds."""
-    return min(_LONGEST_SILENCE, store_timeout() / 4)
+    return min(_MAX_READ_TIMEOUT, store_timeout() / 4)
 
 
 def _pause(failure: TransientError, budget: Budget, failures: int, since: float) -> float | None:

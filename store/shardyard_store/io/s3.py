@@ -5,7 +5,7 @@ import time
 from typing import Any, NamedTuple
 
 from shardyard_store.errors import MissingError, needs_extra
-from shardyard_store.io.http import Refused
+from shardyard_store.io.http import RefusedError
 from shardyard_store.io.http_ranges import get_range
 from shardyard_store.io.object_store import ObjectFolder
 from shardyard_store.io.remote import FileRange, RemoteFolder, Stat
@@ -84,7 +84,7 @@ class S3Folder(ObjectFolder):
         while True:
             try:
                 return get_range(url or self._sign_with_client(name), offset, size)
-            except Refused as refusal:
+            except RefusedError as refusal:
                 self._urls.pop(name, None)
                 if refusal.code == "NoSuchBucket":
                     raise self._no_bucket_error() from None

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from typing import NamedTuple
 
 from charset_normalizer import from_bytes
@@ -49,6 +50,14 @@ def decode(data: bytes, encoding: str | None = None) -> Decoded:
     raise ValueError(f"line {line} is not UTF-8, and its encoding is unclear; save it as UTF-8")
 
 
-def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """`decode`, for callers that need only the text."""
-    return decode(data, encoding).text
+def decode_text(data: bytes, encoding: str | None = None, *, where: object = None) -> str:
+    """`decode`, for callers that need only the text.
+
+    Given `where`, the file's name, it warns if the text is not Unicode. A dataset's source leaves
+    that out, since a build warns once for all of its files.
+    """
+    text, assumed = decode(data, encoding)
+    if assumed and where:
+        message = f"{where} is not Unicode, and was read as {assumed}. Save it as UTF-8."
+        warnings.warn(message, stacklevel=1)
+    return text

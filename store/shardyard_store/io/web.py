@@ -7,7 +7,7 @@ from urllib.parse import quote, urlsplit
 
 from shardyard_store.errors import MissingError, StoreError, UsageError
 from shardyard_store.io.folder import Entry
-from shardyard_store.io.http import Refused, split_login
+from shardyard_store.io.http import RefusedError, split_login
 from shardyard_store.io.http_ranges import get_range
 from shardyard_store.io.remote import FileRange, RemoteFolder
 
@@ -40,7 +40,7 @@ class WebFolder(RemoteFolder):
         url = f"{self.location}/{quote(name, errors='surrogateescape')}{self._query}"
         try:
             return get_range(url, offset, size, self._headers)
-        except Refused as refusal:
+        except RefusedError as refusal:
             if refusal.status in (404, 410):
                 raise MissingError(self.where(name)) from None
             raise StoreError(

@@ -70,7 +70,7 @@ class ArrayFiles:
         """Replace each reference in `document` with its verified, mapped, read-only array."""
         values = dict(document)
         for name, file in self.files(document).items():
-            for _ in range(self.folder.fetches):
+            for _ in range(self.folder.read_attempts):
                 array = _from_table(self.folder.table(file))
                 if array is not None and hash_array(array) == document[name][_REFERENCE_KEY]:
                     break

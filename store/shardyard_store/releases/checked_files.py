@@ -17,10 +17,10 @@ class WrongBytesError(StoreError):
 
     def __init__(self, where: str, cause: str) -> None:
         super().__init__(where, cause)
-        self.fault = f"{where} {cause}"
+        self.problem = f"{where} {cause}"
 
     def __str__(self) -> str:
-        return f"{self.fault}. Run `shardyard verify` on its release, then `shardyard build`."
+        return f"{self.problem}. Run `shardyard verify` on its release, then `shardyard build`."
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class CheckedFile:
 
     def _read(self, target: Path | None) -> None:
         where = self.folder.where(self.name)
-        for _ in range(self.folder.fetches):
+        for _ in range(self.folder.read_attempts):
             digest = hashlib.sha256()
             try:
                 for chunk in _tee(self.folder.chunks(self.name), target):

@@ -40,7 +40,7 @@ class Document(Frozen):
         `expected` gives the field values that the file's name implies. A remote file that arrives
         damaged is fetched again.
         """
-        for _ in range(1, folder.fetches):
+        for _ in range(1, folder.read_attempts):
             with suppress(DamagedError):
                 return cls._read_once(folder, name, expected)
         return cls._read_once(folder, name, expected)

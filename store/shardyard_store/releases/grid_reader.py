@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.grids.channels import Names, choose_channels
 from shardyard_store.formats.grids.grid import Floats, Grid, Targets
-from shardyard_store.formats.grids.packed import chunk_name, map_state, unusable_chunk
+from shardyard_store.formats.grids.packed import chunk_name, map_state, unusable_chunk_error
 from shardyard_store.formats.grids.times import Date, Times
 from shardyard_store.releases.arrays import ArrayFiles
 from shardyard_store.releases.release import Release
@@ -65,7 +65,7 @@ class ReleasedStates:
         times = Times(tables["calendar"], seconds)
         part = times.between(start, end, self.title)
         self.times = times[part]
-        self._places = [
+        self._chunks = [
             _Chunk(shard, table, at, stored.folder.where(stored.shard_file(shard, chunk_name(at))))
             for shard, table in zip(self._split.shards, samples, strict=True)
             for at in range(shard.samples)
@@ -84,7 +84,7 @@ class ReleasedStates:
 
     def origin(self, time: int) -> tuple[str, str]:
         """Return the id of the shard that holds a time, and the source file that it came from."""
-        shard, table, row, _ = self._places[time]
+        shard, table, row, _ = self._chunks[time]
         source = table["source"][row].as_py()
         return shard.id, self._split.source if source == "." else source
 
@@ -106,12 +106,12 @@ class ReleasedStates:
         )
 
     def _state(self, time: int) -> Floats:
-        path = self._places[time].path
+        path = self._chunks[time].path
         # Reading the mapping of a truncated or stale file would kill the process.
         with suppress(OSError):
             if os.stat(path).st_size == self._size:
                 return self._map(path)
-        raise unusable_chunk(path)
+        raise unusable_chunk_error(path)
 
 
 def _as_list(names: Names) -> Sequence[str]:

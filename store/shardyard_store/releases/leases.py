@@ -204,7 +204,7 @@ def _touch(folder: Folder, name: str) -> None:
         folder.write(name, b"")
         return
     # An empty file, written without a draft, needs no disk space, so `gc` starts on a full disk.
-    with folder.explained("write to"):
+    with folder.translate_errors("write to"):
         folder.path(_FOLDER).mkdir(exist_ok=True)
         folder.path(name).touch()
 

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardyard_store.errors import StoreError
-from shardyard_store.formats.tar.index import INDEX_FILE, MOST_SUFFIXES, TAR_FILE, TarIndex
+from shardyard_store.formats.tar.index import INDEX_FILE, MAX_SUFFIXES, TAR_FILE, TarIndex
 from shardyard_store.formats.tar.members import default_roles
 from shardyard_store.formats.tar.reader import TarReader
 from shardyard_store.formats.tar.stream import FileReader
@@ -61,7 +61,7 @@ class TarContents:
         annotations = _SUFFIXES_OF_TASK.get(tables["task"], []) if has_task else suffixes
         return cls(
             suffixes=suffixes,
-            lists_all_suffixes=has_task or len(suffixes) < MOST_SUFFIXES,
+            lists_all_suffixes=has_task or len(suffixes) < MAX_SUFFIXES,
             roles=default_roles(annotations, multilabel=tables.get("task") == "multilabel"),
             classes=tables.get("classes", []),
             from_images_recipe=has_task,

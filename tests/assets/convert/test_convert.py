@@ -312,3 +312,14 @@ def test_wrong_calls(out, tmp_path):
     assert "holds the source" in command(source, source.parent, status=2)
     assert "within the source" in command(source, source / "out", status=2)
     assert not (source / "out").exists()
+
+
+def test_text_in_a_code_page_is_warned_of_until_its_encoding_is_named(tmp_path):
+    write_image(tmp_path / "pets/a.jpg")
+    (tmp_path / "pets/metadata.csv").write_bytes("file_name,label\na.jpg,żółw\n".encode("cp1250"))
+    command = ["convert", "-d", tmp_path / "pets", "-o"]
+    assert "pass --encoding" in run_cli(*command, tmp_path / "guessed").out
+    named = run_cli(*command, tmp_path / "named", "--encoding", "cp1250")
+    assert "encoding" not in named.out.replace(str(tmp_path), "")
+    assert (tmp_path / "named/classnames.txt").read_text().split() == ["żółw"]
+    assert run_cli(*command, tmp_path / "wrong", "--encoding", "polish").status == 2

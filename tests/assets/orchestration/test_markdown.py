@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from shardyard.terminal import complain, say, say_table
+from shardyard.terminal import say, say_error, say_table
 from shardyard_assets.orchestration.markdown import as_markdown, markdown_table, python_block
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -53,7 +53,7 @@ def test_code_cannot_leave_its_fence(line):
 def test_control_codes_are_spelled_out(raw, seen, capsys):
     assert shown(PARSER.parse(as_markdown(f"a{raw}b"))[1]) == f"a{seen}b"
     say(f"a{raw}b")
-    complain(f"[bold]a{raw}b")
+    say_error(f"[bold]a{raw}b")
     assert capsys.readouterr() == (f"a{seen}b\n", f"error: [bold]a{seen}b\n")
 
 

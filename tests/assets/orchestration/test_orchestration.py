@@ -208,7 +208,7 @@ def test_a_teams_own_step_after_ours_is_not_taken_for_dead(project, instance, mo
     @dg.asset(deps=[RELEASE])
     def model(context):
         monkeypatch.setattr(runs, "has_ended", lambda process: True)
-        monkeypatch.setattr(runs, "_SILENT_SECONDS", -1)
+        monkeypatch.setattr(runs, "_HEARTBEAT_TIMEOUT_SECONDS", -1)
         assert runs.datasets_of(instance.get_run_by_id(context.run.run_id)) == ["pets"]
         assert runs.unfinished_runs(instance) == []
         assert not instance.get_run_by_id(context.run.run_id).is_finished

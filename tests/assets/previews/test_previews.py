@@ -215,7 +215,7 @@ def test_a_fault_in_a_preview_does_not_fail_a_published_release(hostile, broken)
 
 
 def test_large_images_are_thinned_to_the_budget(hostile):
-    with mock.patch.object(tar_samples, "BUDGET", 250_000):  # each has about 77,000 bytes
+    with mock.patch.object(tar_samples, "MAX_SAMPLE_BYTES", 250_000):  # each has about 77,000 bytes
         assert [row[0] for row in look(hostile).drawing.table.rows] == ["2|", "7|", "12|"]
 
 
@@ -302,7 +302,7 @@ def test_a_map_has_north_up_land_masked_and_values_in_their_units(project):
     assert np.median(land[0]) == pytest.approx(np.median(warm[0]), abs=2)
     assert np.median(land[1]) < warm[1].min()
     assert first_batch(preview)["label"].shape[-2:] == (4, 6)
-    with mock.patch.object(maps, "BUDGET", 2 * 5 * 6):  # the second and the last row
+    with mock.patch.object(maps, "MAX_SAMPLE_BYTES", 2 * 5 * 6):  # the second and the last row
         assert look(project).drawing.table.rows[0][2:4] == ["40", "120"]
 
 

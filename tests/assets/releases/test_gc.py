@@ -13,7 +13,7 @@ import pytest
 from shardyard_assets.building.build import build_dataset
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
-from shardyard_assets.releases.collection import collect
+from shardyard_assets.releases.gc import collect
 from shardyard_assets.releases.retention import Policy
 from shardyard_assets.releases.verify import verify_release
 from shardyard_loaders import Samples, Windows

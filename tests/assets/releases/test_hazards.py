@@ -9,7 +9,7 @@ import pytest
 from shardyard_assets.building.build import Build
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
-from shardyard_assets.releases import moves
+from shardyard_assets.releases import tagging as moves
 from shardyard_store import ShardyardError
 from shardyard_store.io.opening import open_folder
 from shardyard_store.io.processes import this_process

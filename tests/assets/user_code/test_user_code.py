@@ -5,7 +5,7 @@ from importlib.util import spec_from_file_location
 
 import pytest
 
-from shardyard_assets.user_code.loading import code_hashes, load_object
+from shardyard_assets.user_code.references import code_hashes, load_object
 from shardyard_store.errors import UsageError
 from tests.assets.recipes.records.test_records import failure, rows, set_words, write_function
 

@@ -128,7 +128,7 @@ def test_a_ref_unless_a_folder_has_its_name(project, monkeypatch):
 
 @pytest.mark.parametrize("limit", [None, 4, 6])
 def test_file_paths_follow_the_samples_across_shards(project, monkeypatch, limit):
-    monkeypatch.setattr("shardyard_loaders.storage.records.posteriors._PACKED_TOGETHER", 4)
+    monkeypatch.setattr("shardyard_loaders.storage.records.posteriors._FILES_PER_SHARD", 4)
     monkeypatch.setenv("SHARDYARD_STORE", str(project.store))
     names = sorted(f"{key}.pt" for key in write_dump(project.data))[:limit]
     set_dump(project, params={"max_count": 4, "logvar_range": [-30, 30]}).build()

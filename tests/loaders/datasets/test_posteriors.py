@@ -164,7 +164,7 @@ def test_a_bad_file_in_place_raises_or_is_skipped(project, cause):
 
 
 def test_the_cache_follows_the_folder_and_may_be_cleared(project, monkeypatch):
-    monkeypatch.setattr("shardyard_loaders.storage.records.posteriors._PACKED_TOGETHER", 4)
+    monkeypatch.setattr("shardyard_loaders.storage.records.posteriors._FILES_PER_SHARD", 4)
     saved = write_dump(project.data)
     first = Posteriors(project.data)
     assert Posteriors(shutil.copytree(project.data, project.root / "copy")).version == first.version

@@ -97,7 +97,7 @@ def test_faults_change_no_batch(
 ):
     monkeypatch.setenv("SHARDYARD_CACHE_LIMIT", limit)
     dataset = kind("photos", store=url, limit=64)
-    monkeypatch.setattr(patience, "_LONGEST_SILENCE", 1)
+    monkeypatch.setattr(patience, "_MAX_READ_TIMEOUT", 1)
     faults = ["damage", "stall", "429", "503", "drop", "cut", "damage"]
     waiting, harmed = list(faults), Counter()
 

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from shardyard_store.io.locate import read_catalog_tree
 from shardyard_store.io.text import decode
 
 WORDS = ["with", "the", "...", "½", "€", "ÉÉ", "à", "猫", "кошка", "🙂", "\x1a", "charset=cp1252"]
@@ -42,3 +43,9 @@ def test_very_short_text_that_looks_implausible_needs_windows_1252_named():
     with pytest.raises(ValueError, match="line 1 is not UTF-8"):
         decode("½ €5".encode("cp1252"))
     assert decode("½ €5".encode("cp1252"), "cp1252").text == "½ €5"
+
+
+def test_a_catalog_that_is_not_unicode_is_warned_of(tmp_path):
+    (path := tmp_path / "shardyard.yaml").write_bytes("store: café".encode("cp1252"))
+    with pytest.warns(UserWarning, match="shardyard.yaml is not Unicode, and was read as cp1252"):
+        assert read_catalog_tree(path).value[0][1].value == "café"

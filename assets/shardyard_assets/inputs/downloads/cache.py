@@ -78,10 +78,10 @@ class Downloads:
             return SourceFile.at(self._folder.path(download_name(digest))) if digest else None
         return None
 
-    def read_again(self, digests: Iterable[str]) -> None:
+    def rehash(self, digests: Iterable[str]) -> None:
         """Rehash files. The hash cache trusts size and times, which damage may not change."""
         for file in filter(None, map(self.local, digests)):
-            with self._folder.explained("read"):
+            with self._folder.translate_errors("read"):
                 self._cache.learn(file, hash_file(file.path))
 
     def fetch(self, files: Sequence[RemoteFile]) -> None:
@@ -123,7 +123,7 @@ class Downloads:
             raise SourceError(
                 f"{file.shown} is not downloaded. Run `shardyard fetch` where there is a network."
             )
-        with self._folder.explained("write to"):
+        with self._folder.translate_errors("write to"):
             partial = self._folder.path("downloads/partial")
             transfer = Transfer(file, file.transport, partial, self._stop)
             draft, sha256 = transfer.run(advance)

@@ -9,7 +9,7 @@ from shardyard_assets.inputs.walking import is_image, visible
 from shardyard_assets.recipes.grid.listing import grid_files
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.grids.channels import choose_channels
-from shardyard_store.formats.grids.recognising import NETCDF_SUFFIXES, is_netcdf, is_zarr
+from shardyard_store.formats.grids.file_types import NETCDF_SUFFIXES, is_netcdf, is_zarr
 
 _DEFAULT_FORCING = ("tauuo", "tauvo", "hfds")
 

@@ -13,11 +13,11 @@ from shardyard_assets.inputs.listing import Input, Listing, SourceFile, SplitSou
 from shardyard_assets.inputs.patterns import is_pattern
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.source_cache import wait_until_settled
-from shardyard_assets.inputs.walking import portable, source_file, visible
+from shardyard_assets.inputs.walking import normalize_name, source_file, visible
 from shardyard_assets.recipes.grid.params import GridParams, GridSplit
 from shardyard_store.errors import needs_extra
 from shardyard_store.formats.grids.channels import Channels
-from shardyard_store.formats.grids.recognising import NETCDF_SUFFIXES, is_zarr
+from shardyard_store.formats.grids.file_types import NETCDF_SUFFIXES, is_zarr
 from shardyard_store.formats.grids.times import Times
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.arrays import hash_array
@@ -81,8 +81,10 @@ def list_times(
     inputs = [
         Input(
             key,
-            "." if is_single else portable(os.path.relpath(description["files"][index], root)),
-            place=TimeLocation(
+            "."
+            if is_single
+            else normalize_name(os.path.relpath(description["files"][index], root)),
+            locator=TimeLocation(
                 settings, seconds[index], files_by_time[index], description["stamps"][index]
             ),
         )

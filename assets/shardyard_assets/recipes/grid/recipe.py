@@ -34,13 +34,13 @@ class GridRecipe(ScanningRecipe[GridParams]):
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         """Count spans from the split's start, so that appending times changes only the last."""
         # Keys do not sort by time once a year has five digits.
-        inputs = sorted(inputs, key=lambda each: each.place.seconds)
-        fitting = _MAX_SPAN_BYTES // inputs[0].place.settings.state_bytes
+        inputs = sorted(inputs, key=lambda each: each.locator.seconds)
+        fitting = _MAX_SPAN_BYTES // inputs[0].locator.settings.state_bytes
         count = self.params.max_count or max(1, min(_MAX_SPAN_TIMES, fitting))
         return [inputs[start : start + count] for start in range(0, len(inputs), count)]
 
     def scan_key(self, inputs: Sequence[Input]) -> object:
-        return [inputs[0].place.settings.channels.names, [each.place.stamp for each in inputs]]
+        return [inputs[0].locator.settings.channels.names, [each.locator.stamp for each in inputs]]
 
     def scan(
         self, split: str, inputs: Sequence[Input], advance: Advance

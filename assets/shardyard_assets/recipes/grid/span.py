@@ -27,7 +27,7 @@ _BLOCK_BYTES = 256 << 20
 class Span:
     def __init__(self, inputs: Sequence[Input]) -> None:
         self._inputs = inputs
-        locations: list[TimeLocation] = [each.place for each in inputs]
+        locations: list[TimeLocation] = [each.locator for each in inputs]
         self._settings = locations[0].settings
         channels = self._settings.channels
         paths = dict.fromkeys(path for location in locations for path in location.paths)

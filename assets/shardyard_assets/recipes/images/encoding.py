@@ -8,10 +8,9 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.decoding import EncodedImage, Pixels, covering_size
 from shardyard_store.formats.images.encoding import encode_pixels, suffix_if_kept
-from shardyard_store.formats.npy import decode_npy
+from shardyard_store.formats.tar.members import decode_raw_pixels
 
 ImageFormat = Literal["keep", "webp", "png", "jpg", "raw"]
 _thread_buffer = threading.local()
@@ -52,7 +51,7 @@ def encode_image(
 
 def framed_pixels(data: bytes, frame: tuple[int, int] | None) -> Pixels:
     """Decode an image, and resize and crop it to `frame`. Valid until this thread's next call."""
-    pixels = _raw_pixels(data) if data.startswith(b"\x93NUMPY") else _decoded(data)
+    pixels = decode_raw_pixels(data) if data.startswith(b"\x93NUMPY") else _decoded(data)
     return _cover(pixels, *frame) if frame and pixels.shape[:2] != frame else pixels
 
 
@@ -65,13 +64,6 @@ def _decoded(data: bytes) -> Pixels:
     if len(getattr(_thread_buffer, "memory", ())) < size:
         _thread_buffer.memory = np.empty(size, np.uint8)
     return image.decode(_thread_buffer.memory[:size].reshape(image.shape))
-
-
-def _raw_pixels(data: bytes) -> Pixels:
-    pixels = decode_npy(data)
-    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
-        raise SampleError(f"its array is {pixels.dtype} {pixels.shape}, not uint8 (H, W, 3)")
-    return pixels
 
 
 def _cover(pixels: Pixels, height: int, width: int) -> Pixels:

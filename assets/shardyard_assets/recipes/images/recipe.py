@@ -17,7 +17,7 @@ from shardyard_assets.recipes.images.encoding import encode_image
 from shardyard_assets.recipes.images.params import ImagesParams
 from shardyard_assets.recipes.images.sources import list_source
 from shardyard_assets.recipes.images.sources.class_names import read_class_names, read_templates
-from shardyard_assets.recipes.images.summary import Offer, settle
+from shardyard_assets.recipes.images.summary import LabelSummary, resolve_classes
 from shardyard_assets.recipes.interface import Recipe
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.source_text import SourceText
@@ -62,19 +62,19 @@ class ImagesRecipe(Recipe[ImagesParams]):
         runs = stable_runs(keys, sizes, self.params.max_count, self.params.max_size)
         return [inputs[run] for run in runs]
 
-    def summarise(self, inputs: Sequence[Input]) -> Offer:
-        return Offer.of(inputs)
+    def summarise(self, inputs: Sequence[Input]) -> LabelSummary:
+        return LabelSummary.of(inputs)
 
     def merge(
         self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
     ) -> dict[str, Any]:
         offers = [offer for split in summaries.values() for offer in split]
-        return settle(self.params.task, offers, facts)
+        return resolve_classes(self.params.task, offers, facts)
 
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
         # A shard depends only on the numbers of its own labels, so appending a class leaves other
         # shards current. The class count matters for 0/1 vectors, and for the reasons of rejects.
-        own = Offer.of(inputs).labels
+        own = LabelSummary.of(inputs).labels
         numbers = [pair for pair in summary["numbers"] if pair[0] in own]
         needs_count = summary["task"] == "multilabel" or len(numbers) < len(own)
         return {

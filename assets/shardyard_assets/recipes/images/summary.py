@@ -13,14 +13,14 @@ _MAX_UNNAMED_CLASSES = 1_000_000
 
 
 @dataclass(frozen=True)
-class Offer:
+class LabelSummary:
     """The field names and labels that occur in a group of samples."""
 
     fields: frozenset[str]
     labels: frozenset[Label]
 
     @classmethod
-    def of(cls, inputs: Sequence[Input]) -> "Offer":
+    def of(cls, inputs: Sequence[Input]) -> "LabelSummary":
         # The samples of a class folder share one mapping, so look at each mapping only once.
         distinct = {id(each.fields): each.fields for each in inputs}.values()
         return cls(
@@ -29,18 +29,18 @@ class Offer:
         )
 
 
-def settle(
-    task: str | None, offers: Sequence[Offer], facts: Mapping[str, Mapping[str, Any]]
+def resolve_classes(
+    task: str | None, summaries: Sequence[LabelSummary], facts: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Any]:
     """Return the task, classes and templates, and `numbers`: each known label's class number.
 
     `facts` holds, for each split, the source's own `classes`, `class_count` and `templates`, and
     the user's `given_classes` and `given_templates`.
     """
-    task = _task(task, {name for offer in offers for name in offer.fields})
+    task = _task(task, {name for summary in summaries for name in summary.fields})
     if task not in ("classification", "multilabel"):
         return {"task": task, "classes": [], "templates": [], "numbers": []}
-    labels = {label for offer in offers for label in offer.labels}
+    labels = {label for summary in summaries for label in summary.labels}
     own, given = _shared_fact(facts, "classes"), _shared_fact(facts, "given_classes")
     classes = given or own or _classes_from_labels(labels, _shared_fact(facts, "class_count") or 0)
     templates = _shared_fact(facts, "given_templates")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.source_cache import SourceCache
-from shardyard_assets.inputs.walking import file_input, portable, source_file, visible
+from shardyard_assets.inputs.walking import file_input, normalize_name, source_file, visible
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.posteriors.samples import SampleSource
 from shardyard_store.errors import SampleError
@@ -21,7 +21,7 @@ _VOTING_FILES = 15
 
 
 def list_dump(folder: Path, names: list[str], cache: SourceCache) -> Listing:
-    inputs = [file_input(portable(n).removesuffix(dump.SUFFIX), folder, n, {}) for n in names]
+    inputs = [file_input(normalize_name(n).removesuffix(dump.SUFFIX), folder, n, {}) for n in names]
     voters = [each.file for each in inputs[:_VOTING_FILES] if each.file]
     votes = [cache.parsed(f, partial(_channels, Path(f.path)), "channels", 1) for f in voters]
     config = {}
@@ -31,7 +31,7 @@ def list_dump(folder: Path, names: list[str], cache: SourceCache) -> Listing:
         )
     others = [each.name for each in visible(folder) if each.suffix != dump.SUFFIX]
     facts = {"votes": [vote for vote in votes if vote], "config": config}
-    return Listing(inputs, list(map(portable, others)), facts)
+    return Listing(inputs, list(map(normalize_name, others)), facts)
 
 
 def read_dump(job: ShardJob) -> Iterator[tuple[SampleSource, Posterior]]:
@@ -40,7 +40,7 @@ def read_dump(job: ShardJob) -> Iterator[tuple[SampleSource, Posterior]]:
         try:
             posterior = dump.decode_sample(job.read(each), each.key)
             if expected and (channels := posterior.latent.shape[1]) != expected:
-                raise SampleError(dump.other_channels(channels, expected))
+                raise SampleError(dump.channel_mismatch(channels, expected))
             if not all(caption.text.strip() for caption in posterior.captions or ()):
                 raise SampleError("its 'text' is empty")
         except SampleError as error:

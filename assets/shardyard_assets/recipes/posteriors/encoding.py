@@ -10,8 +10,8 @@ import torch
 
 from shardyard_assets.recipes.posteriors.models import EncoderError, Model, is_out_of_memory
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
-from shardyard_assets.recipes.posteriors.samples import Unencoded
-from shardyard_assets.user_code.loading import describe_error
+from shardyard_assets.recipes.posteriors.samples import EncoderInput
+from shardyard_assets.user_code.references import describe_error
 from shardyard_store.formats.posteriors.record import Moments
 
 _CONTRACTS = {
@@ -31,16 +31,16 @@ class Encoder:
     params: PosteriorsParams
     base: Path
 
-    def encode(self, samples: Iterable[Unencoded]) -> Iterator[tuple[Unencoded, Moments]]:
+    def encode(self, samples: Iterable[EncoderInput]) -> Iterator[tuple[EncoderInput, Moments]]:
         """Encode samples, and yield them in their original order.
 
         A sample is held back until the batch of its shape is full, or the samples run out.
         """
-        order: deque[Unencoded] = deque()
-        waiting: defaultdict[tuple[int, ...], list[Unencoded]] = defaultdict(list)
+        order: deque[EncoderInput] = deque()
+        waiting: defaultdict[tuple[int, ...], list[EncoderInput]] = defaultdict(list)
         done: dict[int, Moments] = {}
 
-        def run(shape: tuple[int, ...]) -> Iterator[tuple[Unencoded, Moments]]:
+        def run(shape: tuple[int, ...]) -> Iterator[tuple[EncoderInput, Moments]]:
             batch = waiting.pop(shape)
             done.update(zip(map(id, batch), self._moments(batch), strict=True))
             while order and id(order[0]) in done:
@@ -55,7 +55,7 @@ class Encoder:
         for shape in list(waiting):
             yield from run(shape)
 
-    def _moments(self, samples: Sequence[Unencoded]) -> list[Moments]:
+    def _moments(self, samples: Sequence[EncoderInput]) -> list[Moments]:
         batch = torch.from_numpy(np.stack([each.values for each in samples]))
         contract = f"It must {_CONTRACTS[batch.ndim]}, for any B"
         try:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shardyard_assets.inputs.split_names import usual_split
+from shardyard_assets.inputs.split_names import canonical_split
 from shardyard_assets.inputs.walking import is_image, visible
 from shardyard_assets.recipes.posteriors.motion import motion_root, split_lists
 from shardyard_store.formats.posteriors.dump import sample_names
@@ -22,10 +22,10 @@ def motion_splits(path: Path) -> dict[str, Path]:
 
 def dump_splits(path: Path) -> dict[str, Path]:
     """Each split's source, if `path` is a dump or holds one for each split."""
-    folders = {each.name: each for each in visible(path) if usual_split(each.name)}
+    folders = {each.name: each for each in visible(path) if canonical_split(each.name)}
     if found := {name: folder for name, folder in folders.items() if _is_dump(folder)}:
         return found
-    return {path.name if usual_split(path.name) else "train": path} if _is_dump(path) else {}
+    return {path.name if canonical_split(path.name) else "train": path} if _is_dump(path) else {}
 
 
 def _is_dump(folder: Path) -> bool:

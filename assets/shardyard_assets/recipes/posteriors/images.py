@@ -11,7 +11,7 @@ from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.images.encoding import framed_pixels
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
-from shardyard_assets.recipes.posteriors.samples import SampleSource, Unencoded
+from shardyard_assets.recipes.posteriors.samples import EncoderInput, SampleSource
 from shardyard_store.errors import ChecksumError, SampleError, SourceError, UsageError
 from shardyard_store.formats.posteriors.record import Caption
 from shardyard_store.formats.tar.captions import decode_captions
@@ -23,7 +23,7 @@ from shardyard_store.releases.tar_shards import TarContents, TarShard, holds_tar
 _ORIGIN_COLUMNS = [field.name for field in fields(SampleSource)]
 
 
-def list_pictures(source: SplitSource, access: SourceAccess) -> Listing:
+def list_images(source: SplitSource, access: SourceAccess) -> Listing:
     """List the parent's shards. The listing's facts name the label and caption members to keep."""
     listing = access.parent_shards(source)
     shards = [each.parent.shard for each in listing.inputs if each.parent]
@@ -37,7 +37,7 @@ def list_pictures(source: SplitSource, access: SourceAccess) -> Listing:
     return replace(listing, facts={"annotations": annotations, "classes": contents.classes})
 
 
-def read_pictures(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded]:
+def read_images(job: ShardJob, params: PosteriorsParams) -> Iterator[EncoderInput]:
     """Yield the decoded images of the job's parent shards, and reject unusable samples."""
     shape = None
     for parent in (each.parent for each in job.inputs() if each.parent):
@@ -61,7 +61,7 @@ def _parent_samples(parent: ParentShard) -> Iterator[tuple[SampleSource, TarSamp
                 yield SampleSource(**origin), tar.sample(row)
     except WrongBytesError as error:
         raise ChecksumError(
-            f"{error.fault}, so it is not what the release in `from` recorded. Put it back, or "
+            f"{error.problem}, so it is not what the release in `from` recorded. Put it back, or "
             "verify and build that dataset again."
         ) from None
 
@@ -71,7 +71,7 @@ def _decode(
     sample: TarSample,
     params: PosteriorsParams,
     annotations: Mapping[str, Any],
-) -> Unencoded:
+) -> EncoderInput:
     image = sample.get(sample.image_name()) or b""
     captions, label = None, None
     for suffix in annotations["members"]:
@@ -85,7 +85,7 @@ def _decode(
             raise SampleError(f"its '{suffix}' is missing, empty or malformed") from None
     pixels = framed_pixels(image, params.frame)
     values = pixels.transpose(2, 0, 1).astype(np.float32, order="C") / 127.5 - 1
-    return Unencoded(origin, values, captions, label)
+    return EncoderInput(origin, values, captions, label)
 
 
 def _captions(member: bytes, by_line: bool) -> tuple[Caption, ...]:

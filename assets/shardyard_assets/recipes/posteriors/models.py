@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from shardyard_assets.engines.process import worker_slot
+from shardyard_assets.engines.worker_process import worker_slot
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
 from shardyard_assets.recipes.posteriors.weights import verified_weights
-from shardyard_assets.user_code.loading import code_hashes, describe_error, load_object
+from shardyard_assets.user_code.references import code_hashes, describe_error, load_object
 from shardyard_store.errors import ShardyardError, needs_extra
 from shardyard_store.hashing import hash_json
 

@@ -11,12 +11,12 @@ import numpy.typing as npt
 
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.source_cache import SourceCache
-from shardyard_assets.inputs.split_names import choose_split, usual_split
-from shardyard_assets.inputs.walking import file_input, portable, source_file, visible
+from shardyard_assets.inputs.split_names import canonical_split, choose_split
+from shardyard_assets.inputs.walking import file_input, normalize_name, source_file, visible
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.posteriors.captions import CaptionLine, parse_line, split_lines
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
-from shardyard_assets.recipes.posteriors.samples import SampleSource, Unencoded
+from shardyard_assets.recipes.posteriors.samples import EncoderInput, SampleSource
 from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.npy import decode_npy
@@ -38,7 +38,7 @@ def motion_root(path: Path) -> Path | None:
 
 def split_lists(folder: Path) -> dict[str, Path]:
     """The id lists by split, without `train_val.txt` and `all.txt`, which are unions of splits."""
-    return {p.stem: p for p in visible(folder) if p.suffix == ".txt" and usual_split(p.stem)}
+    return {p.stem: p for p in visible(folder) if p.suffix == ".txt" and canonical_split(p.stem)}
 
 
 def list_clips(
@@ -53,15 +53,17 @@ def list_clips(
         ids = [
             (name, f"{split_list.name}, line {number}") for number, name in _ids(split_list, text)
         ]
-        if usual_split(split) == "train":  # report unlisted clips only once
+        if canonical_split(split) == "train":  # report unlisted clips only once
             listed = {
                 name for each in (split_list, *lists.values()) for _, name in _ids(each, text)
             }
-            passed_over = [portable(f"{CLIPS}/{n}.npy") for n in present if n not in listed]
+            passed_over = [normalize_name(f"{CLIPS}/{n}.npy") for n in present if n not in listed]
     else:
         ids = [(name, "") for name in present]
-    clips = [file_input(portable(n), root, f"{CLIPS}/{n}.npy", {}, origin) for n, origin in ids]
-    captions = [file_input(portable(n), root, f"{TEXTS}/{n}.txt", {}) for n, _ in ids]
+    clips = [
+        file_input(normalize_name(n), root, f"{CLIPS}/{n}.npy", {}, origin) for n, origin in ids
+    ]
+    captions = [file_input(normalize_name(n), root, f"{TEXTS}/{n}.txt", {}) for n, _ in ids]
     # Workers parse the captions. Here they are only decoded, to find those that are not Unicode.
     files = {each.source: each.file for each in captions if each.file}
     decoded = text.parsed_many(files, lambda _: None, "motion captions", 1)
@@ -74,7 +76,7 @@ def list_clips(
     return text.report(Listing(inputs, passed_over, facts))
 
 
-def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded]:
+def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[EncoderInput]:
     """Yield each clip that has whole-clip captions, and a segment for each caption with times."""
     given = job.summary.get("normalization", {"mean": 0, "std": 1})
     mean, std = (np.array(given[name], np.float32) for name in ("mean", "std"))
@@ -88,7 +90,7 @@ def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded]:
         values = ((frames - mean) / std).astype(np.float32)
         lines, digest = _caption_lines(clip, job), job.digest(clip)
         if whole := tuple(line.caption for line in lines.values() if line.start == line.end == 0):
-            yield Unencoded(SampleSource(clip.key, clip.source, digest), values, whole)
+            yield EncoderInput(SampleSource(clip.key, clip.source, digest), values, whole)
         for key, number, span in _segments(clip.key, lines, params.fps):
             try:
                 _require_length(f"line {number}: its segment", values[span], params)
@@ -96,7 +98,7 @@ def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[Unencoded]:
                 job.reject(key, _caption_file_name(clip), str(error))
                 continue
             origin = SampleSource(key, clip.source, hash_json([digest, span.start, span.stop]))
-            yield Unencoded(origin, values[span], (lines[number].caption,))
+            yield EncoderInput(origin, values[span], (lines[number].caption,))
 
 
 def _find_split_list(path: Path, split: str, lists: Mapping[str, Path]) -> Path | None:

@@ -8,7 +8,7 @@ from shardyard_assets.recipes.images.params import Size, frame_of
 from shardyard_assets.recipes.interface import Params
 from shardyard_assets.recipes.source_text import Encoding
 from shardyard_assets.settings import ByteCount, Count
-from shardyard_assets.user_code.loading import Reference
+from shardyard_assets.user_code.references import Reference
 
 EncoderKind = Literal["callable", "pt2", "diffusers"]
 DIFFUSERS = "diffusers:"

@@ -60,7 +60,7 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
         if source.parent:
             self._require_encoder(f"'{source.parent}'", unused=MOTION_PARAMS)
-            kind, listing = "images", pictures.list_pictures(source, access)
+            kind, listing = "images", pictures.list_images(source, access)
         else:
             kind, listing = self._list_files(source, access)
         weights = find_weights(self.params, self.base, access)
@@ -68,7 +68,7 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         if inputs[0].parent:
-            return super().group(sorted(inputs, key=lambda x: x.parent.place if x.parent else 0))
+            return super().group(sorted(inputs, key=lambda x: x.parent.position if x.parent else 0))
         keys, sizes = [each.key for each in inputs], [each.size for each in inputs]
         runs = stable_runs(keys, sizes, self.params.max_count, self.params.max_size)
         return [inputs[run] for run in runs]
@@ -160,7 +160,7 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
 
         model = load_model(self.params, self.base, job.summary["weights"])
         is_motion = job.summary["kind"] == "motion"
-        samples = (motion.read_clips if is_motion else pictures.read_pictures)(job, self.params)
+        samples = (motion.read_clips if is_motion else pictures.read_images)(job, self.params)
         for sample, moments in Encoder(model, self.params, self.base).encode(samples):
             length, frames = (len(moments.mean), len(sample.values)) if is_motion else (None, None)
             draw = moments.draw(sample.origin.key)

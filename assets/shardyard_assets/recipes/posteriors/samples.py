@@ -21,7 +21,7 @@ class SampleSource:
 
 
 @dataclass(frozen=True)
-class Unencoded:
+class EncoderInput:
     """A sample that is ready for the encoder."""
 
     origin: SampleSource

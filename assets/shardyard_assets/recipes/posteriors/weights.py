@@ -10,7 +10,7 @@ from shardyard_assets.inputs.listing import SourceFile
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.source_cache import changed_error
 from shardyard_assets.inputs.unpacking import PendingError
-from shardyard_assets.inputs.walking import portable, source_file, walk
+from shardyard_assets.inputs.walking import normalize_name, source_file, walk
 from shardyard_assets.recipes.posteriors.params import DIFFUSERS, PosteriorsParams
 from shardyard_store.errors import SourceError, needs_extra
 from shardyard_store.hashing import hash_file, hash_json
@@ -63,7 +63,7 @@ def _files(path: Path, params: PosteriorsParams) -> dict[str, SourceFile]:
     names = [name for name in walk(path).files if "__pycache__/" not in name]
     if params.encoder_kind == "diffusers":
         names = [name for name in names if name.startswith(_AUTOENCODER_FILES)]
-    return {portable(name): source_file(path / name) for name in names}
+    return {normalize_name(name): source_file(path / name) for name in names}
 
 
 def _combined_digest(digests: Mapping[str, str]) -> str:

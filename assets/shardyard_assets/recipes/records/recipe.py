@@ -22,10 +22,15 @@ from shardyard_assets.recipes.sample_hashes import MEDIA_HASH, hash_members
 from shardyard_assets.recipes.tar_inputs import (
     SourceSample,
     checked_listing,
-    generator_for,
     samples_of,
+    seeded_generator,
 )
-from shardyard_assets.user_code.loading import Reference, code_hashes, describe_error, load_object
+from shardyard_assets.user_code.references import (
+    Reference,
+    code_hashes,
+    describe_error,
+    load_object,
+)
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.tar.stream import TAR_SUFFIXES
 
@@ -60,7 +65,7 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
                 try:
                     # Copy the arguments, so that one call's changes to them do not reach the next.
                     fields = function(
-                        _as_dict(sample), generator_for(sample.key), **deepcopy(self.params.args)
+                        _as_dict(sample), seeded_generator(sample.key), **deepcopy(self.params.args)
                     )
                 except (Exception, SystemExit) as error:
                     # A system error fails the shard. A reject would be stored, and would remain

@@ -18,7 +18,7 @@ from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_assets.recipes.scenes.selection import BoundingBox, choose_points
 from shardyard_assets.recipes.scenes.views import View, read_views
 from shardyard_assets.recipes.scenes.wireframe import check_wireframe, without_chimneys
-from shardyard_assets.recipes.tar_inputs import generator_for
+from shardyard_assets.recipes.tar_inputs import seeded_generator
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.hoho.colmap import MODEL_FILES, Points, read_colmap
 from shardyard_store.formats.hoho.names import CHIMNEYS_REMOVED
@@ -49,7 +49,7 @@ def make_record(
 ) -> dict[str, Any]:
     """Build the record from a scene whose images and COLMAP model are already decoded."""
     check_wireframe(scene["wf_vertices"], scene["wf_edges"])
-    rng = generator_for(scene["order_id"])
+    rng = seeded_generator(scene["order_id"])
     candidates = gather_candidates(views, points, rng)
     gestalt = tally(candidates.gestalt_votes, GESTALT_PRIORITY)
     tiers = TIERS[gestalt.winner]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from shardyard_assets.inputs.split_names import usual_split
+from shardyard_assets.inputs.split_names import canonical_split
 from shardyard_assets.inputs.walking import visible
 from shardyard_store.formats.hoho.names import parse_shard_name
 
@@ -15,11 +15,11 @@ _MAX_MEMBERS_INSPECTED = 300
 def scene_splits(path: Path) -> dict[str, Path]:
     """The source of each split, if `path` is a copy of the dataset, a part of one, or a cache."""
     for top in (path, path / "data"):
-        folders = (each for each in visible(top) if usual_split(each.name))
+        folders = (each for each in visible(top) if canonical_split(each.name))
         if found := {each.name: each for each in folders if _holds_scenes(each)}:
             return found
     if _holds_scenes(path):
-        return {path.name if usual_split(path.name) else "train": path}
+        return {path.name if canonical_split(path.name) else "train": path}
     return {name.partition(".")[0]: path for name in _legacy_names(path)}
 
 

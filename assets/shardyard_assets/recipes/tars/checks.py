@@ -7,6 +7,7 @@ from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.decoding import decode_image
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.formats.tar.index import IMAGE_SUFFIXES, TarIndex, explain_no_image
+from shardyard_store.formats.tar.members import find_image
 
 ANY_IMAGE = "image"
 
@@ -21,7 +22,7 @@ def usual_members(index: TarIndex) -> list[str]:
 
 def check_sample(members: Mapping[str, bytes], required: Collection[str], *, decode: bool) -> None:
     """Raise SampleError if a required member is missing, or `Images` could not decode one."""
-    image = next((suffix for suffix in IMAGE_SUFFIXES if suffix in members), None)
+    image = find_image(members)
     for name in required:
         if name == ANY_IMAGE and not image and name not in members:
             raise SampleError(f"it has {explain_no_image(members)}")

@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.source_cache import require_unchanged
-from shardyard_assets.inputs.walking import portable
+from shardyard_assets.inputs.walking import normalize_name
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.interface import Params, Recipe
 from shardyard_assets.recipes.job import ShardJob, file_of
@@ -116,7 +116,7 @@ class TarsRecipe(Recipe[TarsParams]):
         if not compressed:
             # The name as the file system spells it, relative to the manifest's `source`.
             name = "/".join(path.parts[-1 - tar.source.count("/") :])
-            if portable(name) != tar.source:  # a download, which is named by its hash
+            if normalize_name(name) != tar.source:  # a download, which is named by its hash
                 name = tar.source
             job.details |= {"tar": name, "size": source.size, "sha256": job.digest(tar)}
         (job.folder / INDEX_FILE).write_bytes(table_to_bytes(table))

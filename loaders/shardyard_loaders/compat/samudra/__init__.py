@@ -27,10 +27,10 @@ from shardyard_loaders.datasets import Rollout, Windows
 from shardyard_loaders.datasets.grids import GridContext, GridDataset, opening_of
 from shardyard_loaders.loader import Loader
 from shardyard_loaders.mix import sources_of
-from shardyard_loaders.storage.grids.opening import Opening
+from shardyard_loaders.storage.grids.opening import GridArguments
 from shardyard_store.errors import UsageError, needs_extra
 from shardyard_store.formats.grids.channels import Names
-from shardyard_store.formats.grids.recognising import is_netcdf, is_zarr
+from shardyard_store.formats.grids.file_types import is_netcdf, is_zarr
 
 __all__ = [
     "GridContext",
@@ -272,13 +272,15 @@ class TrainDataLoader:
         return found[0]
 
 
-def _opening(source: Any, prognostic: Names, boundary: Names) -> Opening:
+def _opening(source: Any, prognostic: Names, boundary: Names) -> GridArguments:
     if isinstance(source, GridDataset):
         return replace(opening_of(source), prognostic=prognostic, boundary=boundary)
     if not hasattr(source, "masks"):
         exists = isinstance(source, str) and (is_zarr(Path(source)) or is_netcdf(Path(source)))
-        return Opening(Path(source) if exists else source, None, None, prognostic, boundary)
-    opening = Opening(source.data, None, None, prognostic, boundary, source.means, source.stds)
+        return GridArguments(Path(source) if exists else source, None, None, prognostic, boundary)
+    opening = GridArguments(
+        source.data, None, None, prognostic, boundary, source.means, source.stds
+    )
     return replace(opening, mask=_mask_of(source, prognostic, boundary))
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from shardyard_loaders.storage.base import Sample, Storage
 from shardyard_store.errors import SampleError, UsageError, nearest_hint
-from shardyard_store.formats.npy import decode_npy
 from shardyard_store.formats.tar.captions import decode_captions
+from shardyard_store.formats.tar.members import decode_label
 
 Columns = Sequence[str] | Mapping[str, str] | None
 
@@ -79,11 +79,8 @@ def choose_columns(storage: Storage[Any], columns: Columns) -> tuple[str | None,
 
 def _parse_label(classes: int, value: Any) -> tuple[Any]:
     if isinstance(value, bytes):
-        if value.startswith(b"\x93NUMPY"):
-            return (decode_npy(value).astype(np.float32),)
-        if not -(1 << 63) <= (number := int(value)) < 1 << 63:
-            raise ValueError("it does not fit 64 bits")
-        return (number,)
+        label = decode_label(value)
+        return (label if isinstance(label, int) else label.astype(np.float32),)
     if isinstance(value, list) and classes:  # Arrow lists class indices; tars hold a 0/1 vector
         if not all(0 <= each < classes for each in value):
             raise ValueError(f"{value} is not within the {classes} classes")
@@ -96,13 +93,10 @@ def _parse_label(classes: int, value: Any) -> tuple[Any]:
 def _parse_captions(by_line: bool, value: Any) -> tuple[str, list[str]]:
     """Return a sample's `text` and its `texts`."""
     if isinstance(value, bytes):
-        captions = decode_captions(value.removeprefix(b"\xef\xbb\xbf"))
-        if not by_line:  # the lines may be paragraphs of one caption, so `text` keeps them all
-            return value.decode("utf-8-sig").rstrip("\r\n"), captions
-    else:
-        captions = value if isinstance(value, list) else [value]
-        if not all(isinstance(caption, str) for caption in captions):
-            raise TypeError(f"it holds {value!r:.60}")
+        return next(iter(decode_captions(value, by_line)), ""), decode_captions(value)
+    captions = value if isinstance(value, list) else [value]
+    if not all(isinstance(caption, str) for caption in captions):
+        raise TypeError(f"it holds {value!r:.60}")
     return (captions[0] if captions else ""), captions
 
 

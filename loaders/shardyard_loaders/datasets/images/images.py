@@ -12,12 +12,12 @@ from shardyard_loaders.datasets.images.columns import Column, Columns, choose_co
 from shardyard_loaders.datasets.images.preprocessing import Crop, ImageBatch, Preprocessing, Size
 from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
 from shardyard_loaders.datasets.transforms import isolated_generators
-from shardyard_loaders.storage.base import Origin, Picture, Sample, Storage, located
+from shardyard_loaders.storage.base import LazyImage, Origin, Sample, Storage, with_sample_location
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError
 
-_Fetched = tuple[Sample, Picture, tuple[Any, ...]]
+_Fetched = tuple[Sample, LazyImage, tuple[Any, ...]]
 """A sample, its undecoded image, and its key followed by the values of its columns."""
 
 
@@ -105,7 +105,7 @@ class ImagesReader(BatchReader):
             try:
                 output.fill_row(row, sample, picture, seed)
             except SampleError as error:
-                raise located(error, sample) from error
+                raise with_sample_location(error, sample) from error
             return values
 
         with isolated_generators(self._preprocessing.transform):
@@ -131,5 +131,5 @@ class ImagesReader(BatchReader):
             for column in self._columns:
                 values += column.read(sample)
         except SampleError as error:
-            raise located(error, sample) from error
+            raise with_sample_location(error, sample) from error
         return sample, picture, values

@@ -13,7 +13,7 @@ from shardyard_loaders.arguments import check_callable, check_choice, whole_numb
 from shardyard_loaders.datasets.collate import as_tensor, describe
 from shardyard_loaders.datasets.transforms import call_seeded
 from shardyard_loaders.sampling.order import draw
-from shardyard_loaders.storage.base import Picture, Sample
+from shardyard_loaders.storage.base import LazyImage, Sample
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.images.decoding import Pixels, covering_size
@@ -69,7 +69,7 @@ class Preprocessing:
         check_choice("dtype", name, *_DTYPES)
         return cls(shape, crop, flip, _DTYPES[name], transform, exif, draft)
 
-    def pixels(self, picture: Picture, seed: int, into: Pixels | None) -> Pixels:
+    def pixels(self, picture: LazyImage, seed: int, into: Pixels | None) -> Pixels:
         """Decode, resize, crop and flip an image. The result is `into` if that saves a copy."""
         pixels = picture.decode(into, self.size if self.draft else None)
         if pixels is not into and self.size and pixels.shape[:2] != self.size:
@@ -119,7 +119,7 @@ class ImageBatch:
         assert self._batch is not None
         return self._batch if self._preprocessing.transform else self._batch.permute(0, 3, 1, 2)
 
-    def fill_row(self, row: int, sample: Sample, picture: Picture, seed: int) -> None:
+    def fill_row(self, row: int, sample: Sample, picture: LazyImage, seed: int) -> None:
         into = self._scratch if self._rows is None else self._rows[row]
         pixels = self._preprocessing.pixels(picture, seed, into)
         if pixels is into and self._rows is not None:

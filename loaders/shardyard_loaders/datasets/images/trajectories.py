@@ -20,7 +20,7 @@ from shardyard_loaders.datasets.images.preprocessing import ImageBatch, Preproce
 from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
 from shardyard_loaders.datasets.transforms import isolated_generators
 from shardyard_loaders.sampling.order import Indices, draw
-from shardyard_loaders.storage.base import Origin, Storage, StorageInfo, located
+from shardyard_loaders.storage.base import Origin, Storage, StorageInfo, with_sample_location
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, SourceError, UsageError
@@ -125,7 +125,7 @@ class _TrajectoriesReader(BatchReader):
                     picture = sample.image(self._image_name, self._preprocessing.exif)
                     output.fill_row(row * (context + 1) + slot, sample, picture, seed)
                 except SampleError as error:
-                    raise located(error, sample) from error
+                    raise with_sample_location(error, sample) from error
             return key, action, [offset / _TIME_SCALE]
 
         with isolated_generators(self._preprocessing.transform):

@@ -14,11 +14,11 @@ from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, I
 from shardyard_loaders.sampling.order import draw_many
 from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
-from shardyard_loaders.storage.records.base import Row
 from shardyard_loaders.storage.records.posteriors import PosteriorStorage, open_posteriors
+from shardyard_loaders.storage.records.storage import Row
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
-from shardyard_store.formats.posteriors.dump import other_channels
+from shardyard_store.formats.posteriors.dump import channel_mismatch
 from shardyard_store.formats.posteriors.record import Floats
 
 _CAPTION, _NOISE = range(2)  # counters in a sample's random sequence
@@ -66,7 +66,7 @@ class PosteriorsReader(BatchReader):
     def _usable_row(self, index: int) -> Row:
         row = self._records.row(index)
         if (channels := row.get("latent").shape[1]) != self._channels:
-            problem = row.get("problem") or other_channels(channels, self._channels)
+            problem = row.get("problem") or channel_mismatch(channels, self._channels)
             raise SampleError(f"{self.origin(index).source}: {problem}")
         return row
 

@@ -20,7 +20,7 @@ Statistics = str | os.PathLike[str] | Mapping[Any, Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Opening:
+class GridArguments:
     """The arguments that open a grid's states, in any process."""
 
     data: Any
@@ -39,7 +39,7 @@ class Opening:
     def is_release(self) -> bool:
         return isinstance(self.data, str) and "/" not in self.data
 
-    def open(self) -> tuple["Opening", States]:
+    def open(self) -> tuple["GridArguments", States]:
         """Return these arguments, pinned to a version or an absolute path, and the states."""
         return self._open_release() if self.is_release else self._open_in_place()
 
@@ -50,7 +50,7 @@ class Opening:
             return {}
         return {k: _to_json(v) for k, v in given.items() if v is not None and k != "store"}
 
-    def _open_release(self) -> tuple["Opening", States]:
+    def _open_release(self) -> tuple["GridArguments", States]:
         for name in ("means", "stds", "climatology"):
             if getattr(self, name) is not None:
                 raise UsageError(
@@ -68,7 +68,7 @@ class Opening:
         pinned = replace(self, data=release.ref, split=split, store=folder.address)
         return pinned, states
 
-    def _open_in_place(self) -> tuple["Opening", States]:
+    def _open_in_place(self) -> tuple["GridArguments", States]:
         with needs_extra("grids", "Reading Zarr or NetCDF in place"):  # it imports xarray
             from shardyard_loaders.storage.grids import in_place
 
@@ -97,15 +97,15 @@ def _to_json(value: object) -> Any:
     return None if value is None else str(value)
 
 
-class OpenStates:
-    """Open states that are pickled as their `Opening`, and reopened on first use after that.
+class ReopenableStates:
+    """Open states that are pickled as their `GridArguments`, and reopened on first use after that.
 
     Reopening raises SourceError if the data has changed.
     """
 
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: GridArguments) -> None:
         pinned, states = opening.open()
-        self.opening: Opening = pinned
+        self.opening: GridArguments = pinned
         self._version: str = states.version
         self._states: States | None = states
 

@@ -32,7 +32,7 @@ class RemoteStates(ReleasedStates):
     def ranges(self, channels: Sequence[int], times: Iterable[int]) -> Iterator[Range]:
         """The byte ranges that `read` needs for these channels at these times."""
         for time in times:
-            shard, table, row, _ = self._places[time]
+            shard, table, row, _ = self._chunks[time]
             checksums = table[CHECKSUMS][row].as_py()
             name, size = chunk_name(row), self._size // len(checksums)
             file = self._files.open(

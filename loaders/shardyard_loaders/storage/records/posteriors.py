@@ -14,7 +14,7 @@ import numpy as np
 
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_loaders.storage.opening import Location
-from shardyard_loaders.storage.records.base import RecordStorage, is_ref, released_records
+from shardyard_loaders.storage.records.storage import RecordStorage, is_ref, released_records
 from shardyard_store.errors import SampleError, SourceError, StoreError, UsageError
 from shardyard_store.formats.posteriors import dump
 from shardyard_store.formats.posteriors.record import Posterior
@@ -24,7 +24,7 @@ from shardyard_store.hashing import hash_bytes, hash_json
 from shardyard_store.releases.manifest import VERSION_LENGTH
 from shardyard_store.releases.release import open_release
 
-_PACKED_TOGETHER = 512
+_FILES_PER_SHARD = 512
 _PLACEHOLDER = Posterior(np.empty((0, 0), np.float32), None, 0, 0, ())
 
 
@@ -70,8 +70,8 @@ def _open_in_place(folder: Path, limit: int | None) -> PosteriorStorage:
         raise SourceError(f"{folder} holds no samples. Name the folder that has the .pt files.")
     config = dump.read_config(folder)
     by_stamp = {}
-    for start in range(0, len(names), _PACKED_TOGETHER):
-        files = names[start : start + _PACKED_TOGETHER]
+    for start in range(0, len(names), _FILES_PER_SHARD):
+        files = names[start : start + _FILES_PER_SHARD]
         shard = _DumpShard(str(folder), start, len(files), _combined_stamp(_stamps(folder, files)))
         by_stamp[shard.stamp] = shard, files
     merged = IndexCache().summary(
@@ -195,7 +195,7 @@ def _merge(summaries: list[Summary]) -> Summary:
         "without_moments": sum(not row["has_moments"] for row in usable),
         "clamped": sum(row["clamped"] for row in usable),
         "problems": [
-            f"{row['name']}: {row['problem'] or dump.other_channels(row['channels'], channels)}"
+            f"{row['name']}: {row['problem'] or dump.channel_mismatch(row['channels'], channels)}"
             for row in rows
             if row["channels"] != channels
         ],

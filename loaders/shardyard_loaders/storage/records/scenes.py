@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_loaders.storage.opening import Location
-from shardyard_loaders.storage.records.base import (
+from shardyard_loaders.storage.records.storage import (
     RecordStorage,
     is_ref,
     list_paths,

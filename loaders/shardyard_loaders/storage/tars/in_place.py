@@ -15,7 +15,7 @@ from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_loaders.storage.tars.base import LocalTar, TarStorage
 from shardyard_store.errors import SourceError, StoreError, UsageError
-from shardyard_store.formats.tar.index import MOST_SUFFIXES, TarIndex, common_suffixes
+from shardyard_store.formats.tar.index import MAX_SUFFIXES, TarIndex, common_suffixes
 from shardyard_store.formats.tar.members import default_roles
 from shardyard_store.formats.tar.reader import TarReader
 from shardyard_store.formats.tar.scan import ScannedTar, scan_tar
@@ -100,7 +100,7 @@ class TarsInPlace(TarStorage):
 
     @property
     def lists_all_names(self) -> bool:
-        return len(self._names) < MOST_SUFFIXES
+        return len(self._names) < MAX_SUFFIXES
 
     def source(self, index: int) -> str:
         return self.sample(index).shard
@@ -144,7 +144,7 @@ class TarsInPlace(TarStorage):
         return {
             "version": hash_json(files)[:VERSION_LENGTH],
             "counts": [summary["count"] for summary in summaries],
-            "suffixes": [suffix for suffix, _ in suffixes.most_common(MOST_SUFFIXES)],
+            "suffixes": [suffix for suffix, _ in suffixes.most_common(MAX_SUFFIXES)],
             "passed_over": sum(summary["passed_over"] for summary in summaries),
         }
 
@@ -182,6 +182,6 @@ def _read(path: Path) -> bytes:
 
 def _lines(where: str, data: bytes) -> list[str]:
     try:
-        return [line.strip() for line in decode_text(data).rstrip().split("\n")]
+        return [line.strip() for line in decode_text(data, where=where).rstrip().split("\n")]
     except ValueError as error:
         raise SourceError(f"Cannot read {where}: {error}.") from error

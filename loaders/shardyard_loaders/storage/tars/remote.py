@@ -16,7 +16,7 @@ from shardyard_store.formats.tar.index import TarIndex
 from shardyard_store.formats.tar.remote_scan import scan_by_ranges
 from shardyard_store.formats.tar.scan import ScannedTar
 from shardyard_store.hashing import hash_json
-from shardyard_store.io.http import Refused
+from shardyard_store.io.http import RefusedError
 from shardyard_store.io.opening import open_folder
 from shardyard_store.io.remote import RemoteFolder, ReplacedError
 
@@ -102,7 +102,7 @@ class RemoteTars:
                     return folder.where(name), data
             except StoreError as error:
                 # Without permission to list a bucket, a missing file is reported as forbidden.
-                if not isinstance(error.__context__, Refused):
+                if not isinstance(error.__context__, RefusedError):
                     raise
         return None
 

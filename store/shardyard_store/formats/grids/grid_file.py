@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from xarray.backends import NetCDF4DataStore
 
 from shardyard_store.errors import ShardyardError, SourceError
+from shardyard_store.formats.grids.file_types import is_netcdf, is_zarr
 from shardyard_store.formats.grids.layouts import Axes
-from shardyard_store.formats.grids.recognising import is_netcdf, is_zarr
 from shardyard_store.formats.grids.times import Times
 
 PathOrDataset = Path | xr.Dataset

@@ -53,10 +53,10 @@ def map_state(path: str | os.PathLike[str], shape: Sequence[int]) -> Floats:
         with pa.memory_map(os.fspath(path)) as file:
             return np.frombuffer(file.read_buffer(), "<f4").reshape(shape)
     except (OSError, ValueError) as error:
-        raise unusable_chunk(path) from error
+        raise unusable_chunk_error(path) from error
 
 
-def unusable_chunk(path: str | os.PathLike[str]) -> StoreError:
+def unusable_chunk_error(path: str | os.PathLike[str]) -> StoreError:
     return StoreError(
         f"The chunk {path} is missing, unreadable or of another size. Its release may have been "
         "removed. Run `shardyard build`, or pin a version that is still there."

@@ -11,7 +11,7 @@ COLMAP_POINT, DEPTH_POINT, CAMERA_POINT = range(3)
 """The values of `scene_type_ids`."""
 
 
-class Stored(NamedTuple):
+class StoredField(NamedTuple):
     """The dtype and shape in which a field is stored."""
 
     dtype: str
@@ -19,41 +19,41 @@ class Stored(NamedTuple):
     """-1 is the number of points, vertices or edges."""
 
     @property
-    def given(self) -> str:
+    def loaded_dtype(self) -> str:
         """The dtype that users get. Ids are stored as int16, a quarter of the size of int64."""
         return "int64" if self.dtype == "int16" else self.dtype
 
 
 POINT_FIELDS = {
-    "scene_xyz": Stored("float32", (-1, 3)),
-    "scene_type_ids": Stored("int16", (-1,)),
-    "scene_gestalt_ids": Stored("int16", (-1,)),
-    "scene_gestalt_id2": Stored("int16", (-1,)),
-    "scene_gestalt_w1": Stored("float32", (-1,)),
-    "scene_ade_ids": Stored("int16", (-1,)),
-    "scene_sem_conf": Stored("float32", (-1,)),
-    "scene_geom_conf": Stored("float32", (-1,)),
-    "scene_rgb": Stored("uint8", (-1, 3)),
+    "scene_xyz": StoredField("float32", (-1, 3)),
+    "scene_type_ids": StoredField("int16", (-1,)),
+    "scene_gestalt_ids": StoredField("int16", (-1,)),
+    "scene_gestalt_id2": StoredField("int16", (-1,)),
+    "scene_gestalt_w1": StoredField("float32", (-1,)),
+    "scene_ade_ids": StoredField("int16", (-1,)),
+    "scene_sem_conf": StoredField("float32", (-1,)),
+    "scene_geom_conf": StoredField("float32", (-1,)),
+    "scene_rgb": StoredField("uint8", (-1, 3)),
 }
 TENSOR_FIELDS = POINT_FIELDS | {
-    "verts_gt": Stored("float32", (-1, 4)),
-    "bbox_center": Stored("float32", (3,)),
-    "bbox_scale": Stored("float32", ()),
-    "bbox_R": Stored("float32", (3, 3)),
+    "verts_gt": StoredField("float32", (-1, 4)),
+    "bbox_center": StoredField("float32", (3,)),
+    "bbox_scale": StoredField("float32", ()),
+    "bbox_R": StoredField("float32", (3, 3)),
 }
 """The fields that a batch stacks into tensors. It holds the others as lists."""
 WIREFRAME_FIELDS = {
-    "wf_vertices_raw": Stored("float32", (-1, 3)),
-    "wf_edges_raw": Stored("int64", (-1, 2)),
-    "wf_classifications": Stored("int64", (-1,)),
-    "wf_vertex_kept_mask": Stored("bool", (-1,)),
-    "wf_edge_kept_mask": Stored("bool", (-1,)),
+    "wf_vertices_raw": StoredField("float32", (-1, 3)),
+    "wf_edges_raw": StoredField("int64", (-1, 2)),
+    "wf_classifications": StoredField("int64", (-1,)),
+    "wf_vertex_kept_mask": StoredField("bool", (-1,)),
+    "wf_edge_kept_mask": StoredField("bool", (-1,)),
 }
 OPTIONAL_FIELDS = ("wf_classifications", "wf_vertex_kept_mask", "wf_edge_kept_mask")
 ABSENT = "absent"
 """The field that lists the optional fields a scene lacks. Those are stored as empty arrays."""
 
-_ARRAYS = TENSOR_FIELDS | WIREFRAME_FIELDS | {"n_gt_verts": Stored("int64", ())}
+_ARRAYS = TENSOR_FIELDS | WIREFRAME_FIELDS | {"n_gt_verts": StoredField("int64", ())}
 STORED_FIELDS = frozenset({*_ARRAYS, "order_id", ABSENT})
 
 

@@ -107,7 +107,7 @@ def decode_sample(data: bytes, key: str) -> Posterior:
     return Posterior(latent, moments, steps, frames, captions, clamped=length > steps)
 
 
-def other_channels(found: int, usual: int | None) -> str:
+def channel_mismatch(found: int, usual: int | None) -> str:
     """The reject reason for a valid sample whose channel count differs from the other files'."""
     return f"it has {found} channels, and the other files have {usual}"
 

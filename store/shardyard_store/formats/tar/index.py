@@ -21,7 +21,7 @@ INDEX_FILE = "index.arrow"
 IMAGE_SUFFIXES = ("jpg", "png", "jpeg", "webp", "image.npy", "gif", "tif", "tiff", "bmp", "ppm")
 """A sample's image is the first of these members that it has."""
 
-MOST_SUFFIXES = 256
+MAX_SUFFIXES = 256
 """The most suffixes that a summary lists. In some tars, no two samples share a suffix."""
 
 
@@ -119,10 +119,10 @@ def with_checksums(index: pa.Table, checksums: Iterable[Iterable[int]]) -> pa.Ta
 
 
 def common_suffixes(index: pa.Table) -> list[str]:
-    """Return up to `MOST_SUFFIXES` of an index's suffixes, the most frequent first."""
+    """Return up to `MAX_SUFFIXES` of an index's suffixes, the most frequent first."""
     suffixes = _as_array(index["members"]).values.field("suffix")
     counts = np.bincount(suffixes.indices.to_numpy())
-    first = np.argsort(-counts, kind="stable")[:MOST_SUFFIXES]
+    first = np.argsort(-counts, kind="stable")[:MAX_SUFFIXES]
     return [suffixes.dictionary[code].as_py() for code in first.tolist()]
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from shardyard_loaders import Images, Loader, Samples
+from shardyard_loaders.datasets.base import reader_of
 from shardyard_store import ShardyardError
 from tests.helpers import Project, write_image
 from tests.loaders.conformance import check_conformance
@@ -149,6 +150,6 @@ def test_keys_that_we_write_read_back_whatever_dots_their_files_have(project):
     project.write_catalog(web={"recipe": "images", "source": "data"})
     project.build()
     released = opened(project)
-    assert sorted(released._origin(n).source for n in range(3)) == sorted(names)
+    assert sorted(reader_of(released).origin(n).source for n in range(3)) == sorted(names)
     in_place = Images(project.shard_files("web"))
     assert [item["key"] for item in in_place] == [item["key"] for item in released]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from shardyard_assets.inputs.split_names import usual_split
+from shardyard_assets.inputs.split_names import canonical_split
 from shardyard_assets.inputs.walking import source_file, visible
 from shardyard_assets.recipes.images.sources import extraction, tars
 from shardyard_assets.recipes.images.sources.request import SourceRequest
@@ -47,7 +47,9 @@ def unpacked(request: SourceRequest) -> SourceRequest:
 def inside(request: SourceRequest, top: Path) -> SourceRequest:
     """A request for the content of `top`, below the single folder that often wraps an archive."""
     folder = top
-    while len(only := visible(folder)) == 1 and only[0].is_dir() and not usual_split(only[0].name):
+    while (
+        len(only := visible(folder)) == 1 and only[0].is_dir() and not canonical_split(only[0].name)
+    ):
         folder = only[0]
     return replace(request, root=folder.parent, paths=(folder,), pick_split=True, unpacked_to=top)
 

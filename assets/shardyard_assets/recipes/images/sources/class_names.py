@@ -8,7 +8,7 @@ from pathlib import Path
 from string import Formatter
 
 from shardyard_assets.inputs.listing import Listing
-from shardyard_assets.inputs.split_names import usual_split
+from shardyard_assets.inputs.split_names import canonical_split
 from shardyard_assets.recipes.images.sources.labels import labels_of
 from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SourceError
@@ -49,7 +49,7 @@ def with_class_files(listing: Listing, folder: Path, text: SourceText) -> Listin
     """If labels are numbers, add the class names and templates from files beside the data."""
     if not any(isinstance(x, int) for each in listing.inputs for x in labels_of(each.fields)):
         return listing
-    is_split = usual_split(folder.name) or (folder / COUNT_FILE).exists()
+    is_split = canonical_split(folder.name) or (folder / COUNT_FILE).exists()
     folders = [folder, folder.parent] if is_split else [folder]
     facts = dict(listing.facts)
     for fact, name, read in (

@@ -3,7 +3,13 @@
 import re
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.walking import file_input, is_image, keys_for, portable, source_file
+from shardyard_assets.inputs.walking import (
+    file_input,
+    is_image,
+    keys_for,
+    normalize_name,
+    source_file,
+)
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.formats.tar.writer import safe_key
 
@@ -28,7 +34,9 @@ def list_samples(request: SourceRequest) -> Listing:
         sample = file_input(key, root, name, fields)
         inputs.append(sample._replace(problem=sample.problem or problem))
     passed_over = []
-    for name in (portable(name) for name in files if not is_image(name) and name not in captions):
+    for name in (
+        normalize_name(name) for name in files if not is_image(name) and name not in captions
+    ):
         is_text = name.lower().endswith(".txt")
         if caption_of and is_text and not _NOT_A_CAPTION.fullmatch(name.rpartition("/")[2]):
             inputs.append(Input(safe_key(name), name, problem="no image belongs to this caption"))
@@ -40,9 +48,9 @@ def list_samples(request: SourceRequest) -> Listing:
 def caption_files(request: SourceRequest) -> dict[str, str]:
     """Map each image to its caption file: `a.jpg` to `a.jpg.txt` or `a.txt`."""
     files, _ = request.contents
-    texts = {portable(name[:-4]): name for name in files if name[-4:].lower() == ".txt"}
+    texts = {normalize_name(name[:-4]): name for name in files if name[-4:].lower() == ".txt"}
     images = filter(is_image, files if texts else ())
-    found = {name: texts.get(portable(name)) or texts.get(_stem(name)) for name in images}
+    found = {name: texts.get(normalize_name(name)) or texts.get(_stem(name)) for name in images}
     return {name: text for name, text in found.items() if text}
 
 
@@ -57,4 +65,4 @@ def undecodable_caption(cause: object) -> str:
 
 
 def _stem(name: str) -> str:
-    return portable(name[: name.rfind(".")])
+    return normalize_name(name[: name.rfind(".")])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from shardyard_assets.inputs.split_names import split_in_name, usual_split
+from shardyard_assets.inputs.split_names import canonical_split, split_in_name
 from shardyard_assets.inputs.walking import is_image, source_file, visible
 from shardyard_assets.recipes.images.sources import (
     arrow_files,
@@ -47,7 +47,9 @@ def find_dataset_files(request: SourceRequest) -> BySplit:
 
 def split_folders(root: Path) -> BySplit:
     folders = [each for each in visible(root) if not is_image(each.name) and each.is_dir()]
-    splits = [each for each in folders if usual_split(each.name) or (each / COUNT_FILE).exists()]
+    splits = [
+        each for each in folders if canonical_split(each.name) or (each / COUNT_FILE).exists()
+    ]
     # A single folder with a split's name, among other folders, is a class.
     is_divided = len(splits) > 1 or splits == folders
     return {each.name: [each] for each in splits} if is_divided else {}
@@ -70,7 +72,7 @@ def _listings(request: SourceRequest) -> BySplit:
 
 def _describes_images(path: Path, request: SourceRequest) -> bool:
     suffix = path.suffix.lower()
-    if suffix == ".json" and (_LIKELY_JSON.search(path.stem) or usual_split(path.stem)):
+    if suffix == ".json" and (_LIKELY_JSON.search(path.stem) or canonical_split(path.stem)):
         return json_files.kind_of(path, request) != "listing" or listings.is_listing(path, request)
     is_table = suffix in listings.SUFFIXES or path.name.lower() == "captions.txt"
     return is_table and path.is_file() and listings.is_listing(path, request)

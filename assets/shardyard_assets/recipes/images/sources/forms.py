@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.split_names import choose_split
-from shardyard_assets.inputs.walking import is_image, portable, require_distinct
+from shardyard_assets.inputs.walking import is_image, normalize_name, require_distinct
 from shardyard_assets.recipes.images.sources import (
     archives,
     arrow_files,
@@ -117,7 +117,7 @@ def _list_folder(request: SourceRequest) -> Listing:
     # Report the files in the folder that no listing refers to, so that none is dropped silently.
     used = {each.file.path for each in listing.inputs if each.file} | set(map(str, paths))
     unused = [
-        portable(name)
+        normalize_name(name)
         for name in request.contents[0]
         if f"{root}/{name}" not in used and name not in _CLIP_BENCHMARK_FILES
     ]

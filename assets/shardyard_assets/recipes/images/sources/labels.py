@@ -22,11 +22,11 @@ def labels_of(fields: Mapping[str, Any]) -> Sequence[Label]:
     return labels
 
 
-def plain(value: object) -> Any:
+def to_python(value: object) -> Any:
     """Convert NumPy and torch values to Python values, and tuples to lists."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+    return list(map(to_python, value)) if isinstance(value, list | tuple) else value
 
 
 def as_label(value: object) -> Label:

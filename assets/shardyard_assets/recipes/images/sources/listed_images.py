@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.listing import Input
-from shardyard_assets.inputs.walking import file_input, is_image, keys_for, portable
+from shardyard_assets.inputs.walking import file_input, is_image, keys_for, normalize_name
 from shardyard_assets.recipes.images.sources.labels import labels_of
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
@@ -42,9 +42,9 @@ def inputs_for(
     merged: dict[str, tuple[str, ListedImage]] = {}
     for name, image in zip(names, listed, strict=True):
         name = name if is_image(name) else _with_suffix(folder, name)
-        if earlier := merged.get(portable(name)):
+        if earlier := merged.get(normalize_name(name)):
             image = _merged(earlier[1], image, request.options.task)
-        merged[portable(name)] = name, image
+        merged[normalize_name(name)] = name, image
     inputs = []
     for key, (name, image) in zip(keys_for(list(merged)), merged.values(), strict=True):
         sample = confined_to_archive(

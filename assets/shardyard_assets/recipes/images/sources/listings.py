@@ -8,12 +8,12 @@ from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.split_names import (
+    canonical_split,
     choose_rows,
     split_in_cell,
     split_in_name,
-    usual_split,
 )
-from shardyard_assets.inputs.walking import is_image, portable
+from shardyard_assets.inputs.walking import is_image, normalize_name
 from shardyard_assets.recipes.images.sources.arrow_files import read_parquet
 from shardyard_assets.recipes.images.sources.columns import Columns, normalized_name, role_of
 from shardyard_assets.recipes.images.sources.delimited import NotAListingError, read_delimited
@@ -51,7 +51,9 @@ def list_samples(request: SourceRequest) -> Listing:
         folders = [split_in_name(path.stem) or request.split, path.stem]
         found = inputs_for(request, path, [each for each in listed if each.name], folders)
         found += _rejects_without_file([each for each in listed if not each.name])
-        prefix = "".join(f"{portable(x)}/" for x in path.parent.relative_to(request.root).parts)
+        prefix = "".join(
+            f"{normalize_name(x)}/" for x in path.parent.relative_to(request.root).parts
+        )
         inputs += [
             each._replace(key=safe_key(prefix[:-1]) + "/" + each.key, source=prefix + each.source)
             if prefix
@@ -167,7 +169,7 @@ def _by_top_folder(rows: list[Any]) -> dict[str, list[Any]]:
     groups: dict[str, list[Any]] = {}
     for row in rows:
         groups.setdefault(re.split(r"[\\/]", row[0].removeprefix("./"))[0], []).append(row)
-    return groups if len(groups) > 1 and all(map(usual_split, groups)) else {"": rows}
+    return groups if len(groups) > 1 and all(map(canonical_split, groups)) else {"": rows}
 
 
 def _rejects_without_file(listed: list[ListedImage]) -> list[Input]:

@@ -13,13 +13,13 @@ from PIL import Image, ImageFile
 from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.recipes.images.sources.class_names import template_problem
 from shardyard_assets.recipes.images.sources.columns import Columns
-from shardyard_assets.recipes.images.sources.labels import as_label, plain
+from shardyard_assets.recipes.images.sources.labels import as_label, to_python
 from shardyard_assets.recipes.images.sources.python_values import as_image, iterate, names_of
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.spool import Contents, Item, split_listing, spooled
-from shardyard_assets.user_code.loading import describe_error
+from shardyard_assets.user_code.references import describe_error
 from shardyard_store.errors import SampleError, ShardyardError, SourceError
-from shardyard_store.formats.images.encoding import encode_pixels
+from shardyard_store.formats.images.stable_png import stable_png
 
 
 def list_dataset(request: SourceRequest, make: Callable[[], Any], *, again: bool = True) -> Listing:
@@ -97,14 +97,14 @@ def _item(value: Any, request: SourceRequest) -> Item:
     try:
         if isinstance(value, Mapping):
             columns = _columns(value, request)
-            row = {key: plain(cell) for key, cell in value.items() if key != columns.image}
+            row = {key: to_python(cell) for key, cell in value.items() if key != columns.image}
             name = str(row[columns.key]) if columns.key and row[columns.key] is not None else ""
             split = columns.split_of(row)
             image, fields = value[columns.image], columns.fields(row)
         elif not isinstance(value, tuple | list):
             image, fields = value, {}
         elif len(value) == 2:
-            image, fields = value[0], _target(plain(value[1]), request.options.task)
+            image, fields = value[0], _target(to_python(value[1]), request.options.task)
         else:
             raise SourceError(
                 f"{request.source.source} gives {len(value)} values a sample. Give an image, an "
@@ -137,4 +137,4 @@ def _bytes_or_path(value: Any, base: Path) -> bytes | Path:
     image = as_image(value)
     if isinstance(image, Path):
         return image.absolute() if image.exists() and not (base / image).exists() else base / image
-    return image if isinstance(image, bytes) else encode_pixels(image, "png")[1]
+    return image if isinstance(image, bytes) else stable_png(image)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from shardyard_assets.recipes.images.sources.labels import plain
+from shardyard_assets.recipes.images.sources.labels import to_python
 from shardyard_store.errors import SampleError, UsageError
 from shardyard_store.formats.images.decoding import Pixels, pixels_of
 
@@ -31,7 +31,7 @@ def iterate(dataset: Any) -> Iterator[Any]:
 
 def names_of(dataset: Any, attribute: str) -> list[str]:
     """A dataset's `classes` or `templates`. ImageNet gives each class as a tuple of synonyms."""
-    values: Iterable[Any] = plain(getattr(dataset, attribute, None)) or ()
+    values: Iterable[Any] = to_python(getattr(dataset, attribute, None)) or ()
     if isinstance(values, str):
         values = [values]
     return [str(each[0] if isinstance(each, list) else each) for each in values]

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.split_names import choose_rows, usual_split
-from shardyard_assets.inputs.walking import file_input, keys_for, portable, source_file
+from shardyard_assets.inputs.split_names import canonical_split, choose_rows
+from shardyard_assets.inputs.walking import file_input, keys_for, normalize_name, source_file
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.images.sources.columns import normalized_name
 from shardyard_assets.recipes.images.sources.request import SourceRequest
@@ -118,7 +118,9 @@ def split_listing(
 def split_names(cells: Sequence[Sequence[str] | None]) -> list[str]:
     """Each item's split. A `subset` or `set` column counts only if it holds a usual split name."""
     distinct = {(cell[0], cell[1]) for cell in cells if cell}
-    columns = {name for name, x in distinct if normalized_name(name) == "split" or usual_split(x)}
+    columns = {
+        name for name, x in distinct if normalized_name(name) == "split" or canonical_split(x)
+    }
     return [cell[1] if cell and cell[0] in columns else "" for cell in cells]
 
 
@@ -133,6 +135,6 @@ def _keyed(
     elif not all(ids) or len(set(ids)) < len(ids):
         ids = list(fallback_keys)
     return [
-        each._replace(key=key, source=portable(name))
+        each._replace(key=key, source=normalize_name(name))
         for each, key, name in zip(inputs, keys_for(ids), ids, strict=True)
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.walking import is_image, portable, source_file
+from shardyard_assets.inputs.walking import is_image, normalize_name, source_file
 from shardyard_assets.recipes.images.sources import extraction
 from shardyard_assets.recipes.images.sources.class_names import COUNT_FILE, split_lines
 from shardyard_assets.recipes.images.sources.columns import Columns, role_of
@@ -50,7 +50,7 @@ def list_samples(request: SourceRequest) -> Listing:
     options = request.options
     found: list[tuple[str, Input]] = []
     for path, plain in zip(request.paths, extraction.plain_tars(request), strict=True):
-        name, file = portable(path.relative_to(request.root).as_posix()), source_file(plain)
+        name, file = normalize_name(path.relative_to(request.root).as_posix()), source_file(plain)
         parse = partial(_parse, plain, path, options)
         variant = ("tar", 2, options.for_columns(), options.encoding)
         rows, assumed = request.parsed(plain, parse, *variant)

@@ -8,7 +8,7 @@ import dagster as dg
 from shardyard_assets.catalog.schema import Timing
 from shardyard_assets.orchestration.names import VERIFY_PREFIX
 from shardyard_assets.orchestration.runs import datasets_of, unfinished_runs
-from shardyard_assets.orchestration.steps import Load
+from shardyard_assets.orchestration.steps import LoadEntry
 from shardyard_schedules.staleness import Decision, check_staleness
 from shardyard_store.errors import ShardyardError
 from shardyard_store.releases.store import Store
@@ -29,7 +29,9 @@ def refresh_schedule(
     return _schedule(job, timing, conflicts, lambda: check_staleness(catalog, datasets))
 
 
-def verify_schedule(job: dg.JobDefinition, timing: Timing, load: Load) -> dg.ScheduleDefinition:
+def verify_schedule(
+    job: dg.JobDefinition, timing: Timing, load: LoadEntry
+) -> dg.ScheduleDefinition:
     def decide() -> Decision:
         try:
             dataset = load()

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardyard_assets.previews.ranges import ArrowRanges, TooLargeError
+from shardyard_assets.previews.arrow_ranges import ArrowRanges, TooLargeError
 from shardyard_store.errors import StoreError
 from shardyard_store.io.opening import open_folder
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardyard_assets.progress import Progress
-from shardyard_assets.releases.moves import rolling_back, tag_release
+from shardyard_assets.releases.tagging import rolling_back, tag_release
 from shardyard_store.errors import UsageError
 from tests.assets.building.test_derived import PETS, RECIPE, keys
 from tests.assets.counting import tar_bytes

@@ -12,7 +12,7 @@ import pytest
 
 from shardyard.definitions import load_definitions
 from shardyard_assets.orchestration import runs
-from shardyard_schedules import timetables
+from shardyard_schedules import schedules as timetables
 from shardyard_schedules.staleness import StalenessCheck, check_staleness
 from shardyard_store.io.processes import this_process
 from tests.assets.counting import set_words, tar_bytes
@@ -212,7 +212,7 @@ def test_a_killed_run_blocks_no_tick_for_ever(project, instance, clock, monkeypa
     assert "has not ended" in clock.skipped()
     assert instance.get_run_by_id(here.run_id).is_failure
 
-    monkeypatch.setattr(runs, "_SILENT_SECONDS", -1)
+    monkeypatch.setattr(runs, "_HEARTBEAT_TIMEOUT_SECONDS", -1)
     assert clock.tick().run_requests
     assert all(instance.get_run_by_id(each.run_id).is_failure for each in (reused, unclaimed))
 
@@ -220,7 +220,7 @@ def test_a_killed_run_blocks_no_tick_for_ever(project, instance, clock, monkeypa
 def test_a_long_run_gives_signs_of_life(project, instance, clock, monkeypatch):
     set_family(project)
     run = clock.add_run("build_pets", Status.STARTED)
-    monkeypatch.setattr(runs, "_BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(runs, "_HEARTBEAT_SECONDS", 0.05)
 
     def heard():
         return instance.get_run_record_by_id(run.run_id).update_timestamp
@@ -228,7 +228,7 @@ def test_a_long_run_gives_signs_of_life(project, instance, clock, monkeypatch):
     with runs.claimed(instance, run.run_id, "pets"):
         first = heard()
         wait_for(lambda: heard() > first)
-    monkeypatch.setattr(runs, "_SILENT_SECONDS", -1)
+    monkeypatch.setattr(runs, "_HEARTBEAT_TIMEOUT_SECONDS", -1)
     assert "has not ended" in clock.skipped()  # silent, but its process is this one
     assert not runs._runs_here_since(this_process(), psutil.Process().create_time() - 5)
 

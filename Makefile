@@ -4,7 +4,7 @@ PINNED := --constraint constraints.txt
 # Imports take several times as long without bytecode, which some machines forbid Python to write.
 BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
 
-.PHONY: bench clip-benchmark setup demo test test-gpu lint
+.PHONY: bench clip-benchmark setup demo quick test test-gpu lint
 
 setup: .venv/installed
 
@@ -22,7 +22,10 @@ demo: setup
 
 # One process more than two cores, since many tests wait for a server or a clock.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --junitxml .pytest_cache/times.xml
+
+quick: setup
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not slow"
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu

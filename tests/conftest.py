@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests.loopback import sitecustomize
 from tests.servers.bucket import own_bucket
 from tests.servers.minio import find_minio, running_minio
+from tests.slow import slow_tests
 
 settings.register_profile(
     "seeded",
@@ -74,8 +75,13 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by the markers
 def pytest_collection_modifyitems(items):
     """Run first the files that mostly wait, so that their waiting overlaps other tests."""
+    slow = slow_tests()
+    for item in items:
+        if item.nodeid.partition("[")[0] in slow:
+            item.add_marker("slow")
     waiting = {item.path for item in items if item.get_closest_marker("waits")}
     items.sort(key=lambda item: item.path not in waiting)
 

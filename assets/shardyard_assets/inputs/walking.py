@@ -11,6 +11,7 @@ from typing import Any
 from shardyard_assets.inputs.listing import Input, SourceFile
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.writer import safe_key
+from shardyard_store.io.lfs import POINTER, is_pointer_file, refuse_pointer
 from shardyard_store.io.source_files import unreadable_error
 from shardyard_store.io.text import decode_text
 from shardyard_store.releases.store import MARKER
@@ -20,7 +21,7 @@ IMAGE_SUFFIXES = frozenset(
     "." + suffix
     for group in (
         "jpg jpeg jpe jfif mpo png apng webp gif bmp dib tif tiff",
-        "ppm pgm pbm pnm tga pcx ico jp2 j2k avif heic heif jxl",
+        "ppm pgm pbm pnm tga pcx ico jp2 j2k jpf jpx qoi avif heic heif hif jxl",
     )
     for suffix in group.split()
 )
@@ -118,7 +119,7 @@ def keys_for(names: Sequence[str]) -> list[str]:
 def file_input(
     key: str, folder: Path, name: str, fields: Mapping[str, Any], origin: str = ""
 ) -> Input:
-    """The input for the file `name` in `folder`. If it is missing, the input has a `problem`."""
+    """The input for the file `name` in `folder`. If it is unusable, it has a `problem`."""
     source = normalize_name(name)
     for spelling in (name, source, unicodedata.normalize("NFD", name)):
         try:
@@ -129,15 +130,21 @@ def file_input(
             if error.errno:
                 raise unreadable_error(folder / name, error) from error
             return Input(key, source, None, fields, problem="it is not a file", origin=origin)
+        if is_pointer_file(file.path, file.size):
+            return Input(key, source, None, fields, problem=f"it is {POINTER}", origin=origin)
         return Input(key, source, file, fields, origin=origin)
     return Input(key, source, None, fields, problem="the file does not exist", origin=origin)
 
 
-def source_file(path: Path) -> SourceFile:
+def source_file(path: Path, *, allow_pointer: bool = False) -> SourceFile:
+    """Describe a file that must be readable. A Git LFS pointer is an error, unless allowed."""
     try:
-        return SourceFile.at(path)
+        file = SourceFile.at(path)
     except OSError as error:
         raise unreadable_error(path, error) from error
+    if not allow_pointer:
+        refuse_pointer(path, file.size)
+    return file
 
 
 def require_distinct(paths: Iterable[Path]) -> None:

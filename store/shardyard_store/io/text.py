@@ -27,6 +27,8 @@ def decode(data: bytes, encoding: str | None = None) -> Decoded:
     The legacy encoding is `encoding`, or by default Windows-1252 if the result is plausible.
     Otherwise this raises ValueError, with a message that can follow a file's name.
     """
+    if b"\x1b$B" in data:  # the switch to kanji, after which the bytes still pass for ASCII
+        raise ValueError("it is in ISO-2022-JP; save it as UTF-8")
     # With no threshold, every encoding that can decode the data is returned. The library's ranking
     # is not used, because it prefers Windows-1252 for some valid UTF-8, such as `with ½`.
     matches = from_bytes(

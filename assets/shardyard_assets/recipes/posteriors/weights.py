@@ -14,10 +14,12 @@ from shardyard_assets.inputs.walking import normalize_name, source_file, walk
 from shardyard_assets.recipes.posteriors.params import DIFFUSERS, PosteriorsParams
 from shardyard_store.errors import SourceError, needs_extra
 from shardyard_store.hashing import hash_file, hash_json
+from shardyard_store.io.lfs import is_pointer_file, refuse_pointer
 from shardyard_store.io.locate import resolve_location
 from shardyard_store.io.source_files import unreadable_error
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[\w.-]+))?")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pt2", ".ckpt")
 _AUTOENCODER_FILES = ("config.json", "diffusion_pytorch_model")
 
 
@@ -63,7 +65,11 @@ def _files(path: Path, params: PosteriorsParams) -> dict[str, SourceFile]:
     names = [name for name in walk(path).files if "__pycache__/" not in name]
     if params.encoder_kind == "diffusers":
         names = [name for name in names if name.startswith(_AUTOENCODER_FILES)]
-    return {normalize_name(name): source_file(path / name) for name in names}
+    # A model's repository often has its weights in several formats, of which one was pulled.
+    weights = [path / name for name in names if name.endswith(_WEIGHT_SUFFIXES)]
+    if weights and all(map(is_pointer_file, weights)):
+        refuse_pointer(weights[0])
+    return {normalize_name(name): source_file(path / name, allow_pointer=True) for name in names}
 
 
 def _combined_digest(digests: Mapping[str, str]) -> str:

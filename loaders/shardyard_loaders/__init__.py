@@ -2,11 +2,13 @@
 
 from shardyard_loaders.datasets import (
     Images,
+    Join,
     Posteriors,
     Records,
     Rollout,
     Samples,
     Scenes,
+    SkipSample,
     Trajectories,
     Windows,
 )
@@ -15,6 +17,7 @@ from shardyard_loaders.mix import Mix
 
 __all__ = [
     "Images",
+    "Join",
     "Loader",
     "Mix",
     "Posteriors",
@@ -22,6 +25,7 @@ __all__ = [
     "Rollout",
     "Samples",
     "Scenes",
+    "SkipSample",
     "Trajectories",
     "Windows",
 ]

@@ -7,18 +7,22 @@ from shardyard_loaders.datasets.grids import Rollout, Windows
 from shardyard_loaders.datasets.images.images import Images
 from shardyard_loaders.datasets.images.trajectories import Trajectories
 from shardyard_loaders.datasets.posteriors.posteriors import Posteriors
+from shardyard_loaders.datasets.reader import SkipSample
 from shardyard_loaders.datasets.records import Records
 from shardyard_loaders.datasets.samples import Samples
 from shardyard_loaders.datasets.scenes import Scenes
+from shardyard_loaders.datasets.wrappers.join import Join
 
 __all__ = [
     "KINDS",
     "Images",
+    "Join",
     "Posteriors",
     "Records",
     "Rollout",
     "Samples",
     "Scenes",
+    "SkipSample",
     "Trajectories",
     "Windows",
 ]

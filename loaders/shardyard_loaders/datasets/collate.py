@@ -1,19 +1,81 @@
-"""Combining one value from each sample into one field of a batch."""
+"""Combining samples into a batch: as Shardyard's datasets do, or as torch's DataLoader does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from torch.utils.data._utils import collate as torch_collate  # torch's manual documents it
 
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 
 _DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_listed: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""The arrays of ragged fields that are in use, by `id`."""
+
+
+def keep_listed(value: object) -> None:
+    """Have `collate_items` list this array, even in a batch whose shapes happen to agree."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        _listed[id(value)] = value
+
+
+def collate_items(items: Sequence[Any], buffers: Buffers) -> Any:
+    """Collate dicts field by field, and dicts within them too. Other items go to torch.
+
+    Numbers, and arrays of one shape, are stacked. Everything else is listed, with None for an item
+    that lacks the field.
+    """
+    if not all(isinstance(item, Mapping) for item in items):
+        return collate_as_torch(items, buffers)
+    keys = [item.get("key", row) for row, item in enumerate(items)]
+    return _collate_dicts(items, keys, buffers)
+
+
+def _collate_dicts(
+    items: Sequence[Mapping[str, Any]], keys: Sequence[str], buffers: Buffers
+) -> dict[str, Any]:
+    batch: dict[str, Any] = {}
+    for name in {name: None for item in items for name in item}:
+        values: list[Any] = [item.get(name) for item in items]
+        if all(isinstance(value, Mapping) for value in values):
+            batch[name] = _collate_dicts(values, keys, buffers)
+        elif len({getattr(value, "shape", ()) for value in values}) > 1 or all(
+            id(value) in _listed for value in values
+        ):
+            batch[name] = values
+        else:
+            batch[name] = collate(name, values, keys, buffers)
+    return batch
+
+
+def collate_as_torch(items: Sequence[Any], buffers: Buffers) -> Any:
+    """Give the result of torch's `default_collate`, with its tensors allocated from `buffers`."""
+    rules: Any = torch_collate.default_collate_fn_map | {torch.Tensor: partial(_stack, buffers)}
+    try:
+        return torch_collate.collate(items, collate_fn_map=rules)
+    except (RuntimeError, TypeError, KeyError) as error:
+        raise UsageError(
+            f"torch cannot collate the dataset's items ({type(error).__name__}: {error}). Make "
+            "them tensors of one shape, or pass a collate_fn to the loader."
+        ) from error
+
+
+def _stack(buffers: Buffers, tensors: Sequence[torch.Tensor], *, collate_fn_map: Any) -> Any:
+    first = tensors[0]
+    if first.layout == torch.strided and first.is_cpu and not first.is_nested:
+        kinds = {(type(each), each.dtype, each.requires_grad) for each in tensors}
+        if kinds == {(torch.Tensor, first.dtype, False)} and not first.is_quantized:
+            out = buffers.empty((len(tensors), *first.shape), first.dtype)
+            return torch.stack(tuple(tensors), out=out)
+    return torch_collate.default_collate_fn_map[torch.Tensor](tensors)
 
 
 def collate(name: str, values: Sequence[Any], keys: Sequence[str], buffers: Buffers) -> Any:
-    """Stack numbers, arrays and tensors. Return any other values as a list."""
+    """Make one field of a batch. Stack numbers, arrays and tensors, and return a list of others."""
     kinds = set(map(type, values))
     if kinds <= _DTYPES.keys():
         widest = float if float in kinds else int if int in kinds else bool

@@ -1,11 +1,19 @@
 """The one interface between the loader and a dataset. It is not public.
 
 Users hold a `Dataset`. The loader, its pipeline, saved states and `trace` see only the dataset's
-`BatchReader`, which they get from `reader_of`. A reader has its facts in `info`, and three methods:
+`BatchReader`, which they get from `reader_of`. A reader has its facts in `info`, and must define:
 
     read(request, buffers)    the batch of some samples
     ranges(request)           the remote bytes that `read` will need, so they can be prefetched
     origin(index)             the files that a sample came from
+
+These have defaults:
+
+    items(request)            the same samples, uncollated
+    collate(items, buffers)   the batch of such items
+    table(columns)            a row that describes each sample
+    buckets()                 which samples may share a batch
+    content_hashes()          what each sample holds or was computed from, which `Join` compares
 
 A dataset that changes another one is a `Wrapper`, and overrides only what it changes:
 
@@ -18,19 +26,27 @@ A dataset that changes another one is a `Wrapper`, and overrides only what it ch
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
 from shardyard_loaders.cache import Range
+from shardyard_loaders.datasets.collate import collate_as_torch, collate_items, keep_listed
 from shardyard_loaders.sampling.order import Indices, Seeds, derive
-from shardyard_loaders.storage.base import Origin
-from shardyard_loaders.workers.buffers import Buffers
+from shardyard_loaders.storage.base import Named, Origin
+from shardyard_loaders.workers.buffers import Buffers, FreshBuffers
 from shardyard_store.errors import SampleError
 
 Batch = dict[str, Any]
-"""Tensors and lists with one row for each sample. Every batch has `key`."""
+"""Tensors and lists with one row for each sample, and dicts of those. It has `key`.
+
+A batch of a `torch_collated` dataset is whatever torch makes of its items.
+"""
 Backend = Literal["processes", "threads"]
 Substitutes = Callable[[int, int], int]
 """Maps a sample's seed and an attempt number to the index of a sample that replaces it."""
@@ -38,6 +54,21 @@ F = TypeVar("F")
 T = TypeVar("T")
 
 _MAX_SUBSTITUTES = 100
+
+
+class SkipSample(SampleError):
+    """Raise this in a dataset's function to have the loader replace the sample, and count it."""
+
+    def __init__(self, reason: object = "it was skipped") -> None:
+        super().__init__(reason)
+
+
+class Buckets(NamedTuple):
+    """The groups of samples that can be stacked. A request must stay within one of them."""
+
+    ids: npt.NDArray[np.integer[Any]]
+    """For each sample, a position in `names`. A bucket may have no sample."""
+    names: Sequence[str]
 
 
 class Identity(NamedTuple):
@@ -48,6 +79,11 @@ class Identity(NamedTuple):
     """The arguments that decide which sample has which index, as plain JSON."""
 
     def __str__(self) -> str:
+        if self.kind == "select":
+            return f"{Identity(**self.arguments['of'])}.select(...)"
+        if self.kind == "Join":
+            parts = (f"{name!r}: {Identity(**each)}" for name, each in self.arguments["parts"])
+            return f"Join({{{', '.join(parts)}}})"
         shown = (
             repr(v) if name == "data" else f"{name}={v!r}" for name, v in self.arguments.items()
         )
@@ -65,13 +101,20 @@ class DatasetInfo:
     """Whether any of its bytes are behind a URL. Only then is `ranges` called."""
     backend: Backend = "processes"
     """The kind of worker that reads it fastest."""
-    uses_global_generators: bool = False
-    """Whether reading seeds the global random generators, as a user's transform needs.
-
-    Threads share those generators with training, so worker threads cannot read such a dataset.
-    """
     max_inline_batch: int = 0
     """Up to this size, reading a batch costs less than receiving it from a worker."""
+    functions: int = 0
+    """How many of the user's functions see each sample in turn. Each needs a seed of its own."""
+    torch_collated: bool = False
+    """Whether its batches are laid out as torch's DataLoader would, and may have no `key`."""
+
+    @property
+    def uses_global_generators(self) -> bool:
+        """Whether reading seeds the global random generators, as a user's function needs.
+
+        Threads share those generators with training, so worker threads cannot read such a dataset.
+        """
+        return self.functions > 0
 
 
 @dataclass(frozen=True)
@@ -81,8 +124,11 @@ class Request:
     indices: Indices
     seeds: Seeds
     """One for each sample. All of a sample's randomness must come from it, through `order.draw`."""
-    substitutes: Substitutes
-    """A wrapper that maps `indices` must map these too, or a sample that it hides may be read."""
+    substitutes: Substitutes | None
+    """A wrapper that maps `indices` must map these too, or a sample that it hides may be read.
+
+    With None, no sample is replaced: its SampleError is left for the caller to handle.
+    """
     shuffled: bool = False
     skip_errors: bool = False
     """Whether a sample that cannot be decoded is replaced by a substitute."""
@@ -91,6 +137,10 @@ class Request:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def alone(self, index: int, seed: int) -> "Request":
+        """Return a request for one sample, which will not be replaced."""
+        return Request(np.array([index]), np.array([seed], np.uint64), None, self.shuffled)
 
     def map_rows(self, fetch: Callable[[int], F], build: Callable[[int, F, int], T]) -> list[T]:
         """Return `build(row, fetch(index), seed)` for each row, and handle their SampleErrors.
@@ -103,15 +153,17 @@ class Request:
             try:
                 fetched.append(fetch(index))
             except SampleError as error:
-                fetched.append(SampleError(str(error)))  # the original would keep this frame alive
+                fetched.append(reworded(error, str(error)))  # `error` would keep this frame alive
         results = []
         for row, (sample, seed) in enumerate(zip(fetched, self.seeds.tolist(), strict=True)):
             try:
                 if isinstance(sample, SampleError):
-                    raise SampleError(str(sample))
+                    raise reworded(sample, str(sample))
                 results.append(build(row, sample, seed))
             except SampleError as error:
-                if not self.skip_errors:
+                if self.substitutes is None:
+                    raise
+                if not (self.skip_errors or isinstance(error, SkipSample)):
                     fix = "Repair or remove the sample, or pass on_error='skip' to the loader."
                     raise SampleError(f"{error}. {fix}") from None
                 self.skipped.append(str(error))
@@ -121,12 +173,14 @@ class Request:
     def _build_substitute(
         self, fetch: Callable[[int], F], build: Callable[[int, F, int], T], row: int, seed: int
     ) -> T:
+        assert self.substitutes
         for attempt in range(_MAX_SUBSTITUTES):
             with suppress(SampleError):
                 return build(row, fetch(self.substitutes(seed, attempt)), seed)
         raise SampleError(
-            f"{self.skipped[-1]}. {_MAX_SUBSTITUTES} substitutes could not be decoded either, so "
-            "the problem is with the dataset as a whole, or with its `columns`."
+            f"{self.skipped[-1]}. {_MAX_SUBSTITUTES} substitutes could not be decoded either, or "
+            "were skipped, so the problem is with the dataset as a whole, or with its `columns`. "
+            "To leave many samples out, use `select`."
         )
 
 
@@ -136,8 +190,6 @@ class BatchReader(ABC):
     Its methods may run in several threads at once, and in processes that got the reader by fork or
     by pickle. So open files lazily, and leave them out of the pickle.
     """
-
-    # No method has a default, so `Wrapper` cannot be instantiated until it forwards a new one.
 
     info: DatasetInfo
 
@@ -160,9 +212,59 @@ class BatchReader(ABC):
     def origin(self, index: int) -> Origin:
         """Return a sample's key, shard and source file, without decoding the sample."""
 
+    def items(self, request: Request) -> list[Any]:
+        """Read each sample by itself, so that none is padded to another, or must match its size."""
+        buffers = FreshBuffers()
+
+        def read(row: int, index: int, seed: int) -> Batch:
+            return item_of(self.read(request.alone(index, seed), buffers), 0)
+
+        return request.map_rows(int, read)
+
+    def collate(self, items: Sequence[Any], buffers: Buffers) -> Batch:
+        """Make a batch of items, laid out as `read` does."""
+        collate = collate_as_torch if self.info.torch_collated else collate_items
+        batch: Batch = collate(items, buffers)
+        return batch
+
+    def table(self, columns: Sequence[str] | None) -> pa.Table:
+        """Describe each sample by `key`, and by those of `columns` that exist; None means all.
+
+        The result may have further columns. `tables.table_of` gives exactly the ones asked for.
+        """
+        keys = [self.origin(index).key for index in range(self.info.length)]
+        return pa.table({"key": pa.array(keys, pa.string())})
+
+    def buckets(self) -> Buckets | None:
+        """Return each sample's bucket, or None if any samples may share a batch."""
+        return None
+
+    def content_hashes(self) -> "ContentHashes":
+        return ContentHashes({}, {}, None)
+
+
+class ContentHashes(NamedTuple):
+    """Hashes with a row for each sample, by the name of an input such as `image` or `text`."""
+
+    held: dict[str, pa.ChunkedArray]
+    """Of what the sample holds. The values in its table are left out: they can be hashed."""
+    computed_from: dict[str, pa.ChunkedArray]
+    """Of the inputs from which a model computed the sample."""
+    first_ancestor: Callable[[], str | None] | None
+    """Looks up the name of the dataset that first released the samples, if that can be known."""
+
+    def changed(self, change: Callable[[pa.ChunkedArray], pa.ChunkedArray]) -> "ContentHashes":
+        return self._replace(
+            held={name: change(each) for name, each in self.held.items()},
+            computed_from={name: change(each) for name, each in self.computed_from.items()},
+        )
+
 
 class Wrapper(BatchReader):
-    """A reader that forwards everything to `inner`. `changes` replace fields of its `info`."""
+    """A reader that forwards everything to `inner`. `changes` replace fields of its `info`.
+
+    With a smaller `length`, it keeps the first samples.
+    """
 
     def __init__(self, inner: BatchReader, **changes: Any) -> None:
         self.inner = inner
@@ -177,12 +279,56 @@ class Wrapper(BatchReader):
     def origin(self, index: int) -> Origin:
         return self.inner.origin(index)
 
+    def items(self, request: Request) -> list[Any]:
+        return super().items(request) if self._changes_batches else self.inner.items(request)
+
+    def collate(self, items: Sequence[Any], buffers: Buffers) -> Batch:
+        if self._changes_batches:
+            return super().collate(items, buffers)
+        return self.inner.collate(items, buffers)
+
+    def table(self, columns: Sequence[str] | None) -> pa.Table:
+        return self.inner.table(columns).slice(0, self.info.length)
+
+    def buckets(self) -> Buckets | None:
+        buckets = self.inner.buckets()
+        return buckets and buckets._replace(ids=buckets.ids[: self.info.length])
+
+    def content_hashes(self) -> ContentHashes:
+        return self.inner.content_hashes().changed(lambda each: each.slice(0, self.info.length))
+
+    @property
+    def _changes_batches(self) -> bool:
+        return type(self).read is not Wrapper.read
+
 
 def random_substitutes(length: int) -> Substitutes:
     """Draw substitutes uniformly from a dataset of `length` samples."""
     return lambda seed, attempt: derive(seed, "substitute", attempt) % length
 
 
+def reworded(error: SampleError, message: str) -> SampleError:
+    """Return an error with another message, which the loader handles as it would `error`."""
+    return SkipSample(message) if isinstance(error, SkipSample) else SampleError(message)
+
+
+def with_sample_location(error: SampleError, sample: Named) -> SampleError:
+    """Prefix a decoder's error with the sample's shard and key."""
+    return reworded(error, f"{sample.shard}, key '{sample.key}': {error}")
+
+
 def index_batch(batch: Batch, rows: int | slice) -> Batch:
     """Take one item from a batch or, with a slice, a smaller batch."""
-    return {name: values[rows] for name, values in batch.items()}
+    return {
+        name: index_batch(values, rows) if isinstance(values, dict) else values[rows]
+        for name, values in batch.items()
+    }
+
+
+def item_of(batch: Batch, row: int) -> Batch:
+    """Take one item from a batch. An array that the batch lists is listed in later batches too."""
+    item = index_batch(batch, row)
+    for name, values in batch.items():
+        if isinstance(values, list):
+            keep_listed(item[name])
+    return item

@@ -79,7 +79,7 @@ class _RecordsReader(BatchReader):
             storage.version,
             len(storage),
             storage.remote,
-            uses_global_generators=transform is not None,
+            functions=int(transform is not None),
         )
 
     def read(self, request: Request, buffers: Buffers) -> Batch:

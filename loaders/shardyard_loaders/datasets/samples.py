@@ -63,7 +63,7 @@ class _SamplesReader(BatchReader):
             storage.remote,
             # Reading releases the GIL, and bytes are costly to send between processes.
             backend="threads",
-            uses_global_generators=transform is not None,
+            functions=int(transform is not None),
         )
 
     def read(self, request: Request, buffers: Buffers) -> Batch:

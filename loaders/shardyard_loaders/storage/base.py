@@ -13,7 +13,6 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import pyarrow as pa
 
 from shardyard_loaders.cache import Range, in_parallel
-from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.decoding import Pixels
 
 Opened = TypeVar("Opened")
@@ -62,11 +61,6 @@ class Sample(Named, Protocol):
 
     def image(self, name: str | None, exif: bool) -> LazyImage:
         """Return the member or column `name` as an image; with None, the default image."""
-
-
-def with_sample_location(error: SampleError, sample: Named) -> SampleError:
-    """Prefix a decoder's error with the sample's shard and key."""
-    return SampleError(f"{sample.shard}, key '{sample.key}': {error}")
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,16 @@ from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.collate import collate
 from shardyard_loaders.datasets.images.columns import Column, Columns, choose_columns
 from shardyard_loaders.datasets.images.preprocessing import Crop, ImageBatch, Preprocessing, Size
-from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.reader import (
+    Batch,
+    BatchReader,
+    DatasetInfo,
+    Identity,
+    Request,
+    with_sample_location,
+)
 from shardyard_loaders.datasets.transforms import isolated_generators
-from shardyard_loaders.storage.base import LazyImage, Origin, Sample, Storage, with_sample_location
+from shardyard_loaders.storage.base import LazyImage, Origin, Sample, Storage
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError
@@ -93,7 +100,7 @@ class ImagesReader(BatchReader):
             storage.description.version,
             len(storage),
             storage.remote,
-            uses_global_generators=preprocessing.transform is not None,
+            functions=int(preprocessing.transform is not None),
         )
 
     def read(self, request: Request, buffers: Buffers) -> Batch:

@@ -17,10 +17,17 @@ from shardyard_loaders.arguments import whole_number
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.images.preprocessing import ImageBatch, Preprocessing, Size
-from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.reader import (
+    Batch,
+    BatchReader,
+    DatasetInfo,
+    Identity,
+    Request,
+    with_sample_location,
+)
 from shardyard_loaders.datasets.transforms import isolated_generators
 from shardyard_loaders.sampling.order import Indices, draw
-from shardyard_loaders.storage.base import Origin, Storage, StorageInfo, with_sample_location
+from shardyard_loaders.storage.base import Origin, Storage, StorageInfo
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, SourceError, UsageError
@@ -102,7 +109,7 @@ class _TrajectoriesReader(BatchReader):
             storage.description.version,
             frames.samples,
             storage.remote,
-            uses_global_generators=preprocessing.transform is not None,
+            functions=int(preprocessing.transform is not None),
         )
 
     def read(self, request: Request, buffers: Buffers) -> Batch:

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
+from shardyard_loaders.datasets.collate import keep_listed
 from shardyard_loaders.datasets.posteriors.noise import resampled
 from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
 from shardyard_loaders.sampling.order import draw_many
@@ -62,6 +64,21 @@ class PosteriorsReader(BatchReader):
 
     def origin(self, index: int) -> Origin:
         return self._records.origin(index)
+
+    def items(self, request: Request) -> list[Any]:
+        items = super().items(request)
+        for item in items:
+            if "mask" in item:
+                keep_listed(item["latent"])
+                keep_listed(item["mask"])
+        return items
+
+    def collate(self, items: Sequence[Any], buffers: Buffers) -> Batch:
+        batch = super().collate(items, buffers)
+        if all(item.get("mask") is not None for item in items):
+            for name in ("latent", "mask"):
+                batch[name] = pad_sequence(list(batch[name]), batch_first=True)
+        return batch
 
     def _usable_row(self, index: int) -> Row:
         row = self._records.row(index)

@@ -1,0 +1,1 @@
+"""Readers that are made of other datasets: selected, mapped, joined, or read item by item."""

@@ -1,0 +1,62 @@
+"""A dataset with a user's function applied to each item."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from shardyard_loaders.datasets.reader import (
+    Batch,
+    BatchReader,
+    Request,
+    Wrapper,
+    with_sample_location,
+)
+from shardyard_loaders.datasets.transforms import (
+    ItemTransform,
+    function_seed,
+    isolated_generators,
+    seed_generators,
+)
+from shardyard_loaders.workers.buffers import Buffers
+from shardyard_store.errors import SampleError, UsageError
+
+
+class Mapped(Wrapper):
+    """It keeps the identity and version of `inner`: the same samples come in the same order."""
+
+    def __init__(self, inner: BatchReader, function: ItemTransform) -> None:
+        functions = inner.info.functions + 1
+        super().__init__(inner, functions=functions, max_inline_batch=0, torch_collated=False)
+        self._function = function
+
+    def read(self, request: Request, buffers: Buffers) -> Batch:
+        return self.collate(self.items(request), buffers)
+
+    def items(self, request: Request) -> list[Any]:
+        def build(row: int, index: int, seed: int) -> Batch:
+            [item] = self.inner.items(request.alone(index, seed))
+            return self._apply(item, index, seed)
+
+        with isolated_generators(self._function):
+            return request.map_rows(int, build)
+
+    def _apply(self, item: Any, index: int, seed: int) -> Batch:
+        # The function may change its argument, and a subclass's items may have no key.
+        has_key = isinstance(item, Mapping) and "key" in item
+        key = item["key"] if has_key else self.origin(index).key
+        seed_generators(function_seed(seed, self.inner.info.functions))
+        try:
+            result = self._function(item)
+        except SampleError as error:
+            raise with_sample_location(error, self.origin(index)) from error
+        except Exception as error:
+            error.add_note(
+                f"The function of `map` raised this on the key '{key}' of "
+                f"{self.origin(index).shard}. To leave such a sample out, raise SkipSample."
+            )
+            raise
+        if not isinstance(result, Mapping):
+            raise UsageError(
+                f"The function of `map` gave {type(result).__name__} for '{key}'. "
+                "Have it return a dict, or raise SkipSample to leave the sample out."
+            )
+        return {**result, "key": key}

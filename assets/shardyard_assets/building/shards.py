@@ -108,7 +108,7 @@ class ShardBuilder:
                 self._stored,
                 dataset.recipe.base,
                 params,
-                self._plan.summary,
+                dataset.recipe.summary_for(shard.part.split, self._plan.summary),
                 shard.method,
                 shard.part,
             )

@@ -97,7 +97,7 @@ class Input(NamedTuple):
     parent: ParentShard | None = None
     """Set instead of `file` in a dataset that is made `from:` another."""
     locator: Any = None
-    """Set instead of `file` by a scanning recipe, to locate the data. Not in the fingerprint."""
+    """Where the recipe finds data that `file` and `span` do not give. Not in the fingerprint."""
 
     @property
     def size(self) -> int:

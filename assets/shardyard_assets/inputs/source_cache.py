@@ -83,7 +83,7 @@ class SourceCache:
         checksum, _, body = data.partition(b"\n")
         if checksum != b'"%s"' % hash_bytes(body).encode():
             body = json.dumps(parse()).encode()
-            require_unchanged(file)
+            require_unchanged(file, self.digest(file))
             self._parsed[name] = b'"%s"\n%s' % (hash_bytes(body).encode(), body)
         return json.loads(body)
 
@@ -128,9 +128,15 @@ def wait_until_settled(files: Sequence[SourceFile]) -> None:
     time.sleep(min(tick, max(0.0, newest / 1e9 + tick - time.time())))
 
 
-def require_unchanged(file: SourceFile) -> None:
+def require_unchanged(file: SourceFile, digest: str = "") -> None:
+    """Raise if a file may have changed since it was listed.
+
+    A new change time alone comes from a rewrite that kept size and time, but also from `chmod` or
+    a new link. `digest`, the hash from before the file was read, tells them apart.
+    """
     with suppress(OSError):
-        if SourceFile.at(file.path)[:3] == file[:3]:
+        now = SourceFile.at(file.path)
+        if now == file or (digest and now[:3] == file[:3] and hash_file(file.path) == digest):
             return
     raise changed_error(file)
 

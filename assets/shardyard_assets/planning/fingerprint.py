@@ -40,7 +40,8 @@ def fingerprint(made_from: Mapping[str, Any]) -> str:
 
 def what_changed(old: Mapping[str, Any], new: Mapping[str, Any], unit: str) -> str:
     """Describe how two results of `Method.made_from` differ, as the reason a shard is stale."""
-    reasons = []
+    gained = sorted(new["summary"].keys() - old["summary"].keys())
+    reasons = [f"it gains {name}" for name in gained]
     if old["recipe"] != new["recipe"]:
         reasons.append("the recipe changed")
     if old["revision"] != new["revision"]:
@@ -61,7 +62,7 @@ def what_changed(old: Mapping[str, Any], new: Mapping[str, Any], unit: str) -> s
             reasons.append("its labels, captions or other fields changed")
     if old["names"] == new["names"] and old["fields"] == new["fields"]:
         changed = _differing(old["summary"], new["summary"])
-        reasons += [f"the dataset's {name} changed" for name in changed]
+        reasons += [f"the dataset's {name} changed" for name in changed if name not in gained]
     return "; ".join(reasons)
 
 

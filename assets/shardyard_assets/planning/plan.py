@@ -84,7 +84,7 @@ def make_plan(
     params = recipe.params.for_fingerprint()
     wanted = []
     for part in layout.parts:
-        needs = recipe.depends_on(part.inputs, summary)
+        needs = recipe.depends_on(part.inputs, recipe.summary_for(part.split, summary))
         method = Method(dataset.recipe_name, recipe.revision, dataset.revision, params, code, needs)
         wanted.append((replace(part, inputs=access.with_digests(part.inputs)), method))
     damaged = stored.damaged()

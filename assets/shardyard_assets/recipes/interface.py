@@ -115,6 +115,10 @@ class Recipe(ABC, Generic[P]):
         """
         return {}
 
+    def summary_for(self, split: str, summary: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The summary as the shards of one split get it."""
+        return summary
+
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
         """The part of the summary that enters the fingerprint of the shard with these inputs."""
         return summary

@@ -1,9 +1,11 @@
 """`ShardJob`: the inputs, output folder and rejects of one shard while a recipe builds it."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from shardyard_assets.inputs.listing import Input, SourceFile
 from shardyard_assets.inputs.source_cache import changed_error, require_unchanged
@@ -61,6 +63,21 @@ class ShardJob:
         self._verified[item.key] = digest
         return data
 
+    @contextmanager
+    def open(self, item: Input) -> Iterator[BinaryIO]:
+        """Open an input that is too large for `read`. Its hash is that of this open file."""
+        file = file_of(item)
+        with ExitStack() as stack:
+            try:
+                stream = stack.enter_context(open(file.path, "rb"))
+                digest = item.digest or hashlib.file_digest(stream, "sha256").hexdigest()
+                stream.seek(0)
+            except OSError as error:
+                raise unreadable_error(file.path, error) from error
+            yield stream
+        require_unchanged(file, digest)
+        self._verified[item.key] = digest
+
     def digest(self, item: Input) -> str:
         """The hash of an input's content. After `read`, the file is not read again."""
         if item.file is None or item.problem:
@@ -70,7 +87,7 @@ class ShardJob:
                 self._verified[item.key] = item.digest or hash_file(item.file.path)
             except OSError as error:
                 raise unreadable_error(item.file.path, error) from error
-            require_unchanged(item.file)
+            require_unchanged(item.file, item.digest)
         return self._verified[item.key]
 
 

@@ -80,6 +80,7 @@ class ShardTask:
                 made_from=made_from,
                 rejects=sorted(job.rejects, key=lambda reject: reject.key),
                 seconds=round(time.perf_counter() - start, 3),
+                patch=recipe.patch,
             )
             self.stored.add_shard(record, drafts)
         return BuiltShard(record, digests)

@@ -9,6 +9,7 @@ from shardyard_assets.building.shard_task import ShardTask
 from shardyard_assets.engines import Failure, run_tasks
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.source_cache import wait_until_settled
+from shardyard_assets.planning.corrections import correction
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan, PlannedShard, find_records, whole_files
 from shardyard_store.errors import SourceError, StoreError
@@ -94,7 +95,12 @@ class ShardBuilder:
         found = find_records(
             [(s.part, s.method) for s in downloaded_shards], self._stored, self._damaged
         )
-        ready = [replace(shard, record=found[shard.part.id][0]) for shard in downloaded_shards]
+        ready, recipe = [], self._plan.dataset.recipe
+        for shard in downloaded_shards:
+            record, _ = found[shard.part.id]
+            if record and correction(recipe, shard.part.inputs, record, self._access):
+                record = None
+            ready.append(replace(shard, record=record))
         self.records |= {shard.part.id: shard.record for shard in ready if shard.record}
         return failed, ready
 

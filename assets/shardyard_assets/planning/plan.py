@@ -8,6 +8,7 @@ from typing import Any
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.listing import Input, SourceFile
 from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.planning.corrections import correction
 from shardyard_assets.planning.fingerprint import Method, fingerprint, what_changed
 from shardyard_assets.planning.layout import Part, lay_out
 from shardyard_assets.planning.summarising import summarise
@@ -91,8 +92,11 @@ def make_plan(
     known = [(part, method) for part, method in wanted if part.id in built]
     found = find_records(known, stored, damaged, released, recipe.unit)
     shards = []
-    for part, method in wanted:
+    for index, (part, method) in enumerate(wanted):
         record, reason = found.get(part.id, (None, "it is new"))
+        selected = not only or only(index, part.id)
+        if record and (fix := correction(recipe, part.inputs, record, access, may_read=selected)):
+            record, reason = None, fix
         unknown = (each.remote for each in part.inputs if each.remote and not each.digest)
         if part.id in built and (remote := next(unknown, None)):
             failure = access.downloads.failures.get(remote.identity)

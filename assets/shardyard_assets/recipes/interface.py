@@ -14,6 +14,7 @@ from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.secret_params import with_secrets_hashed
 from shardyard_assets.settings import Settings, SplitSettings
 from shardyard_store.errors import ShardyardError
+from shardyard_store.releases.shards import ShardRecord
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
@@ -58,6 +59,11 @@ class Recipe(ABC, Generic[P]):
     Split: ClassVar[type[SplitSettings]] = SplitSettings
     revision: ClassVar[int] = 1
     """Increase it whenever the same inputs and parameters would produce different shards."""
+    patch: ClassVar[int] = 0
+    """Increase it instead of `revision` for a fix that changes only some shards: see `correction`.
+
+    It is stored in each shard's record, and enters neither fingerprints nor versions.
+    """
     derives: ClassVar[bool] = False
     """Whether the recipe accepts `from:` instead of a source; see `SourceAccess.parent_shards`."""
     reads_source_in_place: ClassVar[bool] = False
@@ -122,6 +128,14 @@ class Recipe(ABC, Generic[P]):
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
         """The part of the summary that enters the fingerprint of the shard with these inputs."""
         return summary
+
+    def correction(self, inputs: Sequence[Input], record: ShardRecord, access: SourceAccess) -> str:
+        """Why a shard built at the earlier `record.patch` would come out differently, or ''.
+
+        The answer is cached. If an input must be downloaded first, raise PendingError with a
+        reason: a build then downloads it and asks again.
+        """
+        return ""
 
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
         """Optional: return warnings about the sample tables; raise ShardyardError to block."""

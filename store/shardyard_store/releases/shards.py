@@ -60,6 +60,8 @@ class ShardRecord(Document):
     """The components of the fingerprint, from which a plan explains what has changed."""
     rejects: list[Reject]
     seconds: float
+    patch: int = 0
+    """The recipe's patch level when the shard was built."""
 
     def inconsistency(self) -> str:
         shard = self.shard

@@ -1,13 +1,14 @@
 """Listing a dataset's splits, and grouping their inputs into shards."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
 from operator import attrgetter
 from typing import Any
 
 from shardyard_assets.catalog import DatasetEntry
-from shardyard_assets.inputs.listing import Input
+from shardyard_assets.inputs.listing import Input, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.split_names import unread_row_warnings
 from shardyard_assets.recipes.boundaries import shard_id
@@ -39,6 +40,7 @@ def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
     warnings: list[str] = []
     assumed_encodings: dict[str, str] = {}
     facts: dict[str, Mapping[str, Any]] = {}
+    listed: list[tuple[SplitSource, list[Input]]] = []
     for source in dataset.splits:
         listing = dataset.recipe.list_inputs(source, access)
         inputs = sorted(listing.inputs, key=attrgetter("key"))
@@ -51,11 +53,37 @@ def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
                     f"{second.origin or second.source} have the same key, '{first.key}'. "
                     "Rename or remove one of them."
                 )
+        listed.append((source, inputs))
         for group in dataset.recipe.group(inputs):
             parts.append(Part(shard_id(source.split, group[0].key), source.split, group))
         passed_over += listing.passed_over
         warnings += listing.warnings
         facts[source.split] = split_facts = dict(listing.facts)
         assumed_encodings |= split_facts.pop(ASSUMED_ENCODINGS, {})
+    _require_distinct_splits(listed)
     warnings += unread_row_warnings(facts.values()) + encoding_warnings(assumed_encodings)
     return Layout(parts, passed_over, facts, warnings)
+
+
+def _require_distinct_splits(listed: Sequence[tuple[SplitSource, Sequence[Input]]]) -> None:
+    """Refuse two splits with the same inputs. Copies of files are left to the `leakage` check."""
+    for (first, ours), (second, theirs) in combinations(listed, 2):
+        if len(ours) == len(theirs) and all(
+            a.fields == b.fields and _data_identity(first, a) == _data_identity(second, b)
+            for a, b in zip(ours, theirs, strict=True)
+        ):
+            raise SourceError(
+                f"The splits '{first.split}' and '{second.split}' resolve to the same samples, "
+                f"those of {first.location}. Give each split its own `source`, or put {{split}} in "
+                "it. To divide the samples, build one split and make a `view` with a `share`."
+            )
+
+
+def _data_identity(source: SplitSource, item: Input) -> object:
+    """A value that two inputs share if they stand for the same data of the same source."""
+    if item.remote:
+        return item.remote.shown, item.remote.identity
+    if item.file and not item.span:
+        return os.path.realpath(item.file.path)
+    # A source may be unpacked once for each split, so a part of a file is known by its hash.
+    return source.location, item.digest or item.key

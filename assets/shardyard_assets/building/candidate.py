@@ -10,6 +10,7 @@ import pyarrow as pa
 from shardyard_assets.checks import release_checks
 from shardyard_assets.checks.user_checks import user_checks
 from shardyard_assets.planning.plan import Plan
+from shardyard_assets.recipes.interface import ANNOTATIONS
 from shardyard_store.releases.documents import DamagedError
 from shardyard_store.releases.manifest import Check, Manifest, Split
 from shardyard_store.releases.pointers import now
@@ -106,14 +107,16 @@ def _manifest(
     checks: list[Check],
 ) -> Manifest:
     dataset = plan.dataset
+    finished = dict(dataset.recipe.finish(plan.summary, tables))
     manifest = Manifest(
+        annotations=finished.pop(ANNOTATIONS, {}),
         dataset=dataset.name,
         version="",
         recipe=dataset.recipe_name,
         recipe_revision=dataset.recipe.revision,
         revision=dataset.revision,
         params=dataset.recipe.params.for_version(),
-        tables=dataset.recipe.finish(plan.summary, tables),
+        tables=finished,
         splits={
             s.split: Split(source=plan.parent or s.location, shards=shards[s.split])
             for s in dataset.splits

@@ -27,6 +27,7 @@ def fetch_dataset(dataset: DatasetEntry, progress: Progress) -> FetchReport:
         stored = store.dataset(dataset.name)
         with lease_for(dataset, stored):
             access = SourceAccess(stored, progress, may_fetch=True)
+            access.fetching = True
             access.downloads.rehash(stored.damaged())
             parts = lay_out(dataset, access).parts
             inputs = access.with_digests([each for part in parts for each in part.inputs])

@@ -44,7 +44,9 @@ class SourceAccess:
         self.may_fetch = may_fetch
         self.may_download = may_fetch and network == "use"
         """Whether a recipe may download things itself, such as a model."""
-        self._stored = stored
+        self.fetching = False
+        """Whether this is `shardyard fetch`, which also downloads what workers would read."""
+        self.stored = stored
         self.parent: Release | None = None
         """The parent release of a derived dataset. It is opened once, so all splits share it."""
 
@@ -53,9 +55,9 @@ class SourceAccess:
 
         A source at a URL is downloaded whole first.
         """
-        if (remote := self._remote(source)) is None:
+        if (remote := self.remote(source)) is None:
             return match_local(source.source, source.base)
-        folder = self._mirror(remote.files)
+        folder = self.mirror(remote.files)
         if remote.is_folder:
             return folder.parent, [folder]
         return folder, [folder / file.name for file in remote.files]
@@ -65,7 +67,7 @@ class SourceAccess:
 
         The input of a file at a URL has no `file` until its shard is built.
         """
-        if remote := self._remote(source):
+        if remote := self.remote(source):
             inputs = [
                 Input(normalize_name(f.name), normalize_name(f.name), remote=f)
                 for f in remote.files
@@ -97,12 +99,12 @@ class SourceAccess:
             name, pinned, _ = str(source.parent).partition("@")
             if (
                 not pinned
-                and StoredDataset(self._stored.folder, name).pointers.read().latest is None
+                and StoredDataset(self.stored.folder, name).pointers.read().latest is None
             ):
                 raise PendingError(
                     f"It is made from '{name}', which has no release. Build that first."
                 )
-            self.parent = open_release(str(source.parent), self._stored.folder.address)
+            self.parent = open_release(str(source.parent), self.stored.folder.address)
         stored, manifest = self.parent.dataset, self.parent.manifest
         split = self.parent.split(source.split)
         inputs = [
@@ -142,7 +144,7 @@ class SourceAccess:
         A local store holds its downloads already. Readers of a remote store read the source
         directly if it is in the same kind of object store. Any other source is copied.
         """
-        folder = self._stored.folder
+        folder = self.stored.folder
         scheme = f"{folder.location.partition('://')[0]}://"
         if folder.local("") or (source.source.startswith(scheme) and not source.storage_options):
             return
@@ -150,7 +152,7 @@ class SourceAccess:
             name, file = download_name(each.digest), each.file
             if (
                 file
-                and Path(file.path) == self._stored.work.path(name)
+                and Path(file.path) == self.stored.work.path(name)
                 and folder.size(name) != file.size
             ):
                 folder.put(Path(file.path), name)
@@ -162,7 +164,8 @@ class SourceAccess:
             return self.downloads.digest(item.remote)
         return self.cache.known(item.file) if item.file else ""
 
-    def _remote(self, source: SplitSource) -> RemoteListing | None:
+    def remote(self, source: SplitSource) -> RemoteListing | None:
+        """List the files of a source at a URL, or of a file of URLs. None for any other source."""
         if "://" in source.source:
             return self._listings.of_url(source)
         path = Path(source.location)
@@ -172,7 +175,7 @@ class SourceAccess:
                 return self._listings.of_url_list(source)
         return None
 
-    def _mirror(self, files: list[RemoteFile]) -> Path:
+    def mirror(self, files: list[RemoteFile]) -> Path:
         """Return a folder of symlinks to the downloads, named as the files are in the source."""
         why = "Its source must be downloaded before it can be listed."
         if self.may_fetch:

@@ -110,7 +110,7 @@ def make_plan(
         latest=latest,
         released=released,
         parent=access.parent.ref if access.parent else None,
-        warnings=layout.warnings,
+        warnings=[*layout.warnings, *recipe.summary_warnings(summary)],
         repairs=_repairs(dataset, stored, shards, summary, damaged) if built else [],
     )
 

@@ -19,6 +19,9 @@ from shardyard_store.releases.shards import ShardRecord
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
 
+ANNOTATIONS = "$annotations"
+"""The key, in a summary and in the result of `finish`, of the manifest's `annotations`."""
+
 
 class SchemaError(ShardyardError):
     """A sample table does not match its pandera schema."""
@@ -120,6 +123,10 @@ class Recipe(ABC, Generic[P]):
         `job.summary`; everywhere else it is represented by its hash.
         """
         return {}
+
+    def summary_warnings(self, summary: Mapping[str, Any]) -> Sequence[str]:
+        """Warnings about the summary. In a plan of a dataset that was never built, it may be {}."""
+        return ()
 
     def summary_for(self, split: str, summary: Mapping[str, Any]) -> Mapping[str, Any]:
         """The summary as the shards of one split get it."""

@@ -7,6 +7,7 @@ from typing import Literal
 
 from shardyard_assets.checks.user_checks import code_of_checks
 from shardyard_assets.planning.plan import Plan
+from shardyard_assets.recipes.interface import ANNOTATIONS
 from shardyard_assets.recipes.registry import code_of
 from shardyard_assets.releases.diff import changed_values
 from shardyard_store.hashing import hash_json
@@ -33,16 +34,20 @@ def basis_of(plan: Plan, records: Mapping[str, ShardRecord]) -> dict[str, str]:
     """Hash everything that determines a release and its checks. Every shard must have a record."""
     dataset = plan.dataset
     shards = (records[planned.part.id].shard for planned in plan.shards)
+    summary = dict(plan.summary)
+    annotations = summary.pop(ANNOTATIONS, None)
     parts = {
         "set of shards": [[shard.id, shard.fingerprint, shard.checksum] for shard in shards],
         # All parameters, since one that does not affect the version may be a check's threshold.
         "params": dataset.recipe.params.model_dump(mode="json", exclude_defaults=True),
         "code": code_of(dataset.recipe_name, dataset.recipe),
-        "summary of the source": plan.summary,
+        "summary of the source": summary,
         "location of the source": [[s.split, plan.parent or s.location] for s in dataset.splits],
         "settings of the checks": dataset.checks.model_dump(mode="json"),
         "code of the checks": code_of_checks(dataset.checks.custom, dataset.recipe.base),
     }
+    if annotations:
+        parts["annotations"] = annotations
     return {name: hash_json(value)[:16] for name, value in parts.items()}
 
 
@@ -59,6 +64,8 @@ def outlook(plan: Plan, stored: StoredDataset) -> Outlook:
     if last is None or not last.basis:
         return Outlook("unpublished", "Every shard is built, but their release is not checked.")
     basis = basis_of(plan, {s.part.id: s.record for s in plan.shards if s.record})
+    if "annotations" not in last.basis:  # gaining them alone is no reason to build
+        basis.pop("annotations", None)
     if changed := changed_values(last.basis, basis):
         return Outlook("changed", f"Changed since the last build: the {', the '.join(changed)}.")
     if last.version is None:

@@ -24,11 +24,14 @@ class Document(Frozen):
 
     sealed: ClassVar[bool] = False
     """Whether the file carries a checksum. Set it where nothing else would reveal corruption."""
+    omitted_if_empty: ClassVar[tuple[str, ...]] = ()
+    """The fields that most documents of this kind do not need."""
 
     format: int = FORMAT
 
     def to_bytes(self) -> bytes:
-        value = self.model_dump(mode="json")
+        absent = {name for name in self.omitted_if_empty if not getattr(self, name)}
+        value = self.model_dump(mode="json", exclude=absent)
         if self.sealed:
             value["checksum"] = hash_json(value)[:16]
         return json.dumps(value, indent=1).encode() + b"\n"

@@ -36,6 +36,8 @@ class Split(Frozen):
 
 
 class Manifest(Document):
+    omitted_if_empty = ("annotations",)
+
     dataset: str
     version: str
     recipe: str
@@ -48,6 +50,8 @@ class Manifest(Document):
     checks: list[Check]
     created: str
     libraries: dict[str, str]
+    annotations: dict[str, Any] = {}
+    """Descriptions that do not affect the version, such as the levels of a grid's channels."""
 
     def inconsistency(self) -> str:
         intact = self.version == self.content_version()

@@ -138,12 +138,17 @@ class PreprocessedPosteriorDataLoader:
 get_preprocessed_posterior_loader = PreprocessedPosteriorDataLoader
 
 
-def collate_preprocessed_posterior(batch: Sequence[Mapping[str, Any]]) -> _MotionBatch:
-    """Pad items on the right to the longest. Lengths are clamped to each item's own steps."""
-    if not batch:
-        raise UsageError("A batch needs at least one item.")
-    clips = [torch.as_tensor(item["inp"]).detach() for item in batch]
-    for number, (item, clip) in enumerate(zip(batch, clips, strict=True)):
+def collate_preprocessed_posterior(batch: Sequence[Mapping[str, Any] | None]) -> _MotionBatch:
+    """Pad items on the right to the longest, leaving out any that is None.
+
+    Lengths are clamped to each item's own steps. `text`, `action` and `action_text` are carried
+    over if the items have them.
+    """
+    items = {number: item for number, item in enumerate(batch) if item is not None}
+    if not items:
+        raise UsageError("A batch needs at least one item that is not None.")
+    clips = [torch.as_tensor(item["inp"]).detach() for item in items.values()]
+    for (number, item), clip in zip(items.items(), clips, strict=True):
         if clip.ndim != 3 or clip.shape[:2] != (len(clips[0]), 1):
             raise SampleError(
                 f"Item {number} has an 'inp' of shape {tuple(clip.shape)}. Make each "
@@ -151,33 +156,77 @@ def collate_preprocessed_posterior(batch: Sequence[Mapping[str, Any]]) -> _Motio
             )
         if not clip.isfinite().all():
             raise SampleError(f"Item {number} has NaN or infinity in 'inp'. Remove its sample.")
-        if not isinstance(item["text"], str):
+        if not isinstance(item.get("text", ""), str):
             raise SampleError(f"Item {number} has {item['text']!r:.40} as 'text'. Give a string.")
     steps = [clip.shape[2] for clip in clips]
     motion = torch.zeros(len(clips), len(clips[0]), 1, max(steps), dtype=torch.float32)
     for row, clip in enumerate(clips):
         motion[row, ..., : steps[row]] = clip
-    lengths = torch.tensor([min(int(x["lengths"]), n) for x, n in zip(batch, steps, strict=True)])
-    texts, tokens = [item["text"] for item in batch], [item.get("tokens") for item in batch]
-    return motion, _conditions(torch.arange(max(steps)) < lengths[:, None], lengths, texts, tokens)
+    lengths = torch.tensor(
+        [min(int(item.get("lengths", n)), n) for item, n in zip(items.values(), steps, strict=True)]
+    )
+    fields: dict[str, Any] = {
+        name: values
+        for name in ("text", "action", "action_text")
+        if (values := _field(items, name))
+    }
+    if "action" in fields:
+        fields["action"] = torch.stack([*map(torch.as_tensor, fields["action"])]).unsqueeze(1)
+    tokens = [item.get("tokens") for item in items.values()]
+    return motion, _conditions(torch.arange(max(steps)) < lengths[:, None], lengths, tokens, fields)
+
+
+def _field(items: Mapping[int, Mapping[str, Any]], name: str) -> list[Any]:
+    """Each item's value of a field, or an empty list if no item has it."""
+    values = [item[name] for item in items.values() if name in item]
+    if 0 < len(values) < len(items):
+        number = next(number for number, item in items.items() if name not in item)
+        raise SampleError(f"Item {number} has no '{name}', and others do. Give it to all or none.")
+    return values
 
 
 class _MotionLoader(Loader):
+    """A `Loader` that follows an unfinished pass with the next epoch, instead of repeating it.
+
+    MDM's code takes `next(iter(loader))` for a fresh batch, as torch's DataLoader gives one.
+    """
+
+    _epoch_in_use: int | None = None
+    """The epoch of the latest pass that gave a batch, unless the user has chosen the next one."""
+
     def __iter__(self) -> Iterator[Any]:
-        return map(_motion_batch, super().__iter__())
+        if self.epoch == self._epoch_in_use:
+            self.set_epoch(self.epoch + 1)
+        started = False
+
+        def deliver(batch: Batch) -> _MotionBatch:
+            nonlocal started
+            if not started:
+                started, self._epoch_in_use = True, self.state_dict()["epoch"]
+            return _motion_batch(batch)
+
+        return map(deliver, super().__iter__())
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._epoch_in_use = None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._epoch_in_use = None
 
 
 def _motion_batch(batch: Batch) -> _MotionBatch:
     motion = batch["latent"].transpose(1, 2).unsqueeze(2).contiguous()
     tensors = (motion, batch["mask"], batch["lengths"])
     motion, mask, lengths = (x.pin_memory() if torch.cuda.is_available() else x for x in tensors)
-    return motion, _conditions(mask, lengths, batch["text"], batch["tokens"])
+    return motion, _conditions(mask, lengths, batch["tokens"], {"text": batch["text"]})
 
 
 def _conditions(
-    mask: torch.Tensor, lengths: torch.Tensor, texts: list[str], tokens: list[Any]
+    mask: torch.Tensor, lengths: torch.Tensor, tokens: list[Any], fields: Mapping[str, Any]
 ) -> dict[str, dict[str, Any]]:
-    y = {"mask": mask[:, None, None], "lengths": lengths, "text": texts}
+    y = {"mask": mask[:, None, None], "lengths": lengths, **fields}
     return {"y": y | {"tokens": tokens} if any(each is not None for each in tokens) else y}
 
 

@@ -134,3 +134,41 @@ def test_file_paths_follow_the_samples_across_shards(project, monkeypatch, limit
     set_dump(project, params={"max_count": 4, "logvar_range": [-30, 30]}).build()
     assert Dataset("latents", limit).file_paths == names
     assert Dataset(project.data, limit).file_paths == [str(project.data / name) for name in names]
+
+
+def test_collating_skips_none_and_carries_actions():
+    items = [
+        {"inp": torch.ones(4, 1, 2 + n), "action": 7 + n, "action_text": "ab"[n]} for n in (0, 1)
+    ]
+    motion, cond = collate([None, items[0], None, items[1]])
+    y = cond["y"]
+    assert (motion.shape, y["lengths"].tolist()) == ((2, 4, 1, 3), [2, 3])
+    assert (y["action"].tolist(), y["action"].dtype) == ([[7], [8]], torch.int64)
+    assert (y["action_text"], "text" in y) == (["a", "b"], False)
+    with pytest.raises(SampleError, match="Item 2 has no 'action'"):
+        collate([None, items[0], {"inp": torch.ones(4, 1, 2)}])
+    with pytest.raises(UsageError, match="not None"):
+        collate([None])
+
+
+def test_each_new_iterator_reshuffles_unless_its_epoch_was_chosen(tmp_path):
+    for number in range(12):
+        save_sample(tmp_path / f"{number}.pt", text=str(number))
+    torch.manual_seed(0)
+
+    def first(loader):
+        return tuple(next(iter(loader))[1]["y"]["text"])
+
+    whole, loader, resumed = (get_loader(tmp_path, 4, num_workers=0) for _ in range(3))
+    epochs = [[tuple(cond["y"]["text"]) for _, cond in whole] for _ in range(4)]
+    iter(loader)  # an iterator that is never used takes no epoch
+    assert [first(loader) for _ in range(4)] == [each[0] for each in epochs]
+    assert len({each[0] for each in epochs}) == 4
+    for _ in range(2):
+        loader.dataloader.set_epoch(1)
+        assert first(loader) == epochs[1][0]
+    first(resumed), first(resumed)
+    resumed.dataloader.load_state_dict(loader.dataloader.state_dict())
+    assert [first(resumed), first(resumed)] == [epochs[1][1], epochs[2][0]]
+    unshuffled = get_loader(tmp_path, 4, False, 0)
+    assert first(unshuffled) == first(unshuffled) == ("0", "1", "10", "11")

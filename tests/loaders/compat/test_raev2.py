@@ -2,6 +2,7 @@ import json
 import sys
 from collections import Counter
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,6 +84,26 @@ def test_class_names_come_from_a_file_else_the_config(root, monkeypatch):
         prepare({"data_dir": "data/unnamed"})
     (root / "data/unnamed/classnames.txt").write_text("ant\nbee\n")
     assert prepare(config).loader.dataset[1][1] == "a photo of a bee"
+
+
+CLASSES = ["newt", "toad"]
+
+
+def test_the_users_class_list_is_taken_in_any_form_and_its_lack_warns(tmp_path, monkeypatch):
+    (tmp_path / "names.txt").write_text("newt\ntoad\n")
+    for names in (CLASSES, tmp_path / "names.txt", f"{__name__}:CLASSES"):
+        for config in ({"class_names": names}, {"params": {"class_names": names}}):
+            assert prepare(config).loader.dataset[0][1] == "a photo of a newt"
+    for names in ("missing.txt", f"{__name__}:NONE", f"{__name__}:PNGS", 3):
+        with pytest.raises(ValueError, match="class_names"):
+            prepare({"class_names": names})
+    write_arrow(tmp_path / "imagenet-latents-images", {"image": PNGS[:2], "label": [0, 0]})
+    weights = SimpleNamespace(IMAGENET1K_V1=SimpleNamespace(meta={"categories": ["eft"]}))
+    monkeypatch.setitem(
+        sys.modules, "torchvision.models", SimpleNamespace(ResNet18_Weights=weights)
+    )
+    with pytest.warns(UserWarning, match="'eft' for 'newt'.*IMAGENET_CLASSES"):
+        assert prepare({"data_dir": tmp_path}).loader.dataset[0][1] == "a photo of a eft"
 
 
 def test_a_lambda_gets_the_whole_rgb_image():
@@ -169,6 +190,28 @@ def test_nwm_reads_its_settings_from_params_first():
     assert len(condition["action"].unique(dim=0)) == 11
 
 
+def test_the_first_indices_of_nwm_are_spread_over_the_trajectories(tmp_path):
+    data.write_trajectories(tmp_path, data.frames([21] * 20))
+    config = {"target": "nwm", "data_dir": tmp_path, "context_size": 1, "len_traj_pred": 1}
+    result = prepare(config, 400, shuffle=False)
+    [(_, condition)] = result  # 20 samples of each trajectory in turn
+    numbers = {tuple(action): n for n, action in enumerate(condition["action"].tolist())}
+
+    def drawn(dataset):
+        batches = torch.utils.data.DataLoader(dataset, 100)
+        return [numbers[tuple(each)] for _, batch in batches for each in batch["action"].tolist()]
+
+    dataset = result.loader.dataset
+    order = drawn(dataset)
+    assert sorted(order) == list(range(400))
+    # 40 random draws cover 17.7 of 20 trajectories, with a deviation of 1.2.
+    assert len({number // 20 for number in order[:40]}) >= 14
+    assert drawn(prepare(config | {"seed": 1}, 2, 1, 2).loader.dataset) == order
+    assert numbers[tuple(dataset[-1][1]["action"].tolist())] == order[-1]
+    with pytest.raises(IndexError):
+        dataset[400]
+
+
 def test_a_release_is_a_target(tmp_path, monkeypatch):
     project = Project(tmp_path).with_pets(each=2, splits=("train", "val"))
     project.build()
@@ -227,6 +270,16 @@ def test_a_mix_resumes_on_other_ranks():
         rank.load_state_dict(json.loads(json.dumps(first.state_dict())))
         rank.set_epoch(0)
     assert [a + b for (_, a), (_, b) in zip(*ranks, strict=True)] == expected
+
+
+def test_a_mix_has_the_attributes_of_the_original():
+    mix = MixedDataloader([prepare({}, 1, 0, 2)], [1], 1, 2, seed=5)
+    assert (mix.epoch, mix.seed, mix.batch_size, mix.world_size) == (0, 5, 1, 2)
+    mix.set_epoch(3)
+    assert (mix.epoch, len(third := texts(mix)), mix.epoch) == (3, 5, 3)
+    mix.epoch = 3
+    assert texts(mix) == third
+    assert (prepare({}, 5).loader.batch_size, prepare(MIX).seed) == (5, 42)
 
 
 def test_a_mix_can_be_made_of_loaders():

@@ -30,11 +30,22 @@ Condition = Callable[[Batch], Batch]
 
 
 class Conditioned(Wrapper):
-    """Reads batches of `key`, a float32 `image`, and the fields that `condition` returns."""
+    """Reads batches of `key`, a float32 `image`, and the fields that `condition` returns.
 
-    def __init__(self, inner: BatchReader, condition: Condition, *, in_tars: bool = False) -> None:
+    `permuted` marks a target whose samples RAEv2 draws at random, whatever index is asked for.
+    """
+
+    def __init__(
+        self,
+        inner: BatchReader,
+        condition: Condition,
+        *,
+        in_tars: bool = False,
+        permuted: bool = False,
+    ) -> None:
         super().__init__(inner)
         self.in_tars = in_tars
+        self.permuted = permuted
         self._condition = condition
 
     def read(self, request: Request, buffers: Buffers) -> Batch:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, SupportsIndex
 
+import numpy as np
 import torch
 import torch.utils.data
 
@@ -12,9 +13,12 @@ from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.reader import Batch
 from shardyard_loaders.loader import Loader
 from shardyard_loaders.mix import Mix, checked_weight, sources_of
+from shardyard_loaders.sampling.order import derive, permute
 from shardyard_store.errors import UsageError
 
 Pair = tuple[torch.Tensor, Any]
+
+_EVALUATION_KEY = derive("evaluation")  # not the seed, so that all runs are evaluated alike
 
 
 @dataclass(frozen=True)
@@ -28,19 +32,30 @@ class LoaderArguments:
 
 
 class Pairs(torch.utils.data.Dataset[Pair]):
-    """A map-style dataset of (image, conditioning) pairs, for evaluation code that indexes it."""
+    """A map-style dataset of (image, conditioning) pairs, for evaluation code that indexes it.
 
-    def __init__(self, dataset: Dataset) -> None:
+    If `permuted`, the samples come in a fixed random order, so that the first N are a fair sample.
+    """
+
+    def __init__(self, dataset: Dataset, *, permuted: bool) -> None:
         self._dataset = dataset
+        self._permuted = permuted
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: SupportsIndex) -> Pair:
-        return _item_as_pair(self._dataset[index])
+        return _item_as_pair(self._dataset[self._look_up([index])[0]])
 
     def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[Pair]:
-        return list(map(_item_as_pair, self._dataset.__getitems__(indices)))
+        return list(map(_item_as_pair, self._dataset.__getitems__(self._look_up(indices))))
+
+    def _look_up(self, indices: Sequence[SupportsIndex]) -> Sequence[SupportsIndex]:
+        if not self._permuted:
+            return indices
+        samples = range(len(self))  # it resolves negative indices, and raises IndexError
+        positions = np.array([samples[index] for index in indices], np.int64)
+        return list(permute(positions, len(self), _EVALUATION_KEY))
 
 
 def _item_as_pair(item: Batch) -> Pair:
@@ -59,8 +74,9 @@ class DataloaderResult:
         self._loader = self._make_loader(None)
         self.is_iterable = isinstance(data, Mix) or data.in_tars
         self.dataset_size = sum(len(each.dataset) for each in sources_of(self._data).values())
-        if isinstance(self._data, Dataset):
-            self.dataset = Pairs(self._data)
+        self.batch_size = settings.batch_size
+        if not isinstance(data, Mix):
+            self.dataset = Pairs(Dataset(data), permuted=data.permuted)
 
     @property
     def loader(self) -> "DataloaderResult":
@@ -166,6 +182,17 @@ class MixedDataloader(DataloaderResult):
             workers=max(child._settings.workers for child in children),
         )
         super().__init__(Mix(sources), settings, "mix")
+        self.world_size = world_size
+        self.seed = seed
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that was set last or, if a pass has begun since, that of the pass."""
+        return int(self.state_dict()["epoch"])
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
 
     def _deliver(self, batch: Batch) -> Pair:
         self.last_child_idx = int(batch["source"].partition(":")[0])

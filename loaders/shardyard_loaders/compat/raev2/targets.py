@@ -1,7 +1,10 @@
 """Turning RAEv2's config into a dataset: where each target's files are, and its conditioning."""
 
 import glob
-from collections.abc import Callable, Mapping, Sequence
+import os
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -96,22 +99,50 @@ def _imagenet(config: Config, output: _Output) -> Conditioned:
     images = Images(folder, columns=["label"], **output.options)
     if output.condition_type == "label":
         return Conditioned(reader_of(images), conditioning.labels)
-    names = images.classes or _class_names(root, config)
+    if (root / "classnames.txt").is_file():
+        names: Sequence[str] = read_lines(root / "classnames.txt")
+    else:
+        names = _configured_names(config) or images.classes or _torchvision_names(root)
     return Conditioned(reader_of(images), conditioning.PhotoOf(names))
 
 
-def _class_names(root: Path, config: Config) -> Sequence[str]:
-    if (root / "classnames.txt").is_file():
-        return read_lines(root / "classnames.txt")
-    if names := config.get("class_names"):
-        return list(names)
+def _configured_names(config: Config) -> Sequence[str]:
+    """The config's `class_names`: a list, a text file, or `module:NAME`. Empty if it has none."""
+    # RAEv2's training config refuses unknown keys, except under `params`.
+    given = config.get("class_names") or config.get("params", {}).get("class_names") or ()
+    if isinstance(given, str | os.PathLike) and os.path.isfile(given):
+        return read_lines(Path(given))
+    if isinstance(given, str | os.PathLike):
+        try:
+            given = pkgutil.resolve_name(os.fspath(given))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UsageError(
+                f"class_names is '{given}', which is no file, and no module:NAME: {error}."
+            ) from error
+    names: list[Any] = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    )
+    if not all(isinstance(name, str) for name in names):
+        raise UsageError(f"class_names must be a list of names, not {given!r:.60}.")
+    return names
+
+
+def _torchvision_names(root: Path) -> Sequence[str]:
+    fix = (
+        "Put a classnames.txt there, or set class_names in the config or its params; for RAEv2's "
+        "own list, to 'data.imagenet_classes:IMAGENET_CLASSES'."
+    )
     try:
         from torchvision.models import ResNet18_Weights
     except ImportError:
         raise UsageError(
-            f"The labels under {root} have no names. Put a classnames.txt there, give the config "
-            "class_names, install torchvision for ImageNet's, or pass condition_type='label'."
+            f"The labels under {root} have no names. {fix} Or pass condition_type='label'."
         ) from None
+    warnings.warn(
+        f"The labels under {root} have no names, so prompts use torchvision's. About 3 in 10 of "
+        f"those differ from RAEv2's, such as 'eft' for 'newt'. {fix}",
+        stacklevel=1,
+    )
     return list(ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
 
 
@@ -159,7 +190,7 @@ def _nwm(config: Config, output: _Output) -> Conditioned:
         **{name: config[name] for name in names if name in config},
         **output.options,
     )
-    return Conditioned(reader_of(trajectories), conditioning.moves)
+    return Conditioned(reader_of(trajectories), conditioning.moves, permuted=True)
 
 
 def _release(config: Config, output: _Output) -> Conditioned:
@@ -174,7 +205,8 @@ def _release(config: Config, output: _Output) -> Conditioned:
     )
     if by_label:
         return Conditioned(reader_of(images), conditioning.labels)
-    condition = conditioning.PhotoOf(images.classes) if images.classes else conditioning.texts
+    names = images.classes and (_configured_names(config) or images.classes)
+    condition = conditioning.PhotoOf(names) if names else conditioning.texts
     return Conditioned(reader_of(images), condition)
 
 

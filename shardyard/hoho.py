@@ -1,24 +1,31 @@
 """A drop-in replacement for the original HoHo loader's module.
 
 The featuriser is Shardyard's own. Its records have the original's fields, but not its values.
+`python -m shardyard.hoho` is the command line of `build_shards`.
 """
 
+import argparse
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.utils.data
+import yaml
 from pydantic import ValidationError
 
+from shardyard_assets.building.build import Build, BuildReport, build_dataset
+from shardyard_assets.catalog import DatasetEntry, load_catalog
+from shardyard_assets.progress import Progress
 from shardyard_assets.recipes.scenes.featuriser import featurise
 from shardyard_assets.recipes.scenes.params import ScenesParams
-from shardyard_loaders.arguments import whole_number
+from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.compat.hoho import (
     CACHE_VERSION,
     DATASET_ID,
+    SUPPORTED_CACHE_VERSIONS,
     HoHoCachedDataset,
     collate_fn,
     decode_wds_sample,
@@ -26,16 +33,23 @@ from shardyard_loaders.compat.hoho import (
     discover_tars,
     shard_filename,
 )
-from shardyard_store.errors import SampleError, SourceError, UsageError
+from shardyard_store.errors import SampleError, ShardyardError, SourceError, UsageError
+from shardyard_store.formats.hoho import legacy
+from shardyard_store.formats.hoho.discovery import downloaded_tars
 from shardyard_store.formats.hoho.legacy import NothingFoundError
+from shardyard_store.formats.hoho.names import cache_dataset, cache_store, split_spellings
+from shardyard_store.formats.hoho.samples import wireframe_arrays
 from shardyard_store.formats.hoho.scenes import ABSENT, TENSOR_FIELDS, scene_key
 from shardyard_store.formats.tar.stream import open_tar
+from shardyard_store.io.local import LocalFolder
 
 __all__ = [
     "CACHE_VERSION",
     "DATASET_ID",
+    "SUPPORTED_CACHE_VERSIONS",
     "HoHoCachedDataset",
     "HoHoStreamingDataset",
+    "build_shards",
     "collate_fn",
     "decode_wds_sample",
     "discover_shards",
@@ -54,12 +68,61 @@ def process_sample(
     use_depth: bool = True,
     voxel_size_m: float = 0.0,
     cache_version: str | int = CACHE_VERSION,
-) -> dict[str, Any]:
+    *,
+    on_error: Literal["raise", "skip"] = "raise",
+) -> dict[str, Any] | None:
     """Featurise a sample as a build would. It may be raw, or come from `decode_wds_sample`.
 
-    A scene that a build would reject raises a ShardyardError with the reason.
+    A scene that a build would reject raises a ShardyardError with the reason. With
+    `on_error="skip"` it gives None, as in the original, and the reason is a warning.
     """
-    return _process(sample, _params(n_pts, k_verts, use_depth, voxel_size_m, cache_version))
+    check_choice("on_error", on_error, "raise", "skip")
+    params = _params(n_pts, k_verts, use_depth, voxel_size_m, cache_version)
+    try:
+        return _process(sample, params)
+    except SampleError as error:
+        if on_error == "raise":
+            raise
+        warnings.warn(str(error), stacklevel=2)
+        return None
+
+
+def build_shards(
+    cache_dir: _Location,
+    split: str = "train",
+    shard_index: int = 0,
+    total_shards: int = 1,
+    *,
+    n_pts: int = 8192,
+    k_verts: int = 64,
+    use_depth: bool = True,
+    voxel_size_m: float = 0.0,
+    cache_version: str | int = CACHE_VERSION,
+    dataset_id: str = DATASET_ID,
+) -> None:
+    """Featurise every `total_shards`-th tar in `cache_dir`, starting at `shard_index`.
+
+    This is a build of the `scenes` recipe, into a store inside `cache_dir`. The task that finishes
+    last publishes the release that `HoHoCachedDataset(cache_dir)` reads. Bad scenes are left out
+    with a warning.
+    """
+    total_shards = whole_number("total_shards", total_shards, minimum=1)
+    if whole_number("shard_index", shard_index, minimum=0) >= total_shards:
+        raise UsageError(f"shard_index must be from 0 to {total_shards - 1}, not {shard_index}.")
+    params = _params(n_pts, k_verts, use_depth, voxel_size_m, cache_version)
+    folder = Path(cache_dir).expanduser().absolute()
+    dataset = _cache_entry(folder, split_spellings(split)[0], dataset_id, params)
+    _report(build_dataset(dataset, Progress(), lambda n, _: n % total_shards == shard_index))
+    with Build(dataset, Progress()) as build:
+        if not build.plan.stale:
+            _report(report := build.release(build.check()))
+            if report.rejected:
+                catalog = cache_store(folder).with_name(f"{dataset.name}.yaml")
+                warnings.warn(
+                    f"{report.rejected:,} of {report.rejected + report.samples:,} scenes are left "
+                    f"out. `shardyard status {dataset.name} --catalog {catalog}` says why.",
+                    stacklevel=2,
+                )
 
 
 class HoHoStreamingDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
@@ -94,10 +157,7 @@ class HoHoStreamingDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         paths = [tar_paths] if isinstance(tar_paths, str | os.PathLike) else tar_paths
         self.tar_paths = [Path(path) for path in paths]
         if not self.tar_paths:
-            raise NothingFoundError(
-                f"{where} holds no tars of the split '{split}' of {dataset_id}. "
-                "Download them, then name them with cache_dir or tar_paths."
-            )
+            raise _no_tars_error(where, split, dataset_id, "cache_dir or tar_paths")
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         worker = torch.utils.data.get_worker_info()
@@ -131,6 +191,47 @@ class HoHoStreamingDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                         return
 
 
+def _no_tars_error(where: object, split: str, dataset_id: str, arguments: str) -> NothingFoundError:
+    return NothingFoundError(
+        f"{where} holds no tars of the split '{split}' of {dataset_id}. "
+        f"Download them, then name them with {arguments}."
+    )
+
+
+def _cache_entry(folder: Path, split: str, dataset_id: str, params: ScenesParams) -> DatasetEntry:
+    """Write the catalog that builds one split of a cache, and return its entry."""
+    if old := legacy.discover_shards(folder, split, params.cache_version):
+        raise UsageError(
+            f"{folder} holds shards of the original loader, such as {old[0].name}, and "
+            "HoHoCachedDataset reads those first. To build from the tars, move them away."
+        )
+    if not (tars := discover_tars(folder, dataset_id, split)):
+        raise _no_tars_error(folder, split, dataset_id, "cache_dir")
+    if list(downloaded_tars(folder, split).values()) not in ([], tars):
+        raise UsageError(
+            f"{folder} also holds tars of {DATASET_ID}. Give {dataset_id} a cache of its own."
+        )
+    name, store = cache_dataset(split, params.cache_version), cache_store(folder)
+    entry = {
+        "recipe": "scenes",
+        "source": "..",
+        "splits": [split],
+        "params": params.for_version(),
+        "checks": {"max_rejected": 1, "max_shrink": 1},  # a cache follows its tars
+        "engine": {"kind": "inline"},
+    }
+    catalog = {"store": store.name, "datasets": {name: entry}}
+    LocalFolder(store.parent).write(f"{name}.yaml", yaml.safe_dump(catalog).encode())
+    return load_catalog(store.parent / f"{name}.yaml").select([name])[0]
+
+
+def _report(report: BuildReport) -> None:
+    if report.errors:
+        raise SourceError(f"{report.dataset} was not built. " + "\n".join(report.errors))
+    for warning in report.warnings:
+        warnings.warn(f"{report.dataset}: {warning}", stacklevel=3)
+
+
 def _params(*values: object) -> ScenesParams:
     names = ("n_pts", "k_verts", "use_depth", "voxel_size_m", "cache_version")
     try:
@@ -145,10 +246,17 @@ def _params(*values: object) -> ScenesParams:
 def _process(sample: Mapping[str, Any], params: ScenesParams) -> dict[str, Any]:
     try:
         scene = sample if "image_ids" in sample else decode_wds_sample(sample)
-        record = featurise(scene, params).record
+        featurised = featurise({**scene, **wireframe_arrays(scene)}, params)
     except SampleError as error:
         name = sample.get("order_id") or sample.get("__key__") or sample.get("key")
         raise SampleError(f"The scene '{name}' cannot be used: {error}.") from error
+    record = featurised.record
+    if featurised.unmatched:
+        warnings.warn(
+            f"No view of the scene '{record['order_id']}' matches an image of COLMAP's, so "
+            f"COLMAP's points have no labels. It has {featurised.unmatched}.",
+            stacklevel=3,
+        )
     for name in record.pop(ABSENT):
         del record[name]
     for name, field in TENSOR_FIELDS.items():
@@ -162,3 +270,34 @@ def _datasets_cache() -> Path:
         os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"
     )
     return Path(os.environ.get("HF_DATASETS_CACHE") or Path(home, "datasets")).expanduser()
+
+
+def _main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        "python -m shardyard.hoho",
+        description="Featurise one task's share of the tars in a cache. The last task publishes.",
+        argument_default=argparse.SUPPRESS,
+    )
+
+    def add(name: str, text: str, **options: Any) -> None:
+        flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+        parser.add_argument(*flags, help=text, **options)
+
+    add("cache_dir", "the cache of the `datasets` library, or a copy of the dataset", required=True)
+    add("split", "train (the default) or validation")
+    add("shard_index", "this task's number, from 0", type=int)
+    add("total_shards", "the number of tasks (1)", type=int)
+    add("n_pts", "points in a scene (8192)", type=int)
+    add("k_verts", "rows of verts_gt (64)", type=int)
+    add("no_depth", "take no points from depth images", dest="use_depth", action="store_false")
+    add("voxel_size_m", "keep one point in each cell of this size (0, which is off)", type=float)
+    add("cache_version", f"{', '.join(SUPPORTED_CACHE_VERSIONS)} ({CACHE_VERSION})")
+    add("dataset_id", f"the dataset's name on the Hub ({DATASET_ID})")
+    try:
+        build_shards(**vars(parser.parse_args(arguments)))
+    except ShardyardError as error:
+        parser.exit(2 if isinstance(error, UsageError) else 1, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    _main()

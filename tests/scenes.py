@@ -1,6 +1,8 @@
 """Synthetic scenes, as raw tars and as the shards of the original loader."""
 
+import io
 import pickle
+import zipfile
 from functools import cache
 
 import numpy as np
@@ -20,6 +22,27 @@ def raw(scene, **changes):
     members = scene.members | changes
     kept = {name.lower(): data for name, data in members.items() if data is not None}
     return {"__key__": f"order_{scene.order_id}", **kept}
+
+
+def edited_model(scene, **edits):
+    """The changed member for a scene whose COLMAP files are passed through `edits`."""
+    old, file = zipfile.ZipFile(io.BytesIO(scene.members["colmap.zip"])), io.BytesIO()
+    with zipfile.ZipFile(file, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, edits.get(name[:-4], str)(old.read(name).decode()))
+    return {"colmap.zip": file.getvalue()}
+
+
+def renamed_images(scene, spelling):
+    """The changed member for a scene whose COLMAP images are named by the template `spelling`."""
+
+    def rename(text):
+        for number, name in enumerate(camera.name for camera in scene.cameras):
+            new = spelling.format(id=name, ID=name.upper(), order=scene.order_id, number=number)
+            text = text.replace(f"{name}.jpg", new)
+        return text
+
+    return edited_model(scene, images=rename)
 
 
 def write_house_tars(folder, counts, first_seed=0):

@@ -1,5 +1,8 @@
 import json
 import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ from tests.scenes import (
     build_houses,
     legacy_record,
     raw,
+    renamed_images,
     small_scene,
     write_house_tars,
     write_legacy,
@@ -28,7 +32,13 @@ def built(tmp_path_factory):
 
 
 def test_one_import_has_every_name():
-    assert set(hoho.__all__) == {*compat.__all__, "process_sample", "HoHoStreamingDataset"}
+    assert set(hoho.__all__) == {
+        *compat.__all__,
+        "process_sample",
+        "HoHoStreamingDataset",
+        "build_shards",
+    }
+    assert hoho.SUPPORTED_CACHE_VERSIONS == ("sem_v7", "sem_v10", "sem_v11")
 
 
 def test_cached_streamed_and_processed_records_are_the_same(built, monkeypatch):
@@ -127,6 +137,12 @@ def test_tars_are_discovered_at_any_number_and_revision(tmp_path):
         *"dcba"
     ]
     assert [path.name for path in hoho.discover_tars(tmp_path, split="val")] == ["other-split"]
+    found = pickle.loads(pickle.dumps(hoho.discover_tars(tmp_path)))
+    paths = [tmp_path / "downloads" / name for name in "dcba"]
+    pairs = list(zip([7, 1000, 9999, 10000], paths, strict=True))
+    assert [(index, path) for index, path in found] == pairs
+    assert (found, found, set(found), dict(found)) == (pairs, paths, set(paths), dict(pairs))
+    assert (found[-1][0], isinstance(found[0], Path)) == (10000, True)
 
     download(tmp_path, "e", f"{hub}@newer/data/train/dataset-0007.tar")
     with pytest.raises(SourceError, match="downloaded twice"):
@@ -169,3 +185,90 @@ def test_a_stream_swallows_nothing(tmp_path):
         hoho.process_sample({"__key__": "order_1"})
     with pytest.raises(UsageError, match="n_pts cannot be 0"):
         hoho.process_sample(raw(small_scene(0)), 0)
+
+
+def test_the_original_types_are_a_column_and_lists():
+    scene = small_scene(0)
+    ours, theirs = (hoho.decode_wds_sample(raw(scene), original_types=on) for on in (False, True))
+    assert {t.shape for t in theirs["t"]} == {(3, 1)}
+    assert {t.shape for t in ours["t"]} == {(3,)}
+    assert theirs["wf_vertices"] == scene.house.vertices.astype(np.float32).tolist()
+    assert json.dumps([theirs["wf_edges"], theirs["wf_classifications"]]).startswith("[[[")
+    assert_same_record(hoho.process_sample(theirs, 64), hoho.process_sample(ours, 64))
+
+
+def test_a_bad_scene_may_give_none_and_unmatched_views_warn():
+    with pytest.warns(UserWarning, match="no points"):
+        assert hoho.process_sample({"__key__": "order_1"}, on_error="skip") is None
+    scene = small_scene(0)
+    with pytest.warns(UserWarning, match="No view .* matches .* 'IMG_0.jpg'"):
+        hoho.process_sample(raw(scene, **renamed_images(scene, "IMG_{number}.jpg")), 64)
+
+
+def test_options_can_be_set_later_and_samples_are_the_stored_records(tmp_path, monkeypatch):
+    write_legacy(tmp_path / "houses", [2, 2])
+    monkeypatch.chdir(tmp_path)
+    dataset = hoho.HoHoCachedDataset("houses", n_pts=8, augment=True, n_samples=3)
+    monkeypatch.chdir("/")
+    stored = legacy_record(2)["scene_xyz"]
+    assert (dataset.split, dataset.n_pts, dataset.augment) == ("train", 8, True)
+    assert (len(dataset.samples), len(dataset.samples[1:])) == (3, 2)
+    assert_same_record(dataset.samples[-1], legacy_record(2))
+    assert not dataset[2]["scene_xyz"].equal(stored[:8])
+    dataset.augment = False
+    assert dataset[2]["scene_xyz"].equal(stored[:8])
+    dataset.n_pts = 16
+    assert pickle.loads(pickle.dumps(dataset))[2]["scene_xyz"].equal(stored)
+    dataset.augment, dataset.flip, dataset.yaw, dataset.jitter_sigma = True, False, False, 0
+    drawn = dataset[2]["scene_xyz"].tolist()
+    assert (drawn != stored.tolist(), sorted(drawn)) == (True, sorted(stored.tolist()))
+    for name, value in (("n_pts", 17), ("augment", "no"), ("samples", [])):
+        with pytest.raises(UsageError, match=name):
+            setattr(dataset, name, value)
+    assert (dataset.n_pts, len(dataset), len(dataset[0]["scene_xyz"])) == (16, 3, 16)
+
+
+def cache_tars(cache, counts):
+    write_house_tars(tars := cache.parent / "tars", counts)
+    for tar in tars.iterdir():
+        download(cache, tar.stem, f"hf://datasets/{hoho.DATASET_ID}/data/validation/{tar.name}")
+        tar.replace(cache / "downloads" / tar.stem)
+
+
+def test_task_i_of_n_builds_every_nth_tar_and_the_last_task_publishes(tmp_path):
+    (cache := tmp_path / "cache [1]").mkdir()
+    cache_tars(cache, [2, 1, 1])
+    hoho.build_shards(cache, "val", 0, 2, n_pts=64)
+    assert len(list(cache.rglob("records.arrow"))) == 2
+    assert hoho.discover_shards(cache, "val") == []
+    with pytest.raises(FileNotFoundError, match="for every shard_index"):
+        hoho.HoHoCachedDataset(cache, "val", 64)
+    flags = ["--split", "dev", "--shard_index", "1", "--total-shards", "2", "--n-pts", "64"]
+    command = [sys.executable, "-m", "shardyard.hoho", "--cache-dir", cache, *flags]
+    subprocess.run(command, check=True)
+    dataset = hoho.HoHoCachedDataset(cache, "val", 64)
+    assert (len(dataset), len(hoho.discover_shards(cache, "validation"))) == (4, 3)
+    for seed, item in enumerate(dataset.samples):
+        assert_same_record(item, hoho.process_sample(raw(small_scene(seed)), 64))
+
+    cache_tars(cache, [2, 1, 1, 1])
+    hoho.build_shards(cache, "val", n_pts=64)
+    assert len(hoho.HoHoCachedDataset(cache, "val", 64)) == 5
+    hoho.build_shards(cache, "val", n_pts=80)
+    assert len(hoho.HoHoCachedDataset(cache, "val", 80)[0]["scene_xyz"]) == 80
+
+
+def test_building_a_cache_swallows_nothing(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no tars"):
+        hoho.build_shards(tmp_path)
+    write_samples(tmp_path / "train/a.tar", {"order_bad": {"colmap.zip": b"no"}})
+    with pytest.raises(SourceError, match="Every sample"):
+        hoho.build_shards(tmp_path)
+    write_house_tars(tmp_path / "train", [1])
+    with pytest.warns(UserWarning, match="1 of 2 scenes are left out"):
+        hoho.build_shards(tmp_path, n_pts=64)
+    with pytest.raises(UsageError, match="shard_index must be from 0 to 1"):
+        hoho.build_shards(tmp_path, "train", 2, 2)
+    write_legacy(tmp_path, [1])
+    with pytest.raises(UsageError, match="shards of the original loader"):
+        hoho.build_shards(tmp_path)

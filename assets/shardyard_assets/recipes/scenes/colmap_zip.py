@@ -7,7 +7,13 @@ import zlib
 from collections.abc import Sequence
 
 from shardyard_store.errors import SampleError, needs_extra
-from shardyard_store.formats.hoho.colmap import MODEL_FILES, Reconstruction, read_colmap
+from shardyard_store.formats.hoho.colmap import (
+    MODEL_FILES,
+    PosedImage,
+    Reconstruction,
+    read_colmap,
+    read_images,
+)
 
 _MAX_FILE_BYTES = 2 << 30
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
@@ -15,6 +21,15 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and
 
 def read_colmap_zip(data: bytes) -> Reconstruction:
     """Read the model in the zip's root, or in its only folder that has one. Raises SampleError."""
+    return read_colmap(_extract(data, MODEL_FILES))
+
+
+def read_zipped_images(data: bytes) -> dict[int, PosedImage]:
+    """Like `read_colmap_zip`, but read only the model's images."""
+    return read_images(_extract(data, ("cameras", "images")))
+
+
+def _extract(data: bytes, stems: Sequence[str]) -> dict[str, bytes]:
     # Decompressing with zipfile would take an eighth of the time that a scene needs.
     with needs_extra("build", "Featurising scenes"):
         from imagecodecs import deflate_decode
@@ -23,6 +38,9 @@ def read_colmap_zip(data: bytes) -> Reconstruction:
     try:
         archive = zipfile.ZipFile(io.BytesIO(data))
         for member in map(archive.getinfo, _model_paths(archive.namelist())):
+            name = member.filename.rpartition("/")[2]
+            if name.partition(".")[0] not in stems:
+                continue
             if member.file_size > _MAX_FILE_BYTES:
                 raise ValueError(f"{member.filename} claims more than 2 GiB")
             if member.compress_type == zipfile.ZIP_DEFLATED and member.file_size:
@@ -33,12 +51,12 @@ def read_colmap_zip(data: bytes) -> Reconstruction:
                     raise ValueError(f"{member.filename} fails its checksum")
             else:
                 content = archive.read(member)
-            files[member.filename.rpartition("/")[2]] = content
+            files[name] = content
     except MemoryError:
         raise
     except Exception as error:  # each codec has its own error types
         raise SampleError(f"colmap.zip cannot be read: {error}") from error
-    return read_colmap(files)
+    return files
 
 
 def _compressed_bytes(data: bytes, member: zipfile.ZipInfo) -> bytes:

@@ -33,6 +33,8 @@ class Featurised:
     """The record, in its stored types."""
     skipped_views: int
     """The number of views that were skipped because they have no camera."""
+    unmatched: str
+    """If the scene has views and COLMAP images but none match, an example of each; else ''."""
 
 
 def featurise(scene: Mapping[str, Any], params: ScenesParams) -> Featurised:
@@ -41,7 +43,11 @@ def featurise(scene: Mapping[str, Any], params: ScenesParams) -> Featurised:
     model = read_colmap(_EMPTY_MODEL) if zipped is None else read_colmap_zip(zipped)
     views = read_views(scene, model, use_depth=params.use_depth)
     record = make_record(scene, views, model.points, params)
-    return Featurised(record, len(scene["image_ids"]) - len(views))
+    ids, unmatched = scene["image_ids"], ""
+    if ids and model.images and all(view.image_id is None for view in views):
+        image = min(each.name for each in model.images.values())
+        unmatched = f"the view '{min(ids)}' and the image '{image}'"
+    return Featurised(record, len(ids) - len(views), unmatched)
 
 
 def make_record(

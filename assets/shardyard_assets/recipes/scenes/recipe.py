@@ -1,7 +1,7 @@
 """The `scenes` recipe. It featurises HoHo's tars, or imports legacy shards, into Arrow records."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,28 +11,38 @@ import pyarrow.compute as pc
 
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.unpacking import PendingError
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.records.base import Record, RecordRecipe
-from shardyard_assets.recipes.scenes.featuriser import featurise
+from shardyard_assets.recipes.scenes.colmap_zip import read_zipped_images
+from shardyard_assets.recipes.scenes.featuriser import Featurised, featurise
 from shardyard_assets.recipes.scenes.listing import list_scenes
+from shardyard_assets.recipes.scenes.matching import match_exactly, match_views
 from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_assets.recipes.tar_inputs import checked_listing, samples_of
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.hoho.legacy import read_legacy_shard
-from shardyard_store.formats.hoho.samples import decode_wds_sample
+from shardyard_store.formats.hoho.names import parse_shard_name
+from shardyard_store.formats.hoho.samples import decode_wds_sample, order_id_of, view_ids
 from shardyard_store.formats.hoho.scenes import scene_key, stored_scene
+from shardyard_store.formats.tar.stream import open_tar
 from shardyard_store.hashing import hash_bytes, hash_json
+from shardyard_store.releases.shards import ShardRecord
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
 
 _SIZE_FIELDS = {"n_pts": "scene_xyz", "k_verts": "verts_gt"}
 """Maps each size parameter to the field whose length it sets."""
+_UNMATCHED = "unmatched_views"
 
 
 class ScenesRecipe(RecordRecipe[ScenesParams]):
     Params = ScenesParams
-    columns = dict.fromkeys([*_SIZE_FIELDS, "n_gt_verts", "skipped_views"], pa.int32())
+    patch = 1  # at 0, views were matched only by `match_exactly`
+    columns = dict.fromkeys([*_SIZE_FIELDS, "n_gt_verts", "skipped_views"], pa.int32()) | {
+        _UNMATCHED: pa.string()
+    }
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
         return checked_listing(list_scenes(source, access, self.params))
@@ -55,6 +65,26 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
             )
         return {"legacy": True in splits}
 
+    def correction(self, inputs: Sequence[Input], record: ShardRecord, access: SourceAccess) -> str:
+        [tar] = inputs
+        if parse_shard_name(Path(tar.source).name):
+            return ""  # a legacy shard, which is not featurised
+        if (file := tar.file or access.downloads.local(tar.digest)) is None:
+            raise PendingError("its tar must be downloaded, to check how its views match COLMAP's")
+        with open_tar(file.path, shown_as=tar.source) as samples:
+            for sample in map(samples.sample, range(len(samples))):
+                if _matches_loosely(sample.key, sample.names(), sample.get("colmap.zip")):
+                    return f"its views' matches in COLMAP are corrected, as in '{sample.key}'"
+        return ""
+
+    def build(self, job: ShardJob) -> pa.Table:
+        table = super().build(job)
+        # The column is left out where it is empty, so that such a shard's checksum is the same at
+        # every patch level.
+        return (
+            table.drop_columns(_UNMATCHED) if table[_UNMATCHED].null_count == len(table) else table
+        )
+
     def records(self, job: ShardJob) -> Iterator[Record]:
         for each in job.inputs():
             yield from (self._imported if job.summary["legacy"] else self._featurised)(each, job)
@@ -62,13 +92,13 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
     def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
         from pandera.pyarrow import Check, Column, DataFrameSchema
 
-        return DataFrameSchema(
-            {name: Column(kind, Check.ge(0)) for name, kind in self.columns.items()}
-        )
+        counts = {name: Column(kind, Check.ge(0)) for name, kind in self.columns.items()}
+        unmatched = Column(pa.string(), nullable=True, required=False)
+        return DataFrameSchema(counts | {_UNMATCHED: unmatched})
 
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
         super().check(tables)
-        scenes = pa.concat_tables(tables.values())
+        scenes = pa.concat_tables(tables.values(), promote_options="default")
         for name, field in _SIZE_FIELDS.items() if len(scenes) else ():
             stated = getattr(self.params, name)
             size, wanted = scenes[name][0].as_py(), f"that of '{scenes['key'][0]}'"
@@ -90,9 +120,7 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
             except SampleError as error:
                 job.reject(sample.key, tar.source, f"'{sample.key}': {error}")
             else:
-                yield _record(
-                    featurised.record, tar, sample.content_hash(), featurised.skipped_views
-                )
+                yield _record(featurised, tar, sample.content_hash())
 
     def _imported(self, shard: Input, job: ShardJob) -> Iterator[Record]:
         records = read_legacy_shard(Path(file_of(shard).path), shard.fields["count"])
@@ -104,17 +132,42 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
                 job.reject(key, shard.source, f"'{key}': {error}")
             else:
                 arrays = (each for each in scene.values() if isinstance(each, np.ndarray))
-                yield _record(scene, shard, hash_json([hash_bytes(a.tobytes()) for a in arrays]), 0)
+                content = hash_json([hash_bytes(each.tobytes()) for each in arrays])
+                yield _record(Featurised(scene, skipped_views=0, unmatched=""), shard, content)
 
 
-def _record(scene: Mapping[str, Any], source: Input, content: str, skipped_views: int) -> Record:
-    columns = {name: len(scene[field]) for name, field in _SIZE_FIELDS.items()}
-    columns |= {"n_gt_verts": int(scene["n_gt_verts"]), "skipped_views": skipped_views}
+def _matches_loosely(key: str, members: Iterable[str], zipped: bytes | None) -> bool:
+    """Whether `match_views` gives a scene another result than `match_exactly` does."""
+    try:
+        images = read_zipped_images(zipped) if zipped else {}
+    except SampleError:
+        return False  # the scene is rejected before its views are matched
+    scene = (view_ids(members), order_id_of(key), images)
+    try:
+        return match_views(*scene) != match_exactly(*scene)
+    except SampleError:
+        return True
+
+
+def _record(featurised: Featurised, source: Input, content: str) -> Record:
+    scene = featurised.record
+    columns = {name: len(scene[field]) for name, field in _SIZE_FIELDS.items()} | {
+        "n_gt_verts": int(scene["n_gt_verts"]),
+        "skipped_views": featurised.skipped_views,
+        _UNMATCHED: featurised.unmatched or None,
+    }
     return Record(scene_key(scene["order_id"]), source.source, content, scene, columns)
 
 
 def _scene_warnings(scenes: pa.Table) -> Iterator[str]:
-    """Warn of scenes with too many vertices, no wireframe, or views that have no camera."""
+    """Warn of scenes with too many vertices, no wireframe, or views that cannot be used."""
+    if _UNMATCHED in scenes.column_names:
+        unmatched = scenes.filter(pc.field(_UNMATCHED).is_valid())
+        yield (
+            f"No view matches an image of COLMAP's in {len(unmatched):,} of {len(scenes):,} "
+            f"scenes, so COLMAP's points have no labels there. '{unmatched['key'][0]}' has "
+            f"{unmatched[_UNMATCHED][0]}. An image's name must contain its view's id."
+        )
     vertices = pc.field("n_gt_verts")
     for condition, message in (
         (vertices > pc.field("k_verts"), "verts_gt holds only the first k_verts vertices"),

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from shardyard_assets.recipes.scenes.matching import match_views
 from shardyard_assets.recipes.scenes.palettes import ADE_COLOURS, GESTALT_COLOURS
 from shardyard_assets.recipes.scenes.pngs import ClassImage, PixelIndices, read_classes, read_depth
 from shardyard_store.errors import SampleError
@@ -86,12 +87,10 @@ def posed_views(
     scene: Mapping[str, Any], model: Reconstruction
 ) -> list[tuple[int, str, int | None, PosedImage]]:
     """For each view with a camera: its row in the scene's lists, name, COLMAP id and camera."""
-    numbers = {image.name.lower(): number for number, image in model.images.items()}
+    numbers = match_views(scene["image_ids"], scene["order_id"], model.images)
     found = []
     for name, row in sorted((name, row) for row, name in enumerate(scene["image_ids"])):
-        spellings = (f"{name}.jpg", name, f"image_{name}_order_{scene['order_id']}.jpg")
-        number = next((numbers[s] for s in map(str.lower, spellings) if s in numbers), None)
-        if number is not None:
+        if (number := numbers.get(name)) is not None:
             camera: PosedImage | None = model.images[number]
         else:
             camera = _camera_from_members(name, *(scene[part][row] for part in "KRt"))

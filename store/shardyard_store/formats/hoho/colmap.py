@@ -82,18 +82,29 @@ class Reconstruction:
 
 def read_colmap(files: Mapping[str, bytes]) -> Reconstruction:
     """Parse the three model files, given as bytes by file name. Raises SampleError."""
+    images = read_images(files)
+    return Reconstruction(images, _parse(files, "points3D", _binary_points, _text_points, images))
+
+
+def read_images(files: Mapping[str, bytes]) -> dict[int, PosedImage]:
+    """Parse a model's images by id, without its points, which take most of the time."""
+    cameras = _parse(files, "cameras", _binary_cameras, _text_cameras)
+    return _parse(files, "images", _binary_images, _text_images, cameras)
+
+
+def _parse(
+    files: Mapping[str, bytes],
+    part: str,
+    as_binary: Callable[..., T],
+    as_text: Callable[..., T],
+    *args: Any,
+) -> T:
     binary = "cameras.bin" in files
-
-    def parse(part: str, as_binary: Callable[..., T], as_text: Callable[..., T], *args: Any) -> T:
-        name = f"{part}.{'bin' if binary else 'txt'}"
-        try:
-            return (as_binary if binary else as_text)(files[name], *args)
-        except (ValueError, IndexError, OverflowError, struct.error) as error:
-            raise SampleError(f"COLMAP's {name} is truncated or corrupt: {error}") from error
-
-    cameras = parse("cameras", _binary_cameras, _text_cameras)
-    images = parse("images", _binary_images, _text_images, cameras)
-    return Reconstruction(images, parse("points3D", _binary_points, _text_points, images))
+    name = f"{part}.{'bin' if binary else 'txt'}"
+    try:
+        return (as_binary if binary else as_text)(files[name], *args)
+    except (ValueError, IndexError, OverflowError, struct.error) as error:
+        raise SampleError(f"COLMAP's {name} is truncated or corrupt: {error}") from error
 
 
 def _camera_model(name_or_number: str | int) -> _CameraModel:

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PosixPath
+from typing import Any
 from urllib.parse import unquote
 
 from shardyard_store.errors import SourceError
@@ -18,18 +20,55 @@ _TAR_URL = re.compile(
 )
 
 
+class NumberedTar(PosixPath):
+    """A tar's path, which also unpacks as `(index, path)`, as HoHo's own loader gives it."""
+
+    _index = -1  # of a path derived from a tar's, such as its `parent`
+
+    @classmethod
+    def of(cls, index: int, path: Path) -> "NumberedTar":
+        tar = cls(path)
+        tar._index = index
+        return tar
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self._index, Path(self)))
+
+    def __len__(self) -> int:
+        return 2
+
+    def __getitem__(self, item: int | slice) -> Any:
+        return tuple(self)[item]
+
+    def __eq__(self, other: object) -> bool:
+        return tuple(self) == other if isinstance(other, tuple) else super().__eq__(other)
+
+    __hash__ = PosixPath.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self),), {"_index": self._index}
+
+
 def discover_tars(
     cache_dir: str | os.PathLike[str], dataset_id: str = DATASET_ID, split: str = "train"
-) -> list[Path]:
-    """A split's tars in numeric order, from a Hugging Face cache or a copy of the dataset."""
+) -> list[NumberedTar]:
+    """A split's tars in numeric order, from a Hugging Face cache or a copy of the dataset.
+
+    A tar's index is the number in `dataset-NNNN.tar`. If any has another name, it is its position.
+    """
     folder = Path(cache_dir).expanduser()
-    if tars := downloaded_tars(folder, split, dataset_id):
-        return list(tars.values())
+    tars = downloaded_tars(folder, split, dataset_id) or _copied_tars(folder, split)
+    numbers = [int(m[1]) for name in tars if (m := re.match(r"dataset-(\d+)\.", name))]
+    indices = numbers if len(numbers) == len(tars) else range(len(tars))
+    return list(map(NumberedTar.of, indices, tars.values()))
+
+
+def _copied_tars(folder: Path, split: str) -> dict[str, Path]:
     folder = split_folder(folder, split) or folder
     if folder.name not in split_spellings(split):
-        return []
+        return {}
     names = [name for name in list_folder(folder) if name.lower().endswith(TAR_SUFFIXES)]
-    return [folder / name for name in sorted(names, key=lambda name: (len(name), name))]
+    return {name: folder / name for name in sorted(names, key=lambda name: (len(name), name))}
 
 
 def split_folder(folder: Path, split: str) -> Path | None:

@@ -1,12 +1,14 @@
 """The names of the dataset, its splits, its cache versions and its legacy shards."""
 
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from shardyard_store.errors import UsageError
 
 DATASET_ID = "usm3d/hoho22k_2026_trainval"
 CACHE_VERSION = "sem_v10"
+SUPPORTED_CACHE_VERSIONS = ("sem_v7", "sem_v10", "sem_v11")
 CHIMNEYS_REMOVED = "sem_v11"
 """The only cache version whose records differ from the rest: its wireframes have no chimneys."""
 
@@ -23,8 +25,9 @@ class ShardName(NamedTuple):
 
 def parse_version(version: object) -> str:
     """Normalise a cache version: `sem_v10`, `V10` and `10` all give `sem_v10`."""
-    if match := re.fullmatch(r"(?:sem_v|v)?(7|10|11)", str(version).strip().lower()):
-        return f"sem_v{match[1]}"
+    name = re.sub(r"^(?:sem_v|v)?", "sem_v", str(version).strip().lower(), count=1)
+    if name in SUPPORTED_CACHE_VERSIONS:
+        return name
     raise UsageError(f"cache_version must be sem_v7, sem_v10 or sem_v11, not {version!r}")
 
 
@@ -39,6 +42,16 @@ def shard_filename(
     """The file name of a legacy shard."""
     prefix = f"{split_spellings(split)[0]}.{parse_version(cache_version)}"
     return f"{prefix}.shard{shard_idx:03d}-of-{total:03d}.pkl"
+
+
+def cache_store(cache_dir: Path) -> Path:
+    """The store in which `build_shards` keeps what it builds from the tars in `cache_dir`."""
+    return cache_dir / "shardyard" / "store"
+
+
+def cache_dataset(split: str, cache_version: str | int) -> str:
+    """The name of one split and version in the `cache_store`."""
+    return f"{split_spellings(split)[0]}_{parse_version(cache_version)}"
 
 
 def parse_shard_name(name: str) -> ShardName | None:

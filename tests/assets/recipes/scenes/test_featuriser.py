@@ -27,7 +27,14 @@ from shardyard_assets.recipes.scenes.views import read_views
 from shardyard_assets.recipes.scenes.wireframe import without_chimneys
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.hoho.samples import decode_wds_sample
-from tests.scenes import assert_same_record, in_world, raw, small_scene
+from tests.scenes import (
+    assert_same_record,
+    edited_model,
+    in_world,
+    raw,
+    renamed_images,
+    small_scene,
+)
 
 COLMAP, DEPTH, CAMERA = 0, 1, 2
 BUILDING, TREE, GRASS = 1, 4, 9
@@ -68,15 +75,6 @@ def png(image):
 
 def opened(data):
     return Image.open(io.BytesIO(data))
-
-
-def edited_model(scene, **edits):
-    """The changed member for a scene whose COLMAP files are passed through `edits`."""
-    old, file = zipfile.ZipFile(io.BytesIO(scene.members["colmap.zip"])), io.BytesIO()
-    with zipfile.ZipFile(file, "w") as new:
-        for name in old.namelist():
-            new.writestr(name, edits.get(name[:-4], str)(old.read(name).decode()))
-    return {"colmap.zip": file.getvalue()}
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -174,18 +172,17 @@ def test_images_of_other_sizes_than_the_camera():
     assert scene.house.distance(xyz).max() < 0.05
 
 
-@pytest.mark.parametrize("spelling", ["{id}", "image_{id}_order_{order}.jpg", "{ID}.JPG"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *("{id}", "image_{id}_order_{order}.jpg", "{ID}.JPG"),
+        *("{id}.png", "images/{id}.jpeg", "{order}/rgb_{ID}_small.png", "view{id}x.jpg"),
+    ],
+)
 def test_views_with_no_k_file_are_found_in_the_model_by_any_name(spelling):
     scene = small_scene(0)
-
-    def rename(text):
-        for name in (camera.name for camera in scene.cameras):
-            new = spelling.format(id=name, ID=name.upper(), order=scene.order_id)
-            text = text.replace(f"{name}.jpg", new)
-        return text
-
     changes = dict.fromkeys(name for name in scene.members if name[:2] in ("K_", "R_", "t_"))
-    sample = raw(scene, **changes, **edited_model(scene, images=rename))
+    sample = raw(scene, **changes, **renamed_images(scene, spelling))
     assert_same_record(record_of(sample), record_of(raw(scene)))
 
 

@@ -6,6 +6,7 @@ setting expects text, any value is kept as it was written, so a class named `1.5
 
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -24,7 +25,6 @@ Keys = tuple[str | int, ...]
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
-_MAX_DEPTH = 32
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,6 @@ class Branch:
 
     def children(self) -> dict[str | int, "Branch"]:
         """The items of a list or mapping, with `<<` merges applied. A repeated key is an error."""
-        if len(self.keys) > _MAX_DEPTH:
-            raise UsageError(f"{self.file}, line {self.line}: this value contains itself.")
         if isinstance(self.node, yaml.SequenceNode):
             return {i: self._child(i, node, node) for i, node in enumerate(self.node.value)}
         merged: dict[str | int, Branch] = {}
@@ -130,7 +128,8 @@ def _parse_scalar(text: str) -> object:
     if text.lower() in _CONSTANTS:
         return _CONSTANTS[text.lower()]
     if _INTEGER.fullmatch(text):
-        return int(text)
+        with suppress(ValueError):  # Python refuses thousands of digits
+            return int(text)
     return float(text) if _FLOAT.fullmatch(text) else text
 
 

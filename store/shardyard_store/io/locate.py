@@ -9,6 +9,7 @@ import platformdirs
 import yaml
 
 from shardyard_store.errors import UsageError
+from shardyard_store.io.nesting import YamlLimitError, compose_yaml
 from shardyard_store.io.text import decode_text
 
 CATALOG_NAME = "shardyard.yaml"
@@ -29,7 +30,7 @@ def read_catalog_tree(path: Path) -> yaml.Node | None:
     try:
         # Given a stream, PyYAML does not quote the bad line, which might hold a secret.
         text = io.StringIO(decode_text(path.read_bytes(), where=path))
-        node: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+        return compose_yaml(text)
     except FileNotFoundError:
         raise UsageError(
             f"There is no catalog at {path}. Write one with `shardyard init SOURCE`, "
@@ -41,7 +42,6 @@ def read_catalog_tree(path: Path) -> yaml.Node | None:
         raise UsageError(_explain_syntax(path, error)) from error
     except (ValueError, yaml.YAMLError) as error:
         raise UsageError(f"Cannot read {path}: {error}.") from error
-    return node
 
 
 def expand_variables(text: str, where: str) -> str:
@@ -91,6 +91,9 @@ def cache_folder() -> Path:
 def _explain_syntax(path: Path, error: yaml.MarkedYAMLError) -> str:
     mark = error.problem_mark or error.context_mark
     problem = error.problem or "a syntax error"
+    where = f"{path}, line {mark.line + 1}" if mark else path
+    if isinstance(error, YamlLimitError):
+        return f"{where}: {problem}."
     fix = ""
     if "'\\t'" in problem:
         fix = " Indent with spaces, not tabs."
@@ -100,5 +103,4 @@ def _explain_syntax(path: Path, error: yaml.MarkedYAMLError) -> str:
         fix = " Quote a value that starts with '*' or '@', as in schedule: \"*/5 * * * *\"."
     elif "{" in problem or "scalar" in problem or "alphabetic" in problem:
         fix = " Check the indentation, and quote a value that holds '{', '*' or ': '."
-    line = f", line {mark.line + 1}" if mark else ""
-    return f"{path}{line}: this is not valid YAML: {problem}.{fix}"
+    return f"{where}: this is not valid YAML: {problem}.{fix}"

@@ -4,7 +4,6 @@ Such a folder holds Arrow streams, which `state.json` lists, and `dataset_info.j
 describes the columns. A `DatasetDict` is a folder of such folders, one for each split.
 """
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardyard_store.errors import SampleError, SourceError
+from shardyard_store.io.nesting import parse_json
 
 _HINT = "Copy the folder again, or write it again with save_to_disk."
 
@@ -101,7 +101,7 @@ def _feature_type(feature: object) -> object:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())
+        value = parse_json(path.read_bytes())
     except (OSError, ValueError) as error:
         raise SourceError(f"Cannot read {path}: {error}. {_HINT}") from error
     if not isinstance(value, dict):

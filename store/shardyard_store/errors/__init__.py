@@ -4,9 +4,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from shardyard_store.errors.messages import displayed
+
 
 class ShardyardError(Exception):
     """The base of all errors that a user can cause."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(displayed(each) if isinstance(each, str) else each for each in args))
 
 
 class UsageError(ShardyardError, ValueError):

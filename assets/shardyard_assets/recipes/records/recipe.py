@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from pydantic import JsonValue
 
-from shardyard_assets.inputs.listing import Listing, SplitSource
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.interface import Params
 from shardyard_assets.recipes.job import ShardJob
@@ -32,7 +32,9 @@ from shardyard_assets.user_code.references import (
     load_object,
 )
 from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.errors.messages import as_lines, quoted
 from shardyard_store.formats.tar.stream import TAR_SUFFIXES
+from shardyard_store.releases.shards import Reject, ShardRecord
 
 _MAX_TRACEBACKS = 100
 """Tracebacks kept per shard for each line that raises, since millions of samples may fail."""
@@ -49,6 +51,7 @@ class RecordsParams(Params):
 class RecordsRecipe(RecordRecipe[RecordsParams]):
     Params = RecordsParams
     unit = "tars"
+    patch = 1
     columns: ClassVar[Mapping[str, pa.DataType]] = {MEDIA_HASH: pa.string()}
 
     def user_code(self) -> Sequence[str]:
@@ -60,6 +63,7 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
     def records(self, job: ShardJob) -> Iterator[Record]:
         function = self._load_function()
         error_counts: Counter[str] = Counter()
+        has_record = False
         for tar in job.inputs():
             for sample in samples_of(tar, job):
                 try:
@@ -83,6 +87,7 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
                     reason = f"{self.params.function} returned None for '{sample.key}'"
                     job.reject(sample.key, sample.source, reason)
                 elif isinstance(fields, Mapping):
+                    has_record = True
                     content, media = hash_members(sample.members)
                     yield Record(sample.key, sample.source, content, fields, {MEDIA_HASH: media})
                 else:
@@ -90,6 +95,25 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
                         f"{self.params.function} returned a {type(fields).__name__} for "
                         f"'{sample.key}' in {sample.source}. Return a dict, or None to drop it."
                     )
+        if error_counts and not has_record:
+            raise self._failed_on_all(job.rejects, error_counts.total())
+
+    def correction(self, inputs: Sequence[Input], record: ShardRecord, access: SourceAccess) -> str:
+        raised = any(reject.traceback for reject in record.rejects)
+        return "its function failed on every sample" if raised and not record.shard.samples else ""
+
+    def _failed_on_all(self, rejects: Sequence[Reject], raised: int) -> SourceError:
+        """The cause is likely outside the data, such as a model that cannot load."""
+        first = next(reject for reject in rejects if reject.traceback)
+        which = "every sample" + " that it did not drop" * (raised < len(rejects))
+        return SourceError(
+            as_lines(
+                f"{self.params.function} failed on {which} of {first.source}: {first.reason}.",
+                quoted(first.traceback),
+                "Fix the cause, then run the same command again. If the samples are at fault, "
+                "remove the tar, or have the function return None for them.",
+            )
+        )
 
     def _load_function(self) -> Callable[..., object]:
         name = self.params.function

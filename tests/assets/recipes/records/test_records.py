@@ -141,10 +141,37 @@ def test_a_dropped_sample_is_listed_and_counted(project):
     assert (set(rejects(project)), len(rows(project))) == ({"s00", "s01", "s02"}, 3)
 
 
-@pytest.mark.parametrize("statement", ["return None", "raise KeyError", "raise SystemExit(0)"])
-def test_a_function_that_rejects_everything_fails_whatever_the_budget(project, statement):
-    set_words(project, f"\n{statement}", checks={"max_rejected": 1})
+def test_a_function_that_drops_everything_fails_whatever_the_budget(project):
+    set_words(project, "\nreturn None", checks={"max_rejected": 1})
     assert "Every sample of the split 'train' is rejected" in failure(project)
+
+
+@pytest.mark.parametrize("head", ["", 'if sample["key"] == "s10": return None'])
+@pytest.mark.parametrize("load", ["open(weights)", "os.path.exists(weights) or sys.exit(0)"])
+def test_a_function_that_fails_on_a_whole_shard_runs_again_once_fixed(project, head, load):
+    weights = project.root / "weights.bin"
+    body = f'\n{head}\nif sample["key"] >= "s1": {load}\nreturn {{"n": 1}}'
+    set_words(project, checks={"max_rejected": 1})
+    write_function(project, body, head=f"import os, sys; weights = {str(weights)!r}")
+    message = failure(project)
+    assert all(each in message for each in ("failed on every sample", "001.tar", "features.py"))
+    assert (len(project.stale()), rejects(project)) == (1, {})
+    weights.touch()
+    report = project.build()
+    assert (report["built"], report["samples"]) == (1, 5 if head else 6)
+
+
+def test_a_stored_verdict_on_every_sample_is_stale(project):
+    set_words(project, '\nreturn {"n": 1 / (sample["key"] != "s00")}', checks={"max_rejected": 1})
+    project.build()
+    release = project.release("words")
+    first, second = (
+        release.dataset.record(each.id, each.fingerprint) for each in release.split("train").shards
+    )
+    failed = {"rejects": first.rejects, "shard": second.shard.model_copy(update={"samples": 0})}
+    release.dataset.add_record(first.model_copy(update={"patch": 0}))
+    release.dataset.add_record(second.model_copy(update={"patch": 0, **failed}))
+    assert project.stale() == {second.shard.id: "its function failed on every sample"}
 
 
 def test_a_missing_library_is_not_stored_as_rejects(project):

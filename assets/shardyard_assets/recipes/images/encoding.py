@@ -8,9 +8,18 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
+from shardyard_store.errors import SampleError
+from shardyard_store.formats.images.any_format import (
+    DEFAULT_OPTIONS,
+    Decoded,
+    DecodeOptions,
+    decode_any,
+    from_values,
+)
 from shardyard_store.formats.images.decoding import EncodedImage, Pixels, covering_size
-from shardyard_store.formats.images.encoding import encode_pixels, suffix_if_kept
-from shardyard_store.formats.tar.members import decode_raw_pixels
+from shardyard_store.formats.images.encoding import encode_pixels
+from shardyard_store.formats.images.signatures import image_format as suffix_of
+from shardyard_store.formats.npy import decode_npy
 
 ImageFormat = Literal["keep", "webp", "png", "jpg", "raw"]
 _thread_buffer = threading.local()
@@ -22,48 +31,73 @@ class Encoded:
     data: bytes
     width: int
     height: int
+    assumed_max: int | None = None
+    """The source's value that was taken for white, if that was a guess."""
 
 
 def encode_image(
-    data: bytes, image_format: ImageFormat, frame: tuple[int, int] | None = None
+    data: bytes,
+    image_format: ImageFormat,
+    frame: tuple[int, int] | None = None,
+    options: DecodeOptions = DEFAULT_OPTIONS,
 ) -> Encoded:
     """Check the image by decoding it, resize and crop it to `frame` (height, width), and encode it.
 
-    With `keep`, the original bytes are kept if WebDataset readers support their format and no pixel
-    had to change.
+    With `keep`, the original bytes are kept if WebDataset readers get the same pixels from them and
+    no pixel had to change.
     """
-    suffix = suffix_if_kept(data) if image_format == "keep" else None
     if (
-        suffix == "jpg"
+        image_format == "keep"
         and (shape := (image := EncodedImage(data)).shape)
         and frame in (None, shape[:2])
-    ):
         # Decoding at 1/8 scale still reads every coefficient, so it finds any corruption.
-        image.decode(at_least=(1, 1))
-        return Encoded(suffix, data, shape[1], shape[0])
-    pixels = framed_pixels(data, None)
-    if frame and pixels.shape[:2] != frame:
-        pixels, suffix = _cover(pixels, *frame), None
-    if suffix is None:
+        and image.decode_ordinary(at_least=(1, 1)) is not None
+    ):
+        return Encoded("jpg", data, shape[1], shape[0])
+    decoded = decode_source(data, options)
+    pixels = _framed(decoded.pixels, frame)
+    kept = decoded.portable if image_format == "keep" and pixels is decoded.pixels else None
+    if kept and (suffix := suffix_of(kept)):
+        data = kept
+    else:
         suffix, data = encode_pixels(pixels, "png" if image_format == "keep" else image_format)
-    return Encoded(suffix, data, pixels.shape[1], pixels.shape[0])
+    return Encoded(suffix, data, pixels.shape[1], pixels.shape[0], decoded.assumed_max)
 
 
-def framed_pixels(data: bytes, frame: tuple[int, int] | None) -> Pixels:
+def framed_pixels(
+    data: bytes, frame: tuple[int, int] | None, options: DecodeOptions = DEFAULT_OPTIONS
+) -> Pixels:
     """Decode an image, and resize and crop it to `frame`. Valid until this thread's next call."""
-    pixels = decode_raw_pixels(data) if data.startswith(b"\x93NUMPY") else _decoded(data)
+    return _framed(decode_source(data, options).pixels, frame)
+
+
+def decode_source(data: bytes, options: DecodeOptions) -> Decoded:
+    """Decode an image's file, or its array in NumPy's format. Valid until this thread's next call.
+
+    An ordinary JPEG goes into a reused buffer. Allocating for each image takes a third longer.
+    """
+    if data.startswith(b"\x93NUMPY"):
+        return _from_array(data, options)
+    if shape := (image := EncodedImage(data)).shape:
+        size = math.prod(shape)
+        if len(getattr(_thread_buffer, "memory", ())) < size:
+            _thread_buffer.memory = np.empty(size, np.uint8)
+        pixels = image.decode_ordinary(_thread_buffer.memory[:size].reshape(shape))
+        if pixels is not None:
+            return Decoded(pixels, portable=data)
+    return decode_any(data, options)
+
+
+def _from_array(data: bytes, options: DecodeOptions) -> Decoded:
+    values = decode_npy(data)
+    if values.ndim < 2 or values.shape[2:] not in ((), (3,)) or not values.size:
+        raise SampleError(f"its array is {values.dtype} {values.shape}, not uint8 (H, W, 3)")
+    is_pixels = values.dtype == np.uint8 and values.ndim == 3
+    return Decoded(values) if is_pixels else from_values(values, options)
+
+
+def _framed(pixels: Pixels, frame: tuple[int, int] | None) -> Pixels:
     return _cover(pixels, *frame) if frame and pixels.shape[:2] != frame else pixels
-
-
-def _decoded(data: bytes) -> Pixels:
-    """Decode into this thread's reused buffer. Allocating for each image takes a third longer."""
-    image = EncodedImage(data)
-    if image.shape is None:
-        return image.decode()
-    size = math.prod(image.shape)
-    if len(getattr(_thread_buffer, "memory", ())) < size:
-        _thread_buffer.memory = np.empty(size, np.uint8)
-    return image.decode(_thread_buffer.memory[:size].reshape(image.shape))
 
 
 def _cover(pixels: Pixels, height: int, width: int) -> Pixels:

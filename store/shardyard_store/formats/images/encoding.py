@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from shardyard_store.errors import SampleError, needs_extra
-from shardyard_store.formats.images.decoding import Pixels, image_format
+from shardyard_store.formats.images.any_format import DEFAULT_OPTIONS, Pixels, decode_any
+from shardyard_store.formats.images.signatures import image_format, is_16_bit_png
 from shardyard_store.formats.npy import pixels_header
 
 Encoding = Literal["webp", "png", "jpg", "raw"]
@@ -54,6 +55,6 @@ def _encode_png(pixels: Pixels) -> bytes:
 
 def suffix_if_kept(data: bytes) -> str | None:
     """The suffix to store these bytes under unchanged; None if other readers would misread them."""
-    suffix = image_format(data)
-    is_16_bit_grey = suffix == "png" and data[24:26] == b"\x10\x00"  # they clip values above 255
-    return None if is_16_bit_grey else suffix
+    if is_16_bit_png(data) and not decode_any(data, DEFAULT_OPTIONS).portable:
+        return None
+    return image_format(data)

@@ -25,7 +25,9 @@ def upright(path):
     """The decoding rule, in Pillow's own words."""
     with Image.open(path) as image:
         if image.mode == "I;16":
-            return np.stack([np.array(image) // 256] * 3, axis=-1).astype(np.uint8)
+            top = np.max(image)  # 8, 10 and 16 bits occur
+            step = 1 if top < 256 else 4 if top < 1024 else 256
+            return np.stack([np.array(image) // step] * 3, axis=-1).astype(np.uint8)
         image.info.pop("transparency", None)
         return np.array(ImageOps.exif_transpose(image).convert("RGB"))
 

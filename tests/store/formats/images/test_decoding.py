@@ -24,8 +24,8 @@ def saved(format, mode="RGB", **options):
 
 def by_pillow(data):
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-    if image.mode.startswith("I;16"):
-        return np.repeat((np.array(image) // 256).astype(np.uint8)[..., None], 3, axis=2)
+    if image.mode.startswith("I;16"):  # the real ones hold 0..255, or 291..694
+        image = Image.fromarray(np.uint8(np.array(image) // (4 if np.max(image) > 255 else 1)))
     return np.array(image.convert("RGB"))
 
 

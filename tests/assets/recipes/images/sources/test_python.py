@@ -88,7 +88,7 @@ def test_each_build_runs_it_and_rebuilds_only_on_a_change(project):
     [
         ("def load():\n yield picture(), 0\n 1 / 0", "at row 1: ZeroDivisionError"),
         ("def load(): open('/no/such/file')", "my_pets.py, line 4"),
-        ("load = [(torch.randn(3, 8, 8), 0)]", "not within 0..1"),
+        ("load = [(torch.randn(3, 8, 8), 0)]", "leave out any normalisation"),
         ("load = [(picture(), 0.5)]", "neither a name nor a whole number (row 0"),
         ("load = [('gone.jpg', 0)]", "gone.jpg"),
         ("load = [(picture(), 0, 0)]", "3 values a sample"),

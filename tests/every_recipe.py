@@ -17,12 +17,24 @@ DATASETS = {
     "houses": {"recipe": "scenes", "source": "data/houses", "params": {"n_pts": 64}},
     "moves": {"recipe": "posteriors", "source": "data/moves", "params": {"max_count": 6}},
     "latents": {"recipe": "posteriors", "from": "pets", "params": {"encoder": "pixels:load"}},
+    "kept": {
+        "recipe": "view",
+        "from": "pets",
+        "params": {
+            "join": {"names": "data/names.csv"},
+            "where": "key <> 'cat/000'",
+            "columns": {"text": "coalesce(names.name, key)"},
+            "dedupe": {"by": "content_hash"},
+        },
+        "splits": {"train": {}, "val": {"from": "train", "where": "key like '%4'"}},
+    },
     "ocean": grids.grid_entry(max_count=7),
 }
 
 
 def with_every_recipe(project):
     write_classes(project.data / "pets", each=5)
+    (project.data / "names.csv").write_text("key,name\ncat/001,Tom\ndog/002,Rex\n")
     write_tars(project.data / "web", [4, 5])
     counting.write_tars(project.data / "words", 3)
     write_house_tars(project.data / "houses", [2, 2])

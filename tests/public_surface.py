@@ -51,7 +51,7 @@ HANDED = {
     "Loader.sampler": "shardyard_loaders.loader:_Sampler",
 }
 # These classes also serve the built-in recipes, so only what docs/records.md names is public.
-_HOOKS = "Params params base list_inputs group summarise merge check finish user_code"
+_HOOKS = "Params derives params base list_inputs group summarise merge check finish user_code"
 RECIPE_MEMBERS = {
     "Input": "key source size fields file _replace",
     "Listing": "__init__ inputs facts warnings",
@@ -59,9 +59,10 @@ RECIPE_MEMBERS = {
     "Recipe": f"{_HOOKS} build schema read_back",
     "Record": "__init__",
     "RecordRecipe": f"{_HOOKS} records",
-    "ShardJob": "inputs read digest reject folder summary",
-    "SourceAccess": "files",
-    "SplitSource": "split location",
+    "Sample": "key source content_hash columns members fields",
+    "ShardJob": "inputs samples read digest reject folder summary",
+    "SourceAccess": "files parent_shards",
+    "SplitSource": "split location parent",
 }
 NOT_MADE_BY_USERS = {"DataloaderResult", "ShardyardError"}
 PRIVATE_ARGUMENTS = {"Listing": {"passed_over"}, "Record": {"columns"}, "reject": {"traceback"}}

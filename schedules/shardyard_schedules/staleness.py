@@ -31,13 +31,14 @@ class StalenessCheck:
 
     def run(self, advance: Advance) -> Decision:
         """Plan every dataset, since a child that failed is stale even if its parent is current."""
-        reasons, blocked = [], set()
+        reasons = []
+        blocked: set[str] = set()
         for name in self.names:
             try:
                 [dataset] = load_catalog(self.catalog).select([name])
-                if dataset.parent in blocked:
+                if waits_for := sorted(blocked.intersection(dataset.parents)):
                     blocked.add(name)
-                    reasons.append(f"{name} waits for {dataset.parent}.")
+                    reasons.append(f"{name} waits for {waits_for[0]}.")
                     continue
                 found = _outlook(dataset)
             except ShardyardError as error:

@@ -6,7 +6,7 @@ import typer
 
 from shardyard.commands.options import AsJson, CatalogFile, Names
 from shardyard.terminal import counted, say, say_error, say_json, terminal_progress
-from shardyard_assets.catalog import load_catalog
+from shardyard_assets.catalog import DatasetEntry, load_catalog
 from shardyard_assets.inputs.unpacking import PendingError
 from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.planning.plan import Plan, skipped_files_note
@@ -20,11 +20,14 @@ _MAX_SHOWN = 20
 def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
     """Show what a build would do, and why."""
     results: dict[str, dict[str, Any]] = {}
+    changing: set[str] = set()
     for dataset in load_catalog(catalog).select(names or ()):
+        waits_for = [name for name in _followed(dataset) if name in changing]
         try:
             planned = dry_plan(dataset, terminal_progress())
             expected = outlook(planned, Store(dataset.store).dataset(dataset.name))
         except PendingError as pending:
+            changing.add(dataset.name)
             results[dataset.name] = {"shards": 1, "stale": {"pending": str(pending)}}
             if not as_json:
                 say(f"{dataset.name}: pending. {pending}")
@@ -33,6 +36,8 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
             say_error(f"{dataset.name}: {error}")
             results[dataset.name] = {"error": str(error)}
             continue
+        if expected.needs_build or waits_for:
+            changing.add(dataset.name)
         results[dataset.name] = {
             "latest": planned.latest,
             "shards": len(planned.shards),
@@ -41,13 +46,22 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
             "repairs": planned.repairs,
             "state": expected.state,
             "passed_over": len(planned.passed_over),
+            "waits_for": waits_for,
         }
         if not as_json:
             _print_plan(planned, expected)
+            if waits_for:
+                say(f"  More may be stale after the build of {', '.join(waits_for)}.")
     if as_json:
         say_json({"datasets": results})
     if any("error" in each for each in results.values()):
         raise typer.Exit(1)
+
+
+def _followed(dataset: DatasetEntry) -> list[str]:
+    """The parents whose latest release the dataset reads, and not a pinned one."""
+    refs = [dataset.splits[0].parent, *dataset.recipe.joins().values()]
+    return [name for name in dataset.parents if name in refs or f"{name}@latest" in refs]
 
 
 def _print_plan(planned: Plan, expected: Outlook) -> None:

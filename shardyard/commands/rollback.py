@@ -1,6 +1,7 @@
 """`shardyard rollback`"""
 
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
@@ -11,7 +12,9 @@ from shardyard.commands.options import AsJson, CatalogFile
 from shardyard.terminal import say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.releases.tagging import rolling_back
+from shardyard_store.errors import StoreError
 from shardyard_store.releases.release import open_dataset
+from shardyard_store.releases.store import Store, StoredDataset
 
 
 def rollback(
@@ -39,3 +42,19 @@ def rollback(
             when = "" if move.changed else ", by a command that did not finish"
             say(f"{name}@latest is now {move.version}; {move.previous} was rolled back{when}.")
             say(f"To undo this, run `shardyard tag {name}@{move.previous} latest`.")
+            if children := _latest_made_of(stored, f"{name}@{move.previous}"):
+                say(
+                    f"Still made of {move.previous}: {', '.join(children)}. "
+                    "`shardyard build` makes them follow."
+                )
+
+
+def _latest_made_of(stored: StoredDataset, ref: str) -> list[str]:
+    """Name the datasets whose latest release was made of `ref`."""
+    store, children = Store(stored.folder.address), []
+    with suppress(StoreError):  # the rollback has succeeded, whatever the state of the others
+        for other in map(store.dataset, store.dataset_names()):
+            latest = other.pointers.read().latest
+            if latest and (manifest := other.manifest(latest)) and ref in manifest.parents.values():
+                children.append(other.name)
+    return children

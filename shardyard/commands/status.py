@@ -13,7 +13,8 @@ from rich.filesize import decimal
 from shardyard.commands.options import AsJson, CatalogFile, Names
 from shardyard.terminal import counted, say, say_error, say_json, say_table
 from shardyard_assets.catalog import load_catalog
-from shardyard_assets.releases.contents import release_files
+from shardyard_assets.checks.release_checks import describe_causes
+from shardyard_assets.releases.contents import damage_marks, release_files
 from shardyard_assets.releases.diff import changed_values
 from shardyard_store.errors import StoreError
 from shardyard_store.io.locate import catalog_path
@@ -68,6 +69,7 @@ def _read_status(stored: StoredDataset, *, every_release: bool) -> dict[str, Any
         "rolled_back": pointers.rolled_back,
         "history": list(islice(_pointer_history(stored, pointers), _MAX_SHOWN)),
         "damaged": [],
+        "parents": {},
     }
     known = {}
     if latest:
@@ -87,10 +89,13 @@ def _read_status(stored: StoredDataset, *, every_release: bool) -> dict[str, Any
             }
             for name, s in manifest.splits.items()
         }
+        for name, split in manifest.splits.items() if manifest.view else ():
+            info["splits"][name]["left_out"] = split.left_out
+        info["parents"] = manifest.parents
         info["checks"] = [check.model_dump() for check in manifest.checks]
         info["rejects"] = _flatten_rejects(rejects.splits if rejects else {})
-        if marks := stored.damaged():
-            files = release_files(Release(stored, manifest), find_tars=False)
+        if marks := damage_marks(release := Release(stored, manifest)):
+            files = release_files(release, find_tars=False)
             info["damaged"] = sorted(marks & {file.mark for file in files})
     versions = stored.versions()
     info["release_count"] = len(versions)
@@ -166,6 +171,11 @@ def _print_status(name: str, info: dict[str, Any]) -> None:
             for split, s in info["splits"].items()
         ]
         say_table([["split", "samples", "rejected", "shards", "size"], *rows])
+        for key, ref in info["parents"].items():
+            say(f"  {key}: {ref}")
+        for split, s in info["splits"].items():
+            if left_out := s.get("left_out"):
+                say(f"  left out of {split}: {describe_causes(left_out)}")
         passed = [check["name"] for check in info["checks"] if check["outcome"] == "passed"]
         say(f"  passed: {', '.join(passed)}")
         _print_problems(info["checks"])

@@ -59,6 +59,23 @@ class Snapshot:
         splits = self.document(f"releases/{version}.json")["splits"].values()
         return [shard for split in splits for shard in split["shards"]]
 
+    def parents(self):
+        """The REFs that this dataset's manifests name as their source."""
+        manifests = (self.document(f"releases/{version}.json") for version in self.versions)
+        return {split["source"] for each in manifests for split in each["splits"].values()}
+
+    def files_of(self, version):
+        """The names in the store of a release's shard files, and of those it reads of a base."""
+        names = set()
+        view = self.document(f"releases/{version}.json").get("view")
+        for shard in self.shards(version):
+            names |= {f"datasets/{self.name}/{folder_of(shard)}/{file}" for file in shard["files"]}
+            if view:
+                base, owner = shard["details"]["base"], view["base"].partition("@")[0]
+                read = base["files"] if shard["samples"] else ["samples.arrow"]
+                names |= {f"datasets/{owner}/{folder_of(base)}/{file}" for file in read}
+        return names
+
     def require_sound(self, unbroken):
         """Check the invariants. `unbroken` is the same dataset in a store that had no faults."""
         for tag, version in self.pointers.items():
@@ -82,6 +99,9 @@ class Snapshot:
         for split in manifest["splits"].values():
             for shard in split["shards"]:
                 self._require_shard(shard, what)
+                if "view" in manifest and shard["samples"]:
+                    base = Snapshot(self.store, manifest["view"]["base"].partition("@")[0])
+                    base._require_shard(shard["details"]["base"], what)
                 if digest := indexed_tar(shard):
                     data = self.store.get(download(digest))
                     if data is None and "://" not in split["source"]:

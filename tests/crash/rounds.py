@@ -141,10 +141,13 @@ class Rounds:
         self._judge(name, self._expected[name].pointers)
         self._run(*arguments)
         files = self._judge(name, self._expected[name].pointers, verify=False).store
+        parents = {ref for each in self._names for ref in Snapshot(files, each).parents()}
         for each, expected in self._expected.items():
             left = Snapshot(files, each)
+            needed = {ref.partition("@")[2] for ref in parents if ref.startswith(f"{each}@")}
+            require(needed <= set(left.versions), f"`gc` took a parent among {each}@{needed}")
             kept = {*expected.pointers.values(), expected.last_built} - {None}
-            extra = set(left.versions) - kept
+            extra = set(left.versions) - kept - needed
             require(len(extra) <= keep, f"`gc` left {each}@{extra}")
             shards = [shard for version in left.versions for shard in left.shards(version)]
             shards += [left.document(record)["shard"] for record in left.records]
@@ -202,7 +205,7 @@ class Rounds:
         self._harm("copy", "", arguments)
         struck = self._judge_copy(name, before, before | {tag: version}, after)
         shards = self._unbroken(name).shards(version)
-        wanted = {f"datasets/{name}/{folder_of(s)}/{file}" for s in shards for file in s["files"]}
+        wanted = self._unbroken(name).files_of(version)
         wanted |= set(map(download, filter(None, map(indexed_tar, shards))))
         sent, missing = self._run(*arguments)[name]["sent"], len(wanted - struck.store.keys())
         require(sent == missing, f"`copy` sent {sent} files, but {missing} were missing")

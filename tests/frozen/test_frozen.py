@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from shardyard_store.releases.documents import FORMAT
 from tests.frozen.loaders import assert_alike, endless, open_loader, take
 from tests.helpers import Project
 
@@ -14,10 +13,10 @@ HERE = Path(__file__).parent
 NAMES = {"pets", "web", "words", "houses", "moves", "latents", "ocean"}
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=sorted(HERE.glob("format-*")), ids=lambda folder: folder.name)
 def frozen(request, tmp_path):
     """A copy of the frozen store, at another path than the one where it was built."""
-    return Project(shutil.copytree(HERE / f"format-{request.param}", tmp_path / "project"))
+    return Project(shutil.copytree(request.param, tmp_path / "project"))
 
 
 @pytest.mark.parametrize("path", sorted(HERE.glob("format-*/states/*.json")), ids=lambda p: p.stem)

@@ -1,6 +1,6 @@
 """Checking the built shards as a whole, and assembling the manifest without writing it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -12,9 +12,11 @@ from shardyard_assets.checks.user_checks import user_checks
 from shardyard_assets.planning.plan import Plan
 from shardyard_assets.recipes.interface import ANNOTATIONS
 from shardyard_store.releases.documents import DamagedError
-from shardyard_store.releases.manifest import Check, Manifest, Split
+from shardyard_store.releases.manifest import Check, Manifest, Split, View
 from shardyard_store.releases.pointers import now
-from shardyard_store.releases.shards import SAMPLE_TABLE, Reject, Shard, ShardRecord
+from shardyard_store.releases.released_shards import ReleasedShard
+from shardyard_store.releases.sample_table import join_shards
+from shardyard_store.releases.shards import Reject, Shard, ShardRecord
 from shardyard_store.releases.store import StoredDataset
 
 _LIBRARIES = ("shardyard", "imagecodecs", "numpy", "pillow", "pyarrow", "simplejpeg")
@@ -52,10 +54,14 @@ def check_release(
     checks = [release_checks.all_shards_present(len(plan.shards), absent)]
     manifest = None
     if not absent:
-        tables = {split: _sample_table(stored, found) for split, found in shards.items()}
+        splits = {
+            s.split: Split(source=plan.parent or s.location, shards=shards[s.split])
+            for s in dataset.splits
+        }
+        tables = {name: _sample_table(stored, split, plan.view) for name, split in splits.items()}
         checks += [
             release_checks.rejects_within_budget(rejects, samples, dataset.checks.max_rejected),
-            release_checks.not_empty(tables),
+            release_checks.not_empty(splits, is_view=plan.view is not None),
             release_checks.keys_unique(tables),
             release_checks.leakage(tables, dataset.checks.leakage),
             release_checks.duplicates(tables, dataset.checks.duplicates),
@@ -64,7 +70,7 @@ def check_release(
             *user_checks(dataset.checks.custom, dataset.recipe.base, tables),
         ]
         if all(check.outcome != "failed" for check in checks):
-            manifest = _manifest(plan, shards, tables, checks)
+            manifest = _manifest(plan, splits, tables, checks)
     fingerprints = {name: record.shard.fingerprint for name, record in records.items()}
     return Candidate(checks, rejects, fingerprints, manifest)
 
@@ -91,18 +97,15 @@ def _with_origin(reject: Reject, origins: Mapping[str, str]) -> Reject:
     return reject.model_copy(update={"reason": f"{reject.reason} ({origin})"}) if origin else reject
 
 
-def _sample_table(stored: StoredDataset, shards: Sequence[Shard]) -> pa.Table:
-    def read(shard: Shard) -> pa.Table:
-        name = stored.shard_file(shard, SAMPLE_TABLE)
-        return stored.folder.table(name, shard.files[SAMPLE_TABLE].sha256)
-
-    tables = stored.folder.map(read, shards)
-    return pa.concat_tables(tables, promote_options="default")
+def _sample_table(stored: StoredDataset, split: Split, view: View | None) -> pa.Table:
+    base = view.base_dataset if view else None
+    shards = [ReleasedShard(stored, shard, split.source, base) for shard in split.shards]
+    return join_shards(stored.folder.map(ReleasedShard.stored_table, shards))
 
 
 def _manifest(
     plan: Plan,
-    shards: Mapping[str, list[Shard]],
+    splits: dict[str, Split],
     tables: Mapping[str, pa.Table],
     checks: list[Check],
 ) -> Manifest:
@@ -117,10 +120,10 @@ def _manifest(
         revision=dataset.revision,
         params=dataset.recipe.params.for_version(),
         tables=finished,
-        splits={
-            s.split: Split(source=plan.parent or s.location, shards=shards[s.split])
-            for s in dataset.splits
-        },
+        splits=splits,
+        joins=plan.joins,
+        view=plan.view,
+        format=2 if plan.view or plan.joins else 1,
         checks=checks,
         created=now(),
         libraries={name: metadata.version(name) for name in _LIBRARIES},

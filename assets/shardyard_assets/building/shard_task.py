@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from shardyard_assets.checks.shard_checks import check_reads_back, check_schema
 from shardyard_assets.planning.fingerprint import Method, fingerprint
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.progress import Advance
+from shardyard_assets.recipes.interface import SelectingRecipe
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.registry import code_of, find_recipe
 from shardyard_store.errors import SourceError
@@ -50,14 +52,17 @@ class ShardTask:
         recipe_class = find_recipe(self.method.recipe, self.base)
         recipe = recipe_class(recipe_class.Params.model_validate(self.params), self.base)
         summary = ArrayFiles.of_releases(self.stored).load(self.summary)
-        with self.stored.folder.scratch() as scratch:
-            job = ShardJob(inputs, summary, scratch, advance)
+        with (
+            self.stored.folder.scratch() as scratch,
+            closing(ShardJob(inputs, summary, scratch, advance)) as job,
+        ):
             table = recipe.build(job)
             _require_planned_code(code_of(self.method.recipe, recipe), self.method.code)
             digests = [job.digest(each) for each in inputs]
-            check_schema(table, recipe.schema(self.summary))
-            check_reads_back(table, recipe, job)
-            (scratch / SAMPLE_TABLE).write_bytes(table_to_bytes(table))
+            if not isinstance(recipe, SelectingRecipe):
+                check_schema(table, recipe.schema(self.summary))
+                check_reads_back(table, recipe, job)
+                (scratch / SAMPLE_TABLE).write_bytes(table_to_bytes(table))
 
             paths = (path for path in scratch.rglob("*") if path.is_file())
             drafts = dict(sorted((path.relative_to(scratch).as_posix(), path) for path in paths))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from shardyard_assets.catalog.webhook import Webhook, read_webhook
 from shardyard_assets.catalog.yaml_tree import Branch
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.inputs.listing import SplitSource
-from shardyard_assets.recipes.interface import Recipe
+from shardyard_assets.recipes.interface import Recipe, SelectingRecipe
 from shardyard_assets.recipes.registry import find_recipe
 from shardyard_assets.settings import SplitSettings
 from shardyard_assets.user_code.references import describe_error
@@ -40,6 +41,10 @@ class DatasetEntry:
     engine: EngineSettings
     parent: str | None = None
     """The name of the dataset that `from:` refers to."""
+    parents: tuple[str, ...] = ()
+    """The names of all datasets that it reads: `parent`, and those that its recipe joins."""
+    ancestors: tuple[str, ...] = ()
+    """`parents`, their parents, and so on."""
     offline: bool = False
     """Whether to use earlier downloads only, and make no network requests."""
     schedule: Timing | None = None
@@ -72,7 +77,7 @@ class Catalog:
         """Return a dataset and all its descendants, with parents before their children."""
         found = {name: self.select([name])[0]}
         for dataset in self.datasets.values():
-            if dataset.parent in found:
+            if not found.keys().isdisjoint(dataset.parents):
                 found[dataset.name] = dataset
         return list(found.values())
 
@@ -91,21 +96,25 @@ def load_catalog(given: str | os.PathLike[str] | None = None) -> Catalog:
     by_folded_name: dict[str, str] = {}
     branches = {str(key): entry for key, entry in entries.children().items()}
 
-    def load(name: str, descendants: tuple[str, ...] = ()) -> DatasetEntry:
-        """Load a dataset after its parent, so that `datasets` ends up in build order."""
+    def load(name: str, path: tuple[str, ...] = ()) -> DatasetEntry:
+        """Load a dataset after its parents, so that `datasets` ends up in build order.
+
+        `path` leads to it: a dataset's name, then "from" or "joins", and so on.
+        """
         entry = branches[name]
 
-        def parent(wanted: str) -> DatasetEntry:
-            where = entry.child("from")
+        def parent(ref: str, where: Branch, link: str) -> DatasetEntry:
+            wanted = ref.partition("@")[0]
             if wanted not in branches:
                 raise where.error(
                     f"there is no dataset '{wanted}'. {nearest_hint(wanted, branches)}"
                 )
-            if wanted in (*descendants, name):
+            if wanted in (*path, name)[::2]:
                 raise where.error(
-                    f"this makes a cycle: {' from '.join((*descendants, name, wanted))}."
+                    f"this makes a cycle: {' '.join((*path, name, link, wanted))}. "
+                    "Remove one of these links."
                 )
-            return load(wanted, (*descendants, name))
+            return load(wanted, (*path, name, link))
 
         if name not in datasets:
             # Dagster's names cannot contain '-', and some file systems ignore case.
@@ -136,7 +145,7 @@ def _load_dataset(
     entry: Branch,
     store: str,
     engine: EngineSettings,
-    load_parent: Callable[[str], DatasetEntry],
+    load_parent: Callable[[str, Branch, str], DatasetEntry],
 ) -> DatasetEntry:
     try:
         checked_name(name)
@@ -151,8 +160,11 @@ def _load_dataset(
     parent = None
     if settings.parent:
         if not recipe_class.derives:
-            raise entry.child("from").error(f"the {settings.recipe} recipe needs a `source`.")
-        parent = load_parent(settings.parent.partition("@")[0])
+            fix = " To read a release, its class sets `derives = True`." * (":" in settings.recipe)
+            raise entry.child("from").error(f"the {settings.recipe} recipe needs a `source`.{fix}")
+        parent = load_parent(settings.parent, entry.child("from"), "from")
+    elif issubclass(recipe_class, SelectingRecipe):
+        raise entry.error(f"the {settings.recipe} recipe needs `from`, which names a dataset.")
     engine, checks = settings.engine or engine, settings.checks
     if parent and "max_shrink" not in checks.model_fields_set:
         checks = checks.model_copy(update={"max_shrink": 1})  # the parent already passed this check
@@ -164,6 +176,14 @@ def _load_dataset(
     except (Exception, SystemExit) as error:  # a user's faulty recipe must not break other datasets
         cause = describe_error(error, base)
         raise entry.child("recipe").error(f"{settings.recipe} raised {cause}.") from error
+    try:
+        recipe.check_splits(splits)
+    except ValueError as error:
+        raise entry.child("splits").error(f"{error}.") from None
+    parents = [parent] if parent else []
+    for key, ref in recipe.joins().items():
+        where = reduce(Branch.child, key.split(".")[:2], entry.child("params"))
+        parents.append(load_parent(ref, where, "joins"))
     return DatasetEntry(
         name=name,
         store=store,
@@ -172,6 +192,8 @@ def _load_dataset(
         revision=settings.revision,
         splits=splits,
         parent=parent.name if parent else None,
+        parents=tuple(dict.fromkeys(each.name for each in parents)),
+        ancestors=tuple(dict.fromkeys(n for each in parents for n in (each.name, *each.ancestors))),
         checks=checks,
         engine=engine.model_copy(update={"folder": resolve_location(engine.folder, base)}),
     )

@@ -1,5 +1,6 @@
 """The checks that built shards must pass together before they are released."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from itertools import combinations
@@ -12,7 +13,7 @@ from shardyard_assets.catalog.schema import Strictness
 from shardyard_assets.messages import MAX_LISTED, listed
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
 from shardyard_store.errors import ShardyardError
-from shardyard_store.releases.manifest import Check
+from shardyard_store.releases.manifest import Check, Split
 from shardyard_store.releases.shards import Reject
 
 RELEASE_CHECKS = {
@@ -74,9 +75,16 @@ def rejects_within_budget(
     return Check(name="rejects_within_budget", outcome="failed", message=message)
 
 
-def not_empty(tables: Mapping[str, pa.Table]) -> Check:
-    if empty := [split for split, table in tables.items() if not table.num_rows]:
+def not_empty(splits: Mapping[str, Split], *, is_view: bool) -> Check:
+    if empty := [name for name, split in splits.items() if not split.samples]:
         message = f"Every sample of the split '{empty[0]}' is rejected."
+        if is_view:
+            causes = sum((Counter(split.left_out) for split in splits.values()), Counter[str]())
+            left_out = f" Left out: {describe_causes(causes)}." if causes else ""
+            message = (
+                f"The view selects no sample for the split '{empty[0]}'.{left_out} Loosen its "
+                "`where` or `dedupe`, raise its `share`, or remove the split."
+            )
         return Check(name="not_empty", outcome="failed", message=message)
     return _passed("not_empty")
 
@@ -171,6 +179,10 @@ def recipe_checks(
     if warnings:
         return Check(name="recipe_checks", outcome="warned", message="\n".join(warnings))
     return _passed("recipe_checks")
+
+
+def describe_causes(left_out: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} ({cause})" for cause, count in left_out.items())
 
 
 def describe_reject(split: str, reject: Reject) -> str:

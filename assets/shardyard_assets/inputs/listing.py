@@ -12,9 +12,7 @@ from shardyard_assets.inputs.remote_file import RemoteFile
 from shardyard_assets.settings import SplitSettings
 from shardyard_store.io.locate import resolve_location
 from shardyard_store.io.secrets import without_secrets
-from shardyard_store.releases.checked_files import CheckedFile
-from shardyard_store.releases.shards import Shard
-from shardyard_store.releases.store import StoredDataset
+from shardyard_store.releases.released_shards import ReleasedShard
 
 
 @dataclass(frozen=True)
@@ -41,19 +39,15 @@ class SplitSource:
 
 
 @dataclass(frozen=True)
-class ParentShard:
+class ParentShard(ReleasedShard):
     """A shard of the release that a dataset is made `from:`."""
 
-    shard: Shard
-    stored: StoredDataset
-    source: str
-    """The location of its split's source, which holds the data of a `tars` release."""
-    position: int
+    position: int = 0
     """The shard's index in its split. Sorting by it keeps the parent's order of samples."""
 
     def on_disk(self, name: str) -> AbstractContextManager[Path]:
         """A local path to one of its files, verified by hash and downloaded if it is remote."""
-        return CheckedFile.of_shard(self.stored, self.shard, name).on_disk()
+        return self.file(name).on_disk()
 
 
 # SourceFile and Input are tuples, the fastest to create and pickle, since there may be millions.
@@ -102,7 +96,7 @@ class Input(NamedTuple):
     @property
     def size(self) -> int:
         if self.parent:
-            return self.parent.shard.size
+            return self.parent.base.shard.size
         if self.remote:
             return self.remote.size or 0
         return self.span[1] if self.span else self.file.size if self.file else 0

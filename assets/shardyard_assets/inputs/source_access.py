@@ -16,7 +16,9 @@ from shardyard_assets.inputs.summary_cache import SummaryCache
 from shardyard_assets.inputs.unpacking import PendingError, Unpacked
 from shardyard_assets.inputs.walking import file_input, normalize_name, source_file, walk
 from shardyard_assets.progress import Progress
+from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.releases.release import Release, open_release
+from shardyard_store.releases.released_shards import shards_of
 from shardyard_store.releases.store import StoredDataset
 from shardyard_store.releases.tar_location import download_name
 
@@ -47,8 +49,7 @@ class SourceAccess:
         self.fetching = False
         """Whether this is `shardyard fetch`, which also downloads what workers would read."""
         self.stored = stored
-        self.parent: Release | None = None
-        """The parent release of a derived dataset. It is opened once, so all splits share it."""
+        self._releases: dict[str, Release] = {}
 
     def paths(self, source: SplitSource) -> tuple[Path, list[Path]]:
         """The local files or folders that the source names, and the folder above them all.
@@ -93,30 +94,49 @@ class SourceAccess:
         inputs = [file_input(normalize_name(name), root, name, {}) for name in dict.fromkeys(names)]
         return Listing(inputs, list(map(normalize_name, others)))
 
-    def parent_shards(self, source: SplitSource) -> Listing:
-        """An input for each shard of the parent's split. `facts` has its recipe and tables."""
-        if self.parent is None:
-            name, pinned, _ = str(source.parent).partition("@")
-            if (
-                not pinned
-                and StoredDataset(self.stored.folder, name).pointers.read().latest is None
-            ):
+    def release(self, ref: str) -> Release:
+        """Open a parent or a joined dataset. A REF is resolved once, so all splits see the same."""
+        if ref not in self._releases:
+            name, pinned, _ = ref.partition("@")
+            if not pinned and not StoredDataset(self.stored.folder, name).pointers.read().latest:
                 raise PendingError(
                     f"It is made from '{name}', which has no release. Build that first."
                 )
-            self.parent = open_release(str(source.parent), self.stored.folder.address)
-        stored, manifest = self.parent.dataset, self.parent.manifest
-        split = self.parent.split(source.split)
+            try:
+                self._releases[ref] = open_release(ref, self.stored.folder.address)
+            except UsageError as error:
+                raise UsageError(f"'{self.stored.name}' is made from {ref}, but {error}") from None
+        return self._releases[ref]
+
+    def parent_shards(self, source: SplitSource) -> Listing:
+        """An input for each shard of the parent's split, whose samples `ShardJob.samples` reads.
+
+        `facts` has the parent's `tables`, and the `recipe` that wrote its samples.
+        """
+        if not source.parent:
+            raise UsageError(
+                f"Its recipe reads a release. Name one in `from`, not {source.location}."
+            )
+        release = self.release(source.parent)
+        if source.split not in (splits := release.manifest.splits):
+            raise UsageError(
+                f"'{self.stored.name}' is made from {release.ref}, which has no split "
+                f"'{source.split}'. {nearest_hint(source.split, splits)} A view's split names the "
+                "one that it divides in `from`."
+            )
+        view = release.manifest.view
         inputs = [
             Input(
-                key=shard.id,
-                source=shard.id,
-                digest=shard.checksum,
-                parent=ParentShard(shard, stored, split.source, index),
+                key=each.shard.id,
+                source=each.shard.id,
+                digest=each.shard.checksum,
+                parent=ParentShard(**vars(each), position=index),
             )
-            for index, shard in enumerate(split.shards)
+            for index, each in enumerate(shards_of(release, source.split))
+            if each.shard.samples or not view
         ]
-        return Listing(inputs, facts={"recipe": manifest.recipe, "tables": manifest.tables})
+        recipe = view.recipe if view else release.manifest.recipe
+        return Listing(inputs, facts={"recipe": recipe, "tables": release.manifest.tables})
 
     def with_digests(self, inputs: Sequence[Input]) -> list[Input]:
         """Fill in the inputs' hashes that are known without reading or downloading anything."""

@@ -41,7 +41,7 @@ def dataset_assets(dataset: DatasetEntry, load: steps.LoadEntry) -> list[dg.Asse
             dg.AssetSpec(
                 names.raw,
                 description="The source's files for each shard, with their checksums.",
-                deps=[Names(dataset.parent).release] if dataset.parent else [],
+                deps=[Names(parent).release for parent in dataset.parents],
                 partitions_def=partitions,
                 skippable=True,
             ),

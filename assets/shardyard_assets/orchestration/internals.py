@@ -1,6 +1,6 @@
 """All uses of Dagster's private API. A test fails if one of these names moves."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import dagster as dg
@@ -17,16 +17,17 @@ CODE_VERSION = "dagster/code_version"
 
 
 def version_tags(
-    data_version: str, code_version: str | None, parent: dg.EventLogRecord | None
+    data_version: str, code_version: str | None, parents: Iterable[dg.EventLogRecord | None]
 ) -> dict[str, str]:
     """The tags that Dagster gives an output. Without them the UI calls the asset unsynced."""
     tags = {DATA_VERSION: data_version, "dagster/data_version_is_user_provided": "true"}
     if code_version:
         tags[CODE_VERSION] = code_version
-    if parent and (made := parent.asset_materialization):
-        name = made.asset_key.to_user_string()
-        tags[f"dagster/input_data_version/{name}"] = (made.tags or {}).get(DATA_VERSION, "")
-        tags[f"dagster/input_event_pointer/{name}"] = str(parent.storage_id)
+    for parent in parents:
+        if parent and (made := parent.asset_materialization):
+            name = made.asset_key.to_user_string()
+            tags[f"dagster/input_data_version/{name}"] = (made.tags or {}).get(DATA_VERSION, "")
+            tags[f"dagster/input_event_pointer/{name}"] = str(parent.storage_id)
     return tags
 
 

@@ -54,7 +54,8 @@ def refresh_job(
     def compose() -> None:
         done = {name: builds[name]()}
         for dataset in family[1:]:
-            done[dataset.name] = builds[dataset.name](parent=done[str(dataset.parent)])
+            parents = [done[parent] for parent in dataset.parents if parent in done]
+            done[dataset.name] = builds[dataset.name](parent=parents)
 
     description = f"Builds and publishes `{name}`, then each dataset derived from it."
     return _job(

@@ -49,7 +49,7 @@ class Reporter:
         """Only `assets` are reported as materialised; None means all three."""
         self._instance = instance
         self._dataset = dataset = plan.dataset
-        self._parent = plan.parent
+        self._parents = [*filter(None, [plan.parent]), *plan.joins.values()]
         self._previous_version = plan.latest
         self._names = names = Names(dataset.name)
         self._assets = {names.raw, names.shards, names.release} if assets is None else assets
@@ -82,8 +82,8 @@ class Reporter:
                 "first": part.inputs[0].source,
                 "last": part.inputs[-1].source,
             }
-            parent = Names(self._dataset.parent).release if self._dataset.parent else None
-            yield self._materialised(asset, part.id, self._raw_version(content), parent, metadata)
+            parents = [Names(name).release for name in self._dataset.parents]
+            yield self._materialised(asset, part.id, self._raw_version(content), parents, metadata)
         complete = _passed("complete")
         if missing := [each.source for each in part.inputs if each.problem and not each.file]:
             message = f"{len(missing):,} missing, such as {missing[0]}. They are rejected."
@@ -121,7 +121,7 @@ class Reporter:
                 ),
             }
             yield self._materialised(
-                asset, part.id, shard.fingerprint[:12], self._names.raw, metadata
+                asset, part.id, shard.fingerprint[:12], [self._names.raw], metadata
             )
         yield from self._checks(
             asset, part.id, [_passed("schema"), _passed("reads_back"), accepted]
@@ -137,31 +137,31 @@ class Reporter:
                 self._previous_version,
                 shown.metadata if shown else None,
             )
-            yield self._materialised(asset, None, manifest.version, self._names.shards, metadata)
+            yield self._materialised(asset, None, manifest.version, [self._names.shards], metadata)
         yield from self._checks(asset, None, candidate.checks)
 
     def _raw_version(self, content: str) -> str:
         """The data version of a `raw` partition.
 
-        It includes the parent's version, or Dagster would show an unchanged shard as unsynced after
-        the parent changes.
+        It includes the parents' versions, or Dagster would show an unchanged shard as unsynced
+        after a parent changes.
         """
-        return (hash_json([content, self._parent]) if self._parent else content)[:12]
+        return (hash_json([content, *self._parents]) if self._parents else content)[:12]
 
     def _materialised(
         self,
         asset: dg.AssetKey,
         partition: str | None,
         version: str,
-        parent: dg.AssetKey | None,
+        parents: Sequence[dg.AssetKey],
         metadata: Mapping[str, Any],
     ) -> dg.AssetMaterialization:
-        code = self._code_version if parent else None
-        # The parent of `raw` is a release, which has no partitions.
+        code = self._code_version if parents else None
+        # The parents of `raw` are releases, which have no partitions.
         parent_partition = None if asset == self._names.raw else partition
-        parent_record = self._latest(parent, parent_partition) if parent else None
+        records = [self._latest(parent, parent_partition) for parent in parents]
         self._latest_cache.pop(asset, None)
-        tags = internals.version_tags(version, code, parent_record)
+        tags = internals.version_tags(version, code, records)
         return dg.AssetMaterialization(asset, partition=partition, metadata=metadata, tags=tags)
 
     def _checks(

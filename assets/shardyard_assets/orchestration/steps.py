@@ -57,12 +57,13 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: LoadE
 def materialise_release(context: dg.AssetExecutionContext, name: str, load: LoadEntry) -> Events:
     with _step(context, name) as stack:
         dataset = load()
-        build = stack.enter_context(Build(dataset, LineProgress(context.log.info), may_fetch=False))
+        # A parent's new release may have added shards since the backfill chose its partitions.
+        catches_up = bool(dataset.parents) and "dagster/backfill" in context.run.tags
+        build = Build(dataset, LineProgress(context.log.info), may_fetch=catches_up)
+        stack.enter_context(build)
         ids = [shard.part.id for shard in build.plan.shards]
         _add_partitions(context.instance, Names(dataset.name), ids)
-        if dataset.parent and "dagster/backfill" in context.run.tags:
-            # The parent's new release may have added shards since the backfill chose its
-            # partitions.
+        if catches_up:
             reporter = Reporter(context.instance, build.plan, None)
             yield from _report_shards(build, reporter, context.log, set(build.records))
         candidate = build.check()

@@ -14,6 +14,7 @@ from shardyard_assets.inputs.split_names import unread_row_warnings
 from shardyard_assets.recipes.boundaries import shard_id
 from shardyard_assets.recipes.source_text import ASSUMED_ENCODINGS, encoding_warnings
 from shardyard_store.errors import SourceError
+from shardyard_store.releases.manifest import View
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Layout:
     passed_over: list[str]
     facts: dict[str, Mapping[str, Any]]
     warnings: list[str]
+    view: View | None = None
+    """Set by `summarise`, if the shards select rows of another release."""
 
 
 def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
@@ -53,6 +56,8 @@ def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
                     f"{second.origin or second.source} have the same key, '{first.key}'. "
                     "Rename or remove one of them."
                 )
+        if inputs[0].parent:
+            inputs.sort(key=lambda each: each.parent.position if each.parent else 0)
         listed.append((source, inputs))
         for group in dataset.recipe.group(inputs):
             parts.append(Part(shard_id(source.split, group[0].key), source.split, group))

@@ -15,6 +15,7 @@ from shardyard_assets.planning.summarising import summarise
 from shardyard_assets.recipes.registry import code_of
 from shardyard_store.releases.arrays import ArrayFiles
 from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.manifest import View
 from shardyard_store.releases.shards import ShardRecord
 from shardyard_store.releases.store import StoredDataset
 from shardyard_store.releases.tar_location import download_name
@@ -45,6 +46,9 @@ class Plan:
     """The fingerprints of that release's shards, by id."""
     parent: str | None
     """The pinned REF of the parent release, for a dataset made `from:` another."""
+    joins: dict[str, str]
+    """The pinned REFs of the other releases that it reads, by their key in the catalog."""
+    view: View | None
     warnings: list[str]
     repairs: list[str]
     """Arrays and downloads that current shards need, and that are missing or damaged."""
@@ -109,7 +113,9 @@ def make_plan(
         passed_over=layout.passed_over,
         latest=latest,
         released=released,
-        parent=access.parent.ref if access.parent else None,
+        parent=access.release(ref).ref if (ref := dataset.splits[0].parent) else None,
+        joins={key: access.release(each).ref for key, each in recipe.joins().items()},
+        view=layout.view,
         warnings=[*layout.warnings, *recipe.summary_warnings(summary)],
         repairs=_repairs(dataset, stored, shards, summary, damaged) if built else [],
     )

@@ -1,24 +1,28 @@
 """Merging the shards' summaries into the dataset's. Scans that read data run on an engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from shardyard_assets.catalog import DatasetEntry
-from shardyard_assets.engines import EngineSettings, Failure, run_tasks
+from shardyard_assets.engines import EngineSettings, Failure, Task, run_tasks
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.summary_cache import Values
 from shardyard_assets.messages import listed
 from shardyard_assets.planning.layout import Layout, Part
 from shardyard_assets.progress import Advance
-from shardyard_assets.recipes.interface import ScanningRecipe
+from shardyard_assets.recipes.interface import ScanningRecipe, SelectingRecipe
 from shardyard_assets.recipes.registry import code_of, find_recipe
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.arrays import ArrayFiles, with_references
 from shardyard_store.releases.store import StoredDataset
+
+R = TypeVar("R")
 
 _DIGESTS = "$digests"
 
@@ -43,6 +47,8 @@ def summarise(
 ) -> tuple[Layout, dict[str, Any]]:
     """Return the layout, with any hashes that scans computed, and the summary as JSON values."""
     recipe = dataset.recipe
+    if isinstance(recipe, SelectingRecipe):
+        return _prepare(dataset, recipe, layout, access)
     if not isinstance(recipe, ScanningRecipe):
         summary = _merge(dataset, layout, [recipe.summarise(p.inputs) for p in layout.parts])
     elif not access.summaries.in_use:
@@ -88,28 +94,54 @@ def _scan(
     cache, recipe = access.summaries, dataset.recipe
     scans = {n: scan for n, each in enumerate(identities) if (scan := cache.get(each))}
     if stale := [n for n in range(len(parts)) if n not in scans]:
-        engine = dataset.engine
-        if not access.may_fetch and engine.kind not in ("local", "inline"):
-            engine = EngineSettings()  # a plan submits no jobs
         params = recipe.params.model_dump(exclude_unset=True, by_alias=True)
         tasks = [ScanTask(dataset.recipe_name, recipe.base, params, parts[n]) for n in stale]
         total = sum(len(task.part.inputs) for task in tasks)
-        failures = []
-        with (
-            access.progress.stage(f"scanning {dataset.name}", total, recipe.unit) as advance,
-            closing(run_tasks(engine, tasks, advance)) as outcomes,
-        ):
-            for index, outcome in outcomes:
-                if isinstance(outcome, Failure):
-                    failures.append(f"{outcome.message}\n{outcome.traceback}".strip())
-                else:
-                    scans[stale[index]] = cache.put(identities[stale[index]], outcome)
-        if failures:
-            causes = listed(sorted(set(failures)))
-            raise SourceError(f"{len(failures):,} of {len(parts):,} shards cannot be read.{causes}")
+        for index, outcome in _run(dataset, access, "scanning", tasks, total, shards=len(parts)):
+            scans[stale[index]] = cache.put(identities[stale[index]], outcome)
     return [scans[n] for n in range(len(parts))]
 
 
 def _with_digests(part: Part, digests: Sequence[str]) -> Part:
     inputs = zip(part.inputs, digests, strict=True)
     return replace(part, inputs=[each._replace(digest=digest) for each, digest in inputs])
+
+
+def _prepare(
+    dataset: DatasetEntry, recipe: SelectingRecipe[Any], layout: Layout, access: SourceAccess
+) -> tuple[Layout, dict[str, Any]]:
+    inputs = [each for part in layout.parts for each in part.inputs]
+    prepared = recipe.prepare(dataset.splits, inputs, access, partial(_run, dataset, access))
+    located = iter(prepared.inputs)
+    parts = [replace(p, inputs=list(islice(located, len(p.inputs)))) for p in layout.parts]
+    warnings = [*layout.warnings, *prepared.warnings]
+    return replace(layout, parts=parts, warnings=warnings, view=prepared.view), prepared.summary
+
+
+def _run(
+    dataset: DatasetEntry,
+    access: SourceAccess,
+    stage: str,
+    tasks: Sequence[Task[R]],
+    total: int,
+    shards: int = 0,
+) -> Iterator[tuple[int, R]]:
+    """Yield the result of each task that succeeds, and then raise for those that failed."""
+    engine = dataset.engine
+    if not access.may_fetch and engine.kind not in ("local", "inline"):
+        engine = EngineSettings()  # a plan submits no jobs
+    failures = []
+    with (
+        access.progress.stage(f"{stage} {dataset.name}", total, dataset.recipe.unit) as advance,
+        closing(run_tasks(engine, tasks, advance)) as outcomes,
+    ):
+        for index, outcome in outcomes:
+            if isinstance(outcome, Failure):
+                failures.append(f"{outcome.message}\n{outcome.traceback}".strip())
+            else:
+                yield index, outcome
+    if failures:
+        causes = listed(sorted(set(failures)))
+        raise SourceError(
+            f"{len(failures):,} of {shards or len(tasks):,} shards cannot be read.{causes}"
+        )

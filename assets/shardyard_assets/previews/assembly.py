@@ -39,6 +39,8 @@ def make_preview(release: Release, previous: str | None = None) -> Preview:
     drawing = attempt("the samples", lambda: _draw(release, split)) if split else None
     sections = [
         facts.counts(release),
+        _parents(release),
+        _left_out(release),
         attempt("the classes", lambda: facts.class_balance(release)),
         attempt("the rejects", lambda: facts.rejects(release)),
         attempt("the changes", lambda: changes(release, previous)),
@@ -47,7 +49,22 @@ def make_preview(release: Release, previous: str | None = None) -> Preview:
     return Preview(drawing, [_printable(each) for each in sections if each], code, problems)
 
 
+def _parents(release: Release) -> Section | None:
+    rows = [list(each) for each in release.manifest.parents.items()]
+    return Section("made of", ["key", "release"], rows, 2) if rows else None
+
+
+def _left_out(release: Release) -> Section | None:
+    splits = release.manifest.splits.items() if release.manifest.view else ()
+    rows = [
+        [name, cause, f"{n:,}"] for name, split in splits for cause, n in split.left_out.items()
+    ]
+    return Section("left out", ["split", "cause", "samples"], rows, 2) if rows else None
+
+
 def _draw(release: Release, split: str) -> Drawing:
+    if view := release.manifest.view:
+        raise ShardyardError(f"A view has no picture. `shardyard show {view.base}` draws its base.")
     # These import matplotlib, which is slow and may warn about the user's settings.
     with preview_style():
         from shardyard_assets.previews import generic, grid, posteriors, scenes

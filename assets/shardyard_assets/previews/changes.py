@@ -6,6 +6,7 @@ from itertools import islice, pairwise
 from shardyard_assets.previews.content import Section
 from shardyard_assets.releases.diff import ReleaseDiff, diff_releases
 from shardyard_store.releases.release import Release
+from shardyard_store.releases.released_shards import shards_of
 from shardyard_store.releases.shards import SAMPLE_TABLE
 
 _TITLE = "changes"
@@ -40,11 +41,13 @@ def _replaced_version(release: Release) -> str | None:
 def _is_cheap(old: Release, new: Release) -> bool:
     """Whether the shards that differ are few and small enough to compare sample by sample."""
     before, after = (
-        {(name, s.checksum): s for name, split in r.manifest.splits.items() for s in split.shards}
+        {(name, s.shard.checksum): s for name in r.manifest.splits for s in shards_of(r, name)}
         for r in (old, new)
     )
     shards = before | after
-    sizes = [shards[each].files[SAMPLE_TABLE].size for each in before.keys() ^ after.keys()]
+    sizes = [
+        shards[each].base.file(SAMPLE_TABLE).expected.size for each in before.keys() ^ after.keys()
+    ]
     return len(sizes) <= _MAX_SHARDS and sum(sizes) <= _MAX_BYTES
 
 

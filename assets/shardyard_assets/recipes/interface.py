@@ -1,12 +1,14 @@
 """The base classes of recipes. A recipe knows nothing of stores, engines or schedulers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 
 import pyarrow as pa
 
+from shardyard_assets.engines import Task
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.progress import Advance
@@ -14,6 +16,7 @@ from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.secret_params import with_secrets_hashed
 from shardyard_assets.settings import Settings, SplitSettings
 from shardyard_store.errors import ShardyardError
+from shardyard_store.releases.manifest import View
 from shardyard_store.releases.shards import ShardRecord
 
 if TYPE_CHECKING:
@@ -47,6 +50,7 @@ class Params(Settings):
 
 
 P = TypeVar("P", bound=Params)
+R = TypeVar("R")
 
 
 class Recipe(ABC, Generic[P]):
@@ -83,6 +87,18 @@ class Recipe(ABC, Generic[P]):
         """The user's `module:callable` names that `build` runs. Editing one makes shards stale."""
         return ()
 
+    def joins(self) -> Mapping[str, str]:
+        """The REFs of the datasets that it reads besides `from`, by their key under `params`."""
+        return {}
+
+    def other_sources(self) -> Sequence[str]:
+        """The paths or URLs that it opens with `access.paths`, besides its splits' sources."""
+        return ()
+
+    def check_splits(self, sources: Sequence[SplitSource]) -> None:
+        """Raise ValueError if the settings of the catalog's splits contradict each other."""
+        return
+
     def gpus(self) -> int:
         """The number of local GPUs that `build` can use. The local engine starts a worker each."""
         return 0
@@ -92,7 +108,7 @@ class Recipe(ABC, Generic[P]):
         """List one split. Read content only through `access.cache` or `access.unpacked`."""
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
-        """Divide a split's inputs, which come sorted by key, into shards."""
+        """Divide a split's inputs into shards. They come by key, or in the parent's order."""
         return [[each] for each in inputs]
 
     @abstractmethod
@@ -169,3 +185,43 @@ class ScanningRecipe(Recipe[P]):
         self, split: str, inputs: Sequence[Input], advance: Advance
     ) -> tuple[Sequence[str], Mapping[str, Any]]:
         """Return the hash of each input's content, and what the inputs add to the summary."""
+
+
+class RunTasks(Protocol):
+    def __call__(self, stage: str, tasks: Sequence[Task[R]], total: int) -> Iterator[tuple[int, R]]:
+        """Run tasks on the dataset's engine, and yield each one's index and result as it ends."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    inputs: Sequence[Input]
+    """The inputs in their order, each with a `locator` that is all that `build` needs."""
+    summary: dict[str, Any]
+    view: View
+    warnings: Sequence[str]
+
+
+class SelectingRecipe(Recipe[P]):
+    """A recipe whose shards hold no samples, but select rows of the parent's.
+
+    `build` returns the selected rows. They were checked in the parent, so no sample table is
+    written or checked for them.
+    """
+
+    derives = True
+
+    @abstractmethod
+    def prepare(
+        self,
+        sources: Sequence[SplitSource],
+        inputs: Sequence[Input],
+        access: SourceAccess,
+        run_tasks: RunTasks,
+    ) -> Prepared:
+        """Do the work that spans shards. It takes the place of `summarise` and `merge`."""
+
+    def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
+        raise TypeError("A selection has no sample table.")
+
+    def read_back(self, job: ShardJob) -> Sequence[str]:
+        raise TypeError("A selection holds no samples.")

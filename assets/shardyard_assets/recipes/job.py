@@ -10,8 +10,11 @@ from typing import Any, BinaryIO
 from shardyard_assets.inputs.listing import Input, SourceFile
 from shardyard_assets.inputs.source_cache import changed_error, require_unchanged
 from shardyard_assets.progress import Advance
+from shardyard_store.errors import ChecksumError
 from shardyard_store.hashing import hash_bytes, hash_file
 from shardyard_store.io.source_files import unreadable_error
+from shardyard_store.releases.checked_files import WrongBytesError
+from shardyard_store.releases.released_shards import ShardSamples
 from shardyard_store.releases.shards import Reject
 
 
@@ -32,6 +35,10 @@ class ShardJob:
         self._inputs = inputs
         self._advance = advance
         self._verified: dict[str, str] = {}
+        self._open_parents = ExitStack()
+
+    def close(self) -> None:
+        self._open_parents.close()
 
     @property
     def all_inputs(self) -> Sequence[Input]:
@@ -44,6 +51,21 @@ class ShardJob:
             if not each.problem:
                 yield each
             self._advance(1)
+
+    def samples(self, item: Input) -> ShardSamples:
+        """The samples of an input from `access.parent_shards`, in the parent's order.
+
+        Their members and fields are read on access, which works until the shard is built.
+        """
+        if item.parent is None:
+            raise TypeError(f"The input '{item.key}' is no shard of a parent.")
+        try:
+            return self._open_parents.enter_context(item.parent.open())
+        except WrongBytesError as error:
+            raise ChecksumError(
+                f"{error.problem}, so it is not what the release in `from` recorded. Put it back, "
+                "or verify and build that dataset again."
+            ) from None
 
     def reject(self, key: str, source: str, reason: str, *, traceback: str = "") -> None:
         self.rejects.append(Reject(key=key, source=source, reason=reason, traceback=traceback))

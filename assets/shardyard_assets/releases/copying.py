@@ -1,4 +1,7 @@
-"""Copying a release to another store. Files come first, then the manifest, then the pointers."""
+"""Copying a release to another store. Files come first, then the manifest, then the pointers.
+
+A view takes along the shards that it reads of its base, but not the base's release.
+"""
 
 import threading
 from contextlib import suppress
@@ -7,7 +10,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from shardyard_assets.progress import Progress
-from shardyard_assets.releases.contents import ReleaseFile, release_files
+from shardyard_assets.releases.contents import ReleaseFile, damage_marks, datasets_of, release_files
 from shardyard_store.errors import StoreError, UsageError
 from shardyard_store.io.folder import Folder
 from shardyard_store.releases.arrays import ArrayFiles
@@ -20,6 +23,7 @@ from shardyard_store.releases.release import Release
 from shardyard_store.releases.shards import Shard
 from shardyard_store.releases.store import Store, StoredDataset
 from shardyard_store.releases.tar_location import download_name
+from shardyard_store.releases.views import base_release
 
 _THREADS = 8
 
@@ -47,7 +51,8 @@ def copy_release(release: Release, pin: str, store: Store, progress: Progress) -
     if rejects is None:
         raise StoreError(f"{source.folder.where(source.rejects_file(version))} is gone.")
     store.prepare_to_write()
-    with Lease(store.folder, source.name, DOWNLOADS) as lease:
+    names = [each.name for each in datasets_of(release)]
+    with Lease(store.folder, *names, DOWNLOADS) as lease:
         sent, size, present = _send_files(release, target, progress)
         if not lease.held_throughout():
             _send_files(release, target, progress)
@@ -76,9 +81,10 @@ def _send_files(
     release: Release, target: StoredDataset, progress: Progress
 ) -> tuple[int, int, int]:
     """Send missing files. Returns the files and bytes sent, and the files already there."""
-    folder, damaged = target.folder, target.damaged()
+    folder = target.folder
+    holders, damaged = datasets_of(release, folder), damage_marks(release, folder)
     files = {_name_in_target(file): file for file in release_files(release) if file.expected}
-    sizes = {each.name: each.size for each in folder.walk(f"{target.prefix}/shards")}
+    sizes = {e.name: e.size for each in holders for e in folder.walk(f"{each.prefix}/shards")}
     tars = [name for name, file in files.items() if file.kind != "shard"]
     found = sizes | dict(zip(tars, folder.map(folder.size, tars), strict=True))
     wanted = {
@@ -111,9 +117,14 @@ def _send_files(
                 advance(outcome)
     if errors:
         raise errors[0]
-    arrays = ArrayFiles.of_releases(release.dataset).load(release.manifest.tables)
-    ArrayFiles.of_releases(target).save(arrays)
-    target.clear_damaged(damaged & {file.mark for file in release_files(release, find_tars=False)})
+    base = base_release(release).dataset
+    arrays = ArrayFiles.of_releases(base).load(release.manifest.tables)
+    ArrayFiles.of_releases(StoredDataset(folder, base.name)).save(arrays)
+    # Only a part of a base shard is sent if the view selects none of its samples.
+    repaired = {file.mark for file in release_files(base_release(release), find_tars=False)}
+    repaired |= {file.mark for file in files.values() if file.dataset == target.name}
+    for each in holders:
+        each.clear_damaged(damaged & repaired)
     return len(wanted), total, len(files) - len(wanted)
 
 

@@ -1,6 +1,6 @@
 """Comparing two releases. Only the sample tables of shards that they do not share are read."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from shardyard_store.errors import StoreError
 from shardyard_store.hashing import hash_bytes
+from shardyard_store.releases.checked_files import CheckedFile
 from shardyard_store.releases.manifest import Manifest
 from shardyard_store.releases.release import Release
-from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
+from shardyard_store.releases.released_shards import ReleasedShard, shards_of
+from shardyard_store.releases.sample_table import join_shards
 
 _BATCH_ROWS = 65536
 _NOT_COMPARED = {"key", "source", "fields"}
@@ -47,7 +49,7 @@ class ReleaseDiff:
     old: str
     new: str
     settings: dict[str, tuple[Any, Any]]
-    """The old and new `recipe`, `revision`, `params.NAME` and so on. None means the default."""
+    """The old and new `recipe`, `revision`, `params.NAME` and parents. None means the default."""
     tables: tuple[str, ...]
     """The release-wide tables that differ."""
     splits: dict[str, SplitDiff]
@@ -77,7 +79,8 @@ def changed_values(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:
     params = {f"params.{name}": value for name, value in manifest.params.items()}
-    return manifest.model_dump(include={"recipe", "recipe_revision", "revision"}) | params
+    own = manifest.model_dump(include={"recipe", "recipe_revision", "revision"})
+    return own | params | manifest.parents
 
 
 def _diff_split(old: Release, new: Release, split: str, limit: int | None) -> SplitDiff:
@@ -86,8 +89,7 @@ def _diff_split(old: Release, new: Release, split: str, limit: int | None) -> Sp
         for each in (old, new)
     )
     shared = {shard.checksum for shard in before} & {shard.checksum for shard in after}
-    was = _samples(old, [shard for shard in before if shard.checksum not in shared])
-    now = _samples(new, [shard for shard in after if shard.checksum not in shared])
+    was, now = _samples(old, split, shared), _samples(new, split, shared)
     old_keys, new_keys = (table["key"].combine_chunks() for table in (was, now))
     old_rows = pc.index_in(new_keys, value_set=old_keys)
     in_both = pc.is_valid(old_rows)
@@ -100,30 +102,32 @@ def _diff_split(old: Release, new: Release, split: str, limit: int | None) -> Sp
     return SplitDiff(added, removed, changed, unchanged, len(after), kept)
 
 
-def _samples(release: Release, shards: Sequence[Shard]) -> pa.Table:
-    stored = release.dataset
+def _samples(release: Release, split: str, shared: Collection[str]) -> pa.Table:
+    """Read the sample table of the split's shards whose checksums are not `shared`."""
 
-    def read(shard: Shard) -> pa.Table:
-        name = stored.shard_file(shard, SAMPLE_TABLE)
-        for _ in range(stored.folder.read_attempts):
-            data = stored.folder.read(name)
-            if data and hash_bytes(data) == shard.files[SAMPLE_TABLE].sha256:
-                break
-        else:
-            raise StoreError(
-                f"{stored.folder.where(name)} is {'gone' if data is None else 'damaged'}. "
-                f"`shardyard verify {release.ref}` shows how to repair it."
-            )
-        table = pa.ipc.open_file(data).read_all()
+    def read(shard: ReleasedShard) -> pa.Table:
+        table = shard.table(lambda file: _read_file(release, file), all_columns=True)
         # A plain string array holds only 2 GB, or 33 million hashes.
         wide = [
             f.with_type(pa.large_string()) if f.type == pa.string() else f for f in table.schema
         ]
         return table.cast(pa.schema(wide))
 
+    shards = shards_of(release, split) if split in release.manifest.splits else []
+    own = [each for each in shards if each.shard.samples and each.shard.checksum not in shared]
     empty = pa.table({"key": pa.array([], pa.large_string())})
-    tables = stored.folder.map(read, [shard for shard in shards if shard.samples])
-    return pa.concat_tables([empty, *tables], promote_options="default")
+    return join_shards([empty, *release.dataset.folder.map(read, own)])
+
+
+def _read_file(release: Release, file: CheckedFile) -> pa.Table:
+    for _ in range(file.folder.read_attempts):
+        data = file.folder.read(file.name)
+        if data and hash_bytes(data) == file.expected.sha256:
+            return pa.ipc.open_file(data).read_all()
+    raise StoreError(
+        f"{file.folder.where(file.name)} is {'gone' if data is None else 'damaged'}. "
+        f"`shardyard verify {release.ref}` shows how to repair it."
+    )
 
 
 def _rows_differ(was: pa.Table, now: pa.Table) -> NDArray[np.bool_]:

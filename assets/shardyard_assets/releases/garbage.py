@@ -38,14 +38,19 @@ class Garbage:
 
 
 def dataset_garbage(
-    stored: StoredDataset, kept: Collection[str], policy: Policy, now: float
+    stored: StoredDataset,
+    kept: Collection[str],
+    viewed: Collection[str],
+    policy: Policy,
+    now: float,
 ) -> list[Garbage]:
     """Find a dataset's garbage, in the order in which it must be removed.
 
+    `viewed` has the marks of its files that views read. A copied view has no base release.
     A document comes before the files that it refers to, so a kill leaves no dangling reference.
     """
     folder, prefix = stored.folder, stored.prefix
-    marks: set[str] = set()
+    marks = set(viewed)
     released: set[tuple[str, str]] = set()
     for release in kept_releases(stored, kept):
         marks |= {file.mark for file in release_files(release, find_tars=False)}

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+from shardyard_assets.releases.dependants import Dependants
 from shardyard_assets.releases.garbage import (
     Garbage,
     dataset_garbage,
@@ -43,8 +44,7 @@ def collect(store: Store, policy: Policy, *, dry_run: bool = False) -> Collected
     collector = _Collector(store, policy, dry_run)
     if store.exists:
         collector.require_readable()
-        for name in store.dataset_names():
-            collector.dataset(name)
+        collector.datasets()
         collector.downloads()
         collector.scratch_and_leases()
     return collector.result
@@ -55,6 +55,7 @@ class _Collector:
         self._store = store
         self._policy = policy
         self._dry_run = dry_run
+        self._dependants = Dependants(store)
         self.result = Collected()
 
     def require_readable(self) -> None:
@@ -70,21 +71,30 @@ class _Collector:
                 f"`gc` removed nothing, as it cannot tell what to keep. {error}"
             ) from error
 
-    def dataset(self, name: str) -> None:
+    def datasets(self) -> None:
+        """Collect children first, so that the parents of what goes are freed in the same run."""
+        for name in self._dependants.children_first():
+            self._dataset(name)
+        self.result.kept = dict(sorted(self.result.kept.items()))
+
+    def _dataset(self, name: str) -> None:
         stored = self._store.dataset(name)
         with self._lease(name) as lease:
             if lease.users:
                 return
-            kept = self.result.kept[name] = kept_versions(stored, self._policy, lease.now)
-            groups = dataset_garbage(stored, kept, self._policy, lease.now)
+            # Links are read under the lease, since a writer that adds one holds the parent's.
+            needs = self._dependants.needs(name, ignoring=self._would_be_gone())
+            versions = stored.versions()
+            kept = {v: f"a parent of {ref}" for v, ref in needs.versions.items() if v in versions}
+            kept = self.result.kept[name] = kept | kept_versions(stored, self._policy, lease.now)
+            groups = dataset_garbage(stored, kept, needs.marks, self._policy, lease.now)
             self.result.removed[name] = [each for each in stored.versions() if each not in kept]
             self._remove(groups, lease)
 
     def downloads(self) -> None:
-        gone = {f"{name}@{v}" for name, versions in self.result.removed.items() for v in versions}
         with self._lease(DOWNLOADS) as lease:
             if not lease.users:
-                gone = gone if self._dry_run else set()  # a build may have recreated a release
+                gone = self._would_be_gone()
                 self._remove(download_garbage(self._store, gone, self._policy, lease.now), lease)
 
     def scratch_and_leases(self) -> None:
@@ -97,6 +107,11 @@ class _Collector:
                 self.result.files["leases"] += len(dead)
                 if not self._dry_run:
                     folder.remove(dead)
+
+    def _would_be_gone(self) -> set[str]:
+        """The REFs that a dry run has removed. After a real run, a build may have recreated one."""
+        removed = self.result.removed if self._dry_run else {}
+        return {f"{name}@{version}" for name, versions in removed.items() for version in versions}
 
     @contextmanager
     def _lease(self, scope: str) -> Iterator[GcLease]:

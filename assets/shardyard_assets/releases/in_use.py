@@ -26,8 +26,8 @@ class InUse(Document):
 
 def lease_for(dataset: DatasetEntry, stored: StoredDataset) -> Lease:
     """Return the lease for building a dataset. It also covers the workers, wherever they run."""
-    scopes = [dataset.name, *filter(None, [dataset.parent])]
-    sources = (split.source for split in dataset.splits)
+    scopes = [dataset.name, *dataset.ancestors]
+    sources = [*(split.source for split in dataset.splits), *dataset.recipe.other_sources()]
     if any("://" in each or Path(each).suffix.lower() in url_list.SUFFIXES for each in sources):
         scopes.append(DOWNLOADS)
     return Lease(stored.folder, *scopes)

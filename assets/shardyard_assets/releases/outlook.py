@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from shardyard_assets.checks.user_checks import code_of_checks
 from shardyard_assets.planning.plan import Plan
@@ -36,7 +36,7 @@ def basis_of(plan: Plan, records: Mapping[str, ShardRecord]) -> dict[str, str]:
     shards = (records[planned.part.id].shard for planned in plan.shards)
     summary = dict(plan.summary)
     annotations = summary.pop(ANNOTATIONS, None)
-    parts = {
+    parts: dict[str, Any] = {
         "set of shards": [[shard.id, shard.fingerprint, shard.checksum] for shard in shards],
         # All parameters, since one that does not affect the version may be a check's threshold.
         "params": dataset.recipe.params.model_dump(mode="json", exclude_defaults=True),
@@ -46,6 +46,8 @@ def basis_of(plan: Plan, records: Mapping[str, ShardRecord]) -> dict[str, str]:
         "settings of the checks": dataset.checks.model_dump(mode="json"),
         "code of the checks": code_of_checks(dataset.checks.custom, dataset.recipe.base),
     }
+    if plan.view or plan.joins:
+        parts["links to its parents"] = [plan.view and plan.view.model_dump(), plan.joins]
     if annotations:
         parts["annotations"] = annotations
     return {name: hash_json(value)[:16] for name, value in parts.items()}

@@ -22,7 +22,7 @@ class Policy:
     grace: float
     """The grace period, in seconds."""
     pins: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """For each dataset, the versions and tags that the catalog pins with `from: NAME@PIN`."""
+    """For each dataset, the versions and tags that the catalog pins in `from` or `join`."""
 
     def within_grace(self, since: float, now: float) -> bool:
         """Whether `since` is within the grace period. Both times are by the store's clock."""
@@ -32,9 +32,10 @@ class Policy:
 def pins_of(datasets: Collection[DatasetEntry]) -> dict[str, set[str]]:
     pins: dict[str, set[str]] = {}
     for dataset in datasets:
-        name, _, pin = (dataset.splits[0].parent or "").partition("@")
-        if pin:
-            pins.setdefault(name, set()).add(pin)
+        for ref in (dataset.splits[0].parent or "", *dataset.recipe.joins().values()):
+            name, _, pin = ref.partition("@")
+            if pin:
+                pins.setdefault(name, set()).add(pin)
     return pins
 
 

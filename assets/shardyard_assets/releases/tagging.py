@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardyard_assets.progress import Progress
-from shardyard_assets.releases.contents import ReleaseFile, release_files
+from shardyard_assets.releases.contents import ReleaseFile, damage_marks, release_files
 from shardyard_assets.releases.verify import check_checksums
 from shardyard_store.errors import StoreError, UsageError, nearest_hint
 from shardyard_store.releases.leases import Lease
@@ -168,8 +168,8 @@ def _require_usable(
     stored: StoredDataset, version: str, progress: Progress, *, replacing: str | None
 ) -> None:
     """Require all of a release's files, and verify those not shared with `replacing`."""
-    files = release_files(read_release(stored, version))
-    damaged = stored.damaged()
+    release = read_release(stored, version)
+    files, damaged = release_files(release), damage_marks(release)
     shared = set()
     with suppress(StoreError):  # the release being replaced may itself be lost or damaged
         if replacing:

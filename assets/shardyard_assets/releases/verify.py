@@ -10,13 +10,14 @@ from typing import TypeVar
 
 from shardyard_assets.messages import listed
 from shardyard_assets.progress import Advance, Progress
-from shardyard_assets.releases.contents import ReleaseFile, release_files
+from shardyard_assets.releases.contents import ReleaseFile, datasets_of, release_files
 from shardyard_store.errors import MissingError, ShardyardError, StoreError
 from shardyard_store.formats.tar.conformance import must_conform, webdataset_mismatch
 from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE
 from shardyard_store.releases.arrays import is_intact
 from shardyard_store.releases.documents import DamagedError
 from shardyard_store.releases.release import Release, gone_error
+from shardyard_store.releases.views import base_release
 
 T = TypeVar("T")
 
@@ -72,7 +73,7 @@ def verify_release(release: Release, progress: Progress) -> VerifyReport:
     """
     stored, version = release.dataset, release.manifest.version
     files = release_files(release)
-    found = _check_files(files, _indexes_of_tars(release), progress)
+    found = _check_files(files, _indexes_of_tars(base_release(release)), progress)
     problems = [*filter(None, found), *filter(None, [_rejects_problem(release)])]
     if problems and stored.folder.size(stored.manifest_file(version)) is None:
         raise gone_error(stored, version)
@@ -82,16 +83,21 @@ def verify_release(release: Release, progress: Progress) -> VerifyReport:
         for file, problem in zip(files, found, strict=True)
         if problem and problem.kind != _NOT_WEBDATASET
     ]
-    damaged = {file.mark for file, problem in failed if problem.certain and file.kind != "source"}
+    damaged = [file for file, problem in failed if problem.certain and file.kind != "source"]
     intact = {file.mark for file in files} - {file.mark for file, _ in failed}
     write_error = ""
     try:
-        stored.mark_damaged(damaged)
-        stored.clear_damaged(intact & stored.damaged())
+        for each in datasets_of(release):
+            each.mark_damaged({file.mark for file in damaged if file.dataset == each.name})
+            each.clear_damaged(intact & each.damaged())
     except ShardyardError as error:
         write_error = str(error) if damaged else ""
     size = sum(file.expected.size for file in files if file.expected)
-    advice = _advice(stored.name, problems, write_error)
+    # Damage in a view's base is repaired by building the base.
+    names = dict.fromkeys(
+        [*(f.dataset for f, _ in failed if f.dataset != stored.name), stored.name]
+    )
+    advice = _advice(" ".join(names), problems, write_error)
     return VerifyReport(stored.name, version, len(files), size, tuple(problems), advice)
 
 

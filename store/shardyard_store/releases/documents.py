@@ -10,7 +10,8 @@ from shardyard_store.errors import StoreError
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.folder import Folder
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. A document states the oldest format that can express it."""
 
 
 class Frozen(BaseModel):
@@ -27,7 +28,7 @@ class Document(Frozen):
     omitted_if_empty: ClassVar[tuple[str, ...]] = ()
     """The fields that most documents of this kind do not need."""
 
-    format: int = FORMAT
+    format: int = 1
 
     def to_bytes(self) -> bytes:
         absent = {name for name in self.omitted_if_empty if not getattr(self, name)}

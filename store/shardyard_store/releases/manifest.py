@@ -1,5 +1,7 @@
 """The manifest, which describes one release, and the documents that are stored beside it."""
 
+import re
+from collections import Counter
 from typing import Any, Literal
 
 from shardyard_store.hashing import hash_json
@@ -7,6 +9,10 @@ from shardyard_store.releases.documents import Document, Frozen
 from shardyard_store.releases.shards import Reject, Shard, shard_checksum
 
 VERSION_LENGTH = 12
+
+_PINNED_REF = re.compile(rf"[\w-]+@[0-9a-f]{{{VERSION_LENGTH}}}")
+_PAGE = 1024
+"""How many shards format 2 hashes together."""
 
 
 class Check(Frozen):
@@ -34,9 +40,49 @@ class Split(Frozen):
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
 
+    @property
+    def left_out(self) -> dict[str, int]:
+        """For a split of a view, the number of samples that it leaves out for each cause."""
+        counts: Counter[str] = Counter()
+        for shard in self.shards:
+            counts.update(shard.details.get("left_out", {}))
+        return dict(counts.most_common())
+
+
+class Origin(Frozen):
+    """The split that some samples were first built in, which is where their keys are unique."""
+
+    dataset: str
+    split: str
+    draws: int = 0
+    """How many views have since divided them by shares."""
+
+
+class ViewedSplit(Frozen):
+    parent_split: str
+    base_source: str
+    """The location of the base's source, which holds the data of a `tars` release."""
+    origin: Origin
+
+
+class View(Frozen):
+    """What a view's manifest says of the release whose files hold its samples, the base."""
+
+    base: str
+    """The base's REF."""
+    recipe: str
+    """The base's recipe."""
+    columns: list[str]
+    """The view's own columns, including those of the views between it and the base."""
+    splits: dict[str, ViewedSplit]
+
+    @property
+    def base_dataset(self) -> str:
+        return self.base.partition("@")[0]
+
 
 class Manifest(Document):
-    omitted_if_empty = ("annotations",)
+    omitted_if_empty = ("annotations", "joins", "view")
 
     dataset: str
     version: str
@@ -52,21 +98,46 @@ class Manifest(Document):
     libraries: dict[str, str]
     annotations: dict[str, Any] = {}
     """Descriptions that do not affect the version, such as the levels of a grid's channels."""
+    joins: dict[str, str] = {}
+    """Format 2. The REF of each release that was read besides `parent`, by its catalog key."""
+    view: View | None = None
+    """Format 2. Set if the shards hold no samples, but select rows of another release's."""
+
+    @property
+    def parent(self) -> str | None:
+        """The REF of the release that this one was made `from:`."""
+        source = next((split.source for split in self.splits.values()), "")
+        return source if _PINNED_REF.fullmatch(source) else None
+
+    @property
+    def parents(self) -> dict[str, str]:
+        """The REF of each release that this one was made of, by its catalog key."""
+        return ({"from": self.parent} if self.parent else {}) | self.joins
 
     def inconsistency(self) -> str:
+        if self.view and self.view.splits.keys() != self.splits.keys():
+            return "its view does not describe its splits"
         intact = self.version == self.content_version()
         return "" if intact else "its content does not hash to its version"
 
     def content_version(self) -> str:
         """Compute the version from the content, which gives the same result on any machine."""
-        shards = {
+        shards: dict[str, Any] = {
             name: [
                 [s.id, s.checksum, shard_checksum(s.files, s.details), s.samples, s.rejected]
                 for s in split.shards
             ]
             for name, split in self.splits.items()
         }
-        recipe = [self.recipe, self.recipe_revision, self.revision, self.params]
+        recipe: list[Any] = [self.recipe, self.recipe_revision, self.revision, self.params]
+        if self.format > 1:
+            # The list is hashed by pages, so that a version does not depend on how the list is
+            # stored, and a part of a very long one can be verified alone.
+            recipe.append(self.view and [self.view.recipe, self.view.columns])
+            shards = {
+                name: [hash_json(rows[n : n + _PAGE]) for n in range(0, len(rows), _PAGE)]
+                for name, rows in shards.items()
+            }
         return hash_json([self.format, recipe, self.tables, shards])[:VERSION_LENGTH]
 
 

@@ -53,10 +53,10 @@ def test_the_store_is_found_by_argument_then_variable_then_catalog(project, monk
 @pytest.mark.parametrize("file", ["shardyard-store.json", "datasets/pets/pointers/recent.json"])
 def test_a_newer_format_is_refused_and_left_alone(project, file):
     project.with_pets().build()
-    (project.store / file).write_text('{"format": 2, "anything": []}')
+    (project.store / file).write_text('{"format": 3, "anything": []}')
     write_image(project.data / "train/cat/new.jpg")
     before = sorted(project.store.rglob("*"))
-    with pytest.raises(ShardyardError, match=r"has store format 2.*Upgrade Shardyard"):
+    with pytest.raises(ShardyardError, match=r"has store format 3.*Upgrade Shardyard"):
         project.release()
     for result in (project.try_build(), project.run("plan"), project.run("status")):
         assert result.status == 1

@@ -1,0 +1,70 @@
+"""The columns of a release that SQL can name: its sample table, and the fields of its records."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from shardyard_assets.inputs.summary_cache import SummaryCache, Values
+from shardyard_store.formats.records.arrow_file import RECORDS_FILE
+from shardyard_store.formats.records.fields import BYTES, TEXT, Field, fields_from_json
+from shardyard_store.releases.release import Release
+from shardyard_store.releases.released_shards import ReleasedShard, read_verified, shards_of
+from shardyard_store.releases.sample_table import common_schema, conform
+
+
+def release_schema(release: Release, cache: SummaryCache) -> pa.Schema:
+    """Return every column of a release. Shards differ in their metadata, so all are looked at."""
+
+    def read() -> Values:
+        shards = [s for split in release.manifest.splits for s in shards_of(release, split)]
+        schemas = release.dataset.folder.map(ReleasedShard.schema, shards)
+        schema = common_schema(schemas)
+        if all(RECORDS_FILE in shard.base.shard.files for shard in shards):
+            taken = {"split", *map(str.lower, schema.names)}
+            for name, field in fields_from_json(release.manifest.tables.get("fields", {})).items():
+                if name.lower() not in taken:
+                    taken.add(name.lower())
+                    schema = schema.append(pa.field(name, _arrow_type(field), metadata=_IS_FIELD))
+        columns = [column.with_type(_without_float16(column.type)) for column in schema]
+        return {"schema": pa.schema(columns).serialize().to_pybytes().hex()}
+
+    found = cache.remembered(["schema of", release.ref], read)
+    return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(found["schema"])))
+
+
+def only(schema: pa.Schema, names: Collection[str] | None) -> pa.Schema:
+    """Keep `key`, and the columns whose lower-case names are in `names`. None keeps all."""
+    return pa.schema(c for c in schema if names is None or c.name.lower() in {"key", *names})
+
+
+def read_frame(shard: ReleasedShard, schema: pa.Schema) -> pa.Table:
+    """Read the columns of `schema` for a shard's samples. One that the shard lacks is null."""
+    table = shard.table(read_verified)
+    fields = [column.name for column in schema if column.metadata == _IS_FIELD]
+    if fields and len(table):
+        for name, values in zip(fields, shard.field_table(fields).columns, strict=True):
+            table = table.append_column(name, values)
+    return conform(table.select([n for n in table.column_names if n in schema.names]), schema)
+
+
+def in_canonical_form(table: pa.Table, rows: Sequence[int] | np.ndarray | None = None) -> pa.Table:
+    """Copy rows of a table so that equal values give equal bytes.
+
+    DuckDB leaves arbitrary bytes where a value is null, and `take` writes zeros there.
+    """
+    rows = np.arange(len(table)) if rows is None else rows
+    return table.take(pa.array(rows, pa.int64())).replace_schema_metadata()
+
+
+_IS_FIELD = {b"in": RECORDS_FILE.encode()}
+
+
+def _arrow_type(field: Field) -> pa.DataType:
+    texts = {TEXT: pa.string(), BYTES: pa.large_binary()}
+    kind = texts.get(field.dtype) or pa.from_numpy_dtype(np.dtype(field.dtype))
+    return pa.large_list(_without_float16(kind)) if field.shape else kind
+
+
+def _without_float16(kind: pa.DataType) -> pa.DataType:
+    return pa.float32() if kind == pa.float16() else kind  # DuckDB has no such type

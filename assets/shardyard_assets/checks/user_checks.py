@@ -14,6 +14,7 @@ from shardyard_assets.messages import listed
 from shardyard_assets.user_code.references import code_hashes, describe_error, load_object
 from shardyard_store.errors import UsageError
 from shardyard_store.releases.manifest import Check
+from shardyard_store.releases.sample_table import join_shards, sample_rows
 
 
 def user_checks(
@@ -23,10 +24,10 @@ def user_checks(
     if not references:
         return
     with_split = (
-        table.append_column("split", pa.repeat(split, len(table)))
+        sample_rows(table, all_columns=True).append_column("split", pa.repeat(split, len(table)))
         for split, table in tables.items()
     )
-    table = pa.concat_tables(with_split, promote_options="default")
+    table = join_shards(with_split)
     for reference in references:
         if problem := _run_check(reference, base, table):
             message = f"The check {reference} {problem}"

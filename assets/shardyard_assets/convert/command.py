@@ -28,7 +28,12 @@ from shardyard_assets.recipes.images.annotations import Annotator
 from shardyard_assets.recipes.images.encoding import ImageFormat, encode_image
 from shardyard_assets.recipes.images.sources import SourceOptions, list_source, torchvision_names
 from shardyard_assets.recipes.images.sources.request import Task
-from shardyard_assets.recipes.images.summary import LabelSummary, resolve_classes
+from shardyard_assets.recipes.images.split_listing import with_lines_as_captions, with_warnings
+from shardyard_assets.recipes.images.summary import (
+    LabelSummary,
+    resolve_classes,
+    without_annotations,
+)
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.source_text import ASSUMED_ENCODINGS, SET_ENCODING, encoding_warnings
 from shardyard_store.errors import (
@@ -99,15 +104,19 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
     )
     require_outside(Path(args.output), source.location)
     with clip_folder(Path(args.output), [split]) as layout:
-        listing = _list_inputs(source, options, layout, progress)
+        listing = with_warnings(_list_inputs(source, options, layout, progress), split)
+        if args.retrieval:
+            listing = with_lines_as_captions(listing)
         summary = _summarise(listing, task, layout)
         metadata = ClipMetadata(summary["task"], summary["classes"], summary["templates"])
         layout.require_compatible(metadata)
-        samples = _EncodedSamples(listing.inputs, Annotator(summary), image_format, layout.drafts)
+        is_annotated = "unannotated" not in summary
+        annotator = Annotator(summary if is_annotated else without_annotations(), by_line=True)
+        samples = _EncodedSamples(listing.inputs, annotator, image_format, layout.drafts)
         with progress.stage("converting", len(listing.inputs), "samples") as advance:
             count = write_shards(samples, layout, split, limits, advance)
         lines = [format_report(layout, count, layout.commit(metadata), metadata)]
-    lines += unread_row_warnings([listing.facts])
+    lines += [*listing.warnings, *unread_row_warnings([listing.facts])]
     lines += encoding_warnings(listing.facts.get(ASSUMED_ENCODINGS, {}), "pass --encoding")
     named = split_in_name(Path(source.location).name) or ""
     if "division" not in listing.facts and canonical_split(named) not in (
@@ -181,10 +190,9 @@ def _summarise(listing: Listing, task: Task | None, layout: ClipFolder) -> dict[
         facts["given_classes"] = shared
     # The default template must not replace the templates of the existing splits.
     facts["templates"] = facts.get("templates") or layout.shared_templates() or None
-    if not task and "captions" in labelled.fields and len(labelled.fields) > 1:
-        # --retrieval is not set
+    if not task and labelled.labels:  # captions are used only with --retrieval, or if alone
         task = "multilabel" if "labels" in labelled.fields else "classification"
-    return resolve_classes(task if listing.inputs else "none", [labelled], {"": facts})
+    return resolve_classes(task if listing.inputs else "none", {"": labelled}, {"": facts})
 
 
 def _with_catalog_hint(error: SourceError) -> SourceError:

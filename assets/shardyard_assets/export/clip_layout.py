@@ -22,6 +22,8 @@ from shardyard_assets.recipes.images.sources.class_names import (
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.tar.captions import one_line
 from shardyard_store.formats.tar.index import TAR_FILE
+from shardyard_store.releases.manifest import Manifest
+from shardyard_store.releases.tar_shards import TarContents
 
 _CLIP_BENCHMARK_WORKERS = 4
 
@@ -167,7 +169,17 @@ def export_clip(export: ExportContext) -> list[str]:
         shards = layout.commit(metadata)
     if manifest.params.get("image_format") == "raw":
         return ["clip_benchmark cannot read `image_format: raw`. Build with another format for it."]
-    return metadata.advice(shards)
+    return [*metadata.advice(shards), *_split_advice(manifest)]
+
+
+def _split_advice(manifest: Manifest) -> Iterator[str]:
+    """Name the splits that CLIP_benchmark cannot evaluate, or reads differently from `Images`."""
+    for name, split in manifest.splits.items() if manifest.tables["task"] != "none" else ():
+        contents = TarContents.of(manifest.tables, split.shards)
+        if not contents.roles:
+            yield f"'{name}' has no labels or captions, so clip_benchmark cannot evaluate on it."
+        elif not contents.captions_by_line:
+            yield f"'{name}' has captions with line breaks. clip_benchmark takes each line for one."
 
 
 def _remove_extra_shards(folder: Path, new_count: int, old_count: int) -> None:

@@ -19,6 +19,7 @@ from shardyard_assets.previews.tar_samples import (
 )
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
+from shardyard_store.releases.tar_shards import TarContents
 
 _DEFAULT_SIZE = 224
 _MAX_MULTILABEL_BYTES = 512 << 10
@@ -33,7 +34,8 @@ def images_per_sheet(sampler: Sampler) -> int:
 def contact_sheet(sampler: Sampler, samples: Sequence[LocatedSample]) -> Drawing:
     samples = within_budget(samples)
     thumbnails = sampler.folder.map(lambda each: thumbnail(each, len(samples)), samples)
-    labels = sampler.folder.map(lambda each: _label(each, sampler.tables), samples)
+    by_line = TarContents.of(sampler.tables, sampler.shards).captions_by_line
+    labels = sampler.folder.map(lambda each: _label(each, sampler.tables, by_line), samples)
     captioned = any("txt" in sample.names() for sample in samples)
     small = all(max(each.size) <= 64 for each in thumbnails if each.size)
     columns = 5 if captioned else 8 if small and len(samples) > 12 else 6
@@ -80,7 +82,7 @@ def size_argument(thumbnails: Sequence[Thumbnail]) -> dict[str, object]:
     return {"size": size[0] if size[0] == size[1] else size[::-1]}
 
 
-def _label(sample: LocatedSample, tables: Any) -> str:
+def _label(sample: LocatedSample, tables: Any, by_line: bool) -> str:
     classes = tables.get("classes") or ()
 
     def name(number: int) -> str:
@@ -90,13 +92,12 @@ def _label(sample: LocatedSample, tables: Any) -> str:
     try:
         if "cls" in sample.names():
             parts.append(name(int(sample.head("cls", 64))))
-        if tables.get("task") == "multilabel":
+        if tables.get("task") == "multilabel" and "npy" in sample.names():
             numbers = np.flatnonzero(decode_npy(sample.head("npy", _MAX_MULTILABEL_BYTES))).tolist()
             parts.append(", ".join(map(name, numbers)) or "(no class)")
     except (ValueError, SampleError):
         parts.append("(unreadable label)")
     if "txt" in sample.names():
         text = sample.head("txt", MAX_TEXT_BYTES).decode("utf-8-sig", "replace").strip()
-        # Our own tars hold one caption per line. In other tars, a caption may span lines.
-        parts.append(text.partition("\n")[0] if "task" in tables else " ".join(text.split()))
+        parts.append(text.partition("\n")[0] if by_line else " ".join(text.split()))
     return ": ".join(parts)

@@ -36,7 +36,7 @@ def class_balance(release: Release) -> Section | None:
     ]
     ranked = sorted(classes, key=lambda each: -sum(each[1]))
     largest, smallest = sum(ranked[0][1]), sum(ranked[-1][1])
-    total = sum(split.samples for split in release.manifest.splits.values())
+    total = sum(release.split(split).samples for split in by_split)
     notes = [
         f"Classes: {len(classes):,}. The smallest has {smallest:,}, and the largest {largest:,}."
     ]

@@ -10,10 +10,10 @@ import numpy as np
 
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.walking import require_distinct
-from shardyard_assets.recipes.job import ShardJob, file_of
+from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.sample_hashes import hash_members
 from shardyard_store.errors import SourceError
-from shardyard_store.formats.tar.stream import open_tar
+from shardyard_store.formats.tar.stream import samples_in
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def checked_listing(listing: Listing) -> Listing:
 
 
 def samples_of(tar: Input, job: ShardJob) -> Iterator[SourceSample]:
-    with open_tar(file_of(tar).path, shown_as=tar.source, scratch=job.folder) as samples:
+    with job.open(tar) as file, samples_in(file, tar.source, job.folder) as samples:
         if samples.passed_over:
             job.details["passed_over"] = samples.passed_over
         for key, members in samples:

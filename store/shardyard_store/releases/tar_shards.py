@@ -23,6 +23,9 @@ from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
 from shardyard_store.releases.store import StoredDataset
 from shardyard_store.releases.tar_location import TarLocation, find_tar, indexed_tar
 
+MULTILINE_CAPTIONS = "multiline_captions"
+"""The detail of an `images` shard in which a `txt` member is one caption of several lines."""
+
 _SUFFIXES_OF_TASK = {"classification": ["cls"], "multilabel": ["npy"], "retrieval": ["txt"]}
 
 ReadTable = Callable[[CheckedFile], pa.Table]
@@ -48,7 +51,9 @@ class TarContents:
     """The suffixes that hold `label` and `text`, as far as the samples have them."""
     classes: list[str]
     from_images_recipe: bool
-    """If true, every sample has an image, and each line of a `txt` member is one caption."""
+    """If true, every sample has an image."""
+    captions_by_line: bool
+    """Whether each line of a `txt` member is a caption, rather than all of them one."""
     skipped_members: int
     """How many members belong to no sample, such as folders and hidden files."""
 
@@ -58,13 +63,16 @@ class TarContents:
         found = (suffix for shard in shards for suffix in shard.details.get("suffixes", ()))
         suffixes = list(dict.fromkeys(found))
         has_task = "task" in tables
-        annotations = _SUFFIXES_OF_TASK.get(tables["task"], []) if has_task else suffixes
+        wanted = _SUFFIXES_OF_TASK.get(tables["task"], []) if has_task else suffixes
+        annotations = [suffix for suffix in wanted if suffix in suffixes]  # a split may have none
+        is_multiline = any(shard.details.get(MULTILINE_CAPTIONS) for shard in shards)
         return cls(
             suffixes=suffixes,
             lists_all_suffixes=has_task or len(suffixes) < MAX_SUFFIXES,
             roles=default_roles(annotations, multilabel=tables.get("task") == "multilabel"),
             classes=tables.get("classes", []),
             from_images_recipe=has_task,
+            captions_by_line=has_task and not is_multiline,
             skipped_members=sum(shard.details.get("passed_over", 0) for shard in shards),
         )
 

@@ -12,6 +12,9 @@ from shardyard_assets.recipes.images.sources.labels import Label, labels_of
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.tar.captions import encode_captions, one_line
 
+MULTILINE = "multiline"
+"""The field of a sample whose one caption keeps its line breaks in the `txt` member."""
+
 COLUMNS = {
     "classification": {"label": pa.int64()},
     "multilabel": {"labels": pa.list_(pa.int64())},
@@ -51,7 +54,9 @@ def captioned(captions: Iterable[str]) -> Annotation:
 class Annotator:
     """Turns a sample's fields into its annotation, using the dataset's task and classes."""
 
-    def __init__(self, summary: Mapping[str, Any]) -> None:
+    def __init__(self, summary: Mapping[str, Any], *, by_line: bool = False) -> None:
+        """With `by_line`, every caption is written on one line, as CLIP_benchmark needs."""
+        self._by_line = by_line
         self._task = summary["task"]
         self._count = len(summary["classes"])
         self._numbers: dict[Label, int] = dict(summary["numbers"])
@@ -61,7 +66,10 @@ class Annotator:
         if self._task == "none":
             return Annotation({}, {})
         if self._task == "retrieval":
-            return captioned(fields.get("captions", ()))
+            captions = fields.get("captions", ())
+            if MULTILINE in fields and not self._by_line:
+                return Annotation({"txt": captions[0].encode()}, {"captions": captions})
+            return captioned(captions)
         numbers = list(map(self._number, labels_of(fields)))
         if self._task == "multilabel" and (numbers or "labels" in fields):
             return several_classes(numbers, self._count)

@@ -42,10 +42,14 @@ class ImagesParams(SourceOptions, Params):
     max_size: ByteCount = 1_000_000_000
     classes: Annotated[list[str] | str, BeforeValidator(_list_or_file)] | None = None
     templates: Annotated[list[str] | str, BeforeValidator(_list_or_file)] | None = None
+    keep_metadata: bool = True
+    captions_per_line: bool = False
+    """Whether each line of a tar's text is a caption, even if the tar is no retrieval set."""
 
     # These affect shards and the release only through the inputs or the summary, which are hashed.
     not_in_version = frozenset(
         {"max_count", "max_size", "classes", "templates", *SourceOptions.model_fields}
+        | {"keep_metadata", "captions_per_line"}
     )
 
     @property

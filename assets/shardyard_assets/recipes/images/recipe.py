@@ -12,21 +12,33 @@ from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
-from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
+from shardyard_assets.recipes.images.annotations import COLUMNS, MULTILINE, Annotator
 from shardyard_assets.recipes.images.encoding import encode_image
 from shardyard_assets.recipes.images.params import ImagesParams
-from shardyard_assets.recipes.images.sources import list_source
 from shardyard_assets.recipes.images.sources.class_names import read_class_names, read_templates
-from shardyard_assets.recipes.images.summary import LabelSummary, resolve_classes
+from shardyard_assets.recipes.images.sources.metadata import has_metadata, read_metadata
+from shardyard_assets.recipes.images.split_listing import (
+    list_split,
+    with_lines_as_captions,
+    without_metadata,
+)
+from shardyard_assets.recipes.images.summary import (
+    LabelSummary,
+    resolve_classes,
+    without_annotations,
+)
 from shardyard_assets.recipes.interface import Recipe
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.encoding import RAW_SUFFIX
 from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE, TarIndex
+from shardyard_store.formats.tar.metadata import METADATA_SUFFIX, scalar_fields
 from shardyard_store.formats.tar.writer import TarWriter, confirm_index
 from shardyard_store.io.arrow import map_table, table_to_bytes
 from shardyard_store.io.locate import resolve_location
+from shardyard_store.releases.sample_table import with_metadata
+from shardyard_store.releases.tar_shards import MULTILINE_CAPTIONS
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
@@ -46,7 +58,11 @@ class ImagesRecipe(Recipe[ImagesParams]):
     unit = "samples"
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
-        listing = list_source(source, access, self.params)
+        listing = list_split(source, access, self.params)
+        if not self.params.keep_metadata:
+            listing = without_metadata(listing)
+        if self.params.captions_per_line:
+            listing = with_lines_as_captions(listing)
         text, given = SourceText(access.cache, self.params.encoding), {}
         for name, read in (("classes", read_class_names), ("templates", read_templates)):
             value = getattr(self.params, name)
@@ -68,8 +84,11 @@ class ImagesRecipe(Recipe[ImagesParams]):
     def merge(
         self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
     ) -> dict[str, Any]:
-        offers = [offer for split in summaries.values() for offer in split]
-        return resolve_classes(self.params.task, offers, facts)
+        splits = {name: LabelSummary.union(shards) for name, shards in summaries.items()}
+        return resolve_classes(self.params.task, splits, facts)
+
+    def summary_for(self, split: str, summary: Mapping[str, Any]) -> Mapping[str, Any]:
+        return without_annotations() if split in summary.get("unannotated", ()) else summary
 
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
         # A shard depends only on the numbers of its own labels, so appending a class leaves other
@@ -80,26 +99,47 @@ class ImagesRecipe(Recipe[ImagesParams]):
         return {
             "task": summary["task"],
             "classes": [numbers, needs_count * len(summary["classes"])],
+            # The inputs' fields cover it already. It is here so that a plan can name it.
+            **({"metadata": True} if any(map(has_metadata, inputs)) else {}),
         }
+
+    def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
+        annotated = _annotated(tables)
+        what = (
+            "captions"
+            if any("captions" in x.schema.names for x in annotated.values())
+            else "labels"
+        )
+        return [
+            f"The split '{split}' has no {what}, and is published without them."
+            for split in tables
+            if annotated and split not in annotated
+        ]
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
         chosen = {name: summary[name] for name in ("task", "classes", "templates")}
-        return chosen | class_counts(tables)
+        return chosen | class_counts(_annotated(tables))
 
     def build(self, job: ShardJob) -> pa.Table:
         annotator = Annotator(job.summary)
         image_format, frame = self.params.image_format, self.params.frame
-        rows = []
+        rows, metadata_rows = [], []
         with open(job.folder / TAR_FILE, "wb", buffering=1 << 20) as file:
             tar = TarWriter(file)
             for each in job.inputs():
                 try:
                     annotation = annotator.annotate(each.fields)
+                    members, metadata = dict(annotation.members), None
+                    if has_metadata(each):
+                        members[METADATA_SUFFIX], metadata = read_metadata(each, job)
                     image = encode_image(job.read(each), image_format, frame)
                 except SampleError as error:
                     job.reject(each.key, each.source, str(error))
                     continue
-                tar.add(each.key, {image.suffix: image.data, **annotation.members})
+                tar.add(each.key, {image.suffix: image.data, **members})
+                metadata_rows.append(scalar_fields(metadata))
+                if MULTILINE in each.fields and "txt" in members:
+                    job.details[MULTILINE_CAPTIONS] = True
                 rows.append(
                     {
                         "key": each.key,
@@ -115,7 +155,8 @@ class ImagesRecipe(Recipe[ImagesParams]):
         index = tar.checked_index()
         job.details["suffixes"] = TarIndex(index).suffixes
         (job.folder / INDEX_FILE).write_bytes(table_to_bytes(index))
-        return pa.Table.from_pylist(rows, pa.schema(_COLUMNS | COLUMNS[job.summary["task"]]))
+        table = pa.Table.from_pylist(rows, pa.schema(_COLUMNS | COLUMNS[job.summary["task"]]))
+        return with_metadata(table, metadata_rows)
 
     def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
         from pandera.pyarrow import Check, Column, DataFrameSchema
@@ -132,8 +173,14 @@ class ImagesRecipe(Recipe[ImagesParams]):
         }
         columns = _COLUMNS | COLUMNS[summary["task"]]
         return DataFrameSchema(
-            {name: Column(kind, checks.get(name)) for name, kind in columns.items()}, strict=True
+            {name: Column(kind, checks.get(name)) for name, kind in columns.items()}
         )
 
     def read_back(self, job: ShardJob) -> Sequence[str]:
         return confirm_index(job.folder / TAR_FILE, map_table(job.folder / INDEX_FILE))
+
+
+def _annotated(tables: Mapping[str, pa.Table]) -> dict[str, pa.Table]:
+    """The tables of the splits that have labels or captions."""
+    names = {name for columns in COLUMNS.values() for name in columns}
+    return {split: table for split, table in tables.items() if names & {*table.schema.names}}

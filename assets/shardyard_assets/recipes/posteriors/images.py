@@ -33,7 +33,7 @@ def list_images(source: SplitSource, access: SourceAccess) -> Listing:
             "images. In `from`, name a dataset of the recipe `images` or `tars`."
         )
     contents = TarContents.of(listing.facts["tables"], shards)
-    annotations = {"members": list(contents.roles.values()), "by_line": contents.from_images_recipe}
+    annotations = {"members": list(contents.roles.values()), "by_line": contents.captions_by_line}
     return replace(listing, facts={"annotations": annotations, "classes": contents.classes})
 
 

@@ -20,8 +20,13 @@ def usual_members(index: TarIndex) -> list[str]:
     return [name for name in (ANY_IMAGE, "cls", "txt") if 2 * counts[name] >= len(index)]
 
 
-def check_sample(members: Mapping[str, bytes], required: Collection[str], *, decode: bool) -> None:
-    """Raise SampleError if a required member is missing, or `Images` could not decode one."""
+def check_sample(
+    members: Mapping[str, bytes], required: Collection[str], *, decode: bool
+) -> tuple[int, ...]:
+    """Raise SampleError if a required member is missing, or `Images` could not decode one.
+
+    Returns the shape of the image, or () if none was decoded.
+    """
     image = find_image(members)
     for name in required:
         if name == ANY_IMAGE and not image and name not in members:
@@ -29,9 +34,10 @@ def check_sample(members: Mapping[str, bytes], required: Collection[str], *, dec
         if name != ANY_IMAGE and name not in members:
             raise SampleError(f"its '{name}' is missing (`members` in `params` says what must be)")
     if not decode:
-        return
+        return ()
+    shape: tuple[int, ...] = ()
     if image:
-        (decode_npy if image.endswith("npy") else decode_image)(members[image])
+        shape = (decode_npy if image.endswith("npy") else decode_image)(members[image]).shape
     try:
         int(members.get("cls", b"0"))
     except ValueError:
@@ -40,3 +46,4 @@ def check_sample(members: Mapping[str, bytes], required: Collection[str], *, dec
         members.get("txt", b"").decode()
     except ValueError as error:
         raise SampleError(f"its 'txt' is not UTF-8 ({error})") from None
+    return shape

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.index import IndexBuilder
+from shardyard_store.io.lfs import POINTER, is_pointer
 from shardyard_store.io.source_files import unreadable_error
 
 BLOCK = 512
@@ -46,10 +47,11 @@ class ScannedTar:
 def compression(path: str | os.PathLike[str]) -> str | None:
     """Detect `gzip`, `bzip2`, `xz` or `zstd` from a file's first bytes, or return None."""
     with open(path, "rb") as file:
-        return _compression(file.read(BLOCK))
+        return compression_of(file.read(BLOCK))
 
 
-def _compression(first: bytes) -> str | None:
+def compression_of(first: bytes) -> str | None:
+    """Detect a compression from the first block of a file."""
     if len(first) == BLOCK and _is_header(first):
         return None
     return next((name for magic, name in _COMPRESSIONS.items() if first.startswith(magic)), None)
@@ -72,16 +74,20 @@ def scan_tar(path: str | os.PathLike[str], *, shown_as: str | None = None) -> Sc
     where = shown_as or os.fspath(path)
     try:
         with open(path, "rb", buffering=0) as file:
-            descriptor = file.fileno()
-            length = os.fstat(descriptor).st_size
-            return scan_with(lambda at, size: os.pread(descriptor, size, at), length, where)
+            return scan_open_tar(file.fileno(), where)
     except OSError as error:
         raise unreadable_error(where, error) from error
 
 
+def scan_open_tar(descriptor: int, where: str) -> ScannedTar:
+    """Index the very file that the caller reads, whatever its path has come to name."""
+    length = os.fstat(descriptor).st_size
+    return scan_with(lambda at, size: os.pread(descriptor, size, at), length, where)
+
+
 def scan_with(read: Read, length: int, where: str) -> ScannedTar:
     """Index a tar of `length` bytes that is read through `read`. `where` names it in errors."""
-    if kind := _compression(read(0, BLOCK)):
+    if kind := compression_of(read(0, BLOCK)):
         raise SourceError(
             f"{where} is compressed with {kind}, so it cannot be read in place. Unpack it, "
             "or build it with the `tars` recipe, which unpacks it into the store."
@@ -172,6 +178,8 @@ def members(
 
 
 def _bad_header_error(block: bytes, position: int) -> DamagedTarError:
+    if position == 0 and is_pointer(block):
+        return DamagedTarError(f"is {POINTER}.")
     if position == 0:
         return DamagedTarError("is not a tar." if block else "is empty (0 bytes).")
     if len(block) < BLOCK:

@@ -16,16 +16,16 @@ import pyarrow as pa
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.index import TarIndex
 from shardyard_store.formats.tar.reader import TarReader
-from shardyard_store.formats.tar.scan import compression, scan_tar
+from shardyard_store.formats.tar.scan import BLOCK, compression_of, scan_open_tar
 from shardyard_store.io.source_files import unreadable_error
 
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
-_OPENERS: dict[str, Callable[[str], Any]] = {
+_OPENERS: dict[str, Callable[[Any], Any]] = {
     "gzip": gzip.open,
     "bzip2": bz2.open,
     "xz": lzma.open,
-    "zstd": lambda path: pa.input_stream(path, compression="zstd"),
+    "zstd": lambda file: pa.input_stream(file, compression="zstd"),
 }
 
 
@@ -49,7 +49,8 @@ class TarSamples(FileReader):
     """The samples of an open tar that has no index yet, in the order of their keys' first use."""
 
     def __init__(self, file: BinaryIO, shown_as: str) -> None:
-        scanned = scan_tar(file.name, shown_as=shown_as)
+        with _reading(shown_as):
+            scanned = scan_open_tar(file.fileno(), shown_as)
         if scanned.passed_over and not len(scanned.index):
             raise SourceError(f"{shown_as} holds no samples. Its members must be named KEY.SUFFIX.")
         super().__init__(file, shown_as, TarIndex(scanned.index))
@@ -68,31 +69,39 @@ class TarSamples(FileReader):
 
 
 @contextmanager
-def open_tar(
-    path: str | os.PathLike[str], *, shown_as: str | None = None, scratch: Path | None = None
-) -> Iterator[TarSamples]:
-    """Open a tar's samples. A compressed tar is first unpacked into a temporary folder.
-
-    That folder is made inside `scratch`, if given. Streaming would not work, because a sample's
-    members need not be adjacent.
-    """
-    path, shown_as = os.fspath(path), shown_as or os.fspath(path)
+def open_tar(path: str | os.PathLike[str], *, shown_as: str | None = None) -> Iterator[TarSamples]:
+    """Open the samples of the tar at `path`."""
+    shown_as = shown_as or os.fspath(path)
     with ExitStack() as stack:
         with _reading(shown_as):
-            kind = compression(path)
-        if kind:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))
-            packed, path = path, os.path.join(folder, "unpacked.tar")
-            with open(path, "wb") as plain:
-                plain.writelines(unpacked(packed, kind, shown_as))
-        with _reading(shown_as):
             file = stack.enter_context(open(path, "rb"))
+        yield stack.enter_context(samples_in(file, shown_as))
+
+
+@contextmanager
+def samples_in(file: BinaryIO, shown_as: str, scratch: Path | None = None) -> Iterator[TarSamples]:
+    """Index an open tar. A compressed one is first unpacked into a temporary file.
+
+    That file is made inside `scratch`, if given. Streaming would not work, because a sample's
+    members need not be adjacent.
+    """
+    if not (kind := compression_in(file, shown_as)):
         yield TarSamples(file, shown_as)
+        return
+    with tempfile.TemporaryFile(dir=scratch) as plain:
+        plain.writelines(unpacked(file, kind, shown_as))
+        plain.flush()
+        yield TarSamples(plain, shown_as)
 
 
-def unpacked(path: str, kind: str, shown_as: str) -> Iterator[bytes]:
-    """Yield the decompressed bytes of a file, in chunks."""
-    with _reading(shown_as), _OPENERS[kind](path) as stream:
+def compression_in(file: BinaryIO, shown_as: str) -> str | None:
+    with _reading(shown_as):
+        return compression_of(os.pread(file.fileno(), BLOCK, 0))
+
+
+def unpacked(file: BinaryIO, kind: str, shown_as: str) -> Iterator[bytes]:
+    """Yield the decompressed bytes of an open file, in chunks."""
+    with _reading(shown_as), _OPENERS[kind](file) as stream:
         while chunk := stream.read(1 << 20):
             yield chunk
 

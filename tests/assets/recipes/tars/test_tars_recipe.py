@@ -5,9 +5,13 @@ import shutil
 import numpy as np
 import pytest
 
-from shardyard_loaders import Images, Loader, Samples
+from shardyard_assets.recipes.tars.recipe import TarsRecipe
+from shardyard_loaders import Images, Loader, Records, Samples
 from shardyard_loaders.datasets.base import reader_of
 from shardyard_store import ShardyardError
+from shardyard_store.formats.tar.stream import TarSamples
+from shardyard_store.io.arrow import map_table
+from shardyard_store.releases.sample_table import join_shards, sample_rows
 from tests.helpers import Project, write_image
 from tests.loaders.conformance import check_conformance
 from tests.loaders.data import as_array, captioned, encoded, labelled, pixels, write_tar, write_tars
@@ -153,3 +157,88 @@ def test_keys_that_we_write_read_back_whatever_dots_their_files_have(project):
     assert sorted(reader_of(released).origin(n).source for n in range(3)) == sorted(names)
     in_place = Images(project.shard_files("web"))
     assert [item["key"] for item in in_place] == [item["key"] for item in released]
+
+
+def described(number):
+    member = {0: b'{"score": 1, "width": 640}', 1: b'{"score": 2.5, "tags": ["a"]}'}.get(number)
+    return {"png": encoded(pixels(number)), "txt": b"one\ntwo\n", "json": member or b"[" * 5000}
+
+
+def sample_table(project):
+    stored = map(map_table, project.shard_files("web", name="samples.arrow"))
+    return join_shards(map(sample_rows, stored))
+
+
+def test_the_sample_table_has_text_sizes_and_the_fields_of_json(project):
+    write_tars(project.data, [1, 2], described)
+    catalog(project, checks={"max_rejected": 0.5})
+    project.build()
+    table, (height, width, _) = sample_table(project), pixels(0).shape
+    assert table.select(["text", "height", "width", "score", "json_width"]).to_pylist()[0] == {
+        "text": "one\ntwo",
+        "height": height,
+        "width": width,
+        "score": 1.0,
+        "json_width": 640,
+    }
+    assert table["score"].to_pylist() == [1.0, 2.5]
+    assert "more than 100 levels" in project.rejects("web")["1.tar"]
+    catalog(project, params={"decode": False})
+    project.build()
+    assert sample_table(project)["score"].to_pylist() == [1.0, 2.5, None]
+    assert "width" not in sample_table(project).column_names
+
+
+def test_tars_with_only_labels_have_sizes_on_request(project):
+    write_tars(project.data, [2])
+    catalog(project, params={"image_sizes": True})
+    project.build()
+    assert sample_table(project)["width"].to_pylist() == [pixels(n).shape[1] for n in range(2)]
+
+
+def test_of_an_earlier_releases_shards_only_those_that_gain_are_rebuilt(project, monkeypatch):
+    write_tars(project.data, [1, 1], lambda n: labelled(n) if n else described(n))
+    catalog(project)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(TarsRecipe, "patch", 0)
+        earlier.setattr("shardyard_assets.recipes.tars.recipe.is_described", lambda _: False)
+        project.build()
+    assert "gains its samples' text and metadata" in project.run("plan").out
+    report = project.build()
+    assert (report["built"], report["reused"], project.stale()) == (1, 1, {})
+    assert sample_table(project)["text"].to_pylist() == ["one\ntwo", None]
+
+
+@pytest.mark.parametrize("by_renaming", [True, False])
+@pytest.mark.parametrize("recipe", ["tars", "records"])
+def test_a_tar_replaced_while_it_is_first_read_is_never_published(
+    project, monkeypatch, recipe, by_renaming
+):
+    tar = write_tars(project.data, [4]) / "0.tar"
+    (project.root / "labelling.py").write_text("def f(s, rng):\n    return {'n': int(s['cls'])}\n")
+    params = {"function": "labelling:f"} if recipe == "records" else {}
+    catalog(project, recipe=recipe, params=params)
+    before, read = tar.stat(), TarSamples.read
+    other = tar.read_bytes().replace(b"0" + bytes(511), b"7" + bytes(511))  # the first label
+
+    def read_and_replace(samples, row):
+        if row == 3:
+            target = tar.with_suffix(".new") if by_renaming else tar
+            target.write_bytes(other)
+            os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))
+            target.replace(tar)
+        return read(samples, row)
+
+    with monkeypatch.context() as racing:
+        racing.setattr(TarSamples, "read", read_and_replace)
+        assert "0.tar changed while it was being read" in project.try_build().err
+    project.build()
+    kind, field = (Records, "n") if recipe == "records" else (Images, "label")
+    assert [int(item[field]) for item in opened(project, kind)] == [7, 1, 2, 3]
+
+
+def test_a_change_of_permissions_while_a_tar_is_read_is_no_change(project, monkeypatch):
+    tar, read = write_tars(project.data, [2]) / "0.tar", TarSamples.read
+    monkeypatch.setattr(TarSamples, "read", lambda *given: tar.chmod(0o444) or read(*given))
+    catalog(project)
+    assert project.build()["samples"] == 2

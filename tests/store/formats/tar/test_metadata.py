@@ -2,9 +2,9 @@ import pytest
 
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.tar.metadata import (
+    check_depth,
     find_metadata,
     parse_metadata,
-    require_shallow,
     scalar_fields,
 )
 
@@ -13,7 +13,7 @@ from shardyard_store.formats.tar.metadata import (
 def test_nesting_is_limited_to_a_hundred_levels(opening, closing):
     assert parse_metadata(opening * 100 + b"1" + closing * 100)
     for depth in (101, 900, 200_000):
-        with pytest.raises(SampleError, match="limit of 100 levels"):
+        with pytest.raises(SampleError, match="more than 100 levels"):
             parse_metadata(opening * depth + b"1" + closing * depth)
 
 
@@ -21,8 +21,8 @@ def test_brackets_in_text_are_no_nesting_and_a_cycle_is():
     assert parse_metadata(b'"%s"' % (b"[" * 500)) == "[" * 500
     cycle = []
     cycle += [cycle, cycle]
-    with pytest.raises(SampleError, match="limit of 100 levels"):
-        require_shallow(cycle)
+    with pytest.raises(SampleError, match="more than 100 levels"):
+        check_depth(cycle)
 
 
 @pytest.mark.parametrize("member", [b"", b'{"a": 1', b"{'a': 1}", b'"\xe9"'])

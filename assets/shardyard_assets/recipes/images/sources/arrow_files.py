@@ -1,8 +1,9 @@
 """Parquet and Arrow files with the images inside, as the `datasets` library writes them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,15 @@ import pyarrow as pa
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.split_names import split_in_cell
 from shardyard_assets.inputs.walking import file_input, source_file
-from shardyard_assets.recipes.images.sources.columns import Columns, split_column
+from shardyard_assets.recipes.images.sources.columns import (
+    Columns,
+    split_column,
+)
+from shardyard_assets.recipes.images.sources.image_cells import (
+    NotAnImageError,
+    hold_images,
+    image_in,
+)
 from shardyard_assets.recipes.images.sources.listed_images import confined_to_archive
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.images.sources.spool import (
@@ -39,9 +48,9 @@ def list_samples(request: SourceRequest) -> Listing:
         name = path.relative_to(request.root).as_posix()
         identity = [request.access.cache.digest(source_file(path)), options.for_columns()]
         part = spooled(request, name, identity, partial(_read, path, options), again=False)
-        for number, each in enumerate(part.inputs):
-            inputs.append(_external_image(path, each, request) if "file" in each.fields else each)
-            fallback_keys.append(f"{name.removesuffix(path.suffix)}/{number:09d}")
+        inputs += _with_external_images(path, part.inputs, request)
+        stem = name.removesuffix(path.suffix)
+        fallback_keys += (f"{stem}/{number:09d}" for number in range(len(part.inputs)))
         splits += part.splits
         classes.append(part.facts["classes"])
         if classes[-1] != classes[0]:
@@ -75,13 +84,23 @@ def read_parquet(path: Path) -> pa.Table:
         raise _damaged(path, error) from error
 
 
-def _external_image(path: Path, sample: Input, request: SourceRequest) -> Input:
-    """The input for a row that holds only a file name. The file is looked up on every build."""
-    fields = dict(sample.fields)
-    given = request.options.image_folder
-    folder = request.located(given) if given else path.parent
-    found = file_input(sample.key, folder, fields.pop("file"), fields, sample.origin)
-    return confined_to_archive(found, request)
+def _with_external_images(path: Path, inputs: list[Input], request: SourceRequest) -> list[Input]:
+    """Find the files of the rows that hold only a name. They are looked up on every build."""
+    names = [each.fields["file"] for each in inputs if "file" in each.fields]
+    if not names:
+        return inputs
+    folders = [top / name for top in (path.parent, path.parent.parent) for name in ("", "images")]
+    if given := request.options.image_folder:
+        folders = [request.located(given)]
+    probes = names[:: len(names) // _BATCH_ROWS + 1]
+    folder = max(folders, key=lambda x: sum(bool(file_input("", x, n, {}).file) for n in probes))
+
+    def found(sample: Input) -> Input:
+        fields = dict(sample.fields)
+        located = file_input(sample.key, folder, fields.pop("file"), fields, sample.origin)
+        return confined_to_archive(located._replace(locator=sample.locator), request)
+
+    return [found(each) if "file" in each.fields else each for each in inputs]
 
 
 def _read(path: Path, options: SourceOptions) -> Contents:
@@ -91,18 +110,20 @@ def _read(path: Path, options: SourceOptions) -> Contents:
     try:
         schema, batches = _open(path)
         features = datasets.Features.from_arrow_schema(schema)
+        rows = _rows(path, batches)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise _damaged(path, error) from error
+    first = list(islice(rows, _BATCH_ROWS))
     with_images = [
         name
         for name, feature in features.items()
         if isinstance(feature, datasets.Image) or _holds_bytes(schema.field(name).type)
-    ]
+    ] or [name for name in schema.names if hold_images([row[name] for row in first])]
     columns = Columns.among(schema.names, with_images, options, str(path))
     label = features.get(columns.label)
     label = label[0] if isinstance(label, list) else getattr(label, "feature", label)
     classes = label.names if isinstance(label, datasets.ClassLabel) else None
-    return {"classes": classes}, _items(path, batches, columns)
+    return {"classes": classes}, _items(path, chain(first, rows), columns)
 
 
 def _open(path: Path, only: list[str] | None = None) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
@@ -118,39 +139,53 @@ def _open(path: Path, only: list[str] | None = None) -> tuple[pa.Schema, Iterato
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return _holds_bytes(kind.value_type)
     if pa.types.is_struct(kind):
         return bool(kind.get_field_index("bytes") >= 0)
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
 
 
-def _items(path: Path, batches: Iterator[pa.RecordBatch], columns: Columns) -> Iterator[Item]:
-    used = dict.fromkeys(
-        filter(None, (columns.image, columns.label, columns.key, columns.split, *columns.captions))
-    )
+def _rows(path: Path, batches: Iterator[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     try:
         for batch in batches:
-            for row in batch.select(list(used)).to_pylist():
-                yield replace(_item(row, columns), split=columns.split_of(row))
+            yield from batch.to_pylist()
     except (OSError, pa.ArrowException) as error:
         raise _damaged(path, error) from error
+    except (ValueError, OverflowError) as error:  # such as a date beyond Python's range
+        raise SourceError(f"{path} has a value that cannot be read: {error}.") from error
 
 
-def _item(row: dict[str, Any], columns: Columns) -> Item:
-    cell = row[columns.image]
-    data, file = (cell.get("bytes"), cell.get("path")) if isinstance(cell, dict) else (cell, None)
-    if isinstance(data, str):
-        data, file = None, data
-    own_id = row[columns.key] if columns.key else (file or "").replace("\\", "/").split("/")[-1]
+def _items(path: Path, rows: Iterable[dict[str, Any]], columns: Columns) -> Iterator[Item]:
+    """Yield an item for each row. A file in which no row has an image is an error."""
+    cause, has_images = "", False
+    for row in rows:
+        try:
+            (data, file), problem = image_in(row[columns.image]), ""
+            has_images = True
+        except NotAnImageError as error:
+            data, file, problem = None, "", f"its '{columns.image}' {error}"
+            cause = cause or problem
+        item = _item(row, columns, data, file.replace("\\", "/"))
+        yield replace(item, problem=item.problem or problem, split=columns.split_of(row))
+    if cause and not has_images:
+        advice = "Download them into tars first, as img2dataset does" if "URL" in cause else ""
+        raise SourceError(
+            f"No row of {path} has an image that can be read. In the first, {cause}. "
+            f"{advice or 'Write one image in each row, or name another `image_column`'}."
+        )
+
+
+def _item(row: dict[str, Any], columns: Columns, data: bytes | None, file: str) -> Item:
+    own_id = row[columns.key] if columns.key else file.rpartition("/")[2]
     name = "" if own_id is None else str(own_id)
     try:
         fields = columns.fields(row)
     except SampleError as error:
         return Item(id=name, problem=str(error))
-    if isinstance(data, bytes):
-        return Item(data, fields, name)
-    if file:
-        return Item(None, {**fields, "file": file.replace("\\", "/")}, name)
-    return Item(None, fields, name, f"its '{columns.image}' holds no encoded image")
+    if data is None and file:
+        fields["file"] = file
+    return Item(data, fields, name, id_column=columns.key)
 
 
 def _damaged(path: Path, error: Exception) -> SourceError:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from shardyard_assets.inputs.split_names import split_in_cell
-from shardyard_assets.recipes.images.sources.labels import as_label
+from shardyard_assets.inputs.split_names import canonical_split, split_in_cell
+from shardyard_assets.recipes.images.sources import metadata
+from shardyard_assets.recipes.images.sources.labels import as_label, labels_of, to_python
 from shardyard_assets.recipes.images.sources.request import SourceOptions
 from shardyard_store.errors import SampleError, SourceError, nearest_hint
 
@@ -22,10 +23,19 @@ _NAMES_BY_ROLE = {
 }
 _PLURAL = re.compile(r"labels|classes|categories|tags|targets")
 _NO_ANNOTATION = re.compile(r"|index|unnamed\d+|width|height|url|license")
+_ROW_NUMBERS = re.compile(r"\s*|Unnamed: \d+|__index_level_\d+__")
+"""The names under which pandas saves its index."""
+
+NOTES = "notes"
+"""The field with pairs of a remark and a column's name, from which a split's warnings are made."""
 
 
 class AmbiguousColumnError(SourceError):
     """The table is readable, but the user must name one of its columns in `params`."""
+
+
+class NoAnnotationError(AmbiguousColumnError):
+    """No column of labels or captions was found, which is no error if another split has one."""
 
 
 def normalized_name(name: str) -> str:
@@ -55,6 +65,10 @@ class Columns:
     split: str | None
     separators: str | None
     """A regular expression that splits a cell into labels, or None if it holds only one."""
+    others: tuple[str, ...]
+    """The columns that are kept as metadata."""
+    set_aside: tuple[str, ...]
+    """Those of `others` that would be labels or captions, if `task` were not none."""
 
     @classmethod
     def among(
@@ -87,19 +101,44 @@ class Columns:
         elif task == "multilabel" or _PLURAL.fullmatch(normalized_name(label or "")):
             separators = "[,;|]"
         key = next(iter(finder.candidates("key")), None)
-        return cls(image, label, tuple(captions), key, split_column(names), separators)
+        split, used = split_column(names), {image, label, *captions}
+        others = [n for n in names if n not in used and not _ROW_NUMBERS.fullmatch(n)]
+        set_aside = finder.annotations() if task == "none" else []
+        return cls(
+            image, label, tuple(captions), key, split, separators, tuple(others), tuple(set_aside)
+        )
 
     def fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """A row's annotation, metadata and notes. Raises SampleError for a cell that is invalid."""
+        fields = self.annotation(row)
+        notes = [("set aside", name) for name in self.set_aside]
+        if self.label and not labels_of(fields):
+            notes.append(("no label", self.label))
+        if not fields.get("captions"):
+            notes += [("no caption", name) for name in self.captions]
+        kept = {}
+        for name in self.others:
+            if name != self.split or not _names_split(name, row.get(name)):
+                try:
+                    kept[name] = metadata.as_json(row.get(name))
+                except TypeError:
+                    notes.append(("not kept", name))
+        return fields | {name: x for name, x in ((metadata.INLINE, kept), (NOTES, notes)) if x}
+
+    def annotation(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """A row's label or captions. Raises SampleError if a cell is not valid as either."""
-        fields = self._labels(row.get(self.label)) if self.label else {}
+        fields = self._labels(to_python(row.get(self.label))) if self.label else {}
         if self.captions:
-            fields["captions"] = [
-                text for name in self.captions for text in _captions(row.get(name))
-            ]
+            cells = (to_python(row.get(name)) for name in self.captions)
+            fields["captions"] = [text for cell in cells for text in _captions(cell)]
         return fields
 
+    def restore_types(self, rows: Sequence[dict[str, Any]]) -> None:
+        """Convert a CSV's metadata from text to numbers, in place."""
+        metadata.restore_types(rows, (name for name in self.others if name != self.split))
+
     def split_of(self, row: Mapping[str, Any]) -> tuple[str, str] | None:
-        return (self.split, split_in_cell(row[self.split])) if self.split else None
+        return (self.split, split_in_cell(to_python(row[self.split]))) if self.split else None
 
     def _labels(self, cell: object) -> dict[str, Any]:
         if isinstance(cell, str):
@@ -128,10 +167,17 @@ class _ColumnFinder:
             name for name in self.names if normalized_name(name) == normalized_name(given)
         ]:
             return alike
-        raise AmbiguousColumnError(
+        raise (NoAnnotationError if role in ("label", "caption") else AmbiguousColumnError)(
             f"{self.where} has no column '{given}', which `{role}_column` names. "
             f"{nearest_hint(given, self.names)}"
         )
+
+    def annotations(self) -> list[str]:
+        """The columns that `params` names as labels or captions, or else that are named so."""
+        given = (self.options.label_column, self.options.caption_column)
+        if wanted := {normalized_name(name) for name in given if name}:
+            return [name for name in self.names if normalized_name(name) in wanted]
+        return [name for name in self.names if role_of(name) in ("label", "caption")]
 
     def one(self, role: str, candidates: Sequence[str]) -> str | None:
         if len(candidates) > 1:
@@ -150,11 +196,16 @@ class _ColumnFinder:
             and role_of(name) not in ("image", "key", "split")
             and not _NO_ANNOTATION.fullmatch(normalized_name(name))
         ]:
-            raise AmbiguousColumnError(
+            raise NoAnnotationError(
                 f"{self.where}: it is unclear which of {', '.join(map(repr, unknown[:20]))} holds "
                 "the label or the caption. In the dataset's `params`, name it as `label_column` "
                 "or `caption_column`, or set `task: none`."
             )
+
+
+def _names_split(column: str, cell: object) -> bool:
+    """Whether a cell is the row's split. A `subset` may just as well say where the row is from."""
+    return normalized_name(column) == "split" or bool(canonical_split(split_in_cell(cell)))
 
 
 def _parse_list(text: str) -> object:

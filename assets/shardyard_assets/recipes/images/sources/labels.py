@@ -33,10 +33,25 @@ def as_label(value: object) -> Label:
     """Convert a value to a label. Text is a number only in canonical form: `7` but not `007`."""
     if isinstance(value, str):
         text = unicodedata.normalize("NFC", value.replace("\xa0", " ").strip())
-        return int(text) if _NUMBER.fullmatch(text) else text
+        number = text if text.isascii() else "".join(map(_as_ascii, text))
+        return int(number) if _NUMBER.fullmatch(number) else text
     if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
         return int(value)
     raise SampleError(f"its label {value!r:.60} is neither a name nor a whole number")
+
+
+def _as_ascii(character: str) -> str:
+    """Map any script's digits and the minus sign to ASCII, and invisible marks to nothing."""
+    if character.isdecimal():
+        return str(int(character))
+    if character in "\N{MINUS SIGN}\N{FULLWIDTH HYPHEN-MINUS}\N{EN DASH}":
+        return "-"
+    return "" if unicodedata.category(character) == "Cf" else character
+
+
+def is_placeholder(label: Label) -> bool:
+    """Whether a label usually stands for none, as -1 does in the `datasets` library."""
+    return label == -1 or bool(MISSING_VALUE.fullmatch(str(label)))
 
 
 def with_vectors_resolved(listing: Listing) -> Listing:

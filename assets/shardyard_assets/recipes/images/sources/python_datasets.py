@@ -93,14 +93,14 @@ def _columns(row: Mapping[str, Any], request: SourceRequest) -> Columns:
 
 
 def _item(value: Any, request: SourceRequest) -> Item:
-    name, split = "", None
+    name, split, id_column = "", None, None
     try:
         if isinstance(value, Mapping):
             columns = _columns(value, request)
-            row = {key: to_python(cell) for key, cell in value.items() if key != columns.image}
-            name = str(row[columns.key]) if columns.key and row[columns.key] is not None else ""
-            split = columns.split_of(row)
-            image, fields = value[columns.image], columns.fields(row)
+            if (id_column := columns.key) and value[id_column] is not None:
+                name = str(to_python(value[id_column]))
+            split = columns.split_of(value)
+            image, fields = value[columns.image], columns.fields(value)
         elif not isinstance(value, tuple | list):
             image, fields = value, {}
         elif len(value) == 2:
@@ -110,7 +110,8 @@ def _item(value: Any, request: SourceRequest) -> Item:
                 f"{request.source.source} gives {len(value)} values a sample. Give an image, an "
                 "(image, label or captions) pair, or a dict."
             )
-        return Item(_bytes_or_path(image, request.source.base), fields, name, split=split)
+        image = _bytes_or_path(image, request.source.base)
+        return Item(image, fields, name, split=split, id_column=id_column)
     except SampleError as error:
         return Item(id=name, problem=str(error), split=split)
 

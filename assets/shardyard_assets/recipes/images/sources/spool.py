@@ -16,12 +16,16 @@ from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.split_names import canonical_split, choose_rows
 from shardyard_assets.inputs.walking import file_input, keys_for, normalize_name, source_file
 from shardyard_assets.progress import Advance
-from shardyard_assets.recipes.images.sources.columns import normalized_name
+from shardyard_assets.recipes.images.sources import metadata
+from shardyard_assets.recipes.images.sources.columns import NoAnnotationError, normalized_name
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.recipes.images.summary import UNCLEAR_COLUMNS
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_bytes
 
 _IMAGES, _ROWS = "images.bin", "rows.jsonl"
+_ID = "id"
+"""The field that holds an id's column and value, until it is known whether ids are the keys."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Item:
     problem: str = ""
     split: tuple[str, str] | None = None
     """The name of the split column, if there is one, and the item's value in it."""
+    id_column: str | None = None
 
 
 Contents = tuple[Mapping[str, Any], Iterable[Item]]
@@ -58,15 +63,20 @@ def spooled(
 ) -> Spool:
     def fill(folder: Path) -> str:
         with request.access.progress.stage(f"reading {title}", None, "samples") as advance:
-            return _write(folder, *read(), advance)
+            try:
+                return _write(folder, *read(), advance)
+            except NoAnnotationError as error:  # kept for plans, which cannot read the source
+                return _write(folder, {UNCLEAR_COLUMNS: str(error)}, (), advance)
 
     why = f"a build must read {title} first"
-    folder = request.access.unpacked.folder(["spool", 2, identity], fill, why=why, again=again)
+    folder = request.access.unpacked.folder(["spool", 3, identity], fill, why=why, again=again)
     images = source_file(folder / _IMAGES)
     inputs, splits = [], []
     with open(folder / _ROWS, "rb") as rows:
-        facts = json.loads(next(rows))
-        for number, (name, where, fields, problem, split) in enumerate(map(json.loads, rows)):
+        if UNCLEAR_COLUMNS in (facts := json.loads(next(rows))):
+            raise NoAnnotationError(facts[UNCLEAR_COLUMNS])
+        for number, row in enumerate(map(json.loads, rows)):
+            name, where, fields, problem, split, stored = row
             origin = f"row {number} of {title}"
             sample = Input(name, name, None, fields, problem=problem, origin=origin)
             if isinstance(where, str):
@@ -75,6 +85,8 @@ def spooled(
                 sample = sample._replace(origin=f"{where}, {origin}")
             elif where:
                 sample = sample._replace(file=images, span=(where[0], where[1]), digest=where[2])
+            if stored:
+                sample = metadata.with_stored_metadata(sample, images, stored)
             inputs.append(sample)
             splits.append(split)
     return Spool(inputs, splits, facts)
@@ -89,12 +101,20 @@ def _write(folder: Path, facts: Mapping[str, Any], items: Iterable[Item], advanc
             rows.write(line := json.dumps(value).encode() + b"\n")
             whole.update(line)
 
+        def add_bytes(data: bytes) -> tuple[int, int, str]:
+            return images.tell(), images.write(data), hash_bytes(data)
+
         add_row(facts)
         for item in items:
             where: object = str(item.image) if isinstance(item.image, Path) else None
             if isinstance(item.image, bytes):
-                where = images.tell(), images.write(item.image), hash_bytes(item.image)
-            add_row([item.id, where, item.fields, item.problem, item.split])
+                where = add_bytes(item.image)
+            fields = dict(item.fields)
+            others = dict(fields.pop(metadata.INLINE, {}))
+            if item.id_column in others:
+                fields[_ID] = {item.id_column: others.pop(item.id_column)}
+            stored = add_bytes(metadata.encode_metadata(others)) if others else None
+            add_row([item.id, where, fields, item.problem, item.split, stored])
             advance(1)
     return whole.hexdigest()
 
@@ -129,12 +149,14 @@ def _keyed(
 ) -> list[Input]:
     """Use the ids as keys if they are required, or all present and unique; else `fallback_keys`."""
     ids = [each.key for each in inputs]
-    if require_ids:
-        if nameless := next((each for each in inputs if not each.key), None):
-            raise SourceError(f"The column that `key_column` names is blank in {nameless.origin}.")
-    elif not all(ids) or len(set(ids)) < len(ids):
-        ids = list(fallback_keys)
-    return [
-        each._replace(key=key, source=normalize_name(name))
-        for each, key, name in zip(inputs, keys_for(ids), ids, strict=True)
-    ]
+    if require_ids and (nameless := next((each for each in inputs if not each.key), None)):
+        raise SourceError(f"The column that `key_column` names is blank in {nameless.origin}.")
+    are_keys = require_ids or (all(ids) and len(set(ids)) == len(ids))
+    ids = ids if are_keys else list(fallback_keys)
+    keyed = []
+    for each, key, name in zip(inputs, keys_for(ids), ids, strict=True):
+        fields = dict(each.fields)
+        if (own_id := fields.pop(_ID, None)) and not are_keys:
+            fields[metadata.INLINE] = own_id
+        keyed.append(each._replace(key=key, source=normalize_name(name), fields=fields))
+    return keyed

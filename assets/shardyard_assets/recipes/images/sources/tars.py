@@ -1,36 +1,68 @@
 """WebDataset tars as a source. Their images are read in place, without being extracted."""
 
-import json
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.walking import is_image, normalize_name, source_file
-from shardyard_assets.recipes.images.sources import extraction
+from shardyard_assets.recipes.images.annotations import MULTILINE
+from shardyard_assets.recipes.images.sources import extraction, metadata
 from shardyard_assets.recipes.images.sources.class_names import COUNT_FILE, split_lines
-from shardyard_assets.recipes.images.sources.columns import Columns, role_of
+from shardyard_assets.recipes.images.sources.columns import Columns, NoAnnotationError, role_of
 from shardyard_assets.recipes.images.sources.flat_folder import captions_in, undecodable_caption
 from shardyard_assets.recipes.images.sources.labels import as_label
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
+from shardyard_assets.recipes.images.sources.tar_captions import (
+    is_retrieval_set,
+    with_whole_caption,
+)
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.images.encoding import RAW_SUFFIX
 from shardyard_store.formats.npy import decode_npy
-from shardyard_store.formats.tar.index import IMAGE_SUFFIXES, explain_no_image
-from shardyard_store.formats.tar.scan import scan_tar, split_name
+from shardyard_store.formats.tar.index import IMAGE_SUFFIXES, MAX_SUFFIXES, explain_no_image
+from shardyard_store.formats.tar.metadata import find_metadata, parse_metadata
+from shardyard_store.formats.tar.scan import scan_open_tar, split_name
 from shardyard_store.formats.tar.writer import safe_key
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.io.source_files import unreadable_error
 from shardyard_store.io.text import decode
 
 
-def holds_samples(names: Collection[str], *, alone: bool) -> bool:
-    """Whether a tar with these members is a WebDataset shard, rather than an archived folder."""
+class _Row(NamedTuple):
+    """One sample of a tar, as the cache holds it."""
+
+    key: str
+    member: str
+    span: Sequence[int] | None
+    digest: str = ""
+    fields: Mapping[str, Any] = {}
+    problem: str = ""
+    text: str = ""
+    """The whole text of its captions, if that has several lines."""
+    metadata: Sequence[Any] | None = None
+    """The offset, size and hash of its `json` member."""
+
+
+def named_members(options: SourceOptions) -> list[str]:
+    """The suffixes that the user's column names would be in a tar."""
+    names = (options.image_column, options.label_column, options.caption_column)
+    return [_as_suffix(name) for name in names if name]
+
+
+def holds_samples(names: Collection[str], *, alone: bool, named: Collection[str] = ()) -> bool:
+    """Whether a tar with these members is a WebDataset shard, rather than an archived folder.
+
+    `named` are the `named_members`. If most samples have one, that settles it.
+    """
     samples: dict[str, list[str]] = {}
     for key, suffix in filter(None, map(split_name, names)):
         samples.setdefault(key, []).append(suffix)
+    if 2 * sum(any(name in each for name in named) for each in samples.values()) > len(samples):
+        return True
     with_image = [set(each) for each in samples.values() if _image_among(each)]
     if not with_image or 2 * len(with_image) <= sum(map(is_image, names)):
         return False  # dots inside the names break WebDataset's rule
@@ -49,26 +81,81 @@ def list_samples(request: SourceRequest) -> Listing:
     _require_all_shards(request)
     options = request.options
     found: list[tuple[str, Input]] = []
+    unused: set[str] = set()
     for path, plain in zip(request.paths, extraction.plain_tars(request), strict=True):
         name, file = normalize_name(path.relative_to(request.root).as_posix()), source_file(plain)
         parse = partial(_parse, plain, path, options)
-        variant = ("tar", 2, options.for_columns(), options.encoding)
-        rows, assumed = request.parsed(plain, parse, *variant)
+        variant = ("tar", 3, options.for_columns(), options.encoding)
+        rows, assumed, unread = request.parsed(plain, parse, *variant)
+        unused.update(unread)
         for member, encoding in assumed.items():
             request.text.note(f"{member} in {path}", encoding)
-        for key, member, span, digest, fields, problem in rows:
-            span = span and (span[0], span[1])
-            sample = Input(key, f"{name}/{member}", span and file, fields, span, digest, problem)
+        by_line = is_retrieval_set(path, request)
+        for row in map(_Row._make, rows):
+            fields = row.fields
+            if row.text and not by_line:
+                fields = with_whole_caption(fields, row.text)
+            sample = Input(row.key, f"{name}/{row.member}", None, fields, problem=row.problem)
+            if row.span:
+                span = row.span[0], row.span[1]
+                sample = sample._replace(file=file, span=span, digest=row.digest)
+            if row.metadata:
+                sample = metadata.with_stored_metadata(sample, file, row.metadata)
             found.append((extraction.stem_of(name), sample))
-    named = options.label_column or options.caption_column
-    if named and options.task != "none" and not any(each.fields for _, each in found):
+    inputs = [each for _, each in found]
+    _require_named_members(inputs, unused, request)
+    if len({each.key for each in inputs}) < len(inputs):
+        inputs = [each._replace(key=f"{safe_key(tar)}/{each.key}") for tar, each in found]
+    return Listing(_with_one_kind_of_captions(inputs), warnings=_unused_warnings(unused, request))
+
+
+def _with_one_kind_of_captions(inputs: list[Input]) -> list[Input]:
+    """If some samples have lists of captions, lines must separate captions throughout the split."""
+    if all(len(each.fields.get("captions", ())) < 2 for each in inputs):
+        return inputs
+    return [
+        each._replace(fields={k: v for k, v in each.fields.items() if k != MULTILINE})
+        for each in inputs
+    ]
+
+
+def _require_named_members(
+    inputs: Sequence[Input], unused: Collection[str], request: SourceRequest
+) -> None:
+    options = request.options
+    advice = "Correct the column's name in the dataset's `params`."
+    if unused:
+        advice = f"Its other members are {_quoted(unused)}. {advice}"
+    if options.image_column and inputs and not any(each.file for each in inputs):
         raise SourceError(
-            f"No sample of {request.path} has a member '{named}', or such a field in its json. "
-            "Correct the column's name in the dataset's `params`."
+            f"No sample of {request.path} has a member '{options.image_column}'. {advice}"
         )
-    if len({each.key for _, each in found}) == len(found):
-        return Listing([each for _, each in found])
-    return Listing([each._replace(key=f"{safe_key(tar)}/{each.key}") for tar, each in found])
+    usable = [each for each in inputs if not each.problem]
+    for named, fields, tasks in (
+        (options.label_column, {"label", "labels"}, (None, "classification", "multilabel")),
+        (options.caption_column, {"captions"}, (None, "retrieval")),
+    ):
+        is_wanted = named and options.task in tasks
+        if is_wanted and usable and all(fields.isdisjoint(each.fields) for each in usable):
+            raise NoAnnotationError(
+                f"No sample of {request.path} has a member '{named}', or a value for such a field "
+                f"in its json. {advice}"
+            )
+
+
+def _unused_warnings(unused: Collection[str], request: SourceRequest) -> list[str]:
+    """Name the members that the release drops, but for annotations that `task` leaves out."""
+    if request.options.implied_task:
+        unused = [suffix for suffix in unused if suffix not in ("cls", "txt")]
+    warning = (
+        f"The members {_quoted(unused)} of {request.title} are not kept. Name one as "
+        "`label_column` or `caption_column`, or use the `tars` recipe, which keeps them all."
+    )
+    return [warning] if unused else []
+
+
+def _quoted(suffixes: Collection[str]) -> str:
+    return ", ".join(map(repr, sorted(suffixes)[:8])) + ", ..." * (len(suffixes) > 8)
 
 
 def _require_all_shards(request: SourceRequest) -> None:
@@ -92,33 +179,59 @@ def _image_among(suffixes: Collection[str]) -> str | None:
     return next((each for each in IMAGE_SUFFIXES if each in suffixes), next(others, None))
 
 
+def _as_suffix(name: str) -> str:
+    return name.lower().removeprefix(".")
+
+
 def _parse(
     plain: Path, shown: Path, options: SourceOptions
-) -> tuple[list[Sequence[Any]], dict[str, str]]:
-    """A row for each sample, and the encoding assumed for each member that is not Unicode."""
-    rows: list[Sequence[Any]] = []
+) -> tuple[list[_Row], dict[str, str], list[str]]:
+    """A row for each sample, the encodings assumed for members, and the suffixes left unread."""
+    rows = []
     assumed: dict[str, str] = {}
-    index = scan_tar(plain, shown_as=str(shown)).index
+    unread: set[str] = set()
     try:
         with open(plain, "rb", buffering=0) as file:
-            for sample in index.to_pylist():
+            for sample in scan_open_tar(file.fileno(), str(shown)).index.to_pylist():
                 key = sample["key"].removeprefix("./")
                 spans = {m["suffix"]: (m["offset"], m["size"]) for m in sample["members"]}
                 members = _Members(file.fileno(), spans, options.encoding)
-                image = options.image_column or _image_among(spans)
-                if image is None or image not in spans:
-                    rows.append((key, key, None, "", {}, f"it has {explain_no_image(spans)}"))
-                    continue
-                try:
-                    fields, problem = _fields(members, options, f"{shown}: {key}.json"), ""
-                except SampleError as error:
-                    fields, problem = {}, str(error)
+                rows.append(row := _row(key, members, options, f"{shown}: {key}.json"))
                 assumed |= {f"{key}.{s}": name for s, name in members.assumed.items()}
-                digest = hash_bytes(members.read(image))
-                rows.append((key, f"{key}.{image}", spans[image], digest, fields, problem))
+                if not row.problem or options.image_column:
+                    unread |= members.unread
     except OSError as error:
         raise unreadable_error(shown, error) from error
-    return rows, assumed
+    return rows, assumed, sorted(unread)[:MAX_SUFFIXES]
+
+
+def _row(key: str, members: "_Members", options: SourceOptions, where: str) -> _Row:
+    spans = members.spans
+    if options.image_column:
+        if (image := _as_suffix(options.image_column)) not in spans:
+            return _Row(key, key, None, problem=f"it has no member '{image}'")
+    elif not (image := _image_among(spans) or _only_dotted_image(spans, options)):
+        return _Row(key, key, None, problem=f"it has {explain_no_image(spans)}")
+    row = _Row(key, f"{key}.{image}", spans[image], hash_bytes(members.read(image)))
+    try:
+        fields, text = _annotation(members, options, where)
+    except SampleError as error:
+        return row._replace(problem=str(error))
+    if not (suffix := find_metadata(spans)):
+        return row._replace(fields=fields, text=text)
+    member = members.read(suffix)
+    if not member.isascii() and member.decode(errors="ignore").encode() != member:
+        with suppress(ValueError, SampleError):  # the build rejects it, if it keeps metadata
+            converted = {metadata.INLINE: parse_metadata(members.text(suffix))}
+            return row._replace(fields=fields | converted, text=text)
+    return row._replace(fields=fields, text=text, metadata=(*spans[suffix], hash_bytes(member)))
+
+
+def _only_dotted_image(suffixes: Collection[str], options: SourceOptions) -> str:
+    """The suffix of the one image, such as `input.jpg`, beside a member that the user names."""
+    found = list(filter(is_image, suffixes))
+    is_named = any(name in suffixes for name in named_members(options))
+    return found[0] if is_named and len(found) == 1 else ""
 
 
 class _Members:
@@ -129,13 +242,15 @@ class _Members:
         """By suffix, the encoding used for text that is not Unicode; '' if none could be."""
         self._encoding = encoding
         self._descriptor = descriptor
-        self._spans = spans
+        self.spans = spans
+        self.unread = set(spans)
 
     def __contains__(self, suffix: str) -> bool:
-        return suffix in self._spans
+        return suffix in self.spans
 
     def read(self, suffix: str) -> bytes:
-        offset, size = self._spans[suffix]
+        self.unread.discard(suffix)
+        offset, size = self.spans[suffix]
         return os.pread(self._descriptor, size, offset)
 
     def text(self, suffix: str) -> str:
@@ -149,34 +264,42 @@ class _Members:
             self.assumed[suffix] = legacy_encoding
         return text
 
-    def lines(self, suffix: str) -> list[str]:
+    def annotation(self, suffix: str) -> str:
+        """Decode a label or caption. Raises SampleError if that fails."""
         try:
-            return captions_in(self.text(suffix))
+            return self.text(suffix)
         except ValueError as error:
             raise SampleError(undecodable_caption(error)) from error
 
 
-def _fields(members: _Members, options: SourceOptions, where: str) -> dict[str, Any]:
-    """A sample's annotation, from `cls`, `npy`, `txt` or the named members, or else from `json`."""
+def _annotation(
+    members: _Members, options: SourceOptions, where: str
+) -> tuple[dict[str, Any], str]:
+    """A sample's fields, from `cls`, `npy`, `txt` or the named members, or else from `json`.
+
+    Also returns the text of its captions, if that has several lines.
+    """
     fields: dict[str, Any] = {}
-    task = options.implied_task
+    task, whole = options.implied_task, ""
     if task not in ("retrieval", "none"):
         fields |= _labels(members, options)
-    if task in (None, "retrieval") and (suffix := options.caption_column or "txt") in members:
-        fields["captions"] = members.lines(suffix)
-    if fields or task == "none" or "json" not in members:
-        return fields
-    return _from_json(members, options, where)
+    suffix = _as_suffix(options.caption_column or "txt")
+    if task in (None, "retrieval") and suffix in members:
+        fields["captions"] = captions_in(text := members.annotation(suffix))
+        whole = text if len(fields["captions"]) > 1 else ""
+    if not fields and task != "none" and (described := find_metadata(members.spans)):
+        fields = _from_json(members, described, options, where)
+    return fields, whole
 
 
 def _labels(members: _Members, options: SourceOptions) -> dict[str, Any]:
     # In a sample with a caption, an `npy` member is more likely an embedding than labels.
     has_vector = "cls" not in members and ("txt" not in members or options.task == "multilabel")
-    suffix = options.label_column or ("npy" if has_vector else "cls")
+    suffix = _as_suffix(options.label_column or ("npy" if has_vector else "cls"))
     if suffix not in members:
         return {}
-    if suffix != "npy":
-        lines = members.lines(suffix)
+    if suffix.rpartition(".")[2] != "npy":
+        lines = captions_in(members.annotation(suffix))
         return {"label": as_label(" ".join(lines))} if lines else {}
     vector = decode_npy(members.read(suffix))
     if vector.ndim != 1 or not set(vector.tolist()) <= {0, 1}:
@@ -184,9 +307,11 @@ def _labels(members: _Members, options: SourceOptions) -> dict[str, Any]:
     return {"labels": list(map(int, vector))}
 
 
-def _from_json(members: _Members, options: SourceOptions, where: str) -> dict[str, Any]:
+def _from_json(
+    members: _Members, suffix: str, options: SourceOptions, where: str
+) -> dict[str, Any]:
     try:
-        row = json.loads(members.text("json"))
+        row = parse_metadata(members.text(suffix))
     except ValueError as error:
         raise SampleError(f"its json is not JSON ({error})") from error
     named = {options.label_column, options.caption_column} - {None}
@@ -195,7 +320,9 @@ def _from_json(members: _Members, options: SourceOptions, where: str) -> dict[st
         for name in (row if isinstance(row, dict) else ())
         if name in named or role_of(name) in ("label", "caption")
     ]
-    if not names or not named <= set(names):
-        return {}
     usual = options.model_copy(update={"image_column": None, "key_column": None})
-    return Columns.among(["image", *names], ["image"], usual, where).fields(row)
+    try:
+        columns = Columns.among(["image", *names], ["image"], usual, where)
+    except NoAnnotationError:  # the split is checked as a whole
+        return {}
+    return columns.annotation(row) if names else {}

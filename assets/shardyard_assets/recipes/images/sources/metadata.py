@@ -1,0 +1,129 @@
+"""A sample's metadata, on its way from the source to the `json` member of its shard.
+
+A listing's is a dict in the field `metadata`. That of a tar or a spool stays in its file, since it
+may be large: the input's `locator` finds it, and the field `metadata_hash` is its fingerprint.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+from shardyard_assets.inputs.listing import Input, SourceFile
+from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE
+from shardyard_assets.recipes.job import ShardJob
+from shardyard_store.formats.tar.metadata import check_depth, parse_metadata
+
+INLINE, HASH = "metadata", "metadata_hash"
+MAX_ARRAY_VALUES = 16_384
+"""The most values of an array that is kept. It admits an embedding, but not a mask or an image."""
+
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,19}")
+_FRACTION = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})")
+_BOOLEANS = {"true": True, "false": False}
+
+
+def as_json(value: Any) -> Any:
+    """Convert a cell to JSON's types. Raises TypeError for what has none, such as an image."""
+    check_depth(value)
+    return _converted(value)
+
+
+def _converted(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return _converted(value.value)
+    if hasattr(value, "tolist") and hasattr(value, "reshape"):  # NumPy's and torch's
+        if len(value.reshape(-1)) > MAX_ARRAY_VALUES:
+            raise TypeError("the array is too large")
+        return _converted(value.tolist())
+    if value is None or isinstance(value, str | int | float):
+        return None if value != value else value  # NaN is pandas' missing value, and not JSON
+    if isinstance(value, Mapping):
+        return {str(name): _converted(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_converted, value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(_converted, value), key=repr)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if isinstance(value, Decimal):
+        return int(value) if value.as_tuple().exponent == 0 else _converted(float(value))
+    if isinstance(value, os.PathLike | UUID):
+        return str(value)
+    raise TypeError(f"JSON has no {type(value).__name__}")
+
+
+def restore_types(rows: Sequence[dict[str, Any]], names: Iterable[str]) -> None:
+    """Convert the columns of a CSV that hold only numbers, or only true and false, in place.
+
+    A whole column decides, so that `1.10` stays text beside `1.10.2`, and `7` beside `007`.
+    """
+    for name in names:
+        cells = {row.get(name) or "" for row in rows}
+        values = {cell: _parse_cell(cell) for cell in cells if cell}
+        kinds = {type(v) for cell, v in values.items() if not MISSING_VALUE.fullmatch(cell)}
+        is_typed = kinds and (kinds <= {int, float} or kinds == {bool})
+        for row in rows:
+            cell = row.get(name) or ""
+            row[name] = values.get(cell) if is_typed else cell or None
+
+
+def _parse_cell(cell: str) -> object:
+    if _WHOLE.fullmatch(cell):
+        return int(cell)
+    if _FRACTION.fullmatch(cell) or cell.lower() in ("inf", "-inf"):
+        return float(cell)
+    return None if MISSING_VALUE.fullmatch(cell) else _BOOLEANS.get(cell.lower(), cell)
+
+
+class _Merged(dict[str, Any]):
+    """Metadata that remembers the rows it was merged from, so that another can be added."""
+
+    rows: list[Mapping[str, Any]]
+
+
+def merged_metadata(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge the rows about one image. A column in which they differ lists each row's value."""
+    merged = _Merged()
+    rows = merged.rows = [*(first.rows if isinstance(first, _Merged) else [first]), second]
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        filled = [value for value in values if value is not None] or [None]
+        merged[name] = filled[0] if all(value == filled[0] for value in filled) else values
+    return merged
+
+
+def with_stored_metadata(sample: Input, file: SourceFile, where: Sequence[Any]) -> Input:
+    """Give `sample` the metadata in `file` that `where` describes: its offset, size and hash."""
+    offset, size, digest = where
+    member = Input("", "", file, span=(offset, size), digest=digest)
+    return sample._replace(fields={**sample.fields, HASH: digest}, locator=member)
+
+
+def has_metadata(sample: Input) -> bool:
+    return INLINE in sample.fields or HASH in sample.fields
+
+
+def read_metadata(sample: Input, job: ShardJob) -> tuple[bytes, Any]:
+    """Return a sample's `json` member and its value. Raises SampleError if it is malformed."""
+    value = sample.fields.get(INLINE)
+    if HASH in sample.fields:
+        member = job.read(sample.locator)
+        stored = parse_metadata(member)
+        if value is None:
+            return member, stored
+        value = stored | value
+    return encode_metadata(value), value
+
+
+def encode_metadata(value: object) -> bytes:
+    """Write a `json` member, which is the same whatever the order of the source's columns."""
+    text = json.dumps(value, ensure_ascii=False, sort_keys=True)
+    return text.encode(errors="backslashreplace")  # half of a surrogate pair becomes its escape

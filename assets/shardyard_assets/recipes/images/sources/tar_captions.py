@@ -1,0 +1,21 @@
+"""The captions of a tar. A `txt` member is one caption, unless the tar is a retrieval set."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardyard_assets.recipes.images.annotations import MULTILINE
+from shardyard_assets.recipes.images.sources.class_names import TYPE_FILE
+from shardyard_assets.recipes.images.sources.request import SourceRequest
+
+
+def is_retrieval_set(tar: Path, request: SourceRequest) -> bool:
+    """Whether CLIP_benchmark's file beside or above a tar says that each line is a caption."""
+    stated = next((x / TYPE_FILE for x in tar.parents[:2] if (x / TYPE_FILE).is_file()), None)
+    kind = stated and request.text.parsed(stated, lambda x: x.strip().lower(), "dataset type", 1)
+    return kind == "retrieval"
+
+
+def with_whole_caption(fields: Mapping[str, Any], text: str) -> dict[str, Any]:
+    """Replace a sample's captions by the text of several lines that they were read from."""
+    return {**fields, "captions": [text.strip()], MULTILINE: True}

@@ -9,11 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardyard_assets.recipes.images.sources.labels import Label, labels_of
+from shardyard_assets.recipes.images.sources.tar_captions import MULTILINE
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.tar.captions import encode_captions, one_line
-
-MULTILINE = "multiline"
-"""The field of a sample whose one caption keeps its line breaks in the `txt` member."""
 
 COLUMNS = {
     "classification": {"label": pa.int64()},

@@ -12,11 +12,12 @@ from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
-from shardyard_assets.recipes.images.annotations import COLUMNS, MULTILINE, Annotator
+from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
 from shardyard_assets.recipes.images.encoding import encode_image
 from shardyard_assets.recipes.images.params import ImagesParams
 from shardyard_assets.recipes.images.sources.class_names import read_class_names, read_templates
 from shardyard_assets.recipes.images.sources.metadata import has_metadata, read_metadata
+from shardyard_assets.recipes.images.sources.tar_captions import MULTILINE
 from shardyard_assets.recipes.images.split_listing import (
     list_split,
     with_lines_as_captions,

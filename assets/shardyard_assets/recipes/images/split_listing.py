@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.recipes.images.annotations import MULTILINE
 from shardyard_assets.recipes.images.sources import SourceOptions, list_source, metadata
 from shardyard_assets.recipes.images.sources.columns import NOTES, NoAnnotationError
 from shardyard_assets.recipes.images.sources.flat_folder import captions_in
 from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE, is_placeholder, labels_of
+from shardyard_assets.recipes.images.sources.tar_captions import MULTILINE
 from shardyard_assets.recipes.images.summary import EMPTY_COLUMNS, UNCLEAR_COLUMNS
 
 Notes = Mapping[str, Sequence[str]]

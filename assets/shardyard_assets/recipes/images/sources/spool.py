@@ -19,11 +19,11 @@ from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.images.sources import metadata
 from shardyard_assets.recipes.images.sources.columns import NoAnnotationError, normalized_name
 from shardyard_assets.recipes.images.sources.request import SourceRequest
-from shardyard_assets.recipes.images.summary import UNCLEAR_COLUMNS
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_bytes
 
 _IMAGES, _ROWS = "images.bin", "rows.jsonl"
+_ERROR = "error"
 _ID = "id"
 """The field that holds an id's column and value, until it is known whether ids are the keys."""
 
@@ -66,15 +66,15 @@ def spooled(
             try:
                 return _write(folder, *read(), advance)
             except NoAnnotationError as error:  # kept for plans, which cannot read the source
-                return _write(folder, {UNCLEAR_COLUMNS: str(error)}, (), advance)
+                return _write(folder, {_ERROR: str(error)}, (), advance)
 
     why = f"a build must read {title} first"
     folder = request.access.unpacked.folder(["spool", 3, identity], fill, why=why, again=again)
     images = source_file(folder / _IMAGES)
     inputs, splits = [], []
     with open(folder / _ROWS, "rb") as rows:
-        if UNCLEAR_COLUMNS in (facts := json.loads(next(rows))):
-            raise NoAnnotationError(facts[UNCLEAR_COLUMNS])
+        if _ERROR in (facts := json.loads(next(rows))):
+            raise NoAnnotationError(facts[_ERROR])
         for number, row in enumerate(map(json.loads, rows)):
             name, where, fields, problem, split, stored = row
             origin = f"row {number} of {title}"

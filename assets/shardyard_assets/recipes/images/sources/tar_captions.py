@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.recipes.images.annotations import MULTILINE
 from shardyard_assets.recipes.images.sources.class_names import TYPE_FILE
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+
+MULTILINE = "multiline"
+"""The field of a sample whose one caption keeps its line breaks in the `txt` member."""
 
 
 def is_retrieval_set(tar: Path, request: SourceRequest) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.walking import is_image, normalize_name, source_file
-from shardyard_assets.recipes.images.annotations import MULTILINE
 from shardyard_assets.recipes.images.sources import extraction, metadata
 from shardyard_assets.recipes.images.sources.class_names import COUNT_FILE, split_lines
 from shardyard_assets.recipes.images.sources.columns import Columns, NoAnnotationError, role_of
@@ -17,6 +16,7 @@ from shardyard_assets.recipes.images.sources.flat_folder import captions_in, und
 from shardyard_assets.recipes.images.sources.labels import as_label
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.images.sources.tar_captions import (
+    MULTILINE,
     is_retrieval_set,
     with_whole_caption,
 )

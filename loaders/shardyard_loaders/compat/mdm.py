@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,13 +32,16 @@ _MotionBatch = tuple[torch.Tensor, dict[str, dict[str, Any]]]
 
 
 class _MotionReader(PosteriorsReader):
-    """Also reads the `tokens` of each sample's chosen caption."""
+    """Also reads the `tokens` of each sample's chosen caption, and gives items in MDM's form."""
 
     annotations = ("captions", "tokens")
 
     def batch_of(self, rows: Sequence[Row], request: Request, buffers: Buffers) -> Batch:
         tokens = choose_captions([row.get("tokens") for row in rows], request)
         return super().batch_of(rows, request, buffers) | {"tokens": list(map(json.loads, tokens))}
+
+    def items(self, request: Request) -> list[Any]:
+        return list(map(_motion_item, super().items(request)))
 
 
 class PreprocessedPosteriorDataset(Posteriors):
@@ -72,12 +75,6 @@ class PreprocessedPosteriorDataset(Posteriors):
     def file_paths(self) -> list[str]:
         """Each sample's file. For a release, the path is relative to the release's source."""
         return self._records.sources(len(self))
-
-    def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        found = super().__getitem__(index)
-        inp = found["latent"].T.unsqueeze(1).contiguous()
-        item = {"inp": inp, "text": found["text"], "lengths": int(found["lengths"])}
-        return item if found["tokens"] is None else item | {"tokens": found["tokens"]}
 
     def sample_from_posterior(self, mean: torch.Tensor, logvar: torch.Tensor) -> torch.Tensor:
         """Return a float32 draw, with noise from torch's global generator."""
@@ -214,6 +211,12 @@ class _MotionLoader(Loader):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._epoch_in_use = None
+
+
+def _motion_item(found: Batch) -> dict[str, Any]:
+    inp = found["latent"].T.unsqueeze(1).contiguous()
+    item = {"inp": inp, "text": found["text"], "lengths": int(found["lengths"])}
+    return item if found["tokens"] is None else item | {"tokens": found["tokens"]}
 
 
 def _motion_batch(batch: Batch) -> _MotionBatch:

@@ -172,3 +172,11 @@ def test_each_new_iterator_reshuffles_unless_its_epoch_was_chosen(tmp_path):
     assert [first(resumed), first(resumed)] == [epochs[1][1], epochs[2][0]]
     unshuffled = get_loader(tmp_path, 4, False, 0)
     assert first(unshuffled) == first(unshuffled) == ("0", "1", "10", "11")
+
+
+def test_select_and_map_keep_the_form_of_the_items(tmp_path):
+    saved = [save_sample(tmp_path / f"{n}.pt", 3 + n) for n in range(3)]
+    dataset = Dataset(tmp_path).select([0, 2]).map(lambda item: item | {"action": 4})
+    motion, cond = collate(list(dataset))
+    assert torch.equal(motion[1, :, 0].T, saved[2]["sample"])
+    assert cond["y"]["action"].tolist() == [[4], [4]]

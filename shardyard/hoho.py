@@ -34,6 +34,7 @@ from shardyard_loaders.compat.hoho import (
     shard_filename,
 )
 from shardyard_store.errors import SampleError, ShardyardError, SourceError, UsageError
+from shardyard_store.errors.messages import as_lines, displayed
 from shardyard_store.formats.hoho import legacy
 from shardyard_store.formats.hoho.discovery import downloaded_tars
 from shardyard_store.formats.hoho.legacy import NothingFoundError
@@ -83,7 +84,7 @@ def process_sample(
     except SampleError as error:
         if on_error == "raise":
             raise
-        warnings.warn(str(error), stacklevel=2)
+        _warn(str(error))
         return None
 
 
@@ -118,10 +119,9 @@ def build_shards(
             _report(report := build.release(build.check()))
             if report.rejected:
                 catalog = cache_store(folder).with_name(f"{dataset.name}.yaml")
-                warnings.warn(
+                _warn(
                     f"{report.rejected:,} of {report.rejected + report.samples:,} scenes are left "
-                    f"out. `shardyard status {dataset.name} --catalog {catalog}` says why.",
-                    stacklevel=2,
+                    f"out. `shardyard status {dataset.name} --catalog {catalog}` says why."
                 )
 
 
@@ -185,7 +185,7 @@ class HoHoStreamingDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                             yield _process({**members, "__key__": key}, self._params)
                         except SampleError as error:
                             if warn:
-                                warnings.warn(f"{path}: {error} It is left out.", stacklevel=1)
+                                _warn(f"{path}: {error} It is left out.")
                     position += 1
                     if position == self.n_samples:
                         return
@@ -227,9 +227,13 @@ def _cache_entry(folder: Path, split: str, dataset_id: str, params: ScenesParams
 
 def _report(report: BuildReport) -> None:
     if report.errors:
-        raise SourceError(f"{report.dataset} was not built. " + "\n".join(report.errors))
+        raise SourceError(f"{report.dataset} was not built. " + as_lines(*report.errors))
     for warning in report.warnings:
-        warnings.warn(f"{report.dataset}: {warning}", stacklevel=3)
+        _warn(f"{report.dataset}: " + warning)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(displayed(message), stacklevel=2)
 
 
 def _params(*values: object) -> ScenesParams:
@@ -252,10 +256,9 @@ def _process(sample: Mapping[str, Any], params: ScenesParams) -> dict[str, Any]:
         raise SampleError(f"The scene '{name}' cannot be used: {error}.") from error
     record = featurised.record
     if featurised.unmatched:
-        warnings.warn(
+        _warn(
             f"No view of the scene '{record['order_id']}' matches an image of COLMAP's, so "
-            f"COLMAP's points have no labels. It has {featurised.unmatched}.",
-            stacklevel=3,
+            f"COLMAP's points have no labels. It has {featurised.unmatched}."
         )
     for name in record.pop(ABSENT):
         del record[name]

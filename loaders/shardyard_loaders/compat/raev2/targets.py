@@ -25,6 +25,7 @@ from shardyard_loaders.mix import checked_weight
 from shardyard_loaders.storage.opening import open_storage
 from shardyard_loaders.storage.tars.in_place import read_lines
 from shardyard_store.errors import SourceError, UsageError, nearest_hint
+from shardyard_store.errors.messages import displayed
 from shardyard_store.formats.images.saved_dataset import is_saved_dataset
 
 Config = Mapping[str, Any]
@@ -138,11 +139,11 @@ def _torchvision_names(root: Path) -> Sequence[str]:
         raise UsageError(
             f"The labels under {root} have no names. {fix} Or pass condition_type='label'."
         ) from None
-    warnings.warn(
+    message = (
         f"The labels under {root} have no names, so prompts use torchvision's. About 3 in 10 of "
-        f"those differ from RAEv2's, such as 'eft' for 'newt'. {fix}",
-        stacklevel=1,
+        f"those differ from RAEv2's, such as 'eft' for 'newt'. {fix}"
     )
+    warnings.warn(displayed(message), stacklevel=1)
     return list(ResNet18_Weights.IMAGENET1K_V1.meta["categories"])
 
 

@@ -1,6 +1,5 @@
 """Finding one split's tars in a Hugging Face cache or a local copy of the dataset."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from urllib.parse import unquote
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.hoho.names import DATASET_ID, split_spellings
 from shardyard_store.formats.tar.stream import TAR_SUFFIXES
+from shardyard_store.io.nesting import parse_json
 from shardyard_store.io.source_files import list_folder, unreadable_error
 
 _TAR_URL = re.compile(
@@ -117,7 +117,7 @@ def _url_in(sidecar: Path) -> str:
     except OSError as error:
         raise unreadable_error(sidecar, error) from error
     with suppress(ValueError, KeyError, TypeError):
-        return unquote(json.loads(data)["url"])
+        return unquote(parse_json(data)["url"])
     if sidecar.with_suffix("").is_file():
         raise SourceError(
             f"{sidecar} does not say what was downloaded. Delete both files, and download it again."

@@ -10,12 +10,12 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from shardyard_assets.messages import printable, printable_line
 from shardyard_assets.progress import Advance, LineProgress, Progress, describe
+from shardyard_store.errors.messages import displayed, one_line
 
 
 def say(text: str = "") -> None:
-    """Print a result, with control characters escaped."""
+    """Print a result, as one line unless it is `Lines`."""
     print(_printable(text, sys.stdout.encoding), flush=True)
 
 
@@ -25,7 +25,7 @@ def say_json(value: object) -> None:
 
 def say_table(rows: Sequence[Sequence[str]], indent: str = "  ", left: int = 1) -> None:
     """Print a table whose first `left` columns are left-aligned, and the rest right-aligned."""
-    rows = [[_printable(printable_line(c), sys.stdout.encoding) for c in row] for row in rows]
+    rows = [[_printable(one_line(c), sys.stdout.encoding) for c in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         gaps = (" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
@@ -52,13 +52,13 @@ def terminal_progress() -> Progress:
     """A progress bar on a terminal, and occasional log lines elsewhere."""
     if sys.stderr.isatty():
         return _BarProgress()
-    return LineProgress(lambda line: print(printable(line), file=sys.stderr, flush=True))
+    return LineProgress(lambda line: print(line, file=sys.stderr, flush=True))
 
 
 def _printable(text: str, encoding: str | None) -> str:
     """Escape control characters, and characters that the terminal's encoding lacks."""
     encoding = encoding or "utf-8"
-    return printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    return displayed(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 class _RateColumn(bars.ProgressColumn):
@@ -75,5 +75,5 @@ class _BarProgress(Progress):
             _RateColumn(),
         )
         with bars.Progress(*columns, console=Console(stderr=True), transient=True) as display:
-            task = display.add_task(printable_line(title), total=total, unit=unit)
+            task = display.add_task(one_line(title), total=total, unit=unit)
             yield lambda count: display.advance(task, count)

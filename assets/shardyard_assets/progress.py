@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from shardyard_store.errors.messages import one_line
+
 Advance = Callable[[int], None]
 
 
@@ -37,7 +39,7 @@ class LineProgress(Progress):
                 done += count
                 if (now := time.monotonic()) - last_shown >= self._every:
                     last_shown = now
-                    self._write(f"{title}: {describe(done, total, unit, now - start)}")
+                    self._write(f"{one_line(title)}: {describe(done, total, unit, now - start)}")
 
         yield advance
 

@@ -15,6 +15,7 @@ from shardyard_assets.building.build import BuildReport, build_dataset
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.planning.plan import ShardFilter
 from shardyard_store.errors import ShardyardError, UsageError, needs_extra
+from shardyard_store.errors.messages import as_lines
 
 _JSON_FIELDS = ("version", "published", "samples", "built", "reused", "failed", "rejected")
 
@@ -115,9 +116,9 @@ def _print_json(reports: list[BuildReport]) -> None:
 def _print_report(report: BuildReport, task: str | None, *, quiet: bool) -> None:
     name = report.dataset
     for warning in report.warnings:
-        say_error(f"{name}: {warning}", "warning")
+        say_error(f"{name}: " + warning, "warning")
     if report.errors:
-        say_error(f"{name} was not {'built' if task else 'published'}. " + "\n".join(report.errors))
+        say_error(f"{name} was not {'built' if task else 'published'}. " + as_lines(*report.errors))
     elif not quiet:
         state = "published" if report.changed else "is current" if report.published else "stored"
         state = "stays rolled back" if report.rolled_back else state

@@ -68,7 +68,8 @@ def demo(
         if catalog.parent == Path.cwd()
         else f" --catalog {shlex.quote(os.path.relpath(catalog))}"
     )
-    say(f"\nTo see the build in Dagster's UI, run: {_shardyard_command()} ui{option}")
+    say()
+    say(f"To see the build in Dagster's UI, run: {_shardyard_command()} ui{option}")
 
 
 def _train(ref: str, store: str) -> None:

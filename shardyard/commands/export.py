@@ -7,6 +7,7 @@ import typer
 
 from shardyard.commands.options import CatalogFile, Ref, release_of
 from shardyard.terminal import say, terminal_progress
+from shardyard_store.errors.messages import as_lines
 
 
 def export(
@@ -24,4 +25,4 @@ def export(
 
     release = release_of(ref, catalog)
     advice = export_release(release, folder, terminal_progress(), link=link)
-    say("\n".join([f"Exported {release.ref} to {folder}", *advice]))
+    say(as_lines(f"Exported {release.ref} to {folder}", *advice))

@@ -21,7 +21,7 @@ def fetch(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fa
             "failed": report.failed,
         }
         if report.error:
-            say_error(f"{dataset.name}: {report.error}")
+            say_error(f"{dataset.name}: " + report.error)
         elif not as_json:
             done = f"downloaded {counted(report.files, 'file')}, {decimal(report.bytes)}"
             say(f"{dataset.name}: {done if report.files else 'nothing to download'}")

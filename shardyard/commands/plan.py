@@ -33,7 +33,7 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
                 say(f"{dataset.name}: pending. {pending}")
             continue
         except (SourceError, StoreError) as error:
-            say_error(f"{dataset.name}: {error}")
+            say_error(f"{dataset.name}: " + str(error))
             results[dataset.name] = {"error": str(error)}
             continue
         if expected.needs_build or waits_for:

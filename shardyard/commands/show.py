@@ -8,6 +8,7 @@ import typer
 from shardyard.commands.options import CatalogFile, Ref, release_of
 from shardyard.terminal import say, say_error, say_table
 from shardyard_store.errors import UsageError
+from shardyard_store.errors.messages import Lines, as_lines
 
 if TYPE_CHECKING:
     from shardyard_assets.previews.content import Section
@@ -44,9 +45,10 @@ def show(ref: Ref, output: Output = None, catalog: CatalogFile = None) -> None:
     for section in [*preview.facts, *([drawing.table] if drawing else [])]:
         _print_section(section)
     if preview.code:
-        say(f"\nTo load it:\n{preview.code}")
+        say(as_lines("", "To load it:", Lines(preview.code)))
     if drawing:
-        say(f"\nThe picture is in {path}" if drawing.picture else "\nThere is nothing to draw.")
+        say()
+        say(f"The picture is in {path}" if drawing.picture else "There is nothing to draw.")
     for problem in preview.problems:
         say_error(problem)
     if preview.problems:
@@ -54,7 +56,7 @@ def show(ref: Ref, output: Output = None, catalog: CatalogFile = None) -> None:
 
 
 def _print_section(section: "Section") -> None:
-    say(f"\n{section.title.capitalize()}:")
+    say(as_lines("", f"{section.title.capitalize()}:"))
     if section.rows:
         say_table([section.header, *section.rows], left=section.text_columns)
     for note in section.notes:

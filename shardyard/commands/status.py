@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from textwrap import indent
 from typing import Any
 
 import typer
@@ -17,6 +16,7 @@ from shardyard_assets.checks.release_checks import describe_causes
 from shardyard_assets.releases.contents import damage_marks, release_files
 from shardyard_assets.releases.diff import changed_values
 from shardyard_store.errors import StoreError
+from shardyard_store.errors.messages import Lines, as_lines
 from shardyard_store.io.locate import catalog_path
 from shardyard_store.releases.documents import DamagedError
 from shardyard_store.releases.manifest import Manifest
@@ -218,4 +218,5 @@ def _print_releases(info: dict[str, Any]) -> None:
 def _print_problems(checks: list[dict[str, str]]) -> None:
     for check in checks:
         if check["outcome"] != "passed":
-            say(indent(f"{check['outcome']}: {check['name']}: {check['message']}", "  "))
+            heading = f"{check['outcome']}: {check['name']}: "
+            say(as_lines(heading + Lines(check["message"]), indent="  "))

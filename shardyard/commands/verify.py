@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from shardyard.commands.options import AsJson, CatalogFile, Ref, release_of
 from shardyard.terminal import counted, say, say_error, say_json, terminal_progress
 from shardyard_assets.releases.verify import verify_release
+from shardyard_store.errors.messages import as_lines
 
 
 def verify(ref: Ref, catalog: CatalogFile = None, as_json: AsJson = False) -> None:
@@ -20,7 +21,7 @@ def verify(ref: Ref, catalog: CatalogFile = None, as_json: AsJson = False) -> No
         say_json({"datasets": {report.dataset: {**facts, "problems": problems}}})
     if not report.ok:
         lines = [f"  {problem}" for problem in report.problems]
-        say_error("\n".join([report.heading, *lines, report.advice]))
+        say_error(as_lines(report.heading, *lines, report.advice))
         raise typer.Exit(1)
     if not as_json:
         read = f"{counted(report.files, 'file')}, {decimal(report.bytes)}"

@@ -24,6 +24,7 @@ from shardyard_assets.releases.contents import release_files
 from shardyard_assets.releases.in_use import lease_for, record_use
 from shardyard_assets.releases.outlook import basis_of, rolled_back_note
 from shardyard_store.errors import ShardyardError, SourceError, StoreError, UsageError
+from shardyard_store.errors.messages import quoted
 from shardyard_store.releases.arrays import ArrayFiles
 from shardyard_store.releases.manifest import Check, Manifest
 from shardyard_store.releases.release import Release
@@ -216,7 +217,7 @@ class Build:
             reused=len(made) - len(built),
             failed=len(failures),
             rejected=sum(shard.rejected for shard in made),
-            errors=(*errors, *tracebacks[:1]),
+            errors=(*errors, *map(quoted, tracebacks[:1])),
         )
 
 

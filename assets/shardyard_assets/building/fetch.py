@@ -38,7 +38,6 @@ def fetch_dataset(dataset: DatasetEntry, progress: Progress) -> FetchReport:
         return FetchReport(failed=1, error=str(error))
     sizes = access.downloads.new_sizes
     causes = list(map(str, access.downloads.failures.values()))
-    error_text = (
-        f"{len(causes):,} of {len(inputs):,} downloads failed.{listed(causes)}" if causes else ""
-    )
+    heading = f"{len(causes):,} of {len(inputs):,} downloads failed."
+    error_text = listed(heading, causes) if causes else ""
     return FetchReport(len(sizes), sum(sizes), len(causes), error_text)

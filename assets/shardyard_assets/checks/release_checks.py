@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from itertools import combinations
-from textwrap import indent
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +12,7 @@ from shardyard_assets.catalog.schema import Strictness
 from shardyard_assets.messages import MAX_LISTED, listed
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
 from shardyard_store.errors import ShardyardError
+from shardyard_store.errors.messages import as_lines, quoted
 from shardyard_store.releases.manifest import Check, Split
 from shardyard_store.releases.shards import Reject
 
@@ -36,10 +36,10 @@ def all_shards_present(total: int, absent: Mapping[str, str]) -> Check:
     for shard, cause in absent.items():
         by_cause.setdefault(cause, []).append(shard)
     lines = [
-        f"{shards[0]}{f' and {len(shards) - 1:,} more' if shards[1:] else ''}: {cause}"
+        f"{shards[0]}{f' and {len(shards) - 1:,} more' if shards[1:] else ''}: " + cause
         for cause, shards in by_cause.items()
     ]
-    message = f"{len(absent):,} of {total:,} shards could not be used.{listed(lines)}"
+    message = listed(f"{len(absent):,} of {total:,} shards could not be used.", lines)
     return Check(name="all_shards_present", outcome="failed", message=message)
 
 
@@ -62,15 +62,17 @@ def rejects_within_budget(
     share = f"{len(lines):,} of {total:,} samples {'are' if lines[1:] else 'is'} rejected"
     if not over_budget(len(lines), samples, max_rejected):
         return _passed("rejects_within_budget", f"{share}; max_rejected is {max_rejected:g}.")
-    message = (
-        f"{share}, and max_rejected is {max_rejected:g}.{listed(lines)}\n"
-        "Fix or remove them, or raise `checks: {max_rejected: ...}` in the catalog."
+    message = as_lines(
+        listed(f"{share}, and max_rejected is {max_rejected:g}.", lines),
+        "Fix or remove them, or raise `checks: {max_rejected: ...}` in the catalog.",
     )
     raised = (each for found in rejects.values() for each in found if each.traceback)
     if first := next(raised, None):
-        message += f"\nFor '{first.key}':\n{indent(first.traceback, '  ')}"
-        message += (
-            "\nRejects are kept with their shards. If the cause was temporary, raise `revision`."
+        message = as_lines(
+            message,
+            f"For '{first.key}':",
+            quoted(first.traceback),
+            "Rejects are kept with their shards. If the cause was temporary, raise `revision`.",
         )
     return Check(name="rejects_within_budget", outcome="failed", message=message)
 
@@ -98,7 +100,7 @@ def keys_unique(tables: Mapping[str, pa.Table]) -> Check:
             sources.setdefault(row["key"], []).append(row["source"])
         lines += [f"{split}: '{key}' is in {' and '.join(at)}" for key, at in sources.items()]
     if lines:
-        message = f"Keys must be unique in a split, and {len(lines):,} repeat.{listed(lines)}"
+        message = listed(f"Keys must be unique in a split, and {len(lines):,} repeat.", lines)
         return Check(name="keys_unique", outcome="failed", message=message)
     return _passed("keys_unique")
 
@@ -117,7 +119,7 @@ def leakage(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
             lines.append(f"'{row['key']}' in {first} equals '{match}' in {second}")
     if not total:
         return _passed("leakage")
-    message = f"Splits share content in {total:,} of their samples.{listed(lines, total)}"
+    message = listed(f"Splits share content in {total:,} of their samples.", lines, total)
     return _failed_or_warned("leakage", mode, message)
 
 
@@ -137,10 +139,10 @@ def duplicates(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
             lines.append(f"{split}: '{keys[0]}' equals '{keys[1]}'{more}")
     if not groups:
         return _passed("duplicates")
-    message = (
-        f"{copies:,} {'samples repeat' if copies > 1 else 'sample repeats'} the content of another "
-        f"in the same split.{listed(lines, groups)}\n"
-        "Remove the copies, or set `checks: {duplicates: off}` in the catalog."
+    repeat = "samples repeat" if copies > 1 else "sample repeats"
+    message = as_lines(
+        listed(f"{copies:,} {repeat} the content of another in the same split.", lines, groups),
+        "Remove the copies, or set `checks: {duplicates: off}` in the catalog.",
     )
     return _failed_or_warned("duplicates", mode, message)
 
@@ -157,9 +159,9 @@ def not_shrunk(
     if not lines:
         # The message has no counts: the next build would get others, and rewrite the manifest.
         return _passed("not_shrunk")
-    message = (
-        f"It has shrunk against `latest` by more than max_shrink, {max_shrink:g}.{listed(lines)}\n"
-        f"Restore the source or, if this is wanted, run `shardyard build {name} --allow-shrink`."
+    message = as_lines(
+        listed(f"It has shrunk against `latest` by more than max_shrink, {max_shrink:g}.", lines),
+        f"Restore the source or, if this is wanted, run `shardyard build {name} --allow-shrink`.",
     )
     return Check(name="not_shrunk", outcome="failed", message=message)
 
@@ -177,7 +179,7 @@ def recipe_checks(
     if isinstance(warnings, str):
         warnings = [warnings]
     if warnings:
-        return Check(name="recipe_checks", outcome="warned", message="\n".join(warnings))
+        return Check(name="recipe_checks", outcome="warned", message=as_lines(*warnings))
     return _passed("recipe_checks")
 
 

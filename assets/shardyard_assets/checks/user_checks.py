@@ -30,7 +30,7 @@ def user_checks(
     table = join_shards(with_split)
     for reference in references:
         if problem := _run_check(reference, base, table):
-            message = f"The check {reference} {problem}"
+            message = f"The check {reference} " + problem
             yield Check(name=reference, outcome="failed", message=message)
         else:
             yield Check(name=reference, outcome="passed", message="")
@@ -75,7 +75,7 @@ def _describe_failure(result: Any, table: pa.Table) -> str:
         if not len(failed):
             return ""
         lines = [f"{r['split']}: '{r['key']}' ({r['source']})" for r in failed[:5].to_pylist()]
-        return f"fails for {len(failed):,} of {len(table):,} samples.{listed(lines, len(failed))}"
+        return listed(f"fails for {len(failed):,} of {len(table):,} samples.", lines, len(failed))
     return (
         f"returned {result!r:.60}. It should return True or None to pass, False or a message to "
         f"fail, or a boolean for each of the {len(table):,} samples."

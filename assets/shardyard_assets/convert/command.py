@@ -43,6 +43,7 @@ from shardyard_store.errors import (
     UsageError,
     nearest_hint,
 )
+from shardyard_store.errors.messages import Lines, as_lines
 from shardyard_store.formats.images import decoding as images
 from shardyard_store.releases.store import Store
 
@@ -137,7 +138,7 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
             f"The JPEGs grew to {after / before:.1f} times their size. "
             "--image-format keep copies them as they are."
         )
-    return "\n".join(lines)
+    return as_lines(*lines)
 
 
 def _resolve_source(dataset: str) -> str:
@@ -198,11 +199,11 @@ def _summarise(listing: Listing, task: Task | None, layout: ClipFolder) -> dict[
 def _with_catalog_hint(error: SourceError) -> SourceError:
     """If an error suggests `params`, add that this command has no flags for them."""
     if SET_ENCODING in str(error):
-        return SourceError(str(error).replace(SET_ENCODING, "pass --encoding"))
+        return SourceError(Lines(str(error).replace(SET_ENCODING, "pass --encoding")))
     if "`params`" not in str(error):
         return error
     return SourceError(
-        f"{error} Those are set in a catalog: use `shardyard init`, `build` and `export`."
+        str(error) + " Those are set in a catalog: use `shardyard init`, `build` and `export`."
     )
 
 
@@ -225,7 +226,7 @@ class _EncodedSamples:
         for each, outcome in zip(self._inputs, outcomes, strict=True):
             if isinstance(outcome, str):
                 rejects.append(
-                    f"\n  {each.source}: {outcome}" + f" ({each.origin})" * bool(each.origin)
+                    f"  {each.source}: {outcome}" + f" ({each.origin})" * bool(each.origin)
                 )
             elif not rejects:
                 members, was_jpeg = outcome
@@ -233,11 +234,16 @@ class _EncodedSamples:
                 self.jpeg_bytes_out += was_jpeg * sum(map(len, members.values()))
                 yield members
         if rejects:
-            more = f"\n  and {len(rejects) - _MAX_SHOWN:,} more" * (len(rejects) > _MAX_SHOWN)
+            more = [f"  and {len(rejects) - _MAX_SHOWN:,} more"] * (len(rejects) > _MAX_SHOWN)
             raise SourceError(
-                f"{len(rejects):,} of {len(self._inputs):,} samples cannot be converted, so "
-                f"nothing was written.{''.join(rejects[:_MAX_SHOWN])}{more}\nFix or remove "
-                "them, or use `shardyard build` with `max_rejected`, and then `shardyard export`."
+                as_lines(
+                    f"{len(rejects):,} of {len(self._inputs):,} samples cannot be converted, so "
+                    "nothing was written.",
+                    *rejects[:_MAX_SHOWN],
+                    *more,
+                    "Fix or remove them, or use `shardyard build` with `max_rejected`, and then "
+                    "`shardyard export`.",
+                )
             )
 
     def _encode(self, each: Input) -> _Outcome:

@@ -12,6 +12,7 @@ from shardyard_assets.engines.worker_process import usable_cpus
 from shardyard_assets.export.clip_layout import ClipFolder, ClipMetadata
 from shardyard_assets.progress import Advance
 from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.errors.messages import as_lines
 from shardyard_store.formats.tar.writer import TarWriter
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ def format_report(
     [(split, count)] = shards.items()
     tars = "0.tar" if count == 1 else f"{{0..{count - 1}}}.tar"
     summary = f"Wrote {samples:,} sample{'s' * (samples > 1)} to {layout.root / split / tars}"
-    return "\n".join([summary, *metadata.advice(shards)])
+    return as_lines(summary, *metadata.advice(shards))
 
 
 def run_in_order(jobs: Iterable[T | Callable[[], T]]) -> Iterator[T]:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from shardyard_assets.progress import Advance
 from shardyard_assets.settings import Count, Seconds, Settings
 from shardyard_store.errors import ShardyardError
+from shardyard_store.errors.messages import as_lines, quoted
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -59,6 +60,10 @@ class Failure:
     """The exception's class, if it was one of Shardyard's own."""
     traceback: str = ""
     """The traceback, if it was any other exception."""
+
+    @property
+    def in_full(self) -> str:
+        return as_lines(self.message, *[quoted(self.traceback)] * bool(self.traceback))
 
 
 def run_catching(task: Task[R_co], advance: Advance) -> R_co | Failure:

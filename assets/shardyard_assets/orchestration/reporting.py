@@ -27,6 +27,7 @@ from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan
 from shardyard_assets.recipes.interface import SchemaError
 from shardyard_store.errors import ChecksumError, SourceError
+from shardyard_store.errors.messages import as_lines
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.manifest import Check
 from shardyard_store.releases.release import Release
@@ -106,7 +107,7 @@ class Reporter:
             accepted = Check(
                 name="samples_accepted",
                 outcome="failed" if rejects_block else "warned",
-                message=f"{len(rejects):,} rejected:\n" + "\n".join(rejects[:_MAX_SHOWN]),
+                message=as_lines(f"{len(rejects):,} rejected:", *rejects[:_MAX_SHOWN]),
             )
         if asset in self._assets and accepted.outcome != "failed":
             metadata = {

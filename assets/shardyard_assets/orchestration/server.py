@@ -15,6 +15,7 @@ import yaml
 
 from shardyard_assets.orchestration.instance import dagster_home, open_instance
 from shardyard_store.errors import ShardyardError, UsageError
+from shardyard_store.errors.messages import as_lines, quoted
 
 _HOST = "127.0.0.1"
 _GRACE_SECONDS = 8
@@ -49,7 +50,7 @@ def serve(catalog: Path, module: str, port: int, on_ready: Callable[[str], objec
         while not stop.wait(0.3):
             if server.poll() is not None:
                 tail = "\n".join(log.read_text(errors="replace").splitlines()[-15:])
-                raise ShardyardError(f"Dagster stopped. The end of {log}:\n{tail}")
+                raise ShardyardError(as_lines(f"Dagster stopped. The end of {log}:", quoted(tail)))
             if not ready and (ready := _is_listening(port)):
                 on_ready(f"http://{_HOST}:{port}")
     finally:

@@ -15,6 +15,7 @@ from shardyard_assets.orchestration.runs import DATASETS_TAG, claimed
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.releases.verify import verify_release
 from shardyard_store.errors import ShardyardError, UsageError
+from shardyard_store.errors.messages import as_lines, displayed
 from shardyard_store.releases.release import open_release
 
 Events = Generator[Event | dg.MaterializeResult[None], None, None]
@@ -47,7 +48,7 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: LoadE
                 if names.shards in checked:
                     yield from reporter.shard(result, rejects_block=build.rejects_block_release())
         if failures:
-            raise dg.Failure("\n".join(failures[:20]))
+            raise dg.Failure(as_lines(*failures[:20]))
         if PENDING in keys:
             # A backfill starts the release only when all requested partitions are materialised.
             yield from (dg.AssetMaterialization(asset, partition=PENDING) for asset in assets)
@@ -138,8 +139,8 @@ def _report_shards(
                 continue
             yield from reporter.raw(result)
             if result.failure:
-                failures.append(f"{result.part.id}: {result.failure.message}")
-                log.error(f"{failures[-1]}\n{result.failure.traceback}".strip())
+                failures.append(f"{result.part.id}: " + result.failure.message)
+                log.error(f"{result.part.id}: " + result.failure.in_full)
             if result.record and result.record.rejects:
                 with_rejects.append((result, result.record.rejects))
             else:
@@ -156,9 +157,9 @@ def _report_shards(
 
 def _log_and_raise_errors(report: BuildReport, log: dg.DagsterLogManager) -> None:
     for warning in report.warnings:
-        log.warning(warning)
+        log.warning(displayed(warning))
     if report.errors:
-        raise dg.Failure("\n".join(["Nothing was published.", *report.errors]))
+        raise dg.Failure(as_lines("Nothing was published.", *report.errors))
 
 
 @contextmanager

@@ -137,7 +137,7 @@ def _run(
     ):
         for index, outcome in outcomes:
             if isinstance(outcome, Failure):
-                failures.append(f"{outcome.message}\n{outcome.traceback}".strip())
+                failures.append(outcome.in_full)
             else:
                 yield index, outcome
     if failures:

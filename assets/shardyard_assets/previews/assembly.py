@@ -6,13 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from shardyard_assets.messages import printable_line
 from shardyard_assets.previews import facts
 from shardyard_assets.previews.changes import changes
 from shardyard_assets.previews.content import Drawing, Preview, Section
 from shardyard_assets.previews.sampler import Sampler
 from shardyard_assets.previews.style import preview_style
 from shardyard_store.errors import ShardyardError
+from shardyard_store.errors.messages import one_line
 from shardyard_store.releases.release import Release
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def make_preview(release: Release, previous: str | None = None) -> Preview:
             return make()
         except Exception as error:
             cause = str(error) if isinstance(error, ShardyardError) else repr(error)
-            problems.append(f"Cannot show {part}: {printable_line(cause, 2 * _MAX_NOTE_LENGTH)}")
+            problems.append(f"Cannot show {part}: {one_line(cause, 2 * _MAX_NOTE_LENGTH)}")
             return None
 
     non_empty = [name for name, split in release.manifest.splits.items() if split.samples]
@@ -78,6 +78,6 @@ def _draw(release: Release, split: str) -> Drawing:
 
 def _printable(section: Section) -> Section:
     """Escape control codes in the section, and shorten its long cells and notes."""
-    rows = [[printable_line(cell, _MAX_CELL_LENGTH) for cell in row] for row in section.rows]
-    notes = [printable_line(note, _MAX_NOTE_LENGTH) for note in section.notes]
+    rows = [[one_line(cell, _MAX_CELL_LENGTH) for cell in row] for row in section.rows]
+    notes = [one_line(note, _MAX_NOTE_LENGTH) for note in section.notes]
     return replace(section, rows=rows, notes=notes)

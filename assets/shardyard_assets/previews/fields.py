@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from shardyard_assets.messages import printable_line
 from shardyard_assets.previews.charts import curves, format_number, heat_maps, histogram
 from shardyard_assets.previews.content import Section
 from shardyard_assets.previews.page import Box, Panel, draw_page
 from shardyard_assets.previews.sampler import Sampler, spread
 from shardyard_assets.previews.style import MUTED, PALE_BLUE, TEXT
+from shardyard_store.errors.messages import one_line
 
 _MAX_PANELS, MAX_FIELDS = 9, 24
 _MAX_CURVES = 6
@@ -128,7 +128,7 @@ def _summary(values: Sequence[Any]) -> str:
     if isinstance(values[0], bytes | ByteCount):
         return f"{min(map(len, values)):,} to {max(map(len, values)):,} bytes"
     if isinstance(values[0], str | list):
-        return f"such as {printable_line(str(values[0]), 50)}"
+        return f"such as {one_line(str(values[0]), 50)}"
     flat = np.concatenate([np.asarray(each).reshape(-1) for each in values])
     finite = flat[np.isfinite(flat)].astype(np.float64)
     parts = [f"{flat.size - finite.size:,} not finite"] * (finite.size < flat.size)

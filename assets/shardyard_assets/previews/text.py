@@ -17,7 +17,7 @@ from matplotlib.font_manager import (
 )
 from matplotlib.textpath import text_to_path
 
-from shardyard_assets.messages import printable_line
+from shardyard_store.errors.messages import one_line
 
 _MAX_CHARACTERS = 200
 _FAMILY = "DejaVu Sans"
@@ -25,7 +25,7 @@ _FAMILY = "DejaVu Sans"
 
 def drawable(text: str) -> str:
     """Write control codes, and characters that no installed font has, as Python's escapes."""
-    line = printable_line(text, _MAX_CHARACTERS)
+    line = one_line(text, _MAX_CHARACTERS)
     return "".join(each if _family_with(each) else ascii(each)[1:-1] for each in line)
 
 

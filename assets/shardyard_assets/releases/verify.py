@@ -12,6 +12,7 @@ from shardyard_assets.messages import listed
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.releases.contents import ReleaseFile, datasets_of, release_files
 from shardyard_store.errors import MissingError, ShardyardError, StoreError
+from shardyard_store.errors.messages import as_lines
 from shardyard_store.formats.tar.conformance import must_conform, webdataset_mismatch
 from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE
 from shardyard_store.releases.arrays import is_intact
@@ -63,7 +64,7 @@ class VerifyReport:
     @property
     def message(self) -> str:
         """The heading, the first few problems, and what to do about them."""
-        return f"{self.heading}{listed(list(map(str, self.problems)))}\n{self.advice}"
+        return as_lines(listed(self.heading, list(map(str, self.problems))), self.advice)
 
 
 def verify_release(release: Release, progress: Progress) -> VerifyReport:

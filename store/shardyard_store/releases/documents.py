@@ -9,9 +9,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from shardyard_store.errors import StoreError
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.folder import Folder
+from shardyard_store.io.nesting import parse_json
 
 FORMAT = 2
 """The newest format. A document states the oldest format that can express it."""
+
+STORED = "stored"
+"""pydantic's validation context for a value that is read from a store."""
 
 
 class Frozen(BaseModel):
@@ -67,7 +71,7 @@ class Document(Frozen):
     @classmethod
     def from_bytes(cls, data: bytes, where: object) -> Self:
         try:
-            value = json.loads(data)
+            value = parse_json(data)
         except ValueError as error:
             raise DamagedError(where, f"it is not JSON ({error})") from error
         # Check the format first, because a newer document may have other fields.
@@ -82,7 +86,7 @@ class Document(Frozen):
         if cls.sealed and value.pop("checksum", None) != hash_json(value)[:16]:
             raise DamagedError(where, "its checksum does not match")
         try:
-            return cls.model_validate(value)
+            return cls.model_validate(value, context=STORED)
         except ValidationError as error:
             first = error.errors()[0]
             field = ".".join(map(str, first["loc"]))

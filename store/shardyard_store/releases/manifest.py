@@ -2,10 +2,14 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any, Literal
 
+from pydantic import ValidationInfo, field_validator
+
+from shardyard_store.errors.messages import Lines, one_line
 from shardyard_store.hashing import hash_json
-from shardyard_store.releases.documents import Document, Frozen
+from shardyard_store.releases.documents import STORED, Document, Frozen
 from shardyard_store.releases.shards import Reject, Shard, shard_checksum
 
 VERSION_LENGTH = 12
@@ -21,6 +25,13 @@ class Check(Frozen):
     name: str
     outcome: Literal["passed", "warned", "failed"]
     message: str
+
+    @field_validator("message", mode="wrap")
+    @classmethod
+    def _safe_to_show(cls, value: Any, as_text: Callable[[Any], str], info: ValidationInfo) -> str:
+        """Escape a new message. JSON has no `Lines`, so a stored one gets its lines back."""
+        text = as_text(value)
+        return Lines(text) if info.context == STORED or isinstance(value, Lines) else one_line(text)
 
 
 class Split(Frozen):

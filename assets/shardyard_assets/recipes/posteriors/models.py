@@ -1,7 +1,6 @@
 """Loading an encoder (a callable, a `.pt2` file or a diffusers model) once in each worker."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from shardyard_assets.recipes.posteriors.weights import verified_weights
 from shardyard_assets.user_code.references import code_hashes, describe_error, load_object
 from shardyard_store.errors import ShardyardError, needs_extra
 from shardyard_store.hashing import hash_json
+from shardyard_store.io.nesting import parse_json
 
 
 class EncoderError(ShardyardError):
@@ -120,7 +120,7 @@ def _call(load: Callable[..., object], weights: Path | None) -> object:
 
 
 def _autoencoder(folder: Path) -> Any:
-    kind = json.loads((folder / "config.json").read_bytes()).get("_class_name")
+    kind = parse_json((folder / "config.json").read_bytes()).get("_class_name")
     if kind != "AutoencoderKL":
         raise EncoderError(f"{folder} holds a {kind}, not an AutoencoderKL. Use `module:callable`.")
     with needs_extra("diffusers", "A diffusers encoder"):

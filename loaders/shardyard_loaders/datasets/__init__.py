@@ -6,12 +6,12 @@ from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.grids import Rollout, Windows
 from shardyard_loaders.datasets.images.images import Images
 from shardyard_loaders.datasets.images.trajectories import Trajectories
+from shardyard_loaders.datasets.join import Join
 from shardyard_loaders.datasets.posteriors.posteriors import Posteriors
 from shardyard_loaders.datasets.reader import SkipSample
 from shardyard_loaders.datasets.records import Records
 from shardyard_loaders.datasets.samples import Samples
 from shardyard_loaders.datasets.scenes import Scenes
-from shardyard_loaders.datasets.wrappers.join import Join
 
 __all__ = [
     "KINDS",

@@ -27,7 +27,6 @@ A dataset that changes another one is a `Wrapper`, and overrides only what it ch
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -167,16 +166,26 @@ class Request:
                     fix = "Repair or remove the sample, or pass on_error='skip' to the loader."
                     raise SampleError(f"{error}. {fix}") from None
                 self.skipped.append(str(error))
-                results.append(self._build_substitute(fetch, build, row, seed))
+                was_skipped = isinstance(error, SkipSample)
+                results.append(self._build_substitute(fetch, build, row, seed, was_skipped))
         return results
 
     def _build_substitute(
-        self, fetch: Callable[[int], F], build: Callable[[int, F, int], T], row: int, seed: int
+        self,
+        fetch: Callable[[int], F],
+        build: Callable[[int, F, int], T],
+        row: int,
+        seed: int,
+        reseed: bool,
     ) -> T:
         assert self.substitutes
         for attempt in range(_MAX_SUBSTITUTES):
-            with suppress(SampleError):
-                return build(row, fetch(self.substitutes(seed, attempt)), seed)
+            # A function may skip because of what it drew, and would draw the same again.
+            own_seed = derive(seed, "skipped", attempt) if reseed else seed
+            try:
+                return build(row, fetch(self.substitutes(seed, attempt)), own_seed)
+            except SampleError as error:
+                reseed = reseed or isinstance(error, SkipSample)
         raise SampleError(
             f"{self.skipped[-1]}. {_MAX_SUBSTITUTES} substitutes could not be decoded either, or "
             "were skipped, so the problem is with the dataset as a whole, or with its `columns`. "

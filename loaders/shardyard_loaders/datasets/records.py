@@ -9,14 +9,15 @@ import torch
 from shardyard_loaders.arguments import check_callable
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
-from shardyard_loaders.datasets.collate import collate
-from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
-from shardyard_loaders.datasets.transforms import ItemTransform, isolated_generators, transform_item
-from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.datasets.collate import keep_listed
+from shardyard_loaders.datasets.reader import Batch, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.stored import StoredReader
+from shardyard_loaders.datasets.transforms import ItemTransform
+from shardyard_loaders.datasets.wrappers.mapping import Mapped
+from shardyard_loaders.datasets.wrappers.view import ROLES, ViewField, as_list, view_columns, viewed
 from shardyard_loaders.storage.opening import Location
 from shardyard_loaders.storage.records.storage import (
     RecordStorage,
-    Row,
     is_ref,
     records_in_place,
     released_records,
@@ -36,7 +37,7 @@ class Records(Dataset):
     Args:
         data: A REF, or the path or glob of Arrow files of records.
         limit: Use only the first `limit` records.
-        columns: The fields to read. The bytes of other fields are never touched.
+        columns: The fields, and a view's columns, to read. Other fields are never touched.
         transform: Takes a dict of `key` and one record's fields, and returns a dict. Its values are
             stacked if their shapes agree. It may raise SampleError for `on_error` to handle.
     """
@@ -56,35 +57,35 @@ class Records(Dataset):
             storage = released_records(open_release(str(data), store), split)
         else:
             storage = records_in_place(data, split)
-        fields = {}
+        own = view_columns(storage.split)
         names = [columns] if isinstance(columns, str) else columns
-        for name in storage.fields if names is None else names:
-            if name in storage.fields:
+        if names is None:
+            names = [*storage.fields, *(name for name in own if name in ROLES)]
+        fields, replaced = {}, {}
+        for name in names:
+            if name in own:
+                replaced[name] = ViewField(name)
+            elif name == "captions" and name in storage.fields and "text" in own:
+                replaced[name] = ViewField("text", as_list)
+            elif name in storage.fields:
                 fields[name] = storage.fields[name]
             elif name != "key":
-                hint = nearest_hint(str(name), storage.fields)
+                hint = nearest_hint(str(name), [*storage.fields, *own])
                 raise UsageError(f"{storage.title} has no field '{name}'. {hint}")
-        super().__init__(_RecordsReader(storage, fields, transform), limit)
+        reader = viewed(_RecordsReader(storage, fields), storage.split, replaced)
+        super().__init__(Mapped(reader, transform, "The transform") if transform else reader, limit)
 
 
-class _RecordsReader(BatchReader):
-    def __init__(
-        self, storage: RecordStorage, fields: Mapping[str, Field], transform: ItemTransform | None
-    ) -> None:
+class _RecordsReader(StoredReader):
+    _storage: RecordStorage
+
+    def __init__(self, storage: RecordStorage, fields: Mapping[str, Field]) -> None:
         self._storage = storage
         self._fields = fields
-        self._transform = transform
-        self.info = DatasetInfo(
-            Identity("Records", storage.arguments),
-            storage.version,
-            len(storage),
-            storage.remote,
-            functions=int(transform is not None),
-        )
+        identity = Identity("Records", storage.arguments)
+        self.info = DatasetInfo(identity, storage.version, len(storage), storage.remote)
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
-        if self._transform:
-            return self._read_transformed(request, buffers)
         rows = self._storage.rows(request.indices)
         batch: Batch = {"key": [row.key for row in rows]}
         for name, field in self._fields.items():
@@ -92,32 +93,18 @@ class _RecordsReader(BatchReader):
             batch[name] = _stack(values, field, buffers) if field.stacks else [*map(_copy, values)]
         return batch
 
+    def items(self, request: Request) -> list[Any]:
+        items = [
+            {"key": row.key} | {name: _copy(row.get(name)) for name in self._fields}
+            for row in self._storage.rows(request.indices)
+        ]
+        for name in (name for name, field in self._fields.items() if not field.stacks):
+            for item in items:
+                keep_listed(item[name])
+        return items
+
     def ranges(self, request: Request) -> list[Range]:
         return self._storage.ranges(request.indices, self._fields)
-
-    def origin(self, index: int) -> Origin:
-        return self._storage.origin(index)
-
-    def _read_transformed(self, request: Request, buffers: Buffers) -> Batch:
-        with isolated_generators(self._transform):
-            results = request.map_rows(self._storage.row, self._transform_row)
-        items, unchanged = zip(*results, strict=True)
-        keys = [item["key"] for item in items]
-        batch = {}
-        for name in {name: None for item in items for name in item}:
-            values = [item.get(name) for item in items]
-            shapes = {getattr(value, "shape", ()) for value in values}
-            ragged = len(shapes) > 1 or all(name in names for names in unchanged)
-            batch[name] = values if ragged else collate(name, values, keys, buffers)
-        return batch
-
-    def _transform_row(self, _: int, row: Row, seed: int) -> tuple[dict[str, Any], set[str]]:
-        """Return the transformed item, and the ragged fields that the transform left unchanged."""
-        assert self._transform is not None
-        fields = {name: _copy(row.get(name)) for name in self._fields}
-        result = transform_item(self._transform, {"key": row.key, **fields}, seed, row)
-        ragged = (name for name, field in self._fields.items() if not field.stacks)
-        return result, {n for n in ragged if result.get(n) is fields[n]}
 
 
 def _stack(values: Sequence[Any], field: Field, buffers: Buffers) -> torch.Tensor:

@@ -5,9 +5,9 @@ import zlib
 
 from shardyard_loaders.datasets import KINDS
 from shardyard_loaders.datasets.base import reader_of
+from shardyard_loaders.datasets.join import joined
 from shardyard_loaders.datasets.reader import BatchReader, Identity
 from shardyard_loaders.datasets.wrappers.by_item import FOREIGN, Numbered
-from shardyard_loaders.datasets.wrappers.join import joined
 from shardyard_loaders.datasets.wrappers.selection import saved_rows, selected
 from shardyard_loaders.storage.opening import Location
 from shardyard_store.errors import UsageError

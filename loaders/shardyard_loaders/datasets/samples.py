@@ -1,15 +1,22 @@
 """The samples of any WebDataset tar, as undecoded bytes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardyard_loaders.arguments import check_callable
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.collate import collate
-from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.reader import Batch, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.stored import StoredReader
 from shardyard_loaders.datasets.transforms import ItemTransform, isolated_generators, transform_item
-from shardyard_loaders.storage.base import Origin, Sample
+from shardyard_loaders.datasets.wrappers.mapping import Mapped
+from shardyard_loaders.datasets.wrappers.view import (
+    ViewField,
+    view_fields,
+    viewed,
+)
+from shardyard_loaders.storage.base import Sample
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.storage.tars.base import TarStorage
 from shardyard_loaders.workers.buffers import Buffers
@@ -27,6 +34,8 @@ class Samples(Dataset):
         limit: Use only the first `limit` samples.
         transform: Takes a dict of `key` and one sample's members, and returns a dict. Its numbers,
             arrays and tensors are stacked. It may raise SampleError for `on_error` to handle.
+        columns: Columns of a view to put into the batches. Its `text` and `label` are always there,
+            as the members `txt` and `cls`.
     """
 
     def __init__(
@@ -37,6 +46,7 @@ class Samples(Dataset):
         store: Location | None = None,
         limit: int | None = None,
         transform: ItemTransform | None = None,
+        columns: Sequence[str] | None = None,
     ) -> None:
         check_callable("transform", transform)
         storage = open_storage(data, split, store)
@@ -47,15 +57,33 @@ class Samples(Dataset):
             )
         self.passed_over = description.passed_over
         """The number of tar members that belong to no sample, such as folders and hidden files."""
-        super().__init__(_SamplesReader(storage, transform), limit)
+        fields = view_fields(storage.split, columns)
+        for role, suffix in (("text", "txt"), ("label", "cls")):
+            if role in fields:
+                fields[suffix] = ViewField(role, _as_member)
+                if role not in (columns or ()):
+                    del fields[role]
+        if fields and transform:  # it must see the view's columns
+            reader = viewed(_SamplesReader(storage, None, all_fields=False), storage.split, fields)
+            reader = Mapped(reader, transform, "The transform")
+        else:
+            reader = _SamplesReader(storage, transform, all_fields=transform is None)
+            reader = viewed(reader, storage.split, fields)
+        super().__init__(reader, limit)
 
 
-class _SamplesReader(BatchReader):
-    def __init__(self, storage: TarStorage, transform: ItemTransform | None) -> None:
+class _SamplesReader(StoredReader):
+    _storage: TarStorage
+
+    def __init__(
+        self, storage: TarStorage, transform: ItemTransform | None, *, all_fields: bool
+    ) -> None:
         self._storage = storage
         self._transform = transform
         # Every batch has the same fields, unless there are too many suffixes to list.
-        self._fields = list(map(_field_name, storage.names if storage.lists_all_names else []))
+        self._fields = list(
+            map(_field_name, storage.names if all_fields and storage.lists_all_names else [])
+        )
         self.info = DatasetInfo(
             Identity("Samples", storage.description.arguments),
             storage.description.version,
@@ -71,7 +99,7 @@ class _SamplesReader(BatchReader):
         with isolated_generators(self._transform):
             items = request.map_rows(self._storage.sample, self._build_item)
         keys = [item["key"] for item in items]
-        names = dict.fromkeys(["key", *([] if self._transform else self._fields)])
+        names = dict.fromkeys(["key", *self._fields])
         for item in items:
             names.update(item)
         return {
@@ -81,9 +109,6 @@ class _SamplesReader(BatchReader):
     def ranges(self, request: Request) -> Iterable[Range]:
         return self._storage.ranges(request.indices.tolist(), None)
 
-    def origin(self, index: int) -> Origin:
-        return Origin(*self._storage.origin(index))
-
     def _build_item(self, row: int, sample: Sample, seed: int) -> dict[str, Any]:
         item = {name: sample.get(name) for name in sample.names()}
         if "key" in item:
@@ -92,6 +117,10 @@ class _SamplesReader(BatchReader):
         if self._transform is None:
             return item
         return transform_item(self._transform, item, seed, sample)
+
+
+def _as_member(value: object) -> bytes:
+    return str(value).encode()
 
 
 def _field_name(suffix: str) -> str:

@@ -1,6 +1,7 @@
 """Roof scenes: labelled point clouds with their wireframes, and their augmentations."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,12 @@ import torch
 from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
-from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
-from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.datasets.reader import Batch, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.stored import StoredReader
+from shardyard_loaders.datasets.wrappers.view import (
+    view_fields,
+    viewed,
+)
 from shardyard_loaders.storage.opening import Location
 from shardyard_loaders.storage.records.scenes import open_scenes
 from shardyard_loaders.storage.records.storage import RecordStorage, Row
@@ -47,6 +52,7 @@ class Scenes(Dataset):
         yaw: Rotate about Y by a random angle.
         jitter_sigma: The standard deviation of the noise on the points, in normalised units.
         cache_version: Which legacy shards to read (`sem_v10`). A release is checked against it.
+        columns: Columns of a view to put into the batches, besides its `text` and `label`.
     """
 
     def __init__(
@@ -62,6 +68,7 @@ class Scenes(Dataset):
         yaw: bool = True,
         jitter_sigma: float = 0.01,
         cache_version: str | int | None = None,
+        columns: Sequence[str] | None = None,
     ) -> None:
         for name, value in (("augment", augment), ("flip", flip), ("yaw", yaw)):
             check_choice(name, value, True, False)
@@ -76,7 +83,8 @@ class Scenes(Dataset):
                 "scene. Ask for fewer, or build it with a larger n_pts."
             )
         augmentation = _Augmentation(flip, yaw, jitter_sigma) if augment else None
-        super().__init__(_ScenesReader(storage, n_pts, augmentation), limit)
+        reader = _ScenesReader(storage, n_pts, augmentation)
+        super().__init__(viewed(reader, storage.split, view_fields(storage.split, columns)), limit)
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,9 @@ class _Augmentation:
     jitter_sigma: float
 
 
-class _ScenesReader(BatchReader):
+class _ScenesReader(StoredReader):
+    _storage: RecordStorage
+
     def __init__(
         self, storage: RecordStorage, n_pts: int, augmentation: _Augmentation | None
     ) -> None:
@@ -118,9 +128,6 @@ class _ScenesReader(BatchReader):
 
     def ranges(self, request: Request) -> list[Range]:
         return self._storage.ranges(request.indices, STORED_FIELDS)
-
-    def origin(self, index: int) -> Origin:
-        return self._storage.origin(index)
 
     def _fill(self, scene: Scene, row: Row, seed: int) -> None:
         """Write one stored scene into its row of the batch, and augment it."""

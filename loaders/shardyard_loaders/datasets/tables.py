@@ -41,7 +41,7 @@ def take(column: pa.ChunkedArray, rows: npt.NDArray[np.integer[Any]]) -> pa.Chun
     starts = np.cumsum([0, *map(len, column.chunks)])
     bounds = np.searchsorted(rows, starts)
     chunks = [
-        chunk.take(rows[bounds[number] : bounds[number + 1]] - starts[number])
+        chunk.take(rows[bounds[number] : bounds[number + 1]] - int(starts[number]))
         for number, chunk in enumerate(column.chunks)
     ]
     return pa.chunked_array(chunks, column.type)

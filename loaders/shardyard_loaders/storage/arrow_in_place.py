@@ -4,12 +4,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardyard_loaders.storage.base import Storage, StorageInfo
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
-from shardyard_store.errors import UsageError, nearest_hint
+from shardyard_loaders.storage.released_split import with_key
+from shardyard_loaders.storage.scanning import SIZE_COLUMNS, scan_sizes
+from shardyard_store.errors import UsageError
 from shardyard_store.formats.images.decoding import EncodedImage
 from shardyard_store.formats.images.saved_dataset import image_bytes, map_stream, open_saved_dataset
 from shardyard_store.hashing import hash_json
@@ -38,6 +42,9 @@ class _Row:
 
     def get(self, name: str) -> Any:
         return self._shard.columns[name][self._row].as_py()
+
+    def image_name(self) -> str:
+        return "image"
 
     def image(self, name: str | None, exif: bool) -> EncodedImage:
         data = image_bytes(self.get(name or "image"), Path(self.shard).parent)
@@ -92,12 +99,29 @@ class ArrowInPlace(Storage[_Shard]):
     def source(self, index: int) -> str:
         return self.sample(index).shard
 
-    def table(self, columns: Sequence[str]) -> pa.Table:
-        if missing := [name for name in columns if name not in self._names]:
-            hint = nearest_hint(missing[0], self._names)
-            raise UsageError(f"{self.description.title} has no column '{missing[0]}'. {hint}")
+    def table(self, columns: Sequence[str] | None) -> pa.Table:
         shards = map(self._shard, range(len(self._stamps)))
-        return pa.concat_tables(pa.table({n: each.columns[n] for n in columns}) for each in shards)
+        stored = pa.concat_tables(pa.table(each.columns) for each in shards)
+        found = {"key": pa.array(np.arange(len(self))).cast(pa.string())}
+        for role, name in self.description.roles.items():
+            if not pa.types.is_nested(stored[name].type):
+                found[role] = stored[name]
+            elif role == "text":
+                first = pc.list_slice(stored[name], 0, 1, return_fixed_size_list=True)
+                found[role] = pc.list_element(first, 0)
+            else:
+                found["labels"] = stored[name]
+        for field in stored.schema:
+            if field.name not in found and not _holds_media(field.type):
+                found[field.name] = stored[field.name]
+        sizes = [n for n in SIZE_COLUMNS if n not in found and (columns is None or n in columns)]
+        if sizes and ("image" in self._names or len(self._image_columns) == 1):
+            scanned = scan_sizes(self, self.image_name(), exif=True)
+            found |= {name: scanned[name] for name in sizes}
+        return with_key(pa.table(found), columns)
+
+    def stamps(self) -> Sequence[Stamp]:
+        return self._stamps
 
     def _open(self, shard: int) -> _Shard:
         stamp = self._stamps[shard]
@@ -105,6 +129,10 @@ class ArrowInPlace(Storage[_Shard]):
         file.check()
         table = map_stream(stamp.path)
         return _Shard(file, dict(zip(table.schema.names, table.columns, strict=True)))
+
+
+def _holds_media(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_nested(kind) or kind in (pa.binary(), pa.large_binary()))
 
 
 def _summarise(stamp: Stamp) -> Summary:

@@ -13,6 +13,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import pyarrow as pa
 
 from shardyard_loaders.cache import Range, in_parallel
+from shardyard_loaders.storage.index_cache import Stamp
+from shardyard_loaders.storage.released_split import ReleasedSplit
 from shardyard_store.formats.images.decoding import Pixels
 
 Opened = TypeVar("Opened")
@@ -59,6 +61,9 @@ class Sample(Named, Protocol):
     def get(self, name: str) -> Any:
         """Return a member's bytes or a column's value, or None if the sample has none."""
 
+    def image_name(self) -> str:
+        """Return the name of the default image. Raises SampleError if there is none."""
+
     def image(self, name: str | None, exif: bool) -> LazyImage:
         """Return the member or column `name` as an image; with None, the default image."""
 
@@ -90,6 +95,8 @@ class Storage(ABC, Generic[Opened]):
     """Random access to samples in shards, which each process opens on first use."""
 
     remote = False
+    split: ReleasedSplit | None = None
+    """Set for a release. If that is a view, the storage holds all samples of its base shards."""
 
     def __init__(self, description: StorageInfo, counts: Iterable[int]) -> None:
         self.description = description
@@ -125,8 +132,17 @@ class Storage(ABC, Generic[Opened]):
         """Return the source file that a sample came from."""
 
     @abstractmethod
-    def table(self, columns: Sequence[str]) -> pa.Table:
-        """Return these columns for all samples. It is meant for small columns."""
+    def table(self, columns: Sequence[str] | None) -> pa.Table:
+        """Describe each sample by `key`, and by those of `columns` that exist; None means all."""
+
+    @abstractmethod
+    def stamps(self) -> Sequence[Stamp]:
+        """Return a stamp for each shard, which changes whenever its samples do."""
+
+    @property
+    def starts(self) -> Sequence[int]:
+        """Each shard's first index, and at the end the number of samples."""
+        return self._starts
 
     def origin(self, index: int) -> tuple[str, str, str]:
         """Return a sample's key, shard and source."""

@@ -24,6 +24,7 @@ from shardyard_loaders.ranks import available_cpus
 from shardyard_loaders.workers.base import Inline, PendingResult, Workers
 from shardyard_loaders.workers.processes import Processes, can_have_processes
 from shardyard_store.errors import SourceError, StoreError
+from shardyard_store.errors.messages import one_line
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.locate import cache_folder
 
@@ -187,6 +188,7 @@ def _progress(title: str, total: int, *, announce: bool) -> Iterator[None]:
 
     Unless `announce` is set, nothing is printed for short work.
     """
+    title = one_line(title)
     started = shown = time.monotonic()
     if announce:
         print(f"Indexing {title} once for this node: {total:,} files", file=sys.stderr)

@@ -79,7 +79,7 @@ def test_bad_input_is_named(recon, tars, tmp_path):
         Trajectories(recon, context_size=14)
     with pytest.raises(ShardyardError, match="a range is empty"):
         Trajectories(recon, action_stats=ACTION_STATS | {"max": [5, -4]})
-    with pytest.raises(ShardyardError, match="no columns such as 'traj_id'"):
+    with pytest.raises(ShardyardError, match="has no column 'traj_id'"):
         Trajectories(tars)
     rows = frames([6])
     with pytest.raises(ShardyardError, match="of the trajectory 'run0' twice"):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardyard_loaders.datasets.wrappers.view import ROLES, ViewField, as_list, view_columns
 from shardyard_loaders.storage.base import Sample, Storage
 from shardyard_store.errors import SampleError, UsageError, nearest_hint
 from shardyard_store.formats.tar.captions import decode_captions
@@ -38,30 +39,39 @@ class Column:
             raise SampleError(f"its '{self.stored}' is no {self.names[0]}: {error}") from error
 
 
-def choose_columns(storage: Storage[Any], columns: Columns) -> tuple[str | None, list[Column]]:
-    """Resolve the `columns` argument into the image's stored name and the other columns.
+def choose_columns(
+    storage: Storage[Any], columns: Columns
+) -> tuple[str | None, list[Column], dict[str, ViewField]]:
+    """Resolve `columns` into the image's stored name, other stored columns, and those of a view.
 
     A list selects columns. A mapping also renames them.
     """
     description = storage.description
+    own = view_columns(storage.split)
+    roles = description.roles | {role: role for role in ROLES if role in own}
     if isinstance(columns, str):
         columns = [columns]
     if columns is None:
-        wanted = dict(description.roles)
+        wanted = dict(roles)
     elif isinstance(columns, Mapping):
         wanted = dict(columns)
         if set(wanted) == {"image"}:
-            wanted |= description.roles
+            wanted |= roles
     else:
         names = ("text" if name == "texts" else name for name in columns)
-        wanted = {n: description.roles.get(n, n) for n in names if n not in ("image", "key")}
+        wanted = {n: roles.get(n, n) for n in names if n not in ("image", "key")}
     if "key" in wanted:
         raise UsageError("'key' is the sample's key. Give that column another name in `columns`.")
+    replaced = {name: ViewField(stored) for name, stored in wanted.items() if stored in own}
+    replaced.pop("image", None)
+    wanted = {name: stored for name, stored in wanted.items() if name not in replaced}
+    if "text" in replaced:
+        replaced["texts"] = replaced["text"]._replace(convert=as_list)
     for stored in wanted.values():
         if stored in description.roles.values() or stored in storage.names:
             continue
         if storage.lists_all_names:
-            hint = nearest_hint(stored, [*description.roles, *storage.names])
+            hint = nearest_hint(stored, [*roles, *storage.names, *own])
             raise UsageError(f"{description.title} has no member or column '{stored}'. {hint}")
     image = wanted.pop("image") if "image" in wanted else storage.image_name()
     chosen = []
@@ -74,7 +84,7 @@ def choose_columns(storage: Storage[Any], columns: Columns) -> tuple[str | None,
             chosen.append(Column(("text", "texts"), stored, parse))
         else:
             chosen.append(Column((name,), stored, _unparsed))
-    return image, chosen
+    return image, chosen, replaced
 
 
 def _parse_label(classes: int, value: Any) -> tuple[Any]:

@@ -1,6 +1,7 @@
 """Images with their labels or captions."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,21 +9,27 @@ import torch
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.collate import collate
+from shardyard_loaders.datasets.images.buckets import Bucketing, MeasuredImage
 from shardyard_loaders.datasets.images.columns import Column, Columns, choose_columns
 from shardyard_loaders.datasets.images.preprocessing import Crop, ImageBatch, Preprocessing, Size
 from shardyard_loaders.datasets.reader import (
     Batch,
-    BatchReader,
+    Buckets,
     DatasetInfo,
     Identity,
     Request,
     with_sample_location,
 )
+from shardyard_loaders.datasets.stored import StoredReader
 from shardyard_loaders.datasets.transforms import isolated_generators
-from shardyard_loaders.storage.base import LazyImage, Origin, Sample, Storage
+from shardyard_loaders.datasets.wrappers.view import (
+    viewed,
+)
+from shardyard_loaders.storage.base import LazyImage, Sample, Storage
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.workers.buffers import Buffers
-from shardyard_store.errors import SampleError
+from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.formats.images.buckets import parse_buckets
 
 _Fetched = tuple[Sample, LazyImage, tuple[Any, ...]]
 """A sample, its undecoded image, and its key followed by the values of its columns."""
@@ -45,6 +52,8 @@ class Images(Dataset):
             columns; or a mapping from names in the batch, `image` too, to the stored ones.
         exif: Apply each image's EXIF orientation.
         draft: Decode large JPEGs at a half, quarter or eighth of their size, if that covers `size`.
+        buckets: A list of (height, width), in place of `size`. Each image takes the one of nearest
+            aspect ratio, and batches gain `original_size` and `crop_top_left`.
     """
 
     def __init__(
@@ -62,12 +71,22 @@ class Images(Dataset):
         columns: Columns = None,
         exif: bool = True,
         draft: bool = False,
+        buckets: Sequence[Sequence[int]] | None = None,
     ) -> None:
+        if buckets is not None and size is not None:
+            raise UsageError("`buckets` takes the place of `size`. Pass only one of them.")
+        sizes = None if buckets is None else parse_buckets(buckets)
         preprocessing = Preprocessing.of(
-            size, dtype, transform, crop=crop, flip=flip, exif=exif, draft=draft
+            sizes[0] if sizes else size,
+            dtype,
+            transform,
+            crop=crop,
+            flip=flip,
+            exif=exif,
+            draft=draft,
         )
         storage = open_storage(data, split, store)
-        image_name, chosen = choose_columns(storage, columns)
+        image_name, chosen, replaced = choose_columns(storage, columns)
         description = storage.description
         label = next((each.stored for each in chosen if each.names == ("label",)), None)
         label = label or description.roles.get("label", "")
@@ -75,11 +94,15 @@ class Images(Dataset):
         """The class names in label order, if they are known."""
         self.passed_over = description.passed_over
         """The number of tar members that belong to no sample, such as folders and hidden files."""
-        super().__init__(ImagesReader(storage, preprocessing, image_name, chosen), limit)
+        bucketing = Bucketing(storage, sizes, image_name, exif) if sizes else None
+        reader = ImagesReader(storage, preprocessing, image_name, chosen, bucketing)
+        super().__init__(viewed(reader, storage.split, replaced), limit)
 
 
-class ImagesReader(BatchReader):
+class ImagesReader(StoredReader):
     """Decodes the member or column `image_name`, or with None each sample's usual image."""
+
+    _storage: Storage[Any]
 
     def __init__(
         self,
@@ -87,14 +110,19 @@ class ImagesReader(BatchReader):
         preprocessing: Preprocessing,
         image_name: str | None,
         columns: Sequence[Column],
+        bucketing: Bucketing | None = None,
     ) -> None:
         self._storage = storage
         self._preprocessing = preprocessing
         self._image_name = image_name
         self._columns = columns
+        self._bucketing = bucketing
         arguments = storage.description.arguments
         if image_name not in (None, "image"):  # `trace` may need the name to reopen the data
             arguments = arguments | {"columns": {"image": image_name}}
+        if bucketing:  # these decide which samples share a batch
+            buckets = [list(size) for size in bucketing.sizes]
+            arguments = arguments | {"buckets": buckets, "exif": bool(preprocessing.exif)}
         self.info = DatasetInfo(
             Identity("Images", arguments),
             storage.description.version,
@@ -105,11 +133,18 @@ class ImagesReader(BatchReader):
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         self._storage.open_all(request.indices)
-        output = ImageBatch(self._preprocessing, len(request), buffers)
+        preprocessing, bucketing = self._preprocessing, self._bucketing
+        if bucketing:
+            preprocessing = replace(preprocessing, size=bucketing.size_of(request.indices))
+        output = ImageBatch(preprocessing, len(request), buffers)
 
         def build(row: int, fetched: _Fetched, seed: int) -> tuple[Any, ...]:
             sample, picture, values = fetched
             try:
+                if bucketing:
+                    output.fill_row(row, sample, measured := MeasuredImage(picture), seed)
+                    corner = preprocessing.crop_top_left(measured.decoded, seed)
+                    return (*values, measured.original_size, corner)
                 output.fill_row(row, sample, picture, seed)
             except SampleError as error:
                 raise with_sample_location(error, sample) from error
@@ -118,6 +153,10 @@ class ImagesReader(BatchReader):
         with isolated_generators(self._preprocessing.transform):
             keys, *others = zip(*request.map_rows(self._fetch, build), strict=True)
         batch = {"key": list(keys), "image": output.images}
+        if bucketing:
+            *others, sizes, corners = others
+            batch["original_size"] = torch.tensor(sizes, dtype=torch.int64, device="cpu")
+            batch["crop_top_left"] = torch.tensor(corners, dtype=torch.int64, device="cpu")
         names = (name for column in self._columns for name in column.names)
         for name, values in zip(names, others, strict=True):
             batch[name] = collate(name, values, keys, buffers)
@@ -127,8 +166,8 @@ class ImagesReader(BatchReader):
         names = {self._image_name, *(column.stored for column in self._columns)}
         return self._storage.ranges(request.indices.tolist(), names)
 
-    def origin(self, index: int) -> Origin:
-        return Origin(*self._storage.origin(index))
+    def buckets(self) -> Buckets | None:
+        return self._bucketing.buckets if self._bucketing else None
 
     def _fetch(self, index: int) -> _Fetched:
         sample = self._storage.sample(index)

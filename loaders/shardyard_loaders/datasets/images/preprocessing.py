@@ -79,6 +79,14 @@ class Preprocessing:
             pixels = torch.from_numpy(pixels).flip(1).numpy()
         return pixels
 
+    def crop_top_left(self, decoded: Pixels, seed: int) -> tuple[int, int]:
+        """Return where the result of `pixels` lies in the resized image, mirrored if it is."""
+        assert self.size
+        rows, columns = covering_size(decoded, *self.size)
+        spare_rows, spare_columns = rows - self.size[0], columns - self.size[1]
+        top, left = _crop_corner(spare_rows, spare_columns, seed if self.crop == "random" else None)
+        return top, spare_columns - left if self.flip and draw(seed, _FLIP) & 1 else left
+
 
 def resize_and_crop(pixels: Pixels, height: int, width: int, seed: int | None = None) -> Pixels:
     """Resize an image until it just covers `height` x `width`, then crop it to that size.
@@ -86,17 +94,19 @@ def resize_and_crop(pixels: Pixels, height: int, width: int, seed: int | None = 
     Sizes are rounded as in torchvision. The crop is drawn from `seed`, or is central without one.
     """
     rows, columns = covering_size(pixels, height, width)
-    if seed is None:
-        top, left = round((rows - height) / 2), round((columns - width) / 2)
-    else:
-        top = draw(seed, _TOP) % (rows - height + 1)
-        left = draw(seed, _LEFT) % (columns - width + 1)
+    top, left = _crop_corner(rows - height, columns - width, seed)
     if pixels.shape[:2] != (rows, columns):
         # torch keeps the channels-last layout, by far the fastest, only with exactly these strides.
         image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
         image = interpolate(image, (rows, columns), mode="bicubic", antialias=True)
         pixels = image.numpy()[0].transpose(1, 2, 0)
     return pixels[top : top + height, left : left + width]
+
+
+def _crop_corner(spare_rows: int, spare_columns: int, seed: int | None) -> tuple[int, int]:
+    if seed is None:
+        return round(spare_rows / 2), round(spare_columns / 2)
+    return draw(seed, _TOP) % (spare_rows + 1), draw(seed, _LEFT) % (spare_columns + 1)
 
 
 class ImageBatch:

@@ -1,8 +1,7 @@
 """Frames of navigation trajectories: a context, a later frame, and the move between them."""
 
-import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -26,11 +25,13 @@ from shardyard_loaders.datasets.reader import (
     with_sample_location,
 )
 from shardyard_loaders.datasets.transforms import isolated_generators
+from shardyard_loaders.datasets.wrappers.view import view_table
 from shardyard_loaders.sampling.order import Indices, draw
 from shardyard_loaders.storage.base import Origin, Storage, StorageInfo
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, SourceError, UsageError
+from shardyard_store.io.nesting import parse_json
 
 _STATS_FILE = "recon_action_stats.json"
 _POSE = ("position_x", "position_y", "yaw")
@@ -158,6 +159,14 @@ class _TrajectoriesReader(BatchReader):
         row = int(self._frames.rows[now])
         return Origin(key, self._storage.sample(row).shard, self._storage.source(row))
 
+    def table(self, columns: Sequence[str] | None) -> pa.Table:
+        """Describe each sample by the row of its current frame."""
+        frames = self._frames
+        keys, current, _ = zip(*map(frames.find, range(frames.samples)), strict=True)
+        table, _ = _frame_table(self._storage, columns)
+        table = table.take(frames.table_rows[list(current)]).drop_columns("key")
+        return table.add_column(0, "key", pa.array(keys, pa.string()))
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cached_frames": None}
 
@@ -172,12 +181,22 @@ class _TrajectoriesReader(BatchReader):
         return self._cached_frames
 
 
+def _frame_table(storage: Storage[Any], columns: Sequence[str] | None) -> tuple[pa.Table, Indices]:
+    """Return the frames' table, with a view applied, and each of its rows' row in the storage."""
+    if not (storage.split and storage.split.is_view):
+        return storage.table(columns), np.arange(len(storage))
+    rows = storage.split.view_rows().astype(np.int64)
+    return view_table(storage.table(columns).take(rows), storage.split), rows
+
+
 @dataclass(frozen=True)
 class _Frames:
     """All frames, sorted by trajectory and then by time."""
 
     rows: Indices
     """Each frame's row in the storage."""
+    table_rows: Indices
+    """Each frame's row in the table, which for a view has only some rows of the storage."""
     numbers: Indices
     """Each frame's `frame_idx`."""
     poses: npt.NDArray[np.float64]
@@ -191,7 +210,13 @@ class _Frames:
     @classmethod
     def of(cls, storage: Storage[Any], context_size: int) -> Self:
         title = storage.description.title
-        table = storage.table(["traj_id", "frame_idx", *_POSE])
+        table, stored_rows = _frame_table(storage, ["traj_id", "frame_idx", *_POSE])
+        for name in ("traj_id", "frame_idx", *_POSE):
+            if name not in table.column_names:
+                raise UsageError(
+                    f"{title} has no column '{name}'. Trajectories needs a row for each frame, "
+                    f"with image, traj_id, frame_idx, {', '.join(_POSE)}."
+                )
         if table["traj_id"].null_count or table["frame_idx"].null_count:
             raise SourceError(f"{title} has a row with no traj_id or frame_idx. Remove that row.")
         for name in ("frame_idx", *_POSE):  # as text, frame 10 would come before frame 2
@@ -214,7 +239,10 @@ class _Frames:
         poses = np.stack([table[name].to_numpy() for name in _POSE], 1).astype(np.float64)
         counts = np.maximum(0, np.diff(starts) - context_size)
         first_samples = np.concatenate([[0], np.cumsum(counts)])
-        return cls(rows.to_numpy(), numbers, poses, names, starts, first_samples, context_size)
+        order = np.asarray(rows, np.int64)
+        return cls(
+            stored_rows[order], order, numbers, poses, names, starts, first_samples, context_size
+        )
 
     @property
     def samples(self) -> int:
@@ -252,7 +280,7 @@ class _ActionScale:
             )
         where = "action_stats" if isinstance(stats, Mapping) else stats
         try:
-            values = stats if isinstance(stats, Mapping) else json.loads(Path(stats).read_bytes())
+            values = stats if isinstance(stats, Mapping) else parse_json(Path(stats).read_bytes())
             (low_x, low_y), (high_x, high_y) = map(float, values["min"]), map(float, values["max"])
             spacing = float(values["metric_waypoint_spacing"] if spacing is None else spacing)
             if not all(0 < each < math.inf for each in (high_x - low_x, high_y - low_y, spacing)):

@@ -12,9 +12,14 @@ from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.collate import keep_listed
 from shardyard_loaders.datasets.posteriors.noise import resampled
-from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.reader import Batch, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.stored import StoredReader
+from shardyard_loaders.datasets.wrappers.view import (
+    ViewField,
+    view_fields,
+    viewed,
+)
 from shardyard_loaders.sampling.order import draw_many
-from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.opening import Location
 from shardyard_loaders.storage.records.posteriors import PosteriorStorage, open_posteriors
 from shardyard_loaders.storage.records.storage import Row
@@ -32,12 +37,12 @@ _MAX_INLINE_BYTES = 1 << 19
 _LONG_SAMPLE_BYTES = 1 << 15
 
 
-class PosteriorsReader(BatchReader):
+class PosteriorsReader(StoredReader):
     annotations: tuple[str, ...] = ("captions", "label")
     """The stored fields that `read` uses besides the latents."""
 
     def __init__(self, storage: PosteriorStorage, resample: bool) -> None:
-        self._records = records = storage.records
+        self._records = self._storage = records = storage.records
         self._in_place = storage.in_place
         self._channels: int = storage.tables["latents"]["channels"]
         self._resample = resample
@@ -61,9 +66,6 @@ class PosteriorsReader(BatchReader):
     def ranges(self, request: Request) -> list[Range]:
         values = ("mean", "logvar") if self._resample else ("latent",)
         return self._records.ranges(request.indices, (*values, *self.annotations))
-
-    def origin(self, index: int) -> Origin:
-        return self._records.origin(index)
 
     def items(self, request: Request) -> list[Any]:
         items = super().items(request)
@@ -131,6 +133,7 @@ class Posteriors(Dataset):
         data: A REF. Or, as a `Path` or with a slash, a folder with a `.pt` file for each sample.
         limit: Use only the first `limit` samples.
         resample: Draw mean + exp(logvar / 2) * noise at every read, instead of the stored draw.
+        columns: Columns of a view to put into the batches, besides its `text` and `label`.
     """
 
     _reader_class = PosteriorsReader
@@ -143,6 +146,7 @@ class Posteriors(Dataset):
         store: Location | None = None,
         limit: int | None = None,
         resample: bool = False,
+        columns: Sequence[str] | None = None,
     ) -> None:
         check_choice("resample", resample, True, False)
         if limit is not None:
@@ -161,7 +165,15 @@ class Posteriors(Dataset):
         self.latent_mean = _per_channel(latents.get("mean"))
         """Each channel's mean over the training split's stored draws. None for a dump in place."""
         self.latent_std = _per_channel(latents.get("std"))
-        super().__init__(self._reader_class(storage, bool(resample)), limit)
+        reader = self._reader_class(storage, bool(resample))
+        fields = view_fields(records.split, columns)
+        if "text" in fields and "tokens" in reader.annotations:
+            fields["tokens"] = ViewField("text", _no_tokens)
+        super().__init__(viewed(reader, records.split, fields), limit)
+
+
+def _no_tokens(text: str) -> None:
+    """The stored tokens are those of the caption that a view has replaced."""
 
 
 def choose_captions(captions: Sequence[Sequence[str]], request: Request) -> list[str]:

@@ -1,1 +1,1 @@
-"""Readers that are made of other datasets: selected, mapped, joined, or read item by item."""
+"""Readers that wrap one dataset: its rows, a view, a function over it, or its own items."""

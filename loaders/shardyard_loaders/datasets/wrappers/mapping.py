@@ -23,10 +23,13 @@ from shardyard_store.errors import SampleError, UsageError
 class Mapped(Wrapper):
     """It keeps the identity and version of `inner`: the same samples come in the same order."""
 
-    def __init__(self, inner: BatchReader, function: ItemTransform) -> None:
+    def __init__(
+        self, inner: BatchReader, function: ItemTransform, title: str = "The function of `map`"
+    ) -> None:
         functions = inner.info.functions + 1
         super().__init__(inner, functions=functions, max_inline_batch=0, torch_collated=False)
         self._function = function
+        self._title = title
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         return self.collate(self.items(request), buffers)
@@ -50,13 +53,13 @@ class Mapped(Wrapper):
             raise with_sample_location(error, self.origin(index)) from error
         except Exception as error:
             error.add_note(
-                f"The function of `map` raised this on the key '{key}' of "
+                f"{self._title} raised this on the key '{key}' of "
                 f"{self.origin(index).shard}. To leave such a sample out, raise SkipSample."
             )
             raise
         if not isinstance(result, Mapping):
             raise UsageError(
-                f"The function of `map` gave {type(result).__name__} for '{key}'. "
-                "Have it return a dict, or raise SkipSample to leave the sample out."
+                f"{self._title} gave a {type(result).__name__} for '{key}', not a dict. "
+                "To leave a sample out, raise SkipSample."
             )
         return {**result, "key": key}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import torch
 
@@ -34,9 +35,9 @@ _MAX_BYTES_IN_STATE = 6000
 class Rows(Wrapper):
     """Sample i is sample `rows[i]` of `inner`. Batches are read by `inner`, at its full speed."""
 
-    def __init__(self, inner: BatchReader, rows: Indices, **changes: Any) -> None:
+    def __init__(self, inner: BatchReader, rows: npt.NDArray[Any], **changes: Any) -> None:
         super().__init__(inner, length=len(rows), **changes)
-        self.rows = rows
+        self.rows = rows.astype(np.uint32, copy=False) if inner.info.length < 1 << 32 else rows
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         return self.inner.read(self._translated(request), buffers)
@@ -67,7 +68,7 @@ class Rows(Wrapper):
     def _translated(self, request: Request) -> Request:
         rows, outer = self.rows, request.substitutes
         return Request(  # `dataclasses.replace` takes three times as long
-            rows[request.indices],
+            rows[request.indices].astype(np.int64),
             request.seeds,
             outer and (lambda seed, attempt: int(rows[outer(seed, attempt)])),
             request.shuffled,

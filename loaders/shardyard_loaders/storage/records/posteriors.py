@@ -16,6 +16,7 @@ from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, un
 from shardyard_loaders.storage.opening import Location
 from shardyard_loaders.storage.records.storage import RecordStorage, is_ref, released_records
 from shardyard_store.errors import SampleError, SourceError, StoreError, UsageError
+from shardyard_store.errors.messages import one_line
 from shardyard_store.formats.posteriors import dump
 from shardyard_store.formats.posteriors.record import Posterior
 from shardyard_store.formats.records.arrow_file import RecordFile, RecordWriter
@@ -23,6 +24,7 @@ from shardyard_store.formats.records.fields import fields_from_json, fields_to_j
 from shardyard_store.hashing import hash_bytes, hash_json
 from shardyard_store.releases.manifest import VERSION_LENGTH
 from shardyard_store.releases.release import open_release
+from shardyard_store.releases.views import base_release
 
 _FILES_PER_SHARD = 512
 _PLACEHOLDER = Posterior(np.empty((0, 0), np.float32), None, 0, 0, ())
@@ -44,8 +46,9 @@ def open_posteriors(
         return _open_in_place(_dump_folder(data, split), limit)
     release = open_release(str(data), store)
     if "latents" not in release.manifest.tables:
+        recipe = base_release(release).manifest.recipe
         raise UsageError(
-            f"{release.ref} was made by the recipe '{release.manifest.recipe}', and holds no "
+            f"{release.ref} was made by the recipe '{recipe}', and holds no "
             "posteriors. Read it with the dataset class of that recipe."
         )
     return PosteriorStorage(released_records(release, split), release.manifest.tables, False)
@@ -81,14 +84,18 @@ def _open_in_place(folder: Path, limit: int | None) -> PosteriorStorage:
         raise SourceError(f"No file in {folder} can be used. {merged['problems'][0]}.")
     if problems := merged["problems"]:
         warnings.warn(
-            f"{len(problems):,} of the {len(names):,} files in {folder} cannot be used, and raise "
-            f"when they are read, unless on_error='skip'. {problems[0]}.",
+            one_line(
+                f"{len(problems):,} of the {len(names):,} files in {folder} cannot be used, and "
+                f"raise when they are read, unless on_error='skip'. {problems[0]}."
+            ),
             stacklevel=4,
         )
     if merged["clamped"]:
         warnings.warn(
-            f"In {merged['clamped']:,} of the files in {folder}, m_len is above the stored steps. "
-            "`lengths` is clamped to them, and `frames` keeps m_len.",
+            one_line(
+                f"In {merged['clamped']:,} of the files in {folder}, m_len is above the stored "
+                "steps. `lengths` is clamped to them, and `frames` keeps m_len."
+            ),
             stacklevel=4,
         )
     shards = [shard for shard, _ in by_stamp.values()]

@@ -58,7 +58,9 @@ def open_scenes(
 
 
 def _open_release(release: Release, split: str | None, version: str | None) -> RecordStorage:
-    built = release.manifest.params.get("cache_version", CACHE_VERSION)
+    view = release.manifest.view
+    base = open_release(view.base, release.dataset.folder.address) if view and version else release
+    built = base.manifest.params.get("cache_version", CACHE_VERSION)
     if version and (version == CHIMNEYS_REMOVED) != (built == CHIMNEYS_REMOVED):
         raise UsageError(
             f"{release.ref} was built as {built}, not {version}. "

@@ -16,16 +16,22 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardyard_loaders.cache import CachedFile, CachedFiles, Range, in_parallel
+from shardyard_loaders.cache.remote_files import fetch_now, use_prefetched
 from shardyard_loaders.sampling.order import Indices
 from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_loaders.storage.opening import Location, url_error
+from shardyard_loaders.storage.released_split import ReleasedSplit
 from shardyard_store.errors import SourceError, StoreError, UsageError
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordColumns, RecordFile
 from shardyard_store.formats.records.fields import (
+    BYTES,
+    TEXT,
+    Field,
     Fields,
     fields_from_json,
     fields_to_json,
@@ -91,6 +97,8 @@ class RecordStorage:
     remote: bool = False
     size: float = math.inf
     """The total size of the records in bytes; infinite if it is unknown."""
+    split: ReleasedSplit | None = None
+    """Set for a release. If that is a view, the storage holds all records of its base shards."""
     _open_shards: dict[int, RecordColumns] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -133,13 +141,46 @@ class RecordStorage:
         return Origin(row.key, row.shard, source)
 
     def sources(self, count: int) -> list[str]:
-        """The source files of the first `count` records."""
+        """The source files of the first `count` records, or of a view's first `count`."""
+        if self.split and self.split.is_view:
+            return [self.origin(row).source for row in self.split.view_rows()[:count].tolist()]
         return [
             source
             for shard, (start, end) in zip(self.shards, pairwise(self._starts), strict=True)
             if start < count
             for source in shard.sources(range(min(end, count) - start))
         ]
+
+    def table(self, columns: Sequence[str] | None) -> pa.Table:
+        """Describe each record by `key`, and by those of `columns` that exist; None means all.
+
+        The columns are a release's sample table, the numbers and texts among the fields, and as
+        `text` the first of `captions`.
+        """
+        table = self.split.table(columns) if self.split else pa.table({"key": self._column("key")})
+        found = dict(zip(table.column_names, table.columns, strict=True))
+        for name, kind in self.fields.items():
+            if not kind.shape and kind.dtype != BYTES and (columns is None or name in columns):
+                found[name] = self._column(name)
+        has_captions = self.fields.get("captions") == Field(TEXT, (None,))
+        if has_captions and "text" not in found and (columns is None or "text" in columns):
+            first = pc.list_slice(self._column("captions"), 0, 1, return_fixed_size_list=True)
+            found["text"] = pc.list_element(first, 0)
+        return pa.table(found)
+
+    def _column(self, name: str) -> pa.ChunkedArray:
+        def read(number: int) -> pa.ChunkedArray:
+            self.shards[number].check()
+            file = self._open_shards.get(number) or self._open(number)
+            if not isinstance(file, RemoteRecords):
+                return file.column(name)
+            ranges = (each for row in range(len(file)) for each in file.remote_ranges(row, [name]))
+            with use_prefetched(fetch_now(ranges)):
+                return file.column(name)
+
+        numbers = [number for number, count in enumerate(self.counts) if count]
+        columns = in_parallel(read, numbers) if self.remote else map(read, numbers)
+        return pa.chunked_array([chunk for column in columns for chunk in column.chunks])
 
     def _open(self, number: int) -> RecordColumns:
         file = self.shards[number].open()
@@ -161,30 +202,28 @@ def is_ref(data: object) -> bool:
 
 def released_records(release: Release, split: str | None) -> RecordStorage:
     """Open one split of a release: by default its only split, or else `train`."""
-    manifest = release.manifest
-    if split is None:
-        split = next(iter(manifest.splits)) if len(manifest.splits) == 1 else "train"
-    shards = [shard for shard in release.split(split).shards if shard.samples]
-    if "fields" not in manifest.tables or not all(RECORD_INDEX in s.files for s in shards):
+    opened = ReleasedSplit(release, split)
+    shards = [each.shard for each in opened.base_shards]
+    if "fields" not in opened.tables or not all(RECORD_INDEX in s.files for s in shards):
         raise UsageError(
-            f"{release.ref} was made by the recipe '{manifest.recipe}', and holds no records. "
+            f"{release.ref} was made by the recipe '{opened.recipe}', and holds no records. "
             "Read it with the dataset class of that recipe."
         )
-    ref = release.ref
     return RecordStorage(
-        title=ref,
-        version=manifest.version,
-        arguments={"data": ref, "split": split},
-        fields=fields_from_json(manifest.tables["fields"]),
-        shards=_released_shards(release, shards),
+        title=release.ref,
+        version=opened.version,
+        arguments=opened.arguments,
+        fields=fields_from_json(opened.tables["fields"]),
+        shards=_released_shards(opened, shards) if shards else [],
         counts=[shard.samples for shard in shards],
-        remote=release.dataset.folder.local("") is None,
+        remote=opened.remote,
         size=sum(shard.files[RECORDS_FILE].size for shard in shards),
+        split=opened,
     )
 
 
-def _released_shards(release: Release, shards: Sequence[Shard]) -> Sequence[RecordShard]:
-    stored, ref = release.dataset, release.ref
+def _released_shards(split: ReleasedSplit, shards: Sequence[Shard]) -> Sequence[RecordShard]:
+    stored, ref = split.base_shards[0].stored, split.ref
     if stored.folder.local("") is not None:
         root = stored.folder.where(stored.prefix)
         return [

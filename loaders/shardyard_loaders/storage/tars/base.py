@@ -2,18 +2,33 @@
 
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
 from shardyard_loaders.cache import CachedFile, Range
-from shardyard_loaders.storage.base import Storage
+from shardyard_loaders.storage.base import Sample, Storage
 from shardyard_loaders.storage.data_file import DataFile
-from shardyard_store.errors import ShardyardError, UsageError
+from shardyard_loaders.storage.scanning import SIZE_COLUMNS, scan, scan_sizes
+from shardyard_store.errors import SampleError, ShardyardError, UsageError
+from shardyard_store.formats.tar.captions import decode_captions
 from shardyard_store.formats.tar.index import TarIndex, explain_no_image
-from shardyard_store.formats.tar.members import find_image
+from shardyard_store.formats.tar.members import decode_label, find_image
+from shardyard_store.formats.tar.metadata import find_metadata, parse_metadata, scalar_fields
 from shardyard_store.formats.tar.reader import TarReader, TarSample
+from shardyard_store.releases.sample_table import join_shards, sample_rows, with_metadata
 
 _SMALL_MEMBER_BYTES = 8192
+_ANNOTATIONS = {
+    "key": pa.string(),
+    "label": pa.int64(),
+    "labels": pa.list_(pa.int64()),
+    "text": pa.string(),
+}
 
 
 class LocalTar(TarReader):
@@ -80,6 +95,53 @@ class TarStorage(Storage[TarReader]):
 
     @abstractmethod
     def _open(self, shard: int) -> TarReader: ...
+
+    def _scanned_table(self, columns: Collection[str] | None) -> pa.Table:
+        """Compute columns of the sample table from the members, reading only those it must."""
+        if columns is None or set(columns) - {"key", *SIZE_COLUMNS}:
+            roles, by_line = self.description.roles, self.description.captions_by_line
+            describe = partial(_annotations, roles=roles, by_line=by_line)
+            names = [*roles.values(), *filter(None, [find_metadata(self.names)])]
+            table = join_shards(scan(self, ["annotations", roles, by_line], names, describe))
+        else:
+            table = self._keys()
+        wants_sizes = columns is None or not set(columns).isdisjoint(SIZE_COLUMNS)
+        if wants_sizes and (find_image(self.names) or not self.lists_all_names):
+            sizes = scan_sizes(self, None, exif=True)
+            for name in SIZE_COLUMNS:
+                table = table.drop_columns([each for each in table.column_names if each == name])
+                table = table.append_column(name, sizes[name])
+        return table
+
+    @abstractmethod
+    def _keys(self) -> pa.Table:
+        """Return the column `key`, from the tars' indexes."""
+
+
+def _annotations(samples: Iterator[Sample], roles: Mapping[str, str], by_line: bool) -> pa.Table:
+    """Tabulate labels, captions and JSON fields. A malformed member gives nulls."""
+    rows = []
+    metadata: list[dict[str, Any]] = []
+    for sample in samples:
+        row: dict[str, Any] = {"key": sample.key}
+        for role, suffix in roles.items():
+            if (member := sample.get(suffix)) is None:
+                continue
+            with suppress(ValueError, SampleError):
+                if role == "text":
+                    row[role] = next(iter(decode_captions(member, by_line)), "")
+                elif isinstance(label := decode_label(member), int):
+                    row[role] = label
+                else:
+                    row["labels"] = np.flatnonzero(label).tolist()
+        rows.append(row)
+        metadata.append({})
+        if name := find_metadata(list(sample.names())):
+            with suppress(SampleError):
+                metadata[-1] = scalar_fields(parse_metadata(sample.get(name)))
+    present = {name for row in rows for name in row}
+    schema = pa.schema({name: kind for name, kind in _ANNOTATIONS.items() if name in present})
+    return sample_rows(with_metadata(pa.Table.from_pylist(rows, schema), metadata))
 
 
 def _members_to_prefetch(

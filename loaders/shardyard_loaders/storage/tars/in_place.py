@@ -14,7 +14,7 @@ from shardyard_loaders.storage.base import StorageInfo
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_loaders.storage.tars.base import LocalTar, TarStorage
-from shardyard_store.errors import SourceError, StoreError, UsageError
+from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.formats.tar.index import MAX_SUFFIXES, TarIndex, common_suffixes
 from shardyard_store.formats.tar.members import default_roles
 from shardyard_store.formats.tar.reader import TarReader
@@ -105,11 +105,14 @@ class TarsInPlace(TarStorage):
     def source(self, index: int) -> str:
         return self.sample(index).shard
 
-    def table(self, columns: Sequence[str]) -> pa.Table:
-        raise UsageError(
-            f"{self.description.title} holds tars, which have no columns such as '{columns[0]}'. "
-            "Name a folder written by save_to_disk, or a release that has those columns."
-        )
+    def table(self, columns: Sequence[str] | None) -> pa.Table:
+        return self._scanned_table(columns)
+
+    def stamps(self) -> Sequence[Stamp]:
+        return self._tars.stamps
+
+    def _keys(self) -> pa.Table:
+        return pa.concat_tables(self._index(stamp).select(["key"]) for stamp in self._tars.stamps)
 
     def _open(self, shard: int) -> TarReader:
         stamp = self._tars.stamps[shard]

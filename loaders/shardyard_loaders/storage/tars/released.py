@@ -6,9 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_loaders.cache import CachedFiles, in_parallel
+from shardyard_loaders.cache import CachedFiles
 from shardyard_loaders.storage.base import StorageInfo
 from shardyard_loaders.storage.data_file import DataFile
+from shardyard_loaders.storage.index_cache import Stamp
+from shardyard_loaders.storage.released_split import ReleasedSplit
+from shardyard_loaders.storage.scanning import SIZE_COLUMNS
 from shardyard_loaders.storage.tars.base import CachedTar, LocalTar, TarStorage
 from shardyard_store.errors import StoreError, UsageError
 from shardyard_store.formats.tar.index import INDEX_FILE
@@ -22,37 +25,35 @@ from shardyard_store.releases.tar_shards import TarContents, TarShard, holds_tar
 
 
 class ReleasedTars(TarStorage):
+    split: ReleasedSplit
+
     def __init__(self, release: Release, split: str | None) -> None:
-        manifest = release.manifest
-        if split is None:
-            split = next(iter(manifest.splits)) if len(manifest.splits) == 1 else "train"
-        source = release.split(split).source
-        shards = [shard for shard in release.split(split).shards if shard.samples]
+        self.split = opened = ReleasedSplit(release, split)
+        shards = [each.shard for each in opened.base_shards]
         if not holds_tars(shards):
             raise UsageError(
-                f"{release.ref} was made by the recipe '{manifest.recipe}', and holds no tars. "
+                f"{release.ref} was made by the recipe '{opened.recipe}', and holds no tars. "
                 "Read it with the dataset class of that recipe."
             )
         self._ref = release.ref
-        self._shards = [TarShard(release.dataset, source, shard) for shard in shards]
+        self._shards = [TarShard(s.stored, s.source, s.shard) for s in opened.base_shards]
         self._locations: dict[int, TarLocation] = {}
         # In a remote store, locating a tar costs a request, so it waits until the tar is read.
-        self.remote = release.dataset.folder.local("") is None
+        self.remote = opened.remote
         if not self.remote:
             locations = [self._find_tar(shard) for shard in self._shards if not shard.holds_tar]
             self.remote = any(each.folder.local(each.name) is None for each in locations)
         self._files = CachedFiles(_identities(self._shards), release.ref) if self.remote else None
-        contents = self._contents = TarContents.of(manifest.tables, shards)
-        label = contents.roles.get("label")
+        contents = self._contents = TarContents.of(opened.tables, shards)
         description = StorageInfo(
             title=release.ref,
-            version=manifest.version,
-            arguments={"data": release.ref, "split": split},
+            version=opened.version,
+            arguments=opened.arguments,
             roles=contents.roles,
-            classes={label: contents.classes} if label and contents.classes else {},
-            captions_by_line=contents.from_images_recipe,
+            classes={contents.roles.get("label", ""): contents.classes},
+            captions_by_line=contents.captions_by_line,
             passed_over=contents.skipped_members,
-            tables=manifest.tables,
+            tables=opened.tables,
         )
         super().__init__(description, (shard.samples for shard in shards))
 
@@ -75,15 +76,23 @@ class ReleasedTars(TarStorage):
         number, row = self._position(index)
         return str(self._shards[number].sample_table(self._read_table)["source"][row].as_py())
 
-    def table(self, columns: Sequence[str]) -> pa.Table:
-        def read(shard: TarShard) -> pa.Table:
-            table = shard.sample_table(self._read_table)
-            if missing := [name for name in columns if name not in table.schema.names]:
-                raise UsageError(f"{self._ref} has no column '{missing[0]}' in its sample table.")
-            return table.select(columns)
+    def table(self, columns: Sequence[str] | None) -> pa.Table:
+        table = self.split.table(columns)
+        if self._contents.from_images_recipe:
+            return table
+        # The sample table of a `tars` release of format 1 lacks these.
+        absent = {"text", *SIZE_COLUMNS}.intersection(columns or ()).difference(table.column_names)
+        if absent:
+            scanned = self._scanned_table(absent)
+            for name in sorted(absent.intersection(scanned.column_names)):
+                table = table.append_column(name, scanned[name])
+        return table
 
-        shards = self._shards
-        return pa.concat_tables(in_parallel(read, shards) if self.remote else map(read, shards))
+    def stamps(self) -> Sequence[Stamp]:
+        return [Stamp(each.identity, each.shard.size, 0, 0, 0) for each in self._shards]
+
+    def _keys(self) -> pa.Table:
+        return self.split.table(["key"])
 
     def _open(self, shard: int) -> TarReader:
         released = self._shards[shard]

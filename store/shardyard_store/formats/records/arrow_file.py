@@ -131,6 +131,10 @@ class RecordColumns:
         batch = bisect_right(self._starts, row) - 1
         return self._columns[batch], row - self._starts[batch]
 
+    def column(self, name: str) -> pa.ChunkedArray:
+        """One field of all records, or their `key`. It is for numbers, text and lists of texts."""
+        return pa.chunked_array([batch[name] for batch in self._batches])
+
     def keys(self) -> list[str]:
         return [key for batch in self._batches for key in batch["key"].to_pylist()]
 

@@ -86,6 +86,15 @@ class IndexedRecords(RecordColumns):
 
         super().__init__(path, index, reader)
 
+    def column(self, name: str) -> pa.ChunkedArray:
+        if name not in self._range_readers:
+            return super().column(name)
+        values = [self.get(name, row) for row in range(len(self))]
+        text = pa.large_string()
+        return pa.chunked_array(
+            [values], text if isinstance(values[0], str) else pa.large_list(text)
+        )
+
     def ranges(self, row: int, names: Iterable[str]) -> Iterator[Sequence[int]]:
         """The (number, offset, size, CRC-32) of each range that `get` reads for these fields."""
         for name in names:

@@ -101,12 +101,13 @@ class _Joined(BatchReader):
             if request.substitutes is None:
                 raise
 
-        def try_sample(row: int, index: int, seed: int) -> int:
+        def try_sample(row: int, index: int, seed: int) -> tuple[int, int]:
             self.items(request.alone(index, seed))
-            return index
+            return index, seed
 
-        usable = np.array(request.map_rows(int, try_sample))
-        return self._read(replace(strict, indices=usable), buffers)
+        indices, seeds = zip(*request.map_rows(int, try_sample), strict=True)
+        usable = replace(strict, indices=np.array(indices), seeds=np.array(seeds, np.uint64))
+        return self._read(usable, buffers)
 
     def items(self, request: Request) -> list[Any]:
         def build(row: int, index: int, seed: int) -> Batch:

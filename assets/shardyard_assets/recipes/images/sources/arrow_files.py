@@ -9,7 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.listing import Input, Listing, SourceFile
+from shardyard_assets.inputs.source_cache import require_unchanged
 from shardyard_assets.inputs.split_names import split_in_cell
 from shardyard_assets.inputs.walking import file_input, source_file
 from shardyard_assets.recipes.images.sources.columns import (
@@ -46,8 +47,9 @@ def list_samples(request: SourceRequest) -> Listing:
     options = request.options
     for path in request.paths:
         name = path.relative_to(request.root).as_posix()
-        identity = [request.access.cache.digest(source_file(path)), options.for_columns()]
-        part = spooled(request, name, identity, partial(_read, path, options), again=False)
+        digest = request.access.cache.digest(file := source_file(path))
+        read = partial(_read, file, digest, options)
+        part = spooled(request, name, [digest, options.for_columns()], read, again=False)
         inputs += _with_external_images(path, part.inputs, request)
         stem = name.removesuffix(path.suffix)
         fallback_keys += (f"{stem}/{number:09d}" for number in range(len(part.inputs)))
@@ -103,7 +105,8 @@ def _with_external_images(path: Path, inputs: list[Input], request: SourceReques
     return [found(each) if "file" in each.fields else each for each in inputs]
 
 
-def _read(path: Path, options: SourceOptions) -> Contents:
+def _read(file: SourceFile, digest: str, options: SourceOptions) -> Contents:
+    path = Path(file.path)
     with needs_extra("build", "Reading Parquet and Arrow"):
         import datasets
 
@@ -123,7 +126,12 @@ def _read(path: Path, options: SourceOptions) -> Contents:
     label = features.get(columns.label)
     label = label[0] if isinstance(label, list) else getattr(label, "feature", label)
     classes = label.names if isinstance(label, datasets.ClassLabel) else None
-    return {"classes": classes}, _items(path, chain(first, rows), columns)
+
+    def items() -> Iterator[Item]:
+        yield from _items(path, chain(first, rows), columns)
+        require_unchanged(file, digest)  # the spool is kept under that hash
+
+    return {"classes": classes}, items()
 
 
 def _open(path: Path, only: list[str] | None = None) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

@@ -1,6 +1,10 @@
 """Validating arguments, with error messages that name the argument."""
 
+import math
+import multiprocessing
 import operator
+from multiprocessing.context import BaseContext
+from numbers import Real
 from typing import Any
 
 from shardyard_store.errors import UsageError
@@ -26,3 +30,19 @@ def check_choice(name: str, value: Any, *choices: Any) -> None:
 def check_callable(name: str, value: Any) -> None:
     if value is not None and not callable(value):
         raise UsageError(f"{name} must be a function or None, not {value!r}.")
+
+
+def parse_timeout(value: Any) -> float | None:
+    """Return the seconds to wait, or None for no limit. As in torch, 0 means no limit."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
+        raise UsageError(f"timeout must be a number of seconds, or 0 for none; not {value!r}.")
+    return float(value) if 0 < float(value) < math.inf else None
+
+
+def parse_start_method(context: Any) -> str | None:
+    """Return the start method of a `multiprocessing_context`, which may be given by its name."""
+    method: str | None = context.get_start_method() if isinstance(context, BaseContext) else context
+    check_choice("multiprocessing_context", method, *multiprocessing.get_all_start_methods(), None)
+    return method

@@ -3,19 +3,31 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from multiprocessing.context import BaseContext
 from typing import Any, Literal, Self
 
 import torch
 
-from shardyard_loaders.arguments import check_choice, whole_number
-from shardyard_loaders.datasets.base import Dataset, reader_of
-from shardyard_loaders.datasets.reader import Backend, Batch, DatasetInfo
-from shardyard_loaders.mix import Mix, sources_of
-from shardyard_loaders.pipeline.delivery import Delivery, Pipeline, ReadJob
+from shardyard_loaders.arguments import (
+    check_callable,
+    check_choice,
+    parse_start_method,
+    parse_timeout,
+    whole_number,
+)
+from shardyard_loaders.datasets.base import reader_of
+from shardyard_loaders.datasets.reader import Backend, DatasetInfo
+from shardyard_loaders.datasets.sampling_options import check_sources, parse_sources
+from shardyard_loaders.mix import per_of, sources_of
+from shardyard_loaders.pipeline.delivery import Delivery, Pipeline, PipelineSettings
 from shardyard_loaders.pipeline.device import parse_device
 from shardyard_loaders.pipeline.read_ahead import ReadPlan
+from shardyard_loaders.pipeline.reading import CollateFunction, ReadJob
+from shardyard_loaders.pipeline.tracing import trace_step
+from shardyard_loaders.pipeline.trainers import BatchSampler, Collate, RequestedStep
 from shardyard_loaders.ranks import (
     Agreement,
     Ranks,
@@ -41,7 +53,7 @@ class Stats:
     batches: int = 0
     samples: int = 0
     skipped: int = 0
-    """The number of samples that could not be decoded, and were replaced."""
+    """The number of samples that were replaced, because of a decoding error or SkipSample."""
     wait_seconds: float = 0.0
     """The time that training spent in `next()`."""
 
@@ -52,7 +64,7 @@ class _Sampler:
 
 
 class Loader:
-    """Batches of a dataset or a `Mix` for one rank.
+    """Batches of any map-style dataset, or of a `Mix`, for one rank.
 
     The ranks' batches, joined in rank order, depend only on `seed` and on
     `batch_size * world_size`, and every rank takes `len(loader)` steps in an epoch.
@@ -63,21 +75,30 @@ class Loader:
             It is for remote data that is far larger than the cache.
         drop_last: Whether to leave out a last, short global batch. It defaults to `shuffle`.
         steps_per_epoch: Cuts an endless stream of full batches into epochs of this length.
+        weights: One for each sample, a column of the table, or "balanced" by label. An epoch is
+            then `len(dataset)` draws with replacement.
+        repeats: Each drawn sample comes this many times running, with other randomness.
+        group_by: A column of the table, or an id for each sample. A global batch holds one group.
+        exclude: The keys of samples that get a substitute. All others keep their places.
+            For a `Mix`, this, `weights` and `group_by` may be dicts by source.
+        collate_fn: Makes a batch of a list of items, in the workers.
         rank: Give it with `world_size`. Both default to the process group's, else to torchrun's.
         workers: 0 reads in the caller's thread. It defaults to this rank's share of the CPUs, or
             to 0 for tiny batches of local data.
         backend: The kind of workers. It defaults to the one that is fastest for the dataset.
+        multiprocessing_context: How worker processes start: a context, or the name of its method.
+        timeout: Seconds to wait for a worker before raising. Without it, a long wait is warned of.
         device: Where batches are delivered. They are copied there ahead of their use.
         on_error: "skip" replaces an undecodable sample with another, and counts it in `stats`.
     """
 
     # This is not a subclass of DataLoader, because trainers would shard that a second time.
 
-    batch_sampler = None  # Lightning reads this on any evaluation loader that has a `sampler`
+    prefetch_factor = None  # for the DataLoader that Accelerate makes: see `pipeline.trainers`
 
     def __init__(
         self,
-        dataset: Dataset | Mix,
+        dataset: Any,
         batch_size: int,
         *,
         shuffle: Shuffle = True,
@@ -90,57 +111,71 @@ class Loader:
         backend: Backend | None = None,
         device: torch.device | str | int | None = None,
         on_error: Literal["raise", "skip"] = "raise",
+        collate_fn: CollateFunction | None = None,
+        weights: Any = None,
+        repeats: int = 1,
+        group_by: Any = None,
+        exclude: Iterable[str] | Mapping[str, Iterable[str]] | None = None,
+        timeout: float | None = None,
+        multiprocessing_context: BaseContext | str | None = None,
     ) -> None:
-        if not isinstance(dataset, Dataset | Mix):
-            raise UsageError(
-                f"Loader takes a Shardyard dataset, such as Images, or a Mix; not {dataset!r}."
-            )
+        check_callable("collate_fn", collate_fn)
         check_choice("shuffle", shuffle, True, False, "blocks")
         check_choice("drop_last", drop_last, True, False, None)
         check_choice("backend", backend, "processes", "threads", None)
         check_choice("on_error", on_error, "raise", "skip")
         if steps_per_epoch is not None:
             steps_per_epoch = whole_number("steps_per_epoch", steps_per_epoch, minimum=1)
-        sources = sources_of(dataset)
-        readers = tuple(reader_of(each.dataset) for each in sources.values())
-        self._infos = infos = [reader.info for reader in readers]
         self.dataset = dataset
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
-        self._backend: Backend = backend or _best_backend(infos)
-        self._device = parse_device(device)
-        if workers is None:
-            # Copying to a device ahead of time needs a batch that is ready, which takes workers.
-            inline = not (backend or self._device) and _is_faster_inline(infos, self.batch_size)
-            workers = 0 if inline else default_workers()
-        self._workers = whole_number("workers", workers, minimum=0)
-        self._given_ranks = (rank, world_size)
-        self._job = ReadJob(tuple(sources), readers, bool(shuffle), skip_errors=on_error == "skip")
-        self._cached_schedule = Schedule(
-            names=tuple(sources),
-            sizes=tuple(info.length for info in infos),
-            weights=tuple(each.weight for each in sources.values() if each.weight) or None,
-            global_batch=self.batch_size * self._ranks.world_size,
-            seed=whole_number("seed", seed),
-            shuffle=shuffle if shuffle == "blocks" else bool(shuffle),
-            drop_last=bool(shuffle if drop_last is None else drop_last),
-            steps_per_epoch=steps_per_epoch,
+        mixed = sources_of(dataset)
+        readers = {name: reader_of(each.dataset) for name, each in mixed.items()}
+        self._sources = parse_sources(readers, weights, group_by, exclude)
+        populations = tuple(source.population for source in self._sources)
+        self._job = ReadJob(
+            tuple(readers),
+            tuple(readers.values()),
+            populations,
+            shuffled=bool(shuffle),
+            skip_errors=on_error == "skip",
+            collate_fn=collate_fn,
         )
-        self._epochs = Epochs(len(sources))
+        self._settings = _choose_settings(
+            self._job, self.batch_size, backend, workers, multiprocessing_context, timeout, device
+        )
+        self._given_ranks = (rank, world_size)
+        self._use_schedule(
+            Schedule(
+                names=tuple(readers),
+                populations=populations,
+                weights=tuple(each.weight for each in mixed.values() if each.weight) or None,
+                global_batch=self.batch_size * self._ranks.world_size,
+                seed=whole_number("seed", seed),
+                shuffle=shuffle if shuffle == "blocks" else bool(shuffle),
+                drop_last=bool(shuffle if drop_last is None else drop_last),
+                steps_per_epoch=steps_per_epoch,
+                repeats=whole_number("repeats", repeats, minimum=1),
+                per=per_of(dataset),
+            )
+        )
+        self._epochs = Epochs(len(readers))
         self._stats = Stats()
         self._pipeline: Pipeline | None = None
         self._deliveries: Generator[Delivery, None, None] | None = None
         self._current_pass: object = None
         self._unchecked_state: SavedState | None = None
+        self._skipped_global_batch: int | None = None
+        self._requested_step = RequestedStep()
         if find_ranks(rank, world_size) is None:
             warn_if_one_of_several_tasks()
-        self._agreement = Agreement(describe(self._cached_schedule, self._infos, self.batch_size))
+        self._agreement = Agreement(describe(self._cached_schedule, self._sources, self.batch_size))
         self._agreement.announce(self._ranks)
 
     def __len__(self) -> int:
         """The number of steps in a whole epoch, even after resuming in the middle of one."""
         return self._schedule.length
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         return _Pass(self)
 
     @property
@@ -152,10 +187,45 @@ class Loader:
         """Set the epoch of the next pass. The epoch of a loaded state resumes where it was."""
         self._epochs.set_epoch(whole_number("epoch", epoch, minimum=0))
 
+    def skip(self, steps: int) -> None:
+        """Move on by `steps` steps without reading them, in the current pass or before the next.
+
+        The result is that of loading the state that would be saved after those steps.
+        """
+        if not whole_number("steps", steps, minimum=0):
+            return
+        self._check_global_batch()
+        self._cancel_deliveries()
+        self._epochs.skip(self._schedule, int(steps))
+        self._skipped_global_batch = self._schedule.global_batch
+        self._agreement.forget_start(self._ranks)
+
+    def trace(self, step: int = 0) -> dict[str, Any]:
+        """List a global batch as `shardyard trace --json` does: 0 is the next, and -1 the last."""
+        self._check_global_batch()
+        cursor, readers = self._epochs.cursor_to_save(self._schedule), self._job.readers
+        step = whole_number("step", step)
+        return trace_step(self._schedule, cursor, step, readers.__getitem__).as_json()
+
     @property
     def sampler(self) -> _Sampler:
         """An object that has only `set_epoch`, which trainers call to set the epoch."""
         return _Sampler(self.set_epoch)
+
+    @property
+    def batch_sampler(self) -> Any:
+        """With `collate_fn`, this serves Accelerate's `skip_first_batches`. It holds no indices."""
+        own = BatchSampler(self._requested_step, self.__len__, self.set_epoch)
+        return vars(self).get("batch_sampler", own)
+
+    @batch_sampler.setter
+    def batch_sampler(self, value: Any) -> None:
+        vars(self)["batch_sampler"] = value
+
+    @property
+    def collate_fn(self) -> CollateFunction:
+        """A function that collates items with the one that was given, or else as torch does."""
+        return Collate(self._requested_step, self._pass_from, self._job.collate_fn)
 
     @property
     def stats(self) -> Stats:
@@ -165,19 +235,19 @@ class Loader:
         """Return the position after the last delivered batch, as plain JSON equal on all ranks."""
         schedule = self._schedule
         cursor = self._epochs.cursor_to_save(schedule)
-        return SavedState.of(schedule, self._infos, cursor).model_dump(mode="json")
+        return SavedState.of(schedule, self._sources, cursor).as_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass resume from a saved state, on any world size."""
         saved = SavedState.parse(state)
-        saved.check_compatible(self._schedule, self._infos)
+        saved.check_compatible(self._schedule, self._sources)
         # While the ranks are unknown, a later process group may still give the saved global batch.
         if find_ranks(*self._given_ranks) or saved.global_batch % self.batch_size:
             saved.check_global_batch(self._schedule)
         self._cancel_deliveries()
         self._current_pass = None
         self._epochs.restore(saved.cursor)
-        self._unchecked_state = saved
+        self._unchecked_state, self._skipped_global_batch = saved, None
         self._agreement.forget_start(self._ranks)
 
     def close(self) -> None:
@@ -194,7 +264,8 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pipeline": None, "_deliveries": None, "_current_pass": None}
+        running = {"_pipeline": None, "_deliveries": None, "_current_pass": None}
+        return vars(self) | running | {"_requested_step": RequestedStep()}
 
     @property
     def _ranks(self) -> Ranks:
@@ -205,25 +276,43 @@ class Loader:
     def _schedule(self) -> Schedule:
         global_batch = self.batch_size * self._ranks.world_size
         if global_batch != self._cached_schedule.global_batch:
-            self._cached_schedule = replace(self._cached_schedule, global_batch=global_batch)
+            self._use_schedule(replace(self._cached_schedule, global_batch=global_batch))
         return self._cached_schedule
+
+    def _use_schedule(self, schedule: Schedule) -> None:
+        check_sources(self._sources, schedule)
+        self._cached_schedule = schedule
+
+    def _check_global_batch(self) -> None:
+        """Check a loaded state or a skip against the global batch, which `_ranks` may change."""
+        if self._unchecked_state:
+            self._unchecked_state.check_global_batch(self._schedule)
+        if self._skipped_global_batch not in (None, self._schedule.global_batch):
+            raise UsageError(
+                f"skip counted steps of {self._skipped_global_batch} samples, but the global batch "
+                f"is {self._schedule.global_batch}. Call skip after the process group has started."
+            )
+
+    def _pass_from(self, step: int) -> Iterator[Any]:
+        """Return the next pass, without the first `step` steps of its epoch."""
+        self._epochs.start_at_step(self._schedule, step)
+        return iter(self)
 
     def _begin_pass(self) -> object:
         """Move to the start of the next pass, and return a token that identifies the pass."""
         self._agreement.check(self._ranks)
-        if self._unchecked_state:  # only now is the global batch certain: see `_ranks`
-            self._unchecked_state.check_global_batch(self._schedule)
-            self._unchecked_state = None
+        self._check_global_batch()
+        self._unchecked_state = self._skipped_global_batch = None
         self._cancel_deliveries()
         self._epochs.begin_pass(self._schedule)
         self._agreement.begin_pass(self._ranks, describe_cursor(self._epochs.cursor))
         self._current_pass = object()
         return self._current_pass
 
-    def _next_batch(self) -> Batch:
+    def _next_batch(self) -> Any:
         started = time.perf_counter()
         try:
-            batch, skipped, after = next(self._deliveries or self._start_deliveries())
+            batch, samples, skipped, after = next(self._deliveries or self._start_deliveries())
         except BaseException:
             # An interrupt can leave a worker's message half read. Close the workers, so that the
             # next `next()` starts new ones at this batch.
@@ -234,14 +323,14 @@ class Loader:
         for cause in skipped[: max(0, _MAX_SKIPS_LOGGED - stats.skipped)]:
             log.warning("A sample was replaced: %s", cause)
         stats.batches += 1
-        stats.samples += len(batch["key"])
+        stats.samples += samples
         stats.skipped += len(skipped)
         stats.wait_seconds += time.perf_counter() - started
         return batch
 
     def _start_deliveries(self) -> Generator[Delivery, None, None]:
         if self._pipeline is None or self._pipeline.owner_pid != os.getpid():
-            self._pipeline = Pipeline(self._job, self._backend, self._workers, self._device)
+            self._pipeline = Pipeline(self._job, self._settings)
         plan = ReadPlan(self._schedule, self._epochs.cursor, *self._ranks)
         self._deliveries = self._pipeline.run(plan)
         return self._deliveries
@@ -252,23 +341,34 @@ class Loader:
             deliveries.close()
 
 
-class _Pass(Iterator[Batch]):
+class _Pass(Iterator[Any]):
     """The iterator of one pass. It starts at the first `next()`: trainers call `iter()` early."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._token: object = None
+        self._owner_pid = 0
+        self._epoch = 0
         self._finished = False
         self._taken = 0
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> Any:
         loader = self._loader
         if self._token is None:
-            self._token = loader._begin_pass()
-            self._finished = loader._epochs.cursor.over
+            self._token, self._owner_pid = loader._begin_pass(), os.getpid()
+            self._epoch = loader._epochs.cursor.epoch
+        is_current, cursor = self._token is loader._current_pass, loader._epochs.cursor
+        # `skip` may have led past the end of the epoch.
+        self._finished |= is_current and (cursor.over or cursor.epoch != self._epoch)
         if self._finished:
             raise StopIteration
-        if self._token is not loader._current_pass:
+        if self._owner_pid != os.getpid():
+            raise UsageError(
+                f"This iterator belongs to the process {self._owner_pid}, and a forked child has "
+                "none of its workers. Make a new one with iter(loader). To go on from the same "
+                "step, first call loader.load_state_dict(loader.state_dict())."
+            )
+        if not is_current:
             raise UsageError(
                 "This pass was ended by a newer one, or by load_state_dict. "
                 "A loader has one position: for two passes at once, make two loaders."
@@ -281,10 +381,48 @@ class _Pass(Iterator[Batch]):
         return batch
 
 
+def _choose_settings(
+    job: ReadJob,
+    batch_size: int,
+    backend: Backend | None,
+    workers: int | None,
+    context: BaseContext | str | None,
+    timeout: float | None,
+    device: torch.device | str | int | None,
+) -> PipelineSettings:
+    """Validate the arguments that choose the workers, and fill in those that were left out."""
+    method, timeout, target = (
+        parse_start_method(context),
+        parse_timeout(timeout),
+        parse_device(device),
+    )
+    if method and backend == "threads":
+        raise UsageError(
+            "multiprocessing_context starts processes, so it has no meaning with "
+            "backend='threads'. Leave one of them out."
+        )
+    if method:
+        backend = "processes"
+    if workers is None:
+        # Copying to a device ahead of time needs a batch that is ready, which takes workers.
+        needed = backend or target or timeout or job.collate_fn
+        infos = [reader.info for reader in job.readers]
+        workers = 0 if not needed and _is_faster_inline(infos, batch_size) else default_workers()
+    workers = whole_number("workers", workers, minimum=0)
+    if timeout and not workers:
+        warnings.warn(
+            "With workers=0, timeout cannot interrupt the reading of a batch.", stacklevel=3
+        )
+    return PipelineSettings(backend or _best_backend(job), workers, method, timeout, target)
+
+
 def _is_faster_inline(infos: Sequence[DatasetInfo], batch_size: int) -> bool:
     return all(not info.remote and batch_size <= info.max_inline_batch for info in infos)
 
 
-def _best_backend(infos: Sequence[DatasetInfo]) -> Backend:
-    wanted = any(info.backend == "processes" or info.uses_global_generators for info in infos)
+def _best_backend(job: ReadJob) -> Backend:
+    wanted = any(
+        reader.info.backend == "processes" or job.uses_global_generators(source)
+        for source, reader in enumerate(job.readers)
+    )
     return "processes" if wanted and can_have_processes() else "threads"

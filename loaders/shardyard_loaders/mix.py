@@ -3,26 +3,35 @@
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from shardyard_loaders.datasets.base import Dataset
+from torch.utils.data import Dataset
+
+from shardyard_loaders.arguments import check_choice
+from shardyard_loaders.datasets.base import reader_of
+from shardyard_loaders.sampling.schedule import Per
 from shardyard_store.errors import UsageError
 
 
 class MixSource(NamedTuple):
-    dataset: Dataset
+    dataset: Any
     weight: float | None
 
 
 class Mix:
-    """Named datasets. Each step takes its batch from one of them, the same one on all ranks.
+    """Named map-style datasets, which one loader draws from. `batch["source"]` names the source.
 
-    With weights, `Mix({"a": (a, 1.0), "b": (b, 3.0)})`, the source of each step is drawn by weight.
-    Without, `Mix({"a": a, "b": b})`, an epoch visits every batch of every source once.
-    `batch["source"]` names the source.
+    With weights, `Mix({"a": (a, 1.0), "b": (b, 3.0)})`, the sources are drawn by weight.
+    Without, `Mix({"a": a, "b": b})`, an epoch visits every sample of every source once.
+
+    Args:
+        per: With "batch", each step takes one source, the same on all ranks. With "sample", every
+            global batch holds all sources in proportion, and `batch["source"]` is a list.
     """
 
-    def __init__(self, sources: Mapping[str, Dataset | tuple[Dataset, float]]) -> None:
+    def __init__(self, sources: Mapping[str, Any], *, per: Per = "batch") -> None:
+        check_choice("per", per, "batch", "sample")
+        self._per = per
         if not isinstance(sources, Mapping) or not sources:
             raise UsageError("Mix needs a dict of at least one source, such as {'a': (a, 1.0)}.")
         self._sources = {name: _parse_source(name, given) for name, given in sources.items()}
@@ -36,12 +45,16 @@ class Mix:
         shown = {
             n: tuple(each) if each.weight else each.dataset for n, each in self._sources.items()
         }
-        return f"Mix({shown})"
+        return f"Mix({shown})" if self._per == "batch" else f"Mix({shown}, per='sample')"
 
 
-def sources_of(data: Dataset | Mix) -> Mapping[str, MixSource]:
+def sources_of(data: Any) -> Mapping[str, MixSource]:
     """Return the sources of a mix by name. A single dataset is one source, with the name ""."""
     return data._sources if isinstance(data, Mix) else {"": MixSource(data, None)}
+
+
+def per_of(data: Any) -> Per:
+    return data._per if isinstance(data, Mix) else "batch"
 
 
 def checked_weight(name: str, weight: object) -> float:
@@ -53,15 +66,21 @@ def checked_weight(name: str, weight: object) -> float:
     return float(weight)
 
 
-def _parse_source(name: object, given: object) -> MixSource:
+def _parse_source(name: object, given: Any) -> MixSource:
     if not isinstance(name, str) or not name:
         raise UsageError(f"The sources of a Mix are named by strings, not by {name!r}.")
     dataset, weight = given, None
-    if isinstance(given, tuple | list) and len(given) == 2:
+    # A list can be a dataset too, but not one whose first item is a Shardyard or torch dataset.
+    is_pair = isinstance(given, tuple) or (
+        isinstance(given, list) and len(given) == 2 and isinstance(given[0], Dataset)
+    )
+    if is_pair and len(given) == 2:
         dataset, weight = given[0], checked_weight(name, given[1])
-    if not isinstance(dataset, Dataset):
+    try:
+        reader_of(dataset)
+    except UsageError as error:
         raise UsageError(
-            f"The source '{name}' is a {type(dataset).__name__}. Give a Shardyard "
-            "dataset, such as Images, or a pair of one and its weight."
-        )
+            f"The source '{name}' is a {type(dataset).__name__}, and not a dataset or a pair of "
+            f"one and its weight. {error}"
+        ) from None
     return MixSource(dataset, weight)

@@ -1,56 +1,47 @@
-"""Finding the samples that a saved state will deliver next."""
+"""Finding the samples of a step from a saved state alone, by opening its datasets again."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
-import numpy as np
-
-from shardyard_loaders.datasets import KINDS
-from shardyard_loaders.datasets.base import reader_of
-from shardyard_loaders.state import SavedState, check_same_data
-from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.datasets.reader import BatchReader, Identity
+from shardyard_loaders.datasets.reopening import reopen
+from shardyard_loaders.datasets.sampling_options import Source
+from shardyard_loaders.pipeline.tracing import TracedStep, trace_step
+from shardyard_loaders.sampling.population import Population
+from shardyard_loaders.state import SavedSource, SavedState, check_same_data, check_same_sampling
 from shardyard_loaders.storage.opening import Location
 from shardyard_store.errors import UsageError
 
 
-@dataclass(frozen=True)
-class NextStep:
-    epoch: int
-    step: int
-    source: str | None
-    """The dataset's name in the mix, or None for a single dataset."""
-    dataset: str
-    version: str
-    samples: list[Origin]
-    """The samples of the global batch, in rank order."""
-
-
-def next_step(state: Mapping[str, Any], store: Location | None = None) -> NextStep:
-    """Describe the step after a saved state.
-
-    Only indexes and sample tables are read, so a sample that `on_error` would replace is listed
-    too.
-    """
+def next_step(state: Mapping[str, Any], store: Location | None = None, step: int = 0) -> TracedStep:
+    """Like `trace_step`, for a saved state. It opens only the datasets that it needs."""
     saved = SavedState.parse(state)
-    schedule, cursor = saved.schedule, saved.cursor
-    if not schedule.steps_left(cursor):
-        cursor = schedule.start_of(cursor.epoch + 1, cursor)
-    step = next(schedule.steps(cursor))
-    source = saved.sources[step.source]
-    if source.kind not in KINDS or "data" not in source.arguments:
-        raise UsageError(
-            f"The state does not say how to open its dataset, a {source.kind}: "
-            "it has a class of your own, or was given as a long list of files."
+
+    @cache
+    def reader(number: int) -> BatchReader:
+        source = saved.sources[number]
+        identity = Identity(source.kind, source.arguments)
+        opened = reopen(identity, source.version, source.samples, store)
+        check_same_data(source, replace(opened.info, identity=identity))
+        return opened
+
+    def population(number: int, source: SavedSource) -> Population:
+        if not (source.sample_weights or source.groups):
+            return Population(source.samples)
+        cannot = UsageError(
+            "The state does not hold its loader's weights or group_by, because they were given as "
+            "an array or come from a dataset of your own. In Python, load the state into that "
+            f"loader and call loader.trace({step})."
         )
-    try:
-        dataset = KINDS[source.kind](**source.arguments, store=store)
-    except TypeError as error:
-        raise UsageError(f"The loader state is damaged: {error}.") from error
-    reader = reader_of(dataset)
-    check_same_data(source, reader.info)
-    indices, _ = schedule.stream(step.source).at(step.position, np.arange(step.samples))
-    samples = [reader.origin(index) for index in indices.tolist()]
-    return NextStep(
-        cursor.epoch, cursor.step, source.name or None, repr(dataset), dataset.version, samples
-    )
+        opened = reader(number)
+        try:
+            again = Source.of(source.name, opened, source.weights_by, source.grouped_by)
+            check_same_sampling(source, again)
+        except UsageError as error:
+            raise cannot from error
+        return again.population
+
+    populations = tuple(population(*each) for each in enumerate(saved.sources))
+    return trace_step(saved.schedule(populations), saved.cursor, step, reader)

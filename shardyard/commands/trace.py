@@ -1,20 +1,29 @@
 """`shardyard trace`"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shardyard.commands.options import AsJson, CatalogFile
-from shardyard.terminal import counted, say, say_json
+from shardyard.terminal import counted, say, say_json, say_table
 from shardyard_store.errors import UsageError
+from shardyard_store.errors.messages import one_line
+from shardyard_store.io.nesting import parse_json
 
 
 def trace(
     state: Annotated[
         Path, typer.Argument(metavar="STATE.json", help="A loader's state_dict(), saved as JSON.")
     ],
+    step: Annotated[
+        int,
+        typer.Option(
+            "--step",
+            metavar="N",
+            help="Steps after the saved place: 0 is the next batch, and -1 the last one delivered.",
+        ),
+    ] = 0,
     store: Annotated[
         str | None,
         typer.Option(
@@ -26,9 +35,9 @@ def trace(
     catalog: CatalogFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the samples, and their source files, in the next step of a saved loader state."""
+    """Show the samples, and their source files, in one step of a saved loader state."""
     try:
-        saved = json.loads(state.read_bytes())
+        saved = parse_json(state.read_bytes())
     except OSError as error:
         raise UsageError(f"Cannot read {state}: {error.strerror}.") from error
     except ValueError as error:
@@ -42,15 +51,17 @@ def trace(
 
     from shardyard_loaders.trace import next_step  # it imports torch, which takes seconds
 
-    step = next_step(saved, store)
+    traced = next_step(saved, store, step)
     if as_json:
-        say_json(vars(step) | {"samples": [each._asdict() for each in step.samples]})
+        say_json(traced.as_json())
         return
-    source = f"'{step.source}', " if step.source else ""
-    say(
-        f"Epoch {step.epoch}, step {step.step}: {counted(len(step.samples), 'sample')} "
-        f"of {source}{step.dataset}, in rank order"
-    )
-    width = max(len(each.key) for each in step.samples)
-    for each in step.samples:
-        say(f"  {each.key.ljust(width)}  {each.source}")
+    rows = [[each.key, each.source] for each in traced.samples]
+    if isinstance(traced.source, list):
+        rows = [[name, *row] for name, row in zip(traced.source, rows, strict=True)]
+        sources = dict(zip(traced.source, traced.dataset, strict=True))
+        what = " and ".join(f"'{name}', {dataset}" for name, dataset in sources.items())
+    else:
+        what = f"'{traced.source}', {traced.dataset}" if traced.source else f"{traced.dataset}"
+    count = counted(len(rows), "sample")
+    say(one_line(f"Epoch {traced.epoch}, step {traced.step}: {count} of {what}, in rank order"))
+    say_table(rows, left=len(rows[0]))

@@ -187,7 +187,7 @@ def test_a_slurm_job_without_ranks_is_warned(images, monkeypatch):
 def test_workers_default_to_the_ranks_share_of_cpus(images, monkeypatch, cpus, local, workers):
     monkeypatch.setattr(ranks, "available_cpus", lambda: cpus)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local))
-    assert Loader(images, 2)._workers == workers
+    assert Loader(images, 2)._settings.workers == workers
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,13 @@ def test_workers_default_to_the_ranks_share_of_cpus(images, monkeypatch, cpus, l
         ({"shuffle": "yes"}, "shuffle must"),
         ({"device": "gpu"}, "names no device"),
         ({"device": "cuda:99"}, "CUDA devices"),
-        ({"dataset": [1, 2]}, "Shardyard dataset"),
+        ({"dataset": iter([1, 2])}, "can only be iterated.*__getitem__"),
+        ({"repeats": 0}, "repeats must"),
+        ({"collate_fn": "pad"}, "collate_fn must be a function"),
+        ({"timeout": -1}, "timeout must"),
+        ({"timeout": float("nan")}, "timeout must"),
+        ({"multiprocessing_context": "spwan"}, "multiprocessing_context must.*'spawn'"),
+        ({"multiprocessing_context": "spawn", "backend": "threads"}, "Leave one of them out"),
     ],
 )
 def test_wrong_arguments_are_named(images, options, message):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import reduce
 from itertools import islice
 
 import pytest
@@ -128,13 +129,101 @@ def test_a_mix_resumes_with_other_weights_but_not_other_sources(images, others):
 def test_what_is_no_state_is_refused(images):
     state, _ = state_after(2, images)
     beyond = state | {"sources": [state["sources"][0] | {"position": 22}]}
+    deep = reduce(lambda inner, _: [inner], range(100_000), [])
     for wrong, message in [
         ({}, "no loader state"),
         (None, "no loader state"),
-        (state | {"format": 2}, "format 2"),
+        (state | {"format": 3}, "format 3"),
         (state | {"epoch": -1}, "damaged at epoch"),
         ({"format": 1}, "damaged at"),
+        (state | {"format": 2}, "lacks .* torch.distributed.checkpoint"),
+        (state | {"format": deep}, "damaged.*nested"),
+        (
+            state | {"sources": [state["sources"][0] | {"arguments": {"a": deep}}]},
+            "damaged.*nested",
+        ),
         (beyond, "outside its epoch"),
     ]:
         with pytest.raises(ShardyardError, match=message):
             restored(wrong, images)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3, 4, 9])
+def test_skipping_reads_nothing_and_equals_taking_the_steps(tars, epochs, steps):
+    read = []
+    dataset = Samples(tars, transform=lambda sample: read.append(sample["key"]) or {})
+    loader = restored(state_after(2, dataset, workers=0)[0], dataset)
+    read.clear()
+    loader.skip(steps)
+    copy = restored(loader.state_dict(), dataset)
+    found = []
+    for epoch in range(loader.epoch, 3):
+        loader.set_epoch(epoch)
+        found += keys(loader)
+    assert found == [batch for epoch in epochs for batch in epoch][2 + steps :]
+    assert read == [key for batch in found for key in batch]
+    assert next(iter(copy))["key"] == found[0]
+
+
+@pytest.mark.parametrize("steps", [2, 3, 5])
+def test_skipping_inside_the_training_loop(images, epochs, steps):
+    found = []
+    with Loader(images, 4, workers=2) as loader:
+        for epoch in range(3):
+            loader.set_epoch(epoch)
+            for batch in loader:
+                found.append((epoch, batch["key"]))
+                if len(found) == 2:
+                    loader.skip(steps)
+    expected = [(epoch, batch) for epoch in range(3) for batch in epochs[epoch]]
+    assert found == expected[:2] + expected[2 + steps :]
+
+
+def test_a_skip_counts_from_the_epoch_that_was_set_and_holds_once(images, epochs):
+    loader = Loader(images, 4, workers=0)
+    loader.set_epoch(2)
+    loader.skip(1)
+    loader.skip(2)
+    assert next(iter(loader))["key"] == epochs[2][3]
+    assert keys(loader) == epochs[2]
+    with pytest.raises(ShardyardError, match="steps must be a whole number of at least 0"):
+        loader.skip(-1)
+
+
+def test_a_skip_before_the_ranks_are_known_is_refused(images, monkeypatch):
+    loader = Loader(images, 2, workers=0)
+    loader.skip(1)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ShardyardError, match="Call skip after the process group"):
+        next(iter(loader))
+
+
+def test_a_state_of_another_dataset_of_your_own_is_refused():
+    class Versioned(list):
+        version = "1"
+
+    state = Loader(data := Versioned(range(9)), 2).state_dict()
+    assert len(list(restored(state, data, 2))) == 4
+    data.version = "2"
+    for other, message in [
+        (data, "version 1, but .* version 2. Open the same data"),
+        (Versioned(range(10)), "saved on 9 samples"),
+        (list(range(9)), "type Versioned, but this loader has a list"),
+    ]:
+        with pytest.raises(ShardyardError, match=message):
+            restored(state, other, 2)
+
+
+def test_a_mix_per_sample_resumes_with_other_weights_but_not_per_batch(images, others):
+    def mix(weight, per="sample"):
+        return Mix({"a": (images, weight), "b": (others, 1)}, per=per)
+
+    state, before = state_after(2, mix(1), steps_per_epoch=9)
+    stream = before + flat_keys(restored(state, mix(3), 8, steps_per_epoch=9))
+    assert len({*[key for key in stream if key[0] == "b"][:10]}) == 10
+    assert len({*[key for key in stream if key[0] != "b"][:21]}) == 21
+    with pytest.raises(ShardyardError, match="Pass per='sample'"):
+        restored(state, mix(1, "batch"))
+    with pytest.raises(ShardyardError, match=r"weights \(1.0, 1.0\).*Give the same weights"):
+        restored(state_after(1, mix(1), shuffle="blocks")[0], mix(3), shuffle="blocks")

@@ -1,13 +1,13 @@
 """Moving batches to a device ahead of their use."""
 
-from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from shardyard_loaders.datasets.reader import Batch
-from shardyard_loaders.workers.threads import single_threaded_executor
+from shardyard_loaders.pipeline.nesting import map_tensors
+from shardyard_loaders.workers.threads import TorchThreads
 from shardyard_store.errors import UsageError
 
 
@@ -29,7 +29,7 @@ def parse_device(given: torch.device | str | int | None) -> torch.device | None:
 
 
 class Moved(NamedTuple):
-    batch: Batch
+    batch: Any
     copied: torch.cuda.Event | None
     """Marks the end of the copy on the side stream. None for a device other than CUDA."""
 
@@ -45,40 +45,39 @@ class Mover:
                 device = torch.device("cuda", torch.cuda.current_device())
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._device = device
-        self._executor = single_threaded_executor(1, "shardyard-device")
+        self._thread = TorchThreads(1, "shardyard-device")
 
-    def start(self, batch: Batch) -> Future[Moved]:
-        return self._executor.submit(self._move, batch, self._device, self._stream)
+    def start(self, batch: Any) -> Future[Moved]:
+        return self._thread.submit(partial(self._move, batch, self._device, self._stream))
 
-    def finish(self, move: Future[Moved]) -> Batch:
+    def finish(self, move: Future[Moved]) -> Any:
         """Return the batch, safe to use on the caller's stream. The CPU waits for no CUDA copy."""
         batch, copied = move.result()
         if copied is not None:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(copied)
             # Otherwise the side stream could reuse this memory while training still reads it.
-            _map_tensors(lambda tensor: tensor.record_stream(stream), batch)
+            map_tensors(partial(_record_stream, stream=stream), batch)
         return batch
 
     def close(self) -> None:
-        self._executor.shutdown(cancel_futures=True)
+        self._thread.close()
 
     @staticmethod
-    def _move(batch: Batch, device: torch.device, stream: torch.cuda.Stream | None) -> Moved:
+    def _move(batch: Any, device: torch.device, stream: torch.cuda.Stream | None) -> Moved:
         if stream is None:
-            return Moved(_map_tensors(lambda tensor: tensor.to(device), batch), None)
+            return Moved(map_tensors(lambda tensor: tensor.to(device), batch), None)
         with torch.cuda.device(device), torch.cuda.stream(stream):
-            # Pinning makes a copy, so the worker's buffer is free at once. torch reuses the pinned
-            # memory only after the transfer from it has ended.
-            moved = _map_tensors(lambda t: t.pin_memory().to(device, non_blocking=True), batch)
+            moved = map_tensors(partial(_copy_pinned, device=device), batch)
             return Moved(moved, stream.record_event())
 
 
-def _map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if isinstance(value, dict):
-        return {name: _map_tensors(function, each) for name, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_map_tensors(function, each) for each in value)
-    return value
+def _copy_pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    # Pinning makes a copy, so the worker's buffer is free at once. torch reuses the pinned memory
+    # only after the transfer from it has ended.
+    return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
+
+
+def _record_stream(tensor: torch.Tensor, stream: torch.cuda.Stream) -> torch.Tensor:
+    tensor.record_stream(stream)
+    return tensor

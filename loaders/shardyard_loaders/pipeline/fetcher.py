@@ -149,7 +149,8 @@ class Fetcher:
                 return
             if wanted := [download for download in batch.downloads if not download.requested]:
                 later = islice(self._batches, self._started + 1, None)
-                same_source = (each for each in later if each.share.source == batch.share.source)
+                own = (batch.share.source, batch.share.group)
+                same_source = (e for e in later if (e.share.source, e.share.group) == own)
                 run_batches = list(islice(same_source, batch.run_steps - 1))
                 all_planned = all(each.planned for each in run_batches)
                 if not all_planned and not any(each.error for each in run_batches):

@@ -18,10 +18,10 @@ from shardyard_loaders.cache.pool import Pool
 from shardyard_loaders.cache.prefetched import Prefetched
 from shardyard_loaders.cache.remote_files import Range
 from shardyard_loaders.pipeline.fetcher import Fetcher
+from shardyard_loaders.pipeline.waiting import Waiter
 from shardyard_loaders.sampling.schedule import Cursor, Schedule
 from shardyard_loaders.sampling.shares import Share, shares
-from shardyard_loaders.workers.base import PendingResult, Workers
-from shardyard_loaders.workers.processes import Processes
+from shardyard_loaders.workers.base import Job, PendingResult, ThreadResult, Workers
 
 _SAMPLES_AHEAD = 2048
 _MIN_STEPS_AHEAD, _MAX_STEPS_AHEAD = 8, 256
@@ -36,8 +36,11 @@ class ReadPlan:
 
     def __init__(self, schedule: Schedule, cursor: Cursor, rank: int, world_size: int) -> None:
         self.rest_of_epoch = shares(schedule, cursor, rank, world_size)
-        self.steps_in_data = sum(schedule.sizes) // schedule.global_batch
-        self.run_steps = list(map(schedule.run_steps, range(len(schedule.sizes))))
+        self.batch_size = -(-schedule.global_batch // world_size)
+        self.steps_in_data = sum(schedule.spans) // schedule.global_batch
+        self.run_steps = [stream.run_steps for stream in schedule.streams]
+        if schedule.per == "sample":  # every step is of source 0, and holds all sources
+            self.run_steps = [max(self.run_steps)]
         self._arguments = schedule, cursor, rank, world_size
 
     def later_epochs(self) -> Iterator[Share]:
@@ -85,7 +88,7 @@ class _FetchThread:
         self._stop = weakref.finalize(self, _stop, job.start(), self._thread, os.getpid())
 
     def submit(self, task: _FetchTask) -> PendingResult:
-        return self._thread.call(partial(self._job, task, None))
+        return ThreadResult(self._thread.call(partial(self._job, task, None)), "download thread")
 
     def close(self) -> None:
         self._stop()
@@ -100,14 +103,20 @@ class _PendingStep(NamedTuple):
 class ReadAhead:
     """Prefetches across passes, so that an epoch's first batches are ready when it begins."""
 
-    def __init__(self, ranges: Callable[[Share], Iterable[Range]], *, own_process: bool) -> None:
+    def __init__(
+        self,
+        ranges: Callable[[Share], Iterable[Range]],
+        waiter: Waiter,
+        start_process: Callable[[Job], Workers] | None,
+    ) -> None:
         job = _FetchJob(ranges)
+        self._waiter = waiter
         self._announced: deque[Share] = deque()
         """The shares that the fetcher knows about, and whose bytes no task has asked for yet."""
-        self._workers: Workers = Processes(job, 1) if own_process else _FetchThread(job)
+        self._workers: Workers = start_process(job) if start_process else _FetchThread(job)
 
     def run(self, plan: ReadPlan) -> "PrefetchQueue":
-        return PrefetchQueue(self._submit_steps(plan))
+        return PrefetchQueue(self._submit_steps(plan), self._waiter)
 
     def close(self) -> None:
         self._workers.close()
@@ -125,7 +134,7 @@ class ReadAhead:
         if restart:
             self._announced.clear()
         window.extend(islice(upcoming, 1))
-        steps = _SAMPLES_AHEAD // len(window[0][0].indices)
+        steps = _SAMPLES_AHEAD // plan.batch_size
         steps = min(max(_MIN_STEPS_AHEAD, steps), _MAX_STEPS_AHEAD)
         next_epoch_steps = max(1, plan.steps_in_data // _NEXT_EPOCH_DIVISOR)
         # A run spans several steps of its source. In a mix, other sources' steps come in between.
@@ -151,7 +160,8 @@ class ReadAhead:
 class PrefetchQueue:
     """The remaining shares of an epoch, in order, each with its prefetched bytes."""
 
-    def __init__(self, steps: Iterator[_PendingStep]) -> None:
+    def __init__(self, steps: Iterator[_PendingStep], waiter: Waiter) -> None:
+        self._waiter = waiter
         self._steps = steps
         self._pending = deque(islice(steps, _QUEUED_STEPS))
         self._failure: list[Exception] = []
@@ -166,7 +176,7 @@ class PrefetchQueue:
             return None
         share, after, ticket = self._pending.popleft()
         try:
-            prefetched = ticket.result()
+            prefetched = self._waiter.result(ticket, share)
         except Exception as error:
             if wait:
                 raise

@@ -7,7 +7,7 @@ class Epochs:
     """Tracks a loader's cursor from pass to pass.
 
     A finished pass is followed by the next epoch, and an unfinished one starts again. Only the
-    first pass after a restore continues in the middle of an epoch.
+    first pass after a restore or a skip continues in the middle of an epoch.
     """
 
     def __init__(self, sources: int) -> None:
@@ -26,6 +26,19 @@ class Epochs:
     def restore(self, cursor: Cursor) -> None:
         self.cursor, self._restored, self._requested = cursor, True, None
 
+    def skip(self, schedule: Schedule, steps: int) -> None:
+        """Move on as if the state that is saved `steps` steps from now had been restored."""
+        self.cursor, self._restored = schedule.advance(self.cursor_to_save(schedule), steps), True
+        if not self._advanced_since_request:
+            self._requested = None
+
+    def start_at_step(self, schedule: Schedule, step: int) -> None:
+        """Make the next pass begin `step` steps into its epoch."""
+        cursor = self._next_start(schedule)
+        if cursor.step > step:
+            cursor = schedule.start_of(cursor.epoch, cursor)
+        self.restore(schedule.advance(cursor, step - cursor.step))
+
     def begin_pass(self, schedule: Schedule) -> None:
         cursor = self._next_start(schedule)
         # A restored epoch may have no batch left, if it was finished or batches are larger now.
@@ -33,7 +46,7 @@ class Epochs:
         self._restored, self._requested = False, None
 
     def advance(self, cursor: Cursor) -> None:
-        self.cursor, self._advanced_since_request = cursor, True
+        self.cursor, self._restored, self._advanced_since_request = cursor, False, True
 
     def cursor_to_save(self, schedule: Schedule) -> Cursor:
         """Return the cursor for a saved state. It reflects a `set_epoch` after the last batch."""

@@ -1,11 +1,12 @@
-"""The order of samples and their randomness, as pure functions of the seed and a position.
+"""Random numbers and permutations, as pure functions of a key and a position.
 
 Saved states rely on these exact values, so a change here needs a new `state.FORMAT`.
 """
 
 import hashlib
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -13,13 +14,15 @@ import numpy.typing as npt
 
 Indices = npt.NDArray[np.int64]
 Seeds = npt.NDArray[np.uint64]
+Floats = npt.NDArray[np.float64]
 Shuffle = bool | Literal["blocks"]
 
 _MASK = (1 << 64) - 1
 # The constants of SplitMix64, whose n-th value can be computed without those before it.
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _MAX_SORTED_SIZE = 4096
-_ROUNDS = 4
+_MAX_SORTED_GROUP = 128  # lower, because one lookup may sort a group for each of its batches
+_ROUNDS = 8
 # A run of this many photos is a request of a few MB. Object stores gain little from larger ones,
 # and longer runs would keep successive batches similar for longer. The samples' size in bytes does
 # not matter: a run is read forwards, so a run of large samples can be fetched in several requests.
@@ -53,27 +56,65 @@ def draw_many(keys: int | Seeds, counters: int | Indices | Seeds) -> Seeds:
     return values
 
 
+def uniform(values: Seeds) -> Floats:
+    """Turn 64-bit random values into floats in [0, 1)."""
+    return (values >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
 def permute(positions: Indices, size: int, key: int) -> Indices:
     """Look up `positions` in a random permutation of `range(size)`, in constant memory."""
     if size <= _MAX_SORTED_SIZE:
         # A Feistel network over only a few bits would favour some orders.
         return np.argsort(draw_many(key, np.arange(size)), kind="stable")[positions]
-    values = _feistel(positions.astype(np.uint64), size, key)
+    side = np.uint64(math.isqrt(size - 1) + 1)
+
+    def noise(round_number: int, column: Seeds) -> Seeds:
+        return draw_many(draw(key, round_number), column)
+
+    values = _feistel(positions.astype(np.uint64), side, noise)
     # Cycle walking: the network's range is a little larger than `size`, so apply it again until
     # each value is in range.
     while (outside := values >= size).any():
-        values[outside] = _feistel(values[outside], size, key)
+        values[outside] = _feistel(values[outside], side, noise)
     return values.astype(np.int64)
 
 
-def _feistel(values: Seeds, size: int, key: int) -> Seeds:
-    """Permute a square of at least `size` cells, by shifting its rows and columns alternately."""
-    side = np.uint64(math.isqrt(size - 1) + 1)
+def permute_each(positions: Indices, sizes: Indices, keys: Seeds) -> Indices:
+    """Like `permute`, but each position has its own size and key. One key implies one size."""
+    values = positions.copy()
+    if (small := sizes <= _MAX_SORTED_GROUP).any():
+        values[small] = _sort_each(positions[small], sizes[small], keys[small])
+    todo = np.flatnonzero(~small)
+    while len(todo):  # cycle walking, as in `permute`
+        sides = np.ceil(np.sqrt(sizes[todo])).astype(np.uint64)
+        cells = _feistel(values[todo].astype(np.uint64), sides, partial(_noise, keys[todo]))
+        values[todo] = cells
+        todo = todo[values[todo] >= sizes[todo]]
+    return values
+
+
+def _sort_each(positions: Indices, sizes: Indices, keys: Seeds) -> Indices:
+    """Shuffle the whole range of each distinct key, with one sort for all of them."""
+    distinct, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    counts = sizes[first]
+    starts = np.cumsum(counts) - counts
+    owner = np.repeat(np.arange(len(distinct)), counts)
+    within = np.arange(len(owner)) - starts[owner]
+    noise = (draw_many(distinct[owner], within) >> np.uint64(24)).astype(np.int64)
+    values: Indices = within[np.argsort(owner << 40 | noise, kind="stable")]
+    return values[starts[which] + positions]
+
+
+def _noise(keys: Seeds, round_number: int, column: Seeds) -> Seeds:
+    return draw_many(keys, column + np.uint64(round_number << 32))
+
+
+def _feistel(values: Seeds, side: np.uint64 | Seeds, noise: Callable[[int, Seeds], Seeds]) -> Seeds:
+    """Permute the cells of a square, by shifting its rows and columns alternately."""
     row, column = np.divmod(values, side)
-    for round_number in range(2 * _ROUNDS):
-        shift = (draw_many(draw(key, round_number), column) >> np.uint64(32)) * side >> np.uint64(
-            32
-        )
+    half = np.uint64(32)
+    for round_number in range(_ROUNDS):
+        shift = (noise(round_number, column) >> half) * side >> half
         row, column = column, (row + shift) % side
     cells: Seeds = row * side + column
     return cells
@@ -105,33 +146,3 @@ def permute_runs(positions: Indices, size: int, slots: int, key: int) -> Indices
     run[whole] = permute(run[whole], whole_runs, draw(key, 0))
     values: Indices = (run * length + within + draw(key, 1) % size) % size
     return values
-
-
-@dataclass(frozen=True)
-class Stream:
-    """An endless sequence of one dataset's samples: pass after pass, each in its own order."""
-
-    name: str
-    size: int
-    seed: int
-    shuffle: Shuffle
-    global_batch: int = 1
-    """Only the order of shuffle="blocks" depends on this."""
-
-    def at(self, position: int, offsets: Indices) -> tuple[Indices, Seeds]:
-        """Return the sample index and the sample's seed at each of `position + offsets`."""
-        first_pass, start = divmod(position, self.size)
-        passes, indices = np.divmod(start + offsets, self.size)
-        seeds = np.empty(len(offsets), np.uint64)
-        for number in range(int(passes.max()) + 1):
-            in_pass = passes == number
-            key = derive(self.seed, self.name, first_pass + number)
-            seeds[in_pass] = draw_many(draw(key, 0), indices[in_pass])
-            if self.shuffle:
-                indices[in_pass] = self._permute(indices[in_pass], draw(key, 1))
-        return indices, seeds
-
-    def _permute(self, positions: Indices, key: int) -> Indices:
-        if self.shuffle == "blocks":
-            return permute_runs(positions, self.size, self.global_batch, key)
-        return permute(positions, self.size, key)

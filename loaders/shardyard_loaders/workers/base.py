@@ -1,6 +1,9 @@
 """The interface of all kinds of workers, and `Inline`, which runs tasks without a worker."""
 
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from shardyard_loaders.workers.buffers import Buffers
@@ -10,9 +13,16 @@ Job = Callable[[Any, Buffers], Any]
 
 
 class PendingResult(Protocol):
-    """A pending result: the part of `concurrent.futures.Future` that all workers support."""
+    """The result of a task, which may not be ready yet."""
+
+    @property
+    def worker(self) -> str:
+        """Who works on it, for messages."""
 
     def done(self) -> bool: ...
+
+    def wait(self, seconds: float) -> bool:
+        """Wait up to `seconds`, and return whether `result` can be called without waiting more."""
 
     def result(self) -> Any: ...
 
@@ -25,6 +35,36 @@ class Workers(Protocol):
     def submit(self, task: Any) -> PendingResult: ...
 
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class ThreadResult:
+    """The pending result of another thread. `stalled` stays set if a wait for it is given up."""
+
+    future: Future[Any]
+    worker: str
+    stalled: threading.Event | None = None
+
+    def done(self) -> bool:
+        return self.future.done()
+
+    def wait(self, seconds: float) -> bool:
+        done = False
+        try:
+            self.future.exception(seconds)
+            done = True
+        except TimeoutError:
+            pass
+        finally:
+            if self.stalled:
+                self.stalled.clear() if done else self.stalled.set()
+        return done
+
+    def result(self) -> Any:
+        return self.future.result()
+
+    def cancel(self) -> bool:
+        return self.future.cancel()
 
 
 class Inline:
@@ -42,11 +82,16 @@ class Inline:
 
 
 class _Deferred:
+    worker = "training thread"
+
     def __init__(self, work: Callable[[], Any]) -> None:
         self._work = work
 
     def done(self) -> bool:
         return False
+
+    def wait(self, seconds: float) -> bool:
+        return True
 
     def result(self) -> Any:
         return self._work()

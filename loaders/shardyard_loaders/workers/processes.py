@@ -2,6 +2,8 @@
 
 import gc
 import io
+import math
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -10,6 +12,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 import weakref
 from contextlib import suppress
@@ -19,7 +22,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from shardyard_loaders.workers.attachments import AttachingPickler, AttachingUnpickler
+from shardyard_loaders.workers.attachments import AttachingPickler, AttachingUnpickler, Attachment
 from shardyard_loaders.workers.base import Job, PendingResult
 from shardyard_loaders.workers.channel import Channel
 from shardyard_loaders.workers.sharing import Receiver, Sender
@@ -37,11 +40,11 @@ def can_have_processes() -> bool:
 class Processes:
     """Worker processes that get tasks round-robin. Any multiprocessing start method works."""
 
-    def __init__(self, job: Job, count: int) -> None:
+    def __init__(self, job: Job, count: int, method: str | None = None) -> None:
         if not can_have_processes():
             raise UsageError("A daemon process cannot start workers. Pass backend='threads'.")
         # With `allow_none`, this does not fix the start method, so the user can still set it.
-        method = multiprocessing.get_start_method(allow_none=True)
+        method = method or multiprocessing.get_start_method(allow_none=True)
         method = method or multiprocessing.get_all_start_methods()[0]
         sent = job if method == "fork" else _pickled(job, method)
         self._workers: list[_Worker] = []
@@ -58,15 +61,19 @@ class Processes:
         self._finalizer()
 
 
-def _pickled(job: Job, method: str) -> bytes:
+def _pickled(job: Job, method: str) -> Attachment:
+    """Pickle the job into a file. Sent through a pipe, it would block if the worker never reads."""
     try:
         data: bytes = cloudpickle.dumps(job)  # unlike pickle, it handles lambdas
     except Exception as error:
         raise UsageError(
-            f"The start method '{method}' must pickle the dataset and its transform, and cannot: "
-            f"{error}. Make the transform picklable, or pass workers=0."
+            f"The start method '{method}' must pickle the dataset, its functions and collate_fn, "
+            f"and cannot: {error}. Make them picklable, or pass workers=0."
         ) from error
-    return data
+    attachment = Attachment.new("shardyard-job")
+    with open(attachment.descriptor, "wb", closefd=False) as file:
+        file.write(data)
+    return attachment
 
 
 def _stop(workers: list["_Worker"], owner_pid: int) -> None:
@@ -84,18 +91,24 @@ def _stop(workers: list["_Worker"], owner_pid: int) -> None:
 class _Worker:
     """The parent's handle on one process."""
 
-    def __init__(self, job: Job | bytes, method: str) -> None:
+    def __init__(self, job: Job | Attachment, method: str) -> None:
         parent_end, child_end = socket.socketpair()
         self.channel = Channel(parent_end)
         self.received = 0
         self._sent = 0
+        self._method = method
+        self._started = False
         self._receiver = Receiver()
         context: Any = multiprocessing.get_context(method)
+        inherited = None if isinstance(job, Attachment) else job
         self.process = context.Process(
-            target=_worker_main, args=(job, child_end), name="shardyard-worker", daemon=True
+            target=_worker_main, args=(inherited, child_end), name="shardyard-worker", daemon=True
         )
         with child_end:
             self.process.start()
+        if isinstance(job, Attachment):
+            with suppress(ConnectionError):
+                self.channel.send(b"", [job.descriptor])
 
     def submit(self, task: Any) -> PendingResult:
         pickler = AttachingPickler(file := io.BytesIO())
@@ -106,11 +119,31 @@ class _Worker:
         self._sent += 1
         return _Reply(self, self._sent)
 
+    def wait(self, deadline: float) -> bool:
+        """Wait for the next result until `time.monotonic()` is `deadline`. Return if it came.
+
+        The worker's death counts as a result, which `receive` raises.
+        """
+        while True:
+            left = deadline - time.monotonic()
+            if self.channel.wait(min(max(left, 0), 1)):
+                if self._started:
+                    return True
+                try:
+                    self.channel.receive()  # the worker's first message says that it has started
+                except (EOFError, ConnectionError):
+                    return True
+                self._started = True
+            elif left <= 0:
+                return False
+            elif not self.process.is_alive() and not self.channel.wait(0):
+                return True
+
     def receive(self) -> "_Outcome":
+        """Take the next result, after `wait` has returned True."""
         try:
-            while not self.channel.wait(1):
-                if not self.process.is_alive() and not self.channel.wait(0):
-                    raise EOFError
+            if not self.channel.wait(0):
+                raise EOFError
             message = self.channel.receive()
         except (EOFError, ConnectionError):
             raise self._exit_error() from None
@@ -121,6 +154,12 @@ class _Worker:
     def _exit_error(self) -> WorkerError:
         self.process.join(5)
         status = self.process.exitcode
+        if not self._started and self._method != "fork" and (status or 0) >= 0:
+            return WorkerError(
+                f"The start method '{self._method}' runs the main script again in each worker, and "
+                "the script failed there. It must be a file, with its training code under "
+                '`if __name__ == "__main__":`. Or pass workers=0.'
+            )
         cause, fix = f"ended with status {status}", "Pass workers=0 to see the cause here."
         if status is not None and status < 0:
             cause = f"was killed by signal {-status} ({signal.strsignal(-status)})"
@@ -136,16 +175,27 @@ _Inbox = queue.SimpleQueue[tuple[bytes, list[int]]]
 
 @dataclass(frozen=True)
 class _Reply:
-    worker: _Worker
+    owner: _Worker
     number: int
 
+    @property
+    def worker(self) -> str:
+        return f"worker {self.owner.process.pid}"
+
     def done(self) -> bool:
-        return self.worker.received == self.number - 1 and self.worker.channel.wait(0)
+        return self.owner.received == self.number - 1 and self.owner.wait(0)
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.owner.wait(deadline):
+            if self.owner.received == self.number - 1:
+                return True
+            self.owner.receive()  # the result of a cancelled task
+        return False
 
     def result(self) -> Any:
-        while self.worker.received < self.number - 1:
-            self.worker.receive()
-        value, error = self.worker.receive()
+        self.wait(math.inf)
+        value, error = self.owner.receive()
         if error is None:
             return value
         try:
@@ -157,7 +207,8 @@ class _Reply:
         """Do nothing. The result is discarded when a later one is taken."""
 
 
-def _worker_main(job: Job | bytes, end: socket.socket) -> None:
+def _worker_main(job: Job | None, end: socket.socket) -> None:
+    """Without a `job`, the first message brings it as a file."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # drop a handler inherited from the trainer
     gc.freeze()  # a collection would write to, and so copy, every page shared with the parent
@@ -165,13 +216,17 @@ def _worker_main(job: Job | bytes, end: socket.socket) -> None:
     channel, sender = Channel(end), Sender()
     inbox: _Inbox = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+    with suppress(ConnectionError):
+        channel.send(b"")
+    job_file = -1 if job else inbox.get()[1][0]
     while True:
         task, released = AttachingUnpickler(*inbox.get()).load()
         sender.release(released)
         try:
-            work: Job = pickle.loads(job) if isinstance(job, bytes) else job
-            job = work
-            message, descriptors = sender.pack((work(task, sender), None))
+            if job is None:  # here, so that the parent gets the error of a job that cannot load
+                with mmap.mmap(job_file, 0, access=mmap.ACCESS_READ) as pickled:
+                    job = pickle.loads(pickled)
+            message, descriptors = sender.pack((job(task, sender), None))
         except Exception as error:
             message, descriptors = sender.pack((None, _picklable(error)))
         with suppress(ConnectionError):  # the listener is about to end the process

@@ -9,6 +9,8 @@ import io
 import mmap
 import os
 import pickle
+import sys
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +26,9 @@ from shardyard_loaders.workers.buffers import MIN_BUFFER_BYTES, Block, Buffers
 
 # Each mapping holds a descriptor. A caller who keeps more blocks than this is given copies.
 _MAX_HELD_BLOCKS = 8
+_LOOSE = -1
+"""In a pickle, the number of the block that collects the large tensors from outside the buffers."""
+_ALIGNMENT = 64
 
 
 class _SharedBlock(Block):
@@ -45,6 +50,8 @@ class _Message(NamedTuple):
     """The pickled result or, if that is long, the number of the block that holds it."""
     new_blocks: int
     """How many of the message's descriptors are new blocks. The rest are attachments."""
+    loose: int | None
+    """The block that `_LOOSE` stands for."""
 
 
 class Sender(Buffers):
@@ -60,6 +67,12 @@ class Sender(Buffers):
         file = io.BytesIO()
         pickler = _Pickler(file, self._shared)
         pickler.dump(result)
+        loose = None
+        if pickler.loose:
+            memory = self.empty([pickler.loose_bytes], torch.uint8)
+            for tensor, strides, offset in pickler.loose:
+                _view(memory, tensor.dtype, tensor.shape, strides, offset).copy_(tensor.detach())
+            loose = pickler.persistent_id(memory)[0]
         pickled: bytes | int
         if file.tell() < MIN_BUFFER_BYTES:
             pickled = file.getvalue()
@@ -71,7 +84,7 @@ class Sender(Buffers):
         for number in pickler.lent:
             self._shared[number].held_by_parent = True
         blocks, self._unsent = self._unsent, []
-        message = pickle.dumps(tuple(_Message(pickler.lent, pickled, len(blocks))))
+        message = pickle.dumps(tuple(_Message(pickler.lent, pickled, len(blocks), loose)))
         return message, blocks + [os.dup(each.descriptor) for each in pickler.attached]
 
     def release(self, numbers: list[int]) -> None:
@@ -97,7 +110,7 @@ class Receiver:
         self._held: list[int] = []
 
     def unpack(self, message: bytes, descriptors: list[int]) -> Any:
-        lent, pickled, new_blocks = _Message(*pickle.loads(message))
+        lent, pickled, new_blocks, loose = _Message(*pickle.loads(message))
         for descriptor in descriptors[:new_blocks]:
             self._blocks.append(Block(mmap.mmap(descriptor, 0)))
             os.close(descriptor)
@@ -110,6 +123,8 @@ class Receiver:
             pickled = memory.pop(pickled).numpy().tobytes()
         if holds_too_many:
             memory = {number: tensor.clone() for number, tensor in memory.items()}
+        if loose is not None:
+            memory[_LOOSE] = memory[loose]
         return _Unpickler(pickled, descriptors[new_blocks:], memory).load()
 
     def released(self) -> list[int]:
@@ -125,10 +140,16 @@ class _Pickler(AttachingPickler):
     def __init__(self, file: io.BytesIO, blocks: list[_SharedBlock]) -> None:
         super().__init__(file)
         self.lent: dict[int, int] = {}
+        self.loose: list[tuple[torch.Tensor, tuple[int, ...], int]] = []
+        """Large tensors that lie in no block, each with its strides and offset in `_LOOSE`."""
+        self.loose_bytes = 0
         self._blocks = blocks
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) is not torch.Tensor:
+            if isinstance(value, type) and value.__module__ == "__main__":
+                # A spawned worker got a copy of this class, which pickle would not find by name.
+                return None if "<locals>" in value.__qualname__ else value.__qualname__
             return super().persistent_id(value) if type(value) is Attachment else None
         if value.layout != torch.strided or not value.is_cpu:
             return None
@@ -140,6 +161,11 @@ class _Pickler(AttachingPickler):
         if not value.numel():
             return None, value.dtype, shape, None, 0
         # Unlike `contiguous`, this keeps a channels-last tensor as it is.
+        if value.nbytes >= MIN_BUFFER_BYTES:
+            strides, offset = torch.empty_like(value, device="meta").stride(), self.loose_bytes
+            self.loose.append((value, strides, offset))
+            self.loose_bytes += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
+            return _LOOSE, value.dtype, shape, strides, offset
         dense = torch.empty_like(value).copy_(value.detach())
         content = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
         return bytearray(content.data), value.dtype, shape, dense.stride(), 0
@@ -153,11 +179,17 @@ class _Unpickler(AttachingUnpickler):
     def persistent_load(self, reference: Any) -> Any:
         if isinstance(reference, int):
             return super().persistent_load(reference)
+        if isinstance(reference, str):
+            return reduce(getattr, reference.split("."), sys.modules["__main__"])
         where, dtype, shape, strides, offset = reference
         if where is None:
             return torch.empty(shape, dtype=dtype, device="cpu")
         if isinstance(where, int):
-            flat = self._memory[where].view(dtype)
-        else:
-            flat = torch.frombuffer(where, dtype=dtype)
-        return flat.as_strided(shape, strides, offset // dtype.itemsize)
+            return _view(self._memory[where], dtype, shape, strides, offset)
+        return torch.frombuffer(where, dtype=dtype).as_strided(shape, strides)
+
+
+def _view(
+    memory: torch.Tensor, dtype: torch.dtype, shape: Any, strides: Any, offset: int
+) -> torch.Tensor:
+    return memory.view(dtype).as_strided(shape, strides, offset // dtype.itemsize)

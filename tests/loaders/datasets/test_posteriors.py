@@ -216,4 +216,4 @@ def test_only_tiny_local_batches_are_read_without_workers_by_default(project, op
     assert threads_started(4, backend="threads") > 0
     assert threads_started(4, device="meta") > 0
     remote = Dataset(Wrapper(reader_of(dataset), remote=True))
-    assert Loader(remote, 4)._workers > 0
+    assert Loader(remote, 4)._settings.workers > 0

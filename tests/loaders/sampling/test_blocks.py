@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardyard_loaders import Loader, Mix, Samples
-from shardyard_loaders.sampling.order import Stream
+from shardyard_loaders.sampling.population import Population
 from shardyard_loaders.sampling.schedule import Cursor, Schedule
 from shardyard_loaders.sampling.shares import shares
+from shardyard_loaders.sampling.streams import Stream
 from shardyard_loaders.trace import next_step
 from shardyard_store.errors import UsageError
 from tests.loaders import data
@@ -22,7 +23,7 @@ SIZES, PLACES, SEEDS = st.integers(1, 20_000), st.integers(1, 70), st.integers(0
 
 
 def stream(size, places, seed=0):
-    return Stream("", size, seed, "blocks", places)
+    return Stream("", Population(size), seed, "blocks", places)
 
 
 def order(size, places, seed=0, epoch=0):
@@ -54,7 +55,7 @@ def test_a_position_gives_the_same_whatever_is_asked_with_it(size, places, posit
 @given(SIZES, PLACES, SEEDS)
 def test_there_are_hardly_more_runs_than_their_length_needs(size, places, seed):
     length = max(1, min(32, size // places // 16))
-    assert Schedule(("",), (size,), None, places, 0, "blocks", False, None).run_steps(0) == length
+    assert stream(size, places).run_steps == length
     runs = run_starts(order(size, places, seed), places).sum()
     assert runs <= size // length + 2 * places + 2
 
@@ -101,10 +102,10 @@ def test_the_order_is_the_one_that_saved_states_rely_on():
 
 @given(st.integers(200, 900), st.sampled_from([1, 2, 3, 6]), st.sampled_from([None, 400]), SEEDS)
 def test_a_run_stays_with_one_rank(size, world_size, steps_per_epoch, seed):
-    schedule = Schedule(("",), (size,), None, 6, seed, "blocks", True, steps_per_epoch)
+    schedule = Schedule(("",), (Population(size),), None, 6, seed, "blocks", True, steps_per_epoch)
     own = [share for share, _ in shares(schedule, Cursor.epoch_start(0, [0]), 0, world_size)]
     going_on = [later.indices == share.indices + 1 for share, later in pairwise(own)]
-    assert np.mean(going_on) > 1 - 1 / schedule.run_steps(0) - 0.12
+    assert np.mean(going_on) > 1 - 1 / schedule.streams[0].run_steps - 0.12
 
 
 @pytest.fixture(scope="module")

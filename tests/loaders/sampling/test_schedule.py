@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardyard_loaders.sampling.population import Population
 from shardyard_loaders.sampling.schedule import Cursor, Schedule
 from shardyard_loaders.sampling.shares import shares
 
@@ -23,12 +24,18 @@ def schedules(draw, endless=None):
     flags = (draw(st.booleans()), draw(st.booleans()))
     seed = draw(st.integers(0, 9))
     return Schedule(
-        tuple("abc"[: len(sizes)]), tuple(sizes), weights, draw(BATCHES), seed, *flags, steps
+        tuple("abc"[: len(sizes)]),
+        tuple(map(Population, sizes)),
+        weights,
+        draw(BATCHES),
+        seed,
+        *flags,
+        steps,
     )
 
 
 def epoch_start(schedule, epoch=0):
-    return schedule.start_of(epoch, Cursor.epoch_start(0, [0] * len(schedule.sizes)))
+    return schedule.start_of(epoch, Cursor.epoch_start(0, [0] * len(schedule.spans)))
 
 
 def endless_steps(schedule, cursor):
@@ -49,7 +56,7 @@ def test_an_epoch_takes_each_source_once(schedule, epoch):
     steps = list(schedule.steps(epoch_start(schedule, epoch)))
     assert len(steps) == schedule.length
     assert [step.after.over for step in steps] == [False] * (len(steps) - 1) + [True]
-    for source, size in enumerate(schedule.sizes):
+    for source, size in enumerate(schedule.spans):
         kept = size - size % schedule.global_batch if schedule.drop_last else size
         assert positions(steps, source) == list(range(epoch * size, epoch * size + kept))
 
@@ -59,7 +66,7 @@ def test_ranks_divide_each_global_batch_evenly_and_in_order(schedule, world_size
     cursor = epoch_start(schedule, 1)
     ranks = [shares(schedule, cursor, rank, world_size) for rank in range(world_size)]
     for step, *parts in zip(schedule.steps(cursor), *ranks, strict=True):
-        indices, seeds = schedule.stream(step.source).at(step.position, np.arange(step.samples))
+        indices, seeds = schedule.streams[step.source].at(step.position, np.arange(step.samples))
         real = [share for share, _ in parts if not share.empty]
         assert np.array_equal(np.concatenate([share.indices for share in real]), indices)
         assert np.array_equal(np.concatenate([share.seeds for share in real]), seeds)
@@ -80,7 +87,7 @@ def test_another_batch_size_leaves_no_gap_in_endless_streams(schedule, cut, glob
     changed = replace(schedule, global_batch=global_batch)
     after = list(islice(endless_steps(changed, before[-1].after), 40))
     assert {step.samples for step in after} == {global_batch}
-    for source in range(len(schedule.sizes)):
+    for source in range(len(schedule.spans)):
         taken = positions(before + after, source)
         assert taken == list(range(len(taken)))
 
@@ -92,7 +99,7 @@ def test_another_batch_size_finishes_the_epoch(schedule, data, global_batch):
         : data.draw(st.integers(1, schedule.length))
     ]
     after = list(replace(schedule, global_batch=global_batch).steps(before[-1].after))
-    for source, size in enumerate(schedule.sizes):
+    for source, size in enumerate(schedule.spans):
         assert positions(before + after, source) == list(range(size))
 
 

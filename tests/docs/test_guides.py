@@ -23,7 +23,7 @@ class Reader:
     """Runs a page's code blocks, in this process where possible."""
 
     def __init__(self):
-        self.names = {}
+        self.names = {"__name__": "__main__"}
         self.printed = []
 
     def follow(self, page):

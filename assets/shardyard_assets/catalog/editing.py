@@ -5,11 +5,15 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
 
 import yaml
 
+from shardyard_assets.catalog.loading import DatasetEntry, load_catalog
 from shardyard_assets.catalog.yaml_tree import Branch
 from shardyard_store.errors import UsageError
+from shardyard_store.errors.messages import as_lines
 from shardyard_store.io.locate import read_catalog_tree
 from shardyard_store.io.text import decode_text
 
@@ -37,10 +41,34 @@ def entry_lines(name: str, recipe: str, sources: Mapping[str, str]) -> list[str]
         )
         return [*lines, f"  source: {_yaml_scalar(pattern)}", f"  splits: [{splits}]"]
     per_split = [
-        f"    {_yaml_scalar(split)}: {{source: {json.dumps(path)}}}"
+        f"    {_yaml_scalar(split)}: {{source: {json.dumps(path, ensure_ascii=False)}}}"
         for split, path in sources.items()
     ]
     return [*lines, "  splits:", *per_split]
+
+
+def param_lines(params: Mapping[str, Any]) -> list[str]:
+    def written(value: object) -> str:
+        if isinstance(value, str | Path):
+            return _yaml_scalar(str(value))
+        return json.dumps(value, ensure_ascii=False)
+
+    return [f"{name}: {written(value)}" for name, value in params.items()]
+
+
+def draft_entry(folder: Path, lines: list[str]) -> DatasetEntry:
+    """Load an entry's lines as a catalog in `folder` would have them, or raise UsageError."""
+    with NamedTemporaryFile("wb", dir=folder, prefix=".draft-", suffix=".yaml") as draft:
+        try:
+            draft.write("".join(["datasets:\n", *(f"  {line}\n" for line in lines)]).encode())
+            draft.flush()
+            [entry] = load_catalog(draft.name).select()
+        except UnicodeEncodeError:
+            raise UsageError("The source's path is not Unicode. Rename its folders.") from None
+        except UsageError as error:
+            cause = re.sub(rf"{re.escape(draft.name)}(, line \d+)?", "The entry", str(error))
+            raise UsageError(cause) from None
+    return entry
 
 
 def add_entry(path: Path, lines: list[str]) -> None:
@@ -51,7 +79,7 @@ def add_entry(path: Path, lines: list[str]) -> None:
     old = [line.removesuffix("\r") for line in text.rstrip("\r\n").split("\n")]
     datasets = root.child("datasets")
     if any(getattr(each.node, "flow_style", False) for each in (root, datasets)):
-        raise UsageError(f"Add this to `datasets` in {path} yourself:\n" + "\n".join(lines))
+        raise UsageError(as_lines(f"Add this to `datasets` in {path} yourself:", *lines))
     if datasets.node is None:
         old.append("datasets:")
     later_lines = [

@@ -1,6 +1,7 @@
 """Recognising the usual names of splits, and matching a catalog's splits to a source's."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,13 +31,21 @@ def split_in_name(name: str) -> str | None:
     return next((word for word in re.split(r"[^A-Za-z0-9]+", name) if canonical_split(word)), None)
 
 
+def plain_name(name: str) -> str:
+    """Spell a name as a catalog allows: `évaluation 2` gives `evaluation_2`. It may be empty."""
+    in_ascii = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", in_ascii)[:90].strip("_-")
+
+
 def choose_split(wanted: str, offered: Collection[str], where: Path | str) -> str:
     """The source's name for the split `wanted`, such as `valid` for `val`, or `train2017`."""
     if wanted in offered:
         return wanted
     usual = canonical_split(wanted)
     matches = [
-        n for n in offered if n.lower() == wanted.lower() or canonical_split(n) == (usual or "")
+        name
+        for name in offered
+        if plain_name(name).lower() == wanted.lower() or canonical_split(name) == (usual or "")
     ]
     if len(matches) == 1:
         return matches[0]

@@ -3,15 +3,17 @@
 Each reader has `list_samples(request)`, and `forms` chooses the reader. A sample is an `Input`
 whose `fields` may hold `label`, `labels` or `captions`. A listing's `facts` may hold the source's
 own `classes`, `class_count` and `templates`; `has_other_splits`; and `division`, the number of rows
-in each split.
+in each split; and the `subset` that was read.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.source_text import SourceText
+from shardyard_store.errors import SourceError
 
 __all__ = ["SourceOptions", "list_source"]
 
@@ -24,14 +26,37 @@ def list_source(
     With `pick_split`, the source may be a folder of split folders, and the requested one is read.
     """
     # Imported here because workers import this package for its options, and need no readers.
-    from shardyard_assets.recipes.images.sources import forms, labels
+    from shardyard_assets.recipes.images.sources import archives, doubts, forms, labels, subsets
 
     text = SourceText(access.cache, options.encoding)
+    warnings: list[str] = []
     if form := forms.python_form(source.source):
         listing = form(SourceRequest(source, Path(), (), access, options, text))
     else:
-        root, paths = access.paths(source)
+        outer, member = archives.divided(source)
+        if remote := access.remote(outer):
+            if remote.is_folder:
+                folder, warnings = subsets.download(
+                    remote.files, options.subset, access, source.location
+                )
+                root, paths = folder.parent, [folder]
+            else:
+                root = access.mirror(remote.files)
+                paths = [root / file.name for file in remote.files]
+        else:
+            root, paths = access.paths(outer)
         listing = forms.list_files(
-            SourceRequest(source, root, tuple(paths), access, options, text, pick_split)
+            SourceRequest(
+                source, root, tuple(paths), access, options, text, pick_split, member=member
+            )
         )
+    if options.subset and "subset" not in listing.facts:
+        raise SourceError(
+            f"`subset` is '{options.subset}', but {source.location} has no subsets. Name the "
+            "repository's folder as the `source`, or remove `subset`."
+        )
+    warnings += [*listing.warnings, *doubts.about_samples(source, options, listing)]
+    listing = replace(
+        listing, warnings=warnings, passed_over=doubts.each_kind_first(listing.passed_over)
+    )
     return text.report(labels.with_vectors_resolved(listing))

@@ -1,24 +1,106 @@
 """Sources with a folder for each class, whose images may be at any depth below it."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
 from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.walking import file_input, is_image, keys_for, normalize_name
+from shardyard_assets.recipes.images.sources import folder_names
+from shardyard_assets.recipes.images.sources.folder_names import some_of
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
 
 
-def list_samples(request: SourceRequest) -> Listing:
+def list_samples(request: SourceRequest, level: int = 1) -> Listing:
+    """List the images. A class is a folder `level` steps below the source."""
     root = request.folder
     files, folders = request.contents
     names = [name for name in files if is_image(name)]
-    classes = {name.partition("/")[0] for name in names if "/" in name}
-    if empty := sorted({folder for folder in folders if "/" not in folder} - classes):
+    class_of = [_folder_at(level, name) for name in names]
+    classes = set(class_of) - {""}
+    others = {_folder_at(level, f"{name}/") for name in folders} - classes - {""}
+    filled = {_folder_at(level, name) for name in files} if others else set()
+    if empty := sorted(
+        x for x in others if not (x in filled and folder_names.holds_annotations(x))
+    ):
+        path = next(name for name in sorted(folders) if _folder_at(level, f"{name}/") == empty[0])
         raise SourceError(
-            f"The class folder {root / empty[0]} holds no images. Add some, or remove the folder."
+            f"The class folder {root / path} holds no images. Add some, or remove the folder."
         )
     labels = {folder: {"label": normalize_name(folder)} for folder in classes}
     inputs = []
-    for key, name in zip(keys_for(names), names, strict=True):
-        folder, inside, _ = name.partition("/")
-        sample = file_input(key, root, name, labels[folder] if inside else {})
-        inputs.append(sample if inside else sample._replace(problem="it lies in no class folder"))
-    return Listing(inputs, [normalize_name(name) for name in files if not is_image(name)])
+    for key, name, folder in zip(keys_for(names), names, class_of, strict=True):
+        sample = file_input(key, root, name, labels.get(folder, {}))
+        inputs.append(sample if folder else sample._replace(problem="it lies in no class folder"))
+    warnings = [] if request.options.class_level else list(_doubts(root, names))
+    if not request.unpacked_to and (raw := [x for x in classes if not _is_unicode(x)]):
+        warnings.append(
+            f"The name of the class folder {root / normalize_name(min(raw))} is not Unicode, so "
+            "its bytes are kept as escapes. Rename it, or name its archive as the source."
+        )
+    passed_over = [normalize_name(name) for name in files if not is_image(name)]
+    return Listing(inputs, passed_over, warnings=warnings)
+
+
+def files_by_folder(names: Sequence[str]) -> dict[str, list[str]]:
+    """Group relative names by their top folder, which is removed from them."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        folder, slash, rest = name.partition("/")
+        if slash:
+            groups.setdefault(folder, []).append(rest)
+    return groups
+
+
+def shared_subfolders(groups: Mapping[str, Sequence[str]]) -> set[str]:
+    """The folders one level down, if they hold all images and most recur in each top folder."""
+    if not groups or not all("/" in name for names in groups.values() for name in names):
+        return set()
+    inner = [set(files_by_folder(names)) for names in groups.values()]
+    every = set.union(*inner)
+    return every if len(every) > 1 and 2 * len(set.intersection(*inner)) > len(every) else set()
+
+
+def _folder_at(level: int, name: str) -> str:
+    parts = name.split("/", level)
+    return parts[level - 1] if len(parts) > level else ""
+
+
+def _is_unicode(name: str) -> bool:
+    return not any("\udc80" <= character <= "\udcff" for character in name)
+
+
+def _doubts(root: Path, names: Sequence[str]) -> Iterator[str]:
+    """Warn if the top folders do not look like classes."""
+    groups = files_by_folder(names)
+    inner = shared_subfolders(groups)
+    confirm = "To confirm the classes, set `class_level: 1` in the dataset's `params`."
+    if splits := folder_names.splits_among(groups):
+        yield (
+            f"Classes in {root} are named like splits: {some_of(splits)}. If they are splits, "
+            f"give each its own `source`. {confirm}"
+        )
+    elif len(groups) == 1:
+        [(only, below)] = groups.items()
+        folders = files_by_folder(below)
+        fix = "If it is no class, name it as the `source`."
+        if folders:
+            fix = f"If the classes lie in it ({some_of(folders)}), name it as the `source`."
+        yield f"{root} has a single class, the folder '{only}'. {fix} {confirm}"
+    elif inner and not folder_names.splits_among(inner):
+        yield (
+            f"The classes in {root} ({some_of(groups)}) hold the same folders ({some_of(inner)}). "
+            f"If those are the classes, set `class_level: 2`. {confirm}"
+        )
+    elif folder_names.are_shards(groups) or (
+        sum(map(folder_names.is_serial, groups)) > len(groups) / 2
+    ):
+        yield (
+            f"The classes in {root} are named like shards: {some_of(groups)}. If they only divide "
+            f"the files, set `task: none`. {confirm}"
+        )
+    elif any(map(folder_names.holds_images, groups)):
+        yield (
+            f"The classes in {root} are named like the parts of a dataset: {some_of(groups)}. "
+            f"If only one holds the images, name it as the `source`. {confirm}"
+        )

@@ -6,7 +6,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,17 +35,25 @@ class _Header(NamedTuple):
 
 
 def read_delimited(
-    text: str, path: Path, image_column: str | None
+    text: str, path: Path, image_column: str | None, names: Sequence[str] | None = None
 ) -> tuple[list[str], list[tuple[str, dict[str, str]]]]:
-    """Return the column names, and each row's position (`line 3`) with its cells by column."""
-    lines = io.StringIO(text.removesuffix("\x1a"), newline="").readlines()
+    """Return the column names, and each row's position (`line 3`) with its cells by column.
+
+    `names` are those of the columns if the file has no header row.
+    """
+    lines = lines_of(text)
     candidates = (each for s in _SEPARATORS for each in _possible_headers(lines, s, image_column))
-    if not (header := max(candidates, key=lambda each: each[:4], default=None)):
+    if header := max(candidates, key=lambda each: each[:4], default=None):
+        del lines[: header.line - 1]  # a title may hold unbalanced quotes
+    elif names:
+        separator, lines = with_separator(lines)
+        header = _Header(True, 0, 1, len(names), separator, list(names))
+    else:
         raise NotAListingError(
             f"{path} has no header row that names a column of images. Begin it with a row such "
-            "as `file_name,label`, with commas, tabs, semicolons or bars between the columns."
+            "as `file_name,label`, with commas, tabs, semicolons or bars between the columns. Or "
+            "in the dataset's `params`, name that column as `image_column`, or all as `header`."
         )
-    del lines[: header.line - 1]  # a title may hold unbalanced quotes
     try:
         return header.names, _rows(lines, header, path, quoted=True)
     except SourceError:
@@ -54,6 +62,26 @@ def read_delimited(
         if header.separator != "\t" or any(x.count("\t") != tabs for x in lines if x.strip()):
             raise
         return header.names, _rows(lines, header, path, quoted=False)
+
+
+def lines_of(text: str) -> list[str]:
+    return io.StringIO(text.removesuffix("\x1a"), newline="").readlines()
+
+
+def with_separator(lines: list[str]) -> tuple[str, list[str]]:
+    """Find the separator without a header's help: the one that the most lines hold.
+
+    If most hold none, spaces separate the cells, and the lines are returned with tabs for them.
+    """
+    first = [line for line in lines[:_MAX_HEADER_LINE] if line.strip()]
+    counts = {each: sum(each in line for line in first) for each in "\t,;|"}
+    separator = max(counts, key=counts.__getitem__)
+    if 2 * counts[separator] > len(first):
+        return separator, lines
+    cell = re.compile(
+        rf"^\D.*?{_IMAGE_SUFFIX}(?=\s|$)|\S+", re.IGNORECASE
+    )  # a name may hold spaces
+    return "\t", ["\t".join(cell.findall(line.strip())) + "\n" for line in lines]
 
 
 def _possible_headers(

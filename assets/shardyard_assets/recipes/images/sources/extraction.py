@@ -55,6 +55,18 @@ class ArchiveMember:
     """The name of the member that it links to, if it is a link."""
     is_unicode: bool = True
     """Whether the archive stores its name as UTF-8."""
+    stored_name: str = ""
+    """Its name before backslashes were taken for slashes."""
+
+    @property
+    def has_unclear_backslash(self) -> bool:
+        """Whether a backslash in the name may be half of a character, as in Shift JIS or GBK.
+
+        Taking it for a slash would cut 表紙 and 表面 down to one folder.
+        """
+        ascii_word = "" if "/" in self.stored_name else "(?<![A-Za-z])"  # as in `café\\a.jpg`
+        unclear = re.search(rf"{ascii_word}[^\x00-\x7f]\\", self.stored_name)
+        return not self.is_unicode and bool(unclear)
 
 
 class UnpackBudget:
@@ -96,20 +108,32 @@ def members(
     with _reading(archive):
         for member in (_zip_members if is_zip(archive.name) else _tar_members)(archive, encoding):
             budget.spend(member.size + _BLOCK, archive)
-            if member.name and not any(map(is_hidden, member.name.split("/"))):
+            is_visible = member.name and not any(map(is_hidden, member.name.split("/")))
+            if is_visible or (not encoding and member.has_unclear_backslash):
                 yield member
 
 
-def extract(archive: Path, folder: Path, budget: UnpackBudget, encoding: str | None) -> None:
-    """Unpack into `folder`. Links become hard links, so nothing is written through a symlink."""
+def extract(
+    archive: Path,
+    folder: Path,
+    budget: UnpackBudget,
+    encoding: str | None,
+    is_needed: Callable[[Path, int], bool] = lambda path, size: True,
+) -> None:
+    """Unpack into `folder`. Links become hard links, so nothing is written through a symlink.
+
+    A file whose content `is_needed` declines, given its path and size, is left sparse.
+    """
     links = []
     for member in members(archive, budget, encoding):
         if member.link:
             links.append(member)
             continue
         with _creating(archive, folder, member.name) as target, open(target, "xb") as file:
-            for chunk in content(archive, member.open):
-                file.write(chunk)
+            if is_needed(target, member.size):
+                file.writelines(content(archive, member.open))
+            else:
+                file.truncate(member.size)
     for member in links:
         if not (folder / member.link).is_file():
             raise SourceError(
@@ -160,9 +184,8 @@ def _zip_members(archive: Path, encoding: str | None) -> Iterator[ArchiveMember]
                 link = _safe_name(archive, posixpath.join(posixpath.dirname(name), target), name)
                 yield ArchiveMember(name, 0, lambda: None, link or ".", is_unicode)
             elif not info.filename.endswith(("/", "\\")):
-                yield ArchiveMember(
-                    name, info.file_size, partial(opened.open, info), "", is_unicode
-                )
+                opener = partial(opened.open, info)
+                yield ArchiveMember(name, info.file_size, opener, "", is_unicode, path)
 
 
 def _zip_name(info: zipfile.ZipInfo) -> tuple[str, bool]:
@@ -192,9 +215,8 @@ def _tar_members(archive: Path, encoding: str | None) -> Iterator[ArchiveMember]
                 link = _safe_name(archive, posixpath.join(start, info.linkname), name)
                 yield ArchiveMember(name, 0, lambda: None, link or ".", is_unicode)
             elif info.isfile():
-                yield ArchiveMember(
-                    name, info.size, partial(opened.extractfile, info), "", is_unicode
-                )
+                opener = partial(opened.extractfile, info)
+                yield ArchiveMember(name, info.size, opener, "", is_unicode, info.name)
             elif not info.isdir():
                 raise SourceError(f"{archive}: '{name}' is a device or a pipe. It is refused.")
         # tarfile treats a damaged or missing header as the end of the archive. Reading further

@@ -1,6 +1,7 @@
-"""Sources of images without class folders, each optionally with a `.txt` of captions beside it."""
+"""Sources of images without class folders, each optionally with a file of captions beside it."""
 
 import re
+from collections.abc import Iterator, Mapping
 
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.walking import (
@@ -10,9 +11,15 @@ from shardyard_assets.inputs.walking import (
     normalize_name,
     source_file,
 )
+from shardyard_assets.recipes.images.sources.class_folders import files_by_folder
+from shardyard_assets.recipes.images.sources.folder_names import some_of
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.recipes.source_text import ParsedFile
 from shardyard_store.formats.tar.writer import safe_key
 
+_SUFFIXES = (".txt", ".caption")
+_BOX = re.compile(r"\d+( +-?\d*\.?\d+(e-\d+)?){4,}")
+"""A line of YOLO's labels: a class number, then a box or a polygon."""
 _NOT_A_CAPTION = re.compile(r"(readme|licen[cs]e|notes?|sources|classes|classnames)\b.*", re.I)
 
 
@@ -34,24 +41,38 @@ def list_samples(request: SourceRequest) -> Listing:
         sample = file_input(key, root, name, fields)
         inputs.append(sample._replace(problem=sample.problem or problem))
     passed_over = []
+    suffixes = tuple({name[name.rfind(".") :].lower() for name in texts})
+    stems = {spelling for name in names for spelling in _spellings(name)} if texts else set()
     for name in (
         normalize_name(name) for name in files if not is_image(name) and name not in captions
     ):
-        is_text = name.lower().endswith(".txt")
-        if caption_of and is_text and not _NOT_A_CAPTION.fullmatch(name.rpartition("/")[2]):
+        is_orphan = name.lower().endswith(suffixes) and not (
+            _stem(name) in stems and not name.lower().endswith(".txt")
+        )
+        if is_orphan and not _NOT_A_CAPTION.fullmatch(name.rpartition("/")[2]):
             inputs.append(Input(safe_key(name), name, problem="no image belongs to this caption"))
         else:
             passed_over.append(name)
-    return Listing(inputs, passed_over)
+    return Listing(inputs, passed_over, warnings=list(_doubts(request, names, captions)))
 
 
 def caption_files(request: SourceRequest) -> dict[str, str]:
-    """Map each image to its caption file: `a.jpg` to `a.jpg.txt` or `a.txt`."""
-    files, _ = request.contents
-    texts = {normalize_name(name[:-4]): name for name in files if name[-4:].lower() == ".txt"}
-    images = filter(is_image, files if texts else ())
-    found = {name: texts.get(normalize_name(name)) or texts.get(_stem(name)) for name in images}
-    return {name: text for name, text in found.items() if text}
+    """Map each image to its caption file: `a.jpg` to `a.jpg.txt`, `a.txt` or `a.caption`.
+
+    `caption_column` names another suffix, or chooses between the two.
+    """
+    named = request.options.caption_column
+    if named and (found := _files_beside(request, f".{named.lower().removeprefix('.')}")):
+        return found
+    found = {}
+    for suffix in reversed(_SUFFIXES):
+        found |= _files_beside(request, suffix)
+    return found
+
+
+def is_captioned(request: SourceRequest) -> bool:
+    """Whether most images have a caption file, in which case their folders are no classes."""
+    return 2 * len(caption_files(request)) > sum(map(is_image, request.contents[0]))
 
 
 def captions_in(text: str) -> list[str]:
@@ -62,6 +83,47 @@ def captions_in(text: str) -> list[str]:
 def undecodable_caption(cause: object) -> str:
     """The reason for rejecting a sample whose text cannot be decoded."""
     return f"its caption cannot be read: {cause}"
+
+
+def _files_beside(request: SourceRequest, suffix: str) -> dict[str, str]:
+    files, _ = request.contents
+    texts = {
+        normalize_name(name[: -len(suffix)]): name
+        for name in files
+        if name[-len(suffix) :].lower() == suffix
+    }
+    return {
+        name: texts[stem]
+        for name in filter(is_image, files if texts else ())
+        for stem in reversed(_spellings(name))
+        if stem in texts
+    }
+
+
+def _doubts(
+    request: SourceRequest, names: list[str], captions: Mapping[str, ParsedFile]
+) -> Iterator[str]:
+    """Warn of what a folder that is read with no `task` may have been meant to be."""
+    if request.options.task:
+        return
+    boxes = [name for name, x in captions.items() if x.value and all(map(_BOX.fullmatch, x.value))]
+    if 2 * len(boxes) > len(captions):
+        yield (
+            f"The captions in {request.folder}, such as {boxes[0]}, are only numbers, like YOLO's "
+            "boxes. Set `task` in the dataset's `params`: none, or retrieval to confirm them."
+        )
+    for folder, below in ({} if captions else files_by_folder(names)).items():
+        if inner := files_by_folder(below):
+            yield (
+                f"The folders in {request.folder / folder} ({some_of(inner)}) are not read as "
+                "classes. If they are classes, name that folder as the `source`. If not, set "
+                "`task: none` in the dataset's `params`."
+            )
+
+
+def _spellings(image: str) -> tuple[str, str]:
+    """What a caption file's name may be without its suffix, the preferred one first."""
+    return normalize_name(image), _stem(image)
 
 
 def _stem(name: str) -> str:

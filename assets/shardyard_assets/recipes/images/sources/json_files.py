@@ -8,6 +8,7 @@ from typing import Any
 
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
+from shardyard_store.io.nesting import require_shallow
 
 _BETWEEN_VALUES = re.compile(r"[ \t\r\n\ufeff\x1a]*")
 
@@ -21,6 +22,7 @@ def read_values(text: str, path: Path) -> list[tuple[int, Any]]:
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
             value, end = decoder.raw_decode(text, start)
+            require_shallow(value)
         except json.JSONDecodeError as error:
             raise SourceError(
                 f"{path}, line {error.lineno}: this is not JSON: {error.msg}."
@@ -39,8 +41,8 @@ def read_document(text: str, path: Path) -> Any:
 
 
 def kind_of(path: Path, request: SourceRequest) -> str:
-    """The form of a `.json` file: `coco`, `karpathy` or `listing`."""
-    kind: str = request.text.parsed(path, partial(_kind, path), "json kind", 1, warn=False)
+    """The form of a `.json` file: `coco`, `karpathy`, `listing`, or COCO's `objects`."""
+    kind: str = request.text.parsed(path, partial(_kind, path), "json kind", 2, warn=False)
     return kind
 
 
@@ -65,7 +67,13 @@ def _kind(path: Path, text: str) -> str:
         return "listing"
     images = document.get("images")
     first = images[0] if isinstance(images, list) and images else None
-    return "karpathy" if isinstance(first, dict) and "sentences" in first else "coco"
+    if isinstance(first, dict) and "sentences" in first:
+        return "karpathy"
+    notes = document.get("annotations")
+    has_captions = isinstance(notes, list) and any(
+        isinstance(each, dict) and "caption" in each for each in notes
+    )
+    return "objects" if "categories" in document and not has_captions else "coco"
 
 
 def _refuse_conflicting_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.listing import Input
-from shardyard_assets.inputs.walking import file_input, is_image, keys_for, normalize_name
+from shardyard_assets.inputs.walking import file_input, is_image, keys_for, normalize_name, walk
+from shardyard_assets.recipes.images.sources.folder_names import holds_annotations
+from shardyard_assets.recipes.images.sources.image_search import ImageIndex, Spellings
 from shardyard_assets.recipes.images.sources.labels import labels_of
+from shardyard_assets.recipes.images.sources.metadata import INLINE, merged_metadata
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
 
@@ -35,13 +38,30 @@ def inputs_for(
 ) -> list[Input]:
     """One input for each image that the file `path` names, however many rows name it.
 
-    `folder_names` are likely names of the folder that holds the images.
+    `folder_names` are likely names of the folder that holds the images, the split's first.
     """
     names = [posixpath.normpath(each.name.replace("\\", "/")) for each in listed]
     folder, names = _locate(request, path, names, folder_names)
+    names = [name if is_image(name) else _with_suffix(folder, name) for name in names]
+    inputs = _inputs(request, folder, names, listed)
+    missing, spellings = {each.source for each in inputs if not each.file}, Spellings()
+    on_disk = {name: found for name in missing if (found := spellings.find(folder, name))}
+    if any(name != found for name, found in on_disk.items()):
+        names = [on_disk.get(normalize_name(name), name) for name in names]
+        return _inputs(request, folder, names, listed)
+    return inputs
+
+
+def search_folder(listing: Path) -> Path:
+    """The folder that is searched for a listing's images: its own, or the one above `meta/`."""
+    return listing.parent.parent if holds_annotations(listing.parent.name) else listing.parent
+
+
+def _inputs(
+    request: SourceRequest, folder: Path, names: Sequence[str], listed: Sequence[ListedImage]
+) -> list[Input]:
     merged: dict[str, tuple[str, ListedImage]] = {}
     for name, image in zip(names, listed, strict=True):
-        name = name if is_image(name) else _with_suffix(folder, name)
         if earlier := merged.get(normalize_name(name)):
             image = _merged(earlier[1], image, request.options.task)
         merged[normalize_name(name)] = name, image
@@ -56,7 +76,9 @@ def inputs_for(
 
 def confined_to_archive(sample: Input, request: SourceRequest) -> Input:
     """Reject a file outside the archive: an untrusted listing must not read other local files."""
-    top = None if request.options.image_folder else request.unpacked_to
+    top, given = request.unpacked_to, request.options.image_folder
+    if top and given and not _is_within(request.located(given), top):
+        return sample
     if top and sample.file and not _is_within(Path(sample.file.path), top):
         return sample._replace(file=None, problem="it lies outside the archive")
     return sample
@@ -98,13 +120,20 @@ def _locate(
         count = sum(_exists(candidate, name) for name in within if not _ABSOLUTE.match(name))
         found.append((count, candidate, prefix))
     count, folder, prefix = max(found, key=lambda each: each[0])
-    if not count:
-        raise SourceError(
-            f"The images that {path} names, such as {names[0]}, are not in {candidates[0]}"
-            + (". Correct `image_folder`" if given else " or beside it. Set `image_folder`")
-            + " in the dataset's `params`."
-        )
-    return folder, [name.removeprefix(prefix) for name in names]
+    if count and not request.options.split_by_folder:
+        return folder, [name.removeprefix(prefix) for name in names]
+    below = candidates[0] if given else search_folder(path)
+    if not given and request.unpacked_to and not _is_within(below, request.unpacked_to):
+        below = path.parent
+    split = "" if request.options.split_by_folder else next(iter(folder_names), request.split)
+    index = ImageIndex(walk(below).files if below.is_dir() else ())
+    if located := index.locate(names, split, path):
+        return below / located[0], located[1]
+    raise SourceError(
+        f"The images that {path} names, such as {names[0]}, are not in {candidates[0]}"
+        + (". Correct `image_folder`" if given else " or beside it. Set `image_folder`")
+        + " in the dataset's `params`."
+    )
 
 
 def _probes(names: list[str]) -> list[str]:
@@ -142,6 +171,10 @@ def _merged(first: ListedImage, second: ListedImage, task: str | None) -> Listed
     problem = first.problem or second.problem
     if "captions" in fields:
         fields["captions"] = [*first.fields.get("captions", ()), *second.fields.get("captions", ())]
+    if INLINE in fields:
+        fields[INLINE] = merged_metadata(
+            first.fields.get(INLINE, {}), second.fields.get(INLINE, {})
+        )
     earlier, later = labels_of(first.fields), labels_of(second.fields)
     if earlier and later != earlier:
         if task == "multilabel" or "labels" in fields:

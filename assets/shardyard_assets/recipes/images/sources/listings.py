@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,23 @@ from shardyard_assets.inputs.split_names import (
     split_in_name,
 )
 from shardyard_assets.inputs.walking import is_image, normalize_name
+from shardyard_assets.recipes.images.sources import folder_names
 from shardyard_assets.recipes.images.sources.arrow_files import read_parquet
 from shardyard_assets.recipes.images.sources.columns import Columns, normalized_name, role_of
 from shardyard_assets.recipes.images.sources.delimited import NotAListingError, read_delimited
 from shardyard_assets.recipes.images.sources.json_files import read_values
-from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE
+from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE, labels_of
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
+from shardyard_assets.recipes.source_text import SET_ENCODING
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.tar.writer import safe_key
 from shardyard_store.hashing import hash_json
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _FLOAT = re.compile(r"-?\d+\.0|-?\d(\.\d+)?[eE]\+\d\d")
+_SPACE_IN_WORD = re.compile(r"(?<=[^\x00-\x7f])\xa0|\xa0(?=[^\x00-\x7f])")
 
 Rows = Sequence[tuple[str, dict[str, Any]]]
 """Each row's position in the file, such as `line 3`, and its cells by column."""
@@ -50,6 +55,8 @@ def list_samples(request: SourceRequest) -> Listing:
         ]
         folders = [split_in_name(path.stem) or request.split, path.stem]
         found = inputs_for(request, path, [each for each in listed if each.name], folders)
+        if level := request.options.class_level:
+            found = [_with_folder_as_label(each, level) for each in found]
         found += _rejects_without_file([each for each in listed if not each.name])
         prefix = "".join(
             f"{normalize_name(x)}/" for x in path.parent.relative_to(request.root).parts
@@ -60,6 +67,8 @@ def list_samples(request: SourceRequest) -> Listing:
             else each
             for each in found
         ]
+    if request.options.split_by_folder:
+        return _in_split_folder(inputs, request)
     return Listing(inputs, facts=facts)
 
 
@@ -67,14 +76,27 @@ def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:
     """Each row's file name, fields, position and problem, by split; under '' if there are none."""
     options = request.options
     is_metadata = path.stem.lower() == "metadata"
-    variant = ("listing", 3, options.for_columns(), is_metadata)
+    variant = ("listing", 4, options.for_columns(), options.header, is_metadata)
 
     def parse(table: Table) -> dict[str, list[Any]]:
         return _parse(table, path, options, is_metadata)
 
     if path.suffix.lower() == ".parquet":
         return dict(request.parsed(path, lambda: parse(_parquet_table(path)), *variant))
-    return dict(request.text.parsed(path, lambda x: parse(_text_table(x, path, options)), *variant))
+    groups = request.text.parsed(path, lambda x: parse(_text_table(x, path, options)), *variant)
+
+    def count_labels(text: str) -> int:
+        return _count_labels(parse(_text_table(_SPACE_IN_WORD.sub("\ue000", text), path, options)))
+
+    # The byte of Windows-1252's no-break space is a letter elsewhere, and cells are trimmed.
+    if str(path) in request.text.assumed and (
+        request.text.parsed(path, count_labels, "labels", *variant) > _count_labels(groups)
+    ):
+        raise SourceError(
+            f"{path} is not UTF-8, and two of its labels would become one if it were read as "
+            f"Windows-1252. Save it as UTF-8, or {SET_ENCODING}."
+        )
+    return dict(groups)
 
 
 def is_listing(path: Path, request: SourceRequest) -> bool:
@@ -83,13 +105,24 @@ def is_listing(path: Path, request: SourceRequest) -> bool:
 
     def names_images(text: str) -> bool:
         try:
-            _, rows = _text_table(text, path, options)
+            _, rows = _text_table(text, path, options.model_copy(update={"header": None}))
         except NotAListingError:
             return False
-        return bool(options.image_column or _image_columns(rows))
+        return bool(options.image_column or image_columns(rows))
 
     variant = ("is listing", 1, options.image_column)
     return bool(request.text.parsed(path, names_images, *variant, warn=False))
+
+
+def read_table(path: Path, request: SourceRequest) -> Table:
+    """A listing's cells, before any is interpreted."""
+    if path.suffix.lower() == ".parquet":
+        return _parquet_table(path)
+    options = request.options
+    parse = partial(_text_table, path=path, options=options)
+    variant = ("cells", 1, options.image_column, options.header)
+    names, rows = request.text.parsed(path, parse, *variant, warn=False)
+    return names, rows
 
 
 def _parquet_table(path: Path) -> Table:
@@ -98,8 +131,8 @@ def _parquet_table(path: Path) -> Table:
 
 
 def _text_table(text: str, path: Path, options: SourceOptions) -> Table:
-    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
-        return read_delimited(text, path, options.image_column)
+    if path.suffix.lower() not in _JSON_SUFFIXES:
+        return read_delimited(text, path, options.image_column, options.header)
     values = [(f"line {line}", value) for line, value in read_values(text, path)]
     if len(values) == 1 and isinstance(values[0][1], list):
         values = [(f"entry {number}", value) for number, value in enumerate(values[0][1], 1)]
@@ -116,7 +149,7 @@ def _text_table(text: str, path: Path, options: SourceOptions) -> Table:
     return list(spellings.values()), rows
 
 
-def _image_columns(rows: Rows) -> list[str]:
+def image_columns(rows: Rows) -> list[str]:
     """The columns in which most cells are the names of images."""
     first = [row for _, row in rows[:100]]
     counts = Counter(
@@ -136,9 +169,11 @@ def _parse(
         return {}
     if twice := [name for name, count in Counter(names).items() if count > 1 and role_of(name)]:
         raise SourceError(f"{path} has two columns named '{twice[0]}'. Rename or remove one.")
-    columns = Columns.among(names, _image_columns(rows), options, str(path))
+    columns = Columns.among(names, image_columns(rows), options, str(path))
     if columns.label:
         _restore_whole_numbers(rows, columns.label)
+    if path.suffix.lower() not in (*_JSON_SUFFIXES, ".parquet"):
+        columns.restore_types([row for _, row in rows])
     groups: dict[str, list[Any]] = {}
     for position, row in rows:
         name = "" if row.get(columns.image) is None else str(row[columns.image]).strip()
@@ -172,12 +207,41 @@ def _by_top_folder(rows: list[Any]) -> dict[str, list[Any]]:
     return groups if len(groups) > 1 and all(map(canonical_split, groups)) else {"": rows}
 
 
+def _in_split_folder(inputs: list[Input], request: SourceRequest) -> Listing:
+    """Keep the images in the requested split's folder, and those in none, such as missing ones."""
+    folders = [each.source.split("/")[:-1] for each in inputs]
+    splits = folder_names.split_folders({part for parts in folders for part in parts})
+    names = [next((splits[x] for x in parts if x in splits), "") for parts in folders]
+    chosen, facts = choose_rows(request.split, Counter(names), request.title)
+    kept = [
+        each if name else each._replace(problem=each.problem or "it lies in no split's folder")
+        for each, name in zip(inputs, names, strict=True)
+        if name in (chosen, "")
+    ]
+    return Listing(kept, facts=facts)
+
+
+def _with_folder_as_label(sample: Input, level: int) -> Input:
+    folders = sample.source.split("/")[:-1]
+    if len(folders) < level:
+        return sample._replace(problem=sample.problem or "it lies in no class folder")
+    others = {name: value for name, value in sample.fields.items() if name != "labels"}
+    return sample._replace(fields=others | {"label": folders[level - 1]})
+
+
+def _count_labels(groups: dict[str, list[Any]]) -> int:
+    return len({label for rows in groups.values() for row in rows for label in labels_of(row[1])})
+
+
 def _rejects_without_file(listed: list[ListedImage]) -> list[Input]:
     """Rejects for rows that name no file. Their keys do not change when rows are reordered."""
     seen: Counter[str] = Counter()
     inputs = []
     for each in listed:
-        seen[digest := hash_json(each.fields)[:12]] += 1
+        annotation = {
+            x: each.fields[x] for x in ("label", "labels", "captions") if x in each.fields
+        }
+        seen[digest := hash_json(annotation)[:12]] += 1
         key = f"no-file-{digest}-{seen[digest]}"
         inputs.append(Input(key, key, problem="the row names no image file", origin=each.origin))
     return inputs

@@ -1,6 +1,7 @@
 """The arguments of a source reader: the paths to list, and the user's options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,8 @@ from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.walking import source_file, walk
 from shardyard_assets.recipes.source_text import Encoding, SourceText
-from shardyard_assets.settings import ByteCount, Settings
+from shardyard_assets.settings import ByteCount, Count, Settings
+from shardyard_store.errors import SourceError
 from shardyard_store.io.locate import resolve_location
 
 Task = Literal["classification", "multilabel", "retrieval", "none"]
@@ -20,6 +22,14 @@ Task = Literal["classification", "multilabel", "retrieval", "none"]
 
 class SourceOptions(Settings):
     task: Task | None = None
+    subset: str | None = None
+    """The subset to read from a Hugging Face repository that has several."""
+    class_level: Count | None = None
+    """Which folder of an image's path is its class: 1 for the first."""
+    split_by_folder: bool = False
+    """Whether a listed image belongs to the split that its folder names."""
+    header: Annotated[list[str], Field(min_length=1)] | None = None
+    """The column names of a listing that has no header row."""
     image_folder: str | None = None
     """The folder of the images that a listing or a caption file names."""
     image_column: str | None = None
@@ -43,6 +53,7 @@ class SourceOptions(Settings):
     def for_columns(self) -> dict[str, Any]:
         """The options that affect how a table's rows are interpreted, for cache keys."""
         others = {"image_folder", "encoding", "max_unpacked", "dataset_root"}
+        others |= {"subset", "class_level", "split_by_folder", "header"}
         return self.model_dump(include=set(SourceOptions.model_fields) - others)
 
 
@@ -58,6 +69,10 @@ class SourceRequest:
     pick_split: bool = False
     unpacked_to: Path | None = None
     """The folder that an archive was unpacked into, if the paths come from one."""
+    archive: Path | None = None
+    """The archive that was unpacked there, or the first of several."""
+    member: str = ""
+    """The path or pattern that the source names inside its archives, until they are unpacked."""
 
     @property
     def split(self) -> str:
@@ -95,8 +110,29 @@ class SourceRequest:
         return replace(self, root=root, paths=tuple(paths))
 
     def located(self, setting: str) -> Path:
-        """Resolve a path from the catalog, filling in `{split}`."""
-        return Path(resolve_location(setting.replace("{split}", self.split), self.source.base))
+        """Resolve a path from the catalog, filling in `{split}`. It may lead into the archive."""
+        path = Path(resolve_location(setting.replace("{split}", self.split), self.source.base))
+        if self.archive and self.unpacked_to and path.is_relative_to(self.archive):
+            return self.unpacked_to / path.relative_to(self.archive)
+        return path
+
+    def shown(self, text: str) -> str:
+        """Rewrite a message's unpacked paths as paths in the archive, as a catalog names them."""
+        if not self.unpacked_to:
+            return text
+        if "://" not in self.source.source:
+            return text.replace(str(self.unpacked_to), str(self.archive))
+        url, name, _ = self.source.location.rpartition(self.archive.name if self.archive else "/")
+        return text.replace(str(self.unpacked_to), url + name or self.source.location)
+
+    @contextmanager
+    def naming_archive(self) -> Iterator[None]:
+        """Apply `shown` to the message of an error."""
+        try:
+            yield
+        except SourceError as error:
+            error.args = tuple(self.shown(x) if type(x) is str else x for x in error.args)
+            raise
 
     def parsed(self, path: Path, parse: Callable[[], Any], *variant: object) -> Any:
         """The result of `parse`, cached until the file or `variant` changes. Text uses `text`."""

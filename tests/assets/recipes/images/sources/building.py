@@ -2,8 +2,10 @@
 
 import io
 import tarfile
+import zlib
 
 import numpy as np
+from braceexpand import braceexpand
 from PIL import Image
 
 from tests.helpers import write_image
@@ -97,3 +99,29 @@ def read_tar(path):
 def snapshot(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def write_tree(folder, *images, **texts):
+    """Write images named by brace patterns, each with other pixels, and text files by name."""
+    for pattern in images:
+        for name in braceexpand(pattern):
+            write_image(folder / name, size=(8, 8), seed=zlib.crc32(name.encode()))
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder
+
+
+def annotations(project, ref="pets"):
+    """By split, the sorted class names or captions of all samples, with `-` for none."""
+    manifest = project.release(ref).manifest
+
+    def of(sample):
+        if "cls" in sample:
+            return manifest.tables["classes"][int(sample["cls"])]
+        return sample.get("txt", b"-").decode()
+
+    return {
+        split: " ".join(sorted(map(of, project.samples(ref, split).values())))
+        for split in manifest.splits
+    }

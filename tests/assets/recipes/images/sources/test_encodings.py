@@ -152,3 +152,47 @@ def test_member_names_that_are_not_in_the_named_encoding(project, name):
 @pytest.mark.parametrize("name", ["cp9999", "base64", "", "iso-2022-jp"])
 def test_an_unusable_encoding_is_refused(project, name):
     assert "encoding" in failure(project, "data", status=2, encoding=name)
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.tar"])
+def test_classes_whose_names_hold_the_byte_of_a_backslash_never_merge(project, name):
+    write_archive(project.root / name, ["表紙/a.png", "表面/b.png"], "shift_jis")
+    assert "backslash may be half of a character" in failure(project, name)
+    build(project, name, encoding="shift_jis")
+    assert labels(project) == {"表紙/a": "表紙", "表面/b": "表面"}
+
+
+def test_a_backslash_after_a_western_word_separates_folders(project):
+    write_archive(project.root / "a.zip", ["café\\a.png", "thé\\b.png"], "cp437")
+    build(project, "a.zip")
+    assert labels(project) == {"café/a": "café", "thé/b": "thé"}
+
+
+def test_labels_that_differ_in_the_byte_of_a_space_never_merge(project):
+    rows = "image,label\n" + "a.png,cat_š\nb.png,cat_šá\n"
+    write_image(project.data / "a.png"), write_image(project.data / "b.png")
+    (project.data / "list.csv").write_text(rows, "cp852")
+    assert "two of its labels would become one" in failure(project, "data")
+    build(project, "data", encoding="cp852")
+    assert labels(project) == {"a": "cat_š", "b": "cat_šá"}
+
+
+def test_labels_that_a_spreadsheet_saved_as_question_marks_are_warned_of(project):
+    write_image(project.data / "a.png")
+    (project.data / "list.csv").write_bytes("image,label\na.png,小猫\n".encode("cp1252", "replace"))
+    describe(project, "data")
+    assert "classes may have merged: ??" in project.try_build().err
+
+
+def test_a_class_folder_whose_name_is_not_unicode_is_warned_of(project):
+    for name in ("caf\udce9", "caf\udce8"):
+        write_image(project.data / name / "a.png")
+    describe(project, "data")
+    [warning] = warnings(project)
+    assert "caf\\xe8" in warning
+    assert sorted(labels(project).values()) == ["caf\\xe8", "caf\\xe9"]
+
+
+def test_iso_2022_is_not_taken_for_ascii(project):
+    write_image(project.data / "a.png").with_suffix(".txt").write_text("白い猫", "iso2022_jp")
+    assert "ISO-2022-JP" in failure(project, "data")

@@ -163,7 +163,8 @@ def test_rejects_are_listed_with_their_rows(project):
         "its label -1 is out of range for 2 classes (line 6 of list.csv)",
         "its label 2 is out of range for 2 classes (line 5 of list.csv)",
         "the file does not exist (line 4 of list.csv)",
-        "the image is damaged at its start, or in no known format (line 7 of list.csv)",
+        "the image is an HTML page, as a failed download leaves; download it again"
+        " (line 7 of list.csv)",
         "the row names no image file (line 9 of list.csv)",
     ]
     build(project, source, rejects=1, classes=["cat", "dog"])

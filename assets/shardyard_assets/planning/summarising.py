@@ -141,7 +141,5 @@ def _run(
             else:
                 yield index, outcome
     if failures:
-        causes = listed(sorted(set(failures)))
-        raise SourceError(
-            f"{len(failures):,} of {shards or len(tasks):,} shards cannot be read.{causes}"
-        )
+        heading = f"{len(failures):,} of {shards or len(tasks):,} shards cannot be read."
+        raise SourceError(listed(heading, sorted(set(failures))))

@@ -60,7 +60,8 @@ def locate(sampler: Sampler, positions: Iterable[SamplePosition]) -> list[Locate
 
     def find(position: SamplePosition) -> LocatedSample:
         file, row = sampler.open(position.shard, INDEX_FILE), position.row
-        index = TarIndex.of_row({n: file.column(n, row, row + 1)[0] for n in file.schema.names})
+        values = {name: file.column(name, row, row + 1)[0] for name in file.schema.names}
+        index = TarIndex.of_row(values, file.schema)
         tar = TarShard(stored, source, position.shard).locate()
         return LocatedSample(_RangeReader(tar, index), 0)
 
@@ -87,7 +88,8 @@ def thumbnail(sample: LocatedSample, among: int) -> Thumbnail:
             pixels = sample.image().decode()
             height, width, _ = pixels.shape
         else:
-            encoded = EncodedImage(data := sample.get(suffix) or b"")
+            data = sample.get(suffix) or b""
+            encoded = EncodedImage(data, options=sample.decode_options)
             if encoded.shape is None and _pixel_count(data) > max(16e6, _MAX_PIXELS / among):
                 return Thumbnail(None, None, "too large to show")
             pixels = encoded.decode(at_least=(_THUMBNAIL_SIDE // 2, _THUMBNAIL_SIDE // 2))

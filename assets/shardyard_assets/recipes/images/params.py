@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, TypeAdapter, field_validator
 
+from shardyard_assets.recipes.images.decode_params import DecodeParams
 from shardyard_assets.recipes.images.encoding import ImageFormat
 from shardyard_assets.recipes.images.sources import SourceOptions
 from shardyard_assets.recipes.images.sources.class_names import template_problem
-from shardyard_assets.recipes.interface import Params
 from shardyard_assets.settings import ByteCount, Count
 
 _TEXTS, _COUNT, _PAIR = TypeAdapter(list[str]), TypeAdapter(Count), TypeAdapter(tuple[Count, Count])
@@ -35,7 +35,7 @@ def frame_of(size: Size | None) -> tuple[int, int] | None:
     return (size, size) if isinstance(size, int) else size
 
 
-class ImagesParams(SourceOptions, Params):
+class ImagesParams(SourceOptions, DecodeParams):
     image_format: ImageFormat = "keep"
     size: Size | None = None
     max_count: Count = 10_000

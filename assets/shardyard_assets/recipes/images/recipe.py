@@ -13,8 +13,10 @@ from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
+from shardyard_assets.recipes.images.decode_params import guess_warnings, with_guesses
 from shardyard_assets.recipes.images.encoding import encode_image
 from shardyard_assets.recipes.images.params import ImagesParams
+from shardyard_assets.recipes.images.redecoding import corrected_image
 from shardyard_assets.recipes.images.sources.class_names import read_class_names, read_templates
 from shardyard_assets.recipes.images.sources.metadata import has_metadata, read_metadata
 from shardyard_assets.recipes.images.sources.tar_captions import MULTILINE
@@ -39,6 +41,7 @@ from shardyard_store.formats.tar.writer import TarWriter, confirm_index
 from shardyard_store.io.arrow import map_table, table_to_bytes
 from shardyard_store.io.locate import resolve_location
 from shardyard_store.releases.sample_table import with_metadata
+from shardyard_store.releases.shards import ShardRecord
 from shardyard_store.releases.tar_shards import MULTILINE_CAPTIONS
 
 if TYPE_CHECKING:
@@ -57,6 +60,7 @@ _COLUMNS = {
 class ImagesRecipe(Recipe[ImagesParams]):
     Params = ImagesParams
     unit = "samples"
+    patch = 1
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
         listing = list_split(source, access, self.params)
@@ -104,6 +108,9 @@ class ImagesRecipe(Recipe[ImagesParams]):
             **({"metadata": True} if any(map(has_metadata, inputs)) else {}),
         }
 
+    def correction(self, inputs: Sequence[Input], record: ShardRecord, access: SourceAccess) -> str:
+        return corrected_image(inputs, record, self.params)
+
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
         annotated = _annotated(tables)
         what = (
@@ -111,7 +118,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
             if any("captions" in x.schema.names for x in annotated.values())
             else "labels"
         )
-        return [
+        return guess_warnings(tables) + [
             f"The split '{split}' has no {what}, and is published without them."
             for split in tables
             if annotated and split not in annotated
@@ -124,7 +131,8 @@ class ImagesRecipe(Recipe[ImagesParams]):
     def build(self, job: ShardJob) -> pa.Table:
         annotator = Annotator(job.summary)
         image_format, frame = self.params.image_format, self.params.frame
-        rows, metadata_rows = [], []
+        options = self.params.decode_options
+        rows, metadata_rows, guesses = [], [], []
         with open(job.folder / TAR_FILE, "wb", buffering=1 << 20) as file:
             tar = TarWriter(file)
             for each in job.inputs():
@@ -133,11 +141,12 @@ class ImagesRecipe(Recipe[ImagesParams]):
                     members, metadata = dict(annotation.members), None
                     if has_metadata(each):
                         members[METADATA_SUFFIX], metadata = read_metadata(each, job)
-                    image = encode_image(job.read(each), image_format, frame)
+                    image = encode_image(job.read(each), image_format, frame, options)
                 except SampleError as error:
                     job.reject(each.key, each.source, str(error))
                     continue
                 tar.add(each.key, {image.suffix: image.data, **members})
+                guesses.append(image.assumed_max)
                 metadata_rows.append(scalar_fields(metadata))
                 if MULTILINE in each.fields and "txt" in members:
                     job.details[MULTILINE_CAPTIONS] = True
@@ -157,7 +166,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
         job.details["suffixes"] = TarIndex(index).suffixes
         (job.folder / INDEX_FILE).write_bytes(table_to_bytes(index))
         table = pa.Table.from_pylist(rows, pa.schema(_COLUMNS | COLUMNS[job.summary["task"]]))
-        return with_metadata(table, metadata_rows)
+        return with_metadata(with_guesses(table, guesses), metadata_rows)
 
     def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
         from pandera.pyarrow import Check, Column, DataFrameSchema

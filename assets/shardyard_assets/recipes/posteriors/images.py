@@ -83,7 +83,7 @@ def _decode(
                 label = decode_label(member)
         except ValueError:
             raise SampleError(f"its '{suffix}' is missing, empty or malformed") from None
-    pixels = framed_pixels(image, params.frame)
+    pixels = framed_pixels(image, params.frame, sample.decode_options)
     values = pixels.transpose(2, 0, 1).astype(np.float32, order="C") / 127.5 - 1
     return EncoderInput(origin, values, captions, label)
 

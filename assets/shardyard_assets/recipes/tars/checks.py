@@ -2,14 +2,22 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from shardyard_store.errors import SampleError
-from shardyard_store.formats.images.decoding import decode_image
+from shardyard_store.formats.images.any_format import Decoded, DecodeOptions, decode_any
+from shardyard_store.formats.images.decoding import EncodedImage
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.formats.tar.index import IMAGE_SUFFIXES, TarIndex, explain_no_image
 from shardyard_store.formats.tar.members import find_image
 
 ANY_IMAGE = "image"
+
+
+class CheckedImage(NamedTuple):
+    shape: tuple[int, ...] = ()
+    """Empty if no image was decoded."""
+    assumed_max: int | None = None
 
 
 def usual_members(index: TarIndex) -> list[str]:
@@ -21,11 +29,11 @@ def usual_members(index: TarIndex) -> list[str]:
 
 
 def check_sample(
-    members: Mapping[str, bytes], required: Collection[str], *, decode: bool
-) -> tuple[int, ...]:
+    members: Mapping[str, bytes], required: Collection[str], decoding: DecodeOptions | None
+) -> CheckedImage:
     """Raise SampleError if a required member is missing, or `Images` could not decode one.
 
-    Returns the shape of the image, or () if none was decoded.
+    With `decoding` None, nothing is decoded.
     """
     image = find_image(members)
     for name in required:
@@ -33,11 +41,15 @@ def check_sample(
             raise SampleError(f"it has {explain_no_image(members)}")
         if name != ANY_IMAGE and name not in members:
             raise SampleError(f"its '{name}' is missing (`members` in `params` says what must be)")
-    if not decode:
-        return ()
-    shape: tuple[int, ...] = ()
-    if image:
-        shape = (decode_npy if image.endswith("npy") else decode_image)(members[image]).shape
+    checked = CheckedImage()
+    if not decoding:
+        return checked
+    if image and image.endswith("npy"):
+        checked = CheckedImage(decode_npy(members[image]).shape)
+    elif image:
+        pixels = EncodedImage(members[image]).decode_ordinary()
+        decoded = decode_any(members[image], decoding) if pixels is None else Decoded(pixels)
+        checked = CheckedImage(decoded.pixels.shape, decoded.assumed_max)
     try:
         int(members.get("cls", b"0"))
     except ValueError:
@@ -46,4 +58,4 @@ def check_sample(
         members.get("txt", b"").decode()
     except ValueError as error:
         raise SampleError(f"its 'txt' is not UTF-8 ({error})") from None
-    return shape
+    return checked

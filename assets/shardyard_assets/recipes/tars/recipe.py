@@ -11,10 +11,12 @@ from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.walking import normalize_name
 from shardyard_assets.recipes.class_counts import class_counts
-from shardyard_assets.recipes.interface import Params, Recipe
+from shardyard_assets.recipes.images.decode_params import DecodeParams, guess_warnings
+from shardyard_assets.recipes.interface import Recipe
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.tar_inputs import checked_listing
 from shardyard_assets.recipes.tars.checks import check_sample, usual_members
+from shardyard_assets.recipes.tars.redecoding import corrected_member
 from shardyard_assets.recipes.tars.table import TableBuilder, is_described
 from shardyard_assets.settings import ByteCount
 from shardyard_store.errors import SampleError, SourceError
@@ -25,6 +27,7 @@ from shardyard_store.formats.tar.index import (
     TarIndex,
     common_suffixes,
     with_checksums,
+    with_decode_options,
 )
 from shardyard_store.formats.tar.stream import TAR_SUFFIXES, TarSamples, compression_in, unpacked
 from shardyard_store.io.arrow import map_table, table_to_bytes
@@ -34,7 +37,7 @@ if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
 
 
-class TarsParams(Params):
+class TarsParams(DecodeParams):
     members: list[str] | None = None
     """The suffixes that each sample must have. `image` means any image suffix."""
     decode: bool = True
@@ -74,7 +77,12 @@ class TarsRecipe(Recipe[TarsParams]):
     def correction(self, inputs: Sequence[Input], record: ShardRecord, access: SourceAccess) -> str:
         if record.patch < 1 and is_described(record.shard.details["suffixes"]):
             return "it gains its samples' text and metadata, in the sample table"
-        return ""
+        if not self.params.decode:
+            return ""
+        return corrected_member(inputs[0], record, access, prefixed=self.params.prefix_keys)
+
+    def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
+        return guess_warnings(tables)
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
         return {"classes": self.params.classes or []} | class_counts(tables)
@@ -98,18 +106,20 @@ class TarsRecipe(Recipe[TarsParams]):
         params, found = self.params, samples.index
         index, checksums = IndexBuilder(), []
         rows = TableBuilder(tar.source, strict=params.decode)
+        decoding = params.decode_options if params.decode else None
         required = params.members
         required = usual_members(found) if required is None else list(map(str.lower, required))
         for row, (key, members) in enumerate(samples):
             key = f"{tar.source}/{key}" if params.prefix_keys else key
             try:
-                rows.add(key, members, check_sample(members, required, decode=params.decode))
+                rows.add(key, members, check_sample(members, required, decoding))
             except SampleError as error:
                 job.reject(key, tar.source, f"key '{key}': {error}")
                 continue
             index.add(key, [(s, *found.span(n)) for s, n in found.members(row).items()])
             checksums.append([zlib.crc32(data) for data in members.values()])
         checked = with_checksums(index.table(), checksums)
+        checked = with_decode_options(checked, params.decode_options)
         job.details |= {"suffixes": common_suffixes(checked), "passed_over": samples.passed_over}
         (job.folder / INDEX_FILE).write_bytes(table_to_bytes(checked))
         return rows.table(described=params.image_sizes or is_described(job.details["suffixes"]))

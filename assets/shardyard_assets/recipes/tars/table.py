@@ -1,12 +1,14 @@
 """The sample table of one tar."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 
+from shardyard_assets.recipes.images.decode_params import with_guesses
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH, hash_members
+from shardyard_assets.recipes.tars.checks import CheckedImage
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.tar.captions import decode_captions
 from shardyard_store.formats.tar.metadata import (
@@ -40,10 +42,11 @@ class TableBuilder:
         self._source = source
         self._strict = strict
         self._rows: list[dict[str, Any]] = []
+        self._guesses: list[int | None] = []
         self._metadata: list[Mapping[str, Scalar]] = []
 
-    def add(self, key: str, members: Mapping[str, bytes], shape: Sequence[int]) -> None:
-        """Append a sample, given its image's shape. Raises SampleError for a malformed `json`."""
+    def add(self, key: str, members: Mapping[str, bytes], image: CheckedImage) -> None:
+        """Append a sample. Raises SampleError for a malformed `json`."""
         self._metadata.append(self._fields(members))
         content_hash, media_hash = hash_members(members)
         row = {
@@ -53,18 +56,20 @@ class TableBuilder:
             "size": sum(map(len, members.values())),
             MEDIA_HASH: media_hash,
             "label": _label(members),
-            **dict(zip(("height", "width"), shape, strict=False)),
+            **dict(zip(("height", "width"), image.shape, strict=False)),
         }
         with suppress(KeyError, ValueError):
             [row["text"]] = decode_captions(members["txt"], by_line=False)
         self._rows.append(row)
+        self._guesses.append(image.assumed_max)
 
     def table(self, *, described: bool) -> pa.Table:
         columns = dict(_COLUMNS)
         for name, kind in _DESCRIPTION.items() if described else ():
             if any(name in row for row in self._rows):
                 columns[name] = kind
-        return with_metadata(pa.Table.from_pylist(self._rows, pa.schema(columns)), self._metadata)
+        table = pa.Table.from_pylist(self._rows, pa.schema(columns))
+        return with_metadata(with_guesses(table, self._guesses), self._metadata)
 
     def _fields(self, members: Mapping[str, bytes]) -> Mapping[str, Scalar]:
         try:

@@ -4,21 +4,39 @@ It is an Arrow table with a row for each sample: `key`, and `members`, a list of
 and `size`. The offset points at the member's content, after its header.
 
 The index in a release also has `crc32`, a list with one checksum for each member. With it, a reader
-detects a damaged reply, or a change to a tar that the store does not own.
+detects a damaged reply, or a change to a tar that the store does not own. If its images must be
+decoded with other options than the defaults, they are JSON under `decode` in the schema's metadata.
 """
 
+import json
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shardyard_store.formats.images.any_format import DEFAULT_OPTIONS, DecodeOptions
 from shardyard_store.io.arrow import integers
 
 TAR_FILE = "data.tar"
 INDEX_FILE = "index.arrow"
 
-IMAGE_SUFFIXES = ("jpg", "png", "jpeg", "webp", "image.npy", "gif", "tif", "tiff", "bmp", "ppm")
+IMAGE_SUFFIXES = (
+    "jpg",
+    "png",
+    "jpeg",
+    "webp",
+    "image.npy",
+    "gif",
+    "tif",
+    "tiff",
+    "bmp",
+    "ppm",
+    "avif",
+    "jxl",
+    "jp2",
+)
 """A sample's image is the first of these members that it has."""
 
 MAX_SUFFIXES = 256
@@ -78,6 +96,8 @@ class TarIndex:
         self._codes = integers(suffixes.indices, "i")
         self._offsets = integers(offsets, "q")
         self._sizes = integers(sizes, "q")
+        stored = (table.schema.metadata or {}).get(b"decode")
+        self.decode_options = DecodeOptions(**json.loads(stored)) if stored else DEFAULT_OPTIONS
         self.member_count = len(offsets)
         self.has_checksums: bool = "crc32" in table.schema.names
         self._checksums = None
@@ -85,11 +105,11 @@ class TarIndex:
             self._checksums = integers(_as_array(table["crc32"]).values, "I")
 
     @classmethod
-    def of_row(cls, row: Mapping[str, Any]) -> "TarIndex":
+    def of_row(cls, row: Mapping[str, Any], schema: pa.Schema) -> "TarIndex":
         """Make an index of one sample from its row's values, for a reader that fetched no more."""
         builder = IndexBuilder()
         builder.add(row["key"], [(m["suffix"], m["offset"], m["size"]) for m in row["members"]])
-        table = builder.table()
+        table = builder.table().replace_schema_metadata(schema.metadata)
         return cls(with_checksums(table, [row["crc32"]]) if "crc32" in row else table)
 
     def __len__(self) -> int:
@@ -116,6 +136,12 @@ class TarIndex:
 def with_checksums(index: pa.Table, checksums: Iterable[Iterable[int]]) -> pa.Table:
     """Add the `crc32` column, given each sample's checksums in the order of its members."""
     return index.append_column("crc32", pa.array(checksums, pa.list_(pa.uint32())))
+
+
+def with_decode_options(index: pa.Table, options: DecodeOptions) -> pa.Table:
+    if options == DEFAULT_OPTIONS:
+        return index
+    return index.replace_schema_metadata({"decode": json.dumps(asdict(options))})
 
 
 def common_suffixes(index: pa.Table) -> list[str]:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from shardyard_store.errors import SampleError, ShardyardError, SourceError
+from shardyard_store.formats.images.any_format import DecodeOptions
 from shardyard_store.formats.images.decoding import EncodedImage, Pixels
 from shardyard_store.formats.npy import pixels_header
 from shardyard_store.formats.tar.index import TarIndex, explain_no_image
@@ -62,6 +63,10 @@ class TarSample:
         """The path or URL of the sample's tar."""
         return self._tar.path
 
+    @property
+    def decode_options(self) -> DecodeOptions:
+        return self._tar.index.decode_options
+
     def names(self) -> Collection[str]:
         """Return the suffixes of the sample's members."""
         return self._members
@@ -101,7 +106,9 @@ class TarSample:
             raise SampleError(f"its '{name}' is missing")
         if name.endswith("npy"):
             return RawImage(self, name)
-        return EncodedImage(self.get(name) or b"", exif=exif)
+        return EncodedImage(
+            self.get(name) or b"", exif=exif, options=self._tar.index.decode_options
+        )
 
 
 class RawImage:

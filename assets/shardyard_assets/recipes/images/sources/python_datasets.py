@@ -14,12 +14,11 @@ from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.recipes.images.sources.class_names import template_problem
 from shardyard_assets.recipes.images.sources.columns import Columns
 from shardyard_assets.recipes.images.sources.labels import as_label, to_python
-from shardyard_assets.recipes.images.sources.python_values import as_image, iterate, names_of
+from shardyard_assets.recipes.images.sources.python_values import as_source_image, iterate, names_of
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.spool import Contents, Item, split_listing, spooled
 from shardyard_assets.user_code.references import describe_error
 from shardyard_store.errors import SampleError, ShardyardError, SourceError
-from shardyard_store.formats.images.stable_png import stable_png
 
 
 def list_dataset(request: SourceRequest, make: Callable[[], Any], *, again: bool = True) -> Listing:
@@ -110,7 +109,7 @@ def _item(value: Any, request: SourceRequest) -> Item:
                 f"{request.source.source} gives {len(value)} values a sample. Give an image, an "
                 "(image, label or captions) pair, or a dict."
             )
-        image = _bytes_or_path(image, request.source.base)
+        image = _bytes_or_path(image, request)
         return Item(image, fields, name, split=split, id_column=id_column)
     except SampleError as error:
         return Item(id=name, problem=str(error), split=split)
@@ -130,12 +129,14 @@ def _target(target: Any, task: str | None) -> dict[str, Any]:
     return {"label": as_label(values[0])}
 
 
-def _bytes_or_path(value: Any, base: Path) -> bytes | Path:
+def _bytes_or_path(value: Any, request: SourceRequest) -> bytes | Path:
     # An image that Pillow has not decoded yet is unmodified, so its file's bytes can be used.
     is_untouched = isinstance(value, ImageFile.ImageFile) and value.tile and not value.tell()
     if is_untouched and os.path.isfile(value.filename or ""):
         return Path(value.filename).read_bytes()
-    image = as_image(value)
+    # The converter's options have no such parameter.
+    has_range, base = bool(getattr(request.options, "pixel_range", None)), request.source.base
+    image = as_source_image(value, has_pixel_range=has_range)
     if isinstance(image, Path):
         return image.absolute() if image.exists() and not (base / image).exists() else base / image
-    return image if isinstance(image, bytes) else stable_png(image)
+    return image

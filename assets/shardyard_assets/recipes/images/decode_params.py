@@ -1,0 +1,64 @@
+"""The parameters with which `images` and `tars` decode, and the report of guessed ranges."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BeforeValidator, FiniteFloat, TypeAdapter
+
+from shardyard_assets.recipes.interface import Params
+from shardyard_store.formats.images.any_format import DecodeOptions
+from shardyard_store.formats.images.depth import PixelRange
+
+ASSUMED_MAX = "assumed_max"
+"""The sample table's column for the value that was taken for white, where that was a guess."""
+
+_NUMBERS = TypeAdapter(list[FiniteFloat])
+
+
+def _black_and_white(value: object) -> object:
+    numbers = _NUMBERS.validate_python(value) if isinstance(value, list | tuple) else []
+    if len(numbers) != 2 or numbers[0] >= numbers[1]:
+        raise ValueError("it should be [black, white], the smaller first, such as [0, 4095]")
+    return numbers
+
+
+class DecodeParams(Params):
+    pixel_range: Annotated[PixelRange, BeforeValidator(_black_and_white)] | None = None
+    """The values of black and white in images of more than 8 bits. Guessed if it is not set."""
+    accept_stray_bytes: bool = False
+    """Accept a JPEG that has stray bytes before its end marker, which damage may also leave."""
+
+    @property
+    def decode_options(self) -> DecodeOptions:
+        return DecodeOptions(self.pixel_range, self.accept_stray_bytes)
+
+
+def with_guesses(table: pa.Table, assumed_max: Sequence[int | None]) -> pa.Table:
+    """Append the column of guesses to a shard's sample table, unless there were none."""
+    if not any(assumed_max):
+        return table
+    return table.append_column(ASSUMED_MAX, pa.array(assumed_max, pa.int32()))
+
+
+def guess_warnings(tables: Mapping[str, pa.Table]) -> list[str]:
+    """One warning that counts the guessed ranges in all splits, and names an image of each."""
+    counts: dict[int, int] = {}
+    examples: dict[int, str] = {}
+    for table in (each for each in tables.values() if ASSUMED_MAX in each.schema.names):
+        for found in pc.value_counts(table[ASSUMED_MAX].drop_null()).to_pylist():
+            white = found["values"]
+            counts[white] = counts.get(white, 0) + found["counts"]
+            examples.setdefault(white, table["key"][pc.index(table[ASSUMED_MAX], white).as_py()])
+    if not counts:
+        return []
+    guesses = (
+        f"0..{white} for {count:,}, such as '{examples[white]}'"
+        for white, count in sorted(counts.items())
+    )
+    return [
+        f"The range of images of more than 8 bits was guessed from each one's values: "
+        f"{'; '.join(guesses)}. To give all one scale, set `pixel_range: [0, {max(counts)}]`, or "
+        "the true range, in `params`."
+    ]

@@ -63,6 +63,10 @@ class UnreachableError(SourceError):
     """A source's server still failed after all retries."""
 
 
+class AbsentError(SourceError):
+    """The server has no such file."""
+
+
 class DeniedError(SourceError):
     """The server rejected the request because credentials are missing or wrong."""
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from shardyard_assets.inputs.patterns import fixed_folder, is_pattern, select_names
 from shardyard_assets.inputs.remote_file import (
+    AbsentError,
     DeniedError,
     FileResponse,
     RemoteFile,
     RemoteListing,
     retry_source,
 )
-from shardyard_store.errors import ShardyardError, SourceError, UsageError, needs_extra
+from shardyard_store.errors import ShardyardError, UsageError, needs_extra
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.fsspec_info import is_auth_error, stamp_of
 from shardyard_store.io.retry import TransientError
@@ -28,19 +29,19 @@ class FsspecTransport:
     listed: Mapping[str, Any] | None = field(default=None, repr=False)
 
     def probe(self) -> tuple[str, int | None]:
-        with _translate_errors(self.shown):
+        with translate_errors(self.shown):
             info = self.listed or self.filesystem.info(self.path)
         return stamp_of(info) or f" {info['size']}", info["size"]
 
     @contextmanager
     def open(self, offset: int) -> Iterator[FileResponse]:
-        with _translate_errors(self.shown):
+        with translate_errors(self.shown):
             before = self._info()
         stamp = stamp_of(before)
         yield FileResponse(offset, before["size"], stamp, self._chunks(offset, before), stamp)
 
     def _chunks(self, offset: int, before: Mapping[str, Any]) -> Iterator[bytes]:
-        with _translate_errors(self.shown), self.filesystem.open(self.path, "rb") as file:
+        with translate_errors(self.shown), self.filesystem.open(self.path, "rb") as file:
             file.seek(offset)
             yield from iter(lambda: file.read(1 << 22), b"")
             # Each block is a request of its own, so the file could have changed between two.
@@ -54,7 +55,7 @@ class FsspecTransport:
 
 
 def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    with needs_extra("build", "A source file_url a URL"):
+    with needs_extra("build", "A source at a URL"):
         import fsspec
 
     protocol = url.partition("://")[0]
@@ -64,7 +65,7 @@ def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         raise UsageError(f"Cannot read {protocol}:// URLs: {error}.") from None
 
     def connect() -> tuple[Any, str]:
-        with _translate_errors(without_secrets(url)):
+        with translate_errors(without_secrets(url)):
             filesystem, path = fsspec.core.url_to_fs(url, **options)
             return filesystem, path
 
@@ -76,7 +77,7 @@ def list_filesystem(url: str, options: Mapping[str, Any]) -> RemoteListing:
     shown = without_secrets(url)
 
     def find() -> dict[str, Any]:
-        with _translate_errors(shown):
+        with translate_errors(shown):
             filesystem.invalidate_cache()
             root = fixed_folder(pattern) if is_pattern(pattern) else pattern
             found = dict(filesystem.find(root, withdirs=True, detail=True))
@@ -106,14 +107,14 @@ def _endpoint(options: Mapping[str, Any]) -> list[str]:
 
 
 @contextmanager
-def _translate_errors(shown: str) -> Iterator[None]:
+def translate_errors(shown: str) -> Iterator[None]:
     """Translate a client's errors. Only their type is kept, as a message may quote credentials."""
     try:
         yield
     except (ShardyardError, TransientError):
         raise
     except FileNotFoundError:
-        raise SourceError(f"{shown} does not exist. Correct the dataset's `source`.") from None
+        raise AbsentError(f"{shown} does not exist. Correct the dataset's `source`.") from None
     except TypeError:
         raise UsageError(f"The `storage_options` do not suit {shown}. Check their names.") from None
     except Exception as error:

@@ -15,7 +15,7 @@ from urllib.request import Request
 import certifi
 from urllib3 import BaseHTTPResponse, HTTPHeaderDict, Timeout
 
-from shardyard_assets.inputs.remote_file import DeniedError, FileResponse, denied_cause
+from shardyard_assets.inputs.remote_file import AbsentError, DeniedError, FileResponse, denied_cause
 from shardyard_store.errors import SourceError
 from shardyard_store.io.http import Client, Origin, basic_auth, find_proxy
 from shardyard_store.io.retry import TransientError, is_transient
@@ -80,8 +80,10 @@ class HttpTransport:
             return _stamp(response), _size(response)
 
     @contextmanager
-    def open(self, offset: int) -> Iterator[FileResponse]:
-        headers = {"Range": f"bytes={offset}-"} if offset else {}
+    def open(self, offset: int, end: int | None = None) -> Iterator[FileResponse]:
+        """Ask for the bytes from `offset` up to `end`. A server may send more."""
+        last = "" if end is None else end - 1
+        headers = {"Range": f"bytes={offset}-{last}"} if offset or end else {}
         with self._request("GET", headers) as (response, redirected):
             if offset and response.status == 416:
                 # A response without a stamp makes the download start over.
@@ -116,7 +118,7 @@ class HttpTransport:
         if is_transient(status):
             raise TransientError.from_status(shown, status, response.headers)
         if status in (404, 410):
-            raise SourceError(f"{shown} does not exist ({status}). Correct the dataset's `source`.")
+            raise AbsentError(f"{shown} does not exist ({status}). Correct the dataset's `source`.")
         if status not in (200, 206):
             raise SourceError(f"{shown} answers {status}.")
 

@@ -27,7 +27,7 @@ _HTTP_OPTIONS = ("headers", "token")
 def list_url(url: str, options: Mapping[str, Any]) -> RemoteListing:
     if url.startswith("hf://"):
         return list_hub(url, options)
-    if not _is_http(url):
+    if not is_http(url):
         return list_filesystem(url, options)
     path = _split(url).path
     if "*" in path or path.endswith("/"):
@@ -44,7 +44,7 @@ def list_url(url: str, options: Mapping[str, Any]) -> RemoteListing:
 
 def list_urls(urls: Mapping[str, str], options: Mapping[str, Any]) -> RemoteListing:
     """Name each URL's file by its base name, or by its whole path if base names collide."""
-    hosts = {_split(url).netloc.rpartition("@")[2] for url in urls if _is_http(url)}
+    hosts = {_split(url).netloc.rpartition("@")[2] for url in urls if is_http(url)}
     if len(hosts) > 1 and any(name in options for name in _HTTP_OPTIONS):
         raise UsageError(
             f"The token or headers would go to several hosts: {', '.join(sorted(hosts))}. "
@@ -67,13 +67,15 @@ def _file(url: str, checksum: str, options: Mapping[str, Any]) -> RemoteFile:
         if others:
             raise SourceError(f"{shown} names several files, where a file of URLs needs one.")
         return replace(file, checksum=checksum, identity=identity) if checksum else file
-    if not _is_http(url):
+    if not is_http(url):
         transport = FsspecTransport(*open_filesystem(url, options), shown)
         return RemoteFile("", shown, identity, checksum, None, transport)
     for name in options.keys() - set(_HTTP_OPTIONS):
         hint = nearest_hint(name, _HTTP_OPTIONS)
         raise UsageError(f"HTTP has no use for '{name}' in `storage_options`. {hint}")
-    return RemoteFile("", shown, identity, checksum, None, HttpTransport(url, _headers(options)))
+    return RemoteFile(
+        "", shown, identity, checksum, None, HttpTransport(url, http_headers(options))
+    )
 
 
 def _with_names(files: list[RemoteFile], names: list[str]) -> list[RemoteFile]:
@@ -101,7 +103,7 @@ def _split(url: str) -> SplitResult:
     return parts
 
 
-def _headers(options: Mapping[str, Any]) -> dict[str, str]:
+def http_headers(options: Mapping[str, Any]) -> dict[str, str]:
     given = options.get("headers", {})
     if not isinstance(given, Mapping):
         raise UsageError("`headers` in `storage_options` should be a block of `name: value` lines.")
@@ -117,5 +119,5 @@ def _path(url: str) -> str:
     return unquote(urlsplit(url).path)
 
 
-def _is_http(url: str) -> bool:
+def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))

@@ -12,6 +12,7 @@ from shardyard_loaders.datasets import (
     Trajectories,
     Windows,
 )
+from shardyard_loaders.datasets.grids import open_xarray
 from shardyard_loaders.loader import Loader
 from shardyard_loaders.mix import Mix
 
@@ -28,4 +29,5 @@ __all__ = [
     "SkipSample",
     "Trajectories",
     "Windows",
+    "open_xarray",
 ]

@@ -22,7 +22,7 @@ from shardyard_assets.previews.content import Drawing, Section
 from shardyard_assets.previews.page import TITLE_HEIGHT, Box, Panel, draw_page, panel_width
 from shardyard_assets.previews.sampler import MAX_SAMPLE_BYTES, Sampler, spread
 from shardyard_assets.previews.style import MISSING
-from shardyard_store.formats.grids.packed import chunk_name
+from shardyard_store.formats.grids.packed import chunk_name, stored_type
 from shardyard_store.releases.arrays import ArrayFiles
 from shardyard_store.releases.shards import SAMPLE_TABLE
 
@@ -39,7 +39,11 @@ def draw(sampler: Sampler) -> Drawing:
     arrays = ArrayFiles.of_releases(stored)
     axes = arrays.load({name: tables[name] for name in ("latitudes", "longitudes")})
     latitudes, longitudes = axes["latitudes"], axes["longitudes"]
-    if _in_degrees(latitudes, longitudes):
+    if latitudes.ndim == 2:  # a curvilinear grid is drawn cell by cell, with north up
+        rows_run_north = np.nanmean(latitudes[-1]) >= np.nanmean(latitudes[0])
+        latitudes, longitudes = (np.arange(size, dtype=float) for size in latitudes.shape)
+        latitudes = latitudes if rows_run_north else -latitudes
+    elif _in_degrees(latitudes, longitudes):
         longitudes = np.unwrap(longitudes, period=360)
     names = [*tables["prognostic"], *tables["boundary"]]
     units = tables.get("units") or [""] * len(names)
@@ -67,11 +71,11 @@ def draw(sampler: Sampler) -> Drawing:
         )
         return np.frombuffer(b"".join(pieces), dtype).reshape(len(rows), width)
 
-    panels, table = [], []
+    panels, table, dtype = [], [], stored_type(tables).str
     for channel in channels:
         name, unit, mean, std = (each[channel] for each in (names, units, means, stds))
         water = read(mask_file, mask_table.offset_of("values"), "?", channel)
-        normalised = read(stored.shard_file(shard, chunk_name(time)), 0, "<f4", channel)
+        normalised = read(stored.shard_file(shard, chunk_name(time)), 0, dtype, channel)
         field = np.where(water, normalised * np.float64(std) + mean, np.nan)
         panels.append(Panel(name, unit, partial(_draw_map, field, latitudes[rows], longitudes)))
         extremes = (f(field[water]) if water.any() else np.nan for f in (np.min, np.max))
@@ -95,13 +99,15 @@ def draw(sampler: Sampler) -> Drawing:
 
 def _choose_channels(names: Sequence[str]) -> list[int]:
     """Pick the channels to draw, preferring the first level of each variable."""
-    variables = [re.sub(r"_\d+$", "", name) for name in names]
+    variables = [re.sub(r"_\d+$|@.*", "", name) for name in names]
     ranked = sorted(range(len(names)), key=lambda n: variables.index(variables[n]) != n)
     return sorted(ranked[:_MAX_MAPS])
 
 
 def _in_degrees(latitudes: Array, longitudes: Array) -> bool:
     """False for grids that number their cells, or measure them in metres."""
+    if np.array_equal(np.abs(latitudes), np.arange(len(latitudes))) and len(latitudes) > 1:
+        return not np.array_equal(longitudes, np.arange(len(longitudes)))
     return bool(np.abs(latitudes).max() <= 90 and np.ptp(longitudes) <= 400)
 
 

@@ -160,9 +160,9 @@ def test_each_distinct_time_is_read_once(built, monkeypatch):
     windows, reads = Windows(built.data / "ocean.zarr", **CHANNELS), Counter()
     read = ZarrVariable.read
 
-    def counted(self, wanted):
+    def counted(self, wanted, region):
         reads.update((self.name, each.level, each.time) for each in wanted)
-        return read(self, wanted)
+        return read(self, wanted, region)
 
     monkeypatch.setattr(ZarrVariable, "read", counted)
     next(iter(Loader(windows, 2, shuffle=False, workers=0)))
@@ -293,7 +293,7 @@ def test_a_partial_overlap_warns(source):
         (OCEAN.isel(time=[0, 2, 1, 3]), {}, "unsorted, as 1975-01-08T12:00:00 follows"),
         (OCEAN.isel(time=[0, 1, 1, 2]), {}, "1975-01-08T12:00:00 is repeated"),
         (OCEAN.drop_isel(time=5), {}, "missing between 1975-01-23T12:00:00 and 1975-02-02"),
-        (OCEAN.assign_coords(time=range(20)), {}, "times are no dates"),
+        (OCEAN.assign_coords(time=np.arange(20) / 2), {}, "times are no dates"),
         (OCEAN, {"stds": {"zos": 0}}, "'zos' has a standard deviation of zero"),
         (OCEAN, {"means": {"zos": np.nan}}, "has the mean nan"),
         (OCEAN, {"means": {"hfds": 0}}, "`means`.* lacks the channel 'zos'"),
@@ -327,8 +327,8 @@ def test_a_missing_chunk_is_not_land(tmp_path, options):
 
 def test_nor_is_one_that_is_missing_from_a_shard_or_where_there_is_no_mask(tmp_path):
     data, path = OCEAN[["zos"]].fillna(1).isel(time=range(4)), tmp_path / "a.zarr"
-    data.zos[0, 2:] = 0
-    encoding = {"zos": {"chunks": (1, 2, 6), "shards": (4, 4, 6), "fill_value": 0}}
+    data.zos[0, 2:] = np.nan
+    encoding = {"zos": {"chunks": (1, 2, 6), "shards": (4, 4, 6), "fill_value": np.nan}}
     data.to_zarr(path, encoding=encoding, consolidated=False)
     rollout = Rollout(path, hist=0, **UNIT)
     np.testing.assert_array_equal(rollout[1]["label"][0], data.zos[2])

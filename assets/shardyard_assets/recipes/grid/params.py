@@ -1,12 +1,13 @@
 """The `params` of the `grid` recipe, and the settings of its splits."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from shardyard_assets.recipes.interface import Params
-from shardyard_assets.settings import Count, SplitSettings
-from shardyard_store.formats.grids.times import parse_date
+from shardyard_assets.settings import Count, Settings, SplitSettings
+from shardyard_store.formats.grids.selection import parse_select
+from shardyard_store.formats.grids.times import parse_date, parse_frequency
 
 
 def _checked_date(text: str) -> str:
@@ -17,7 +18,7 @@ def _checked_date(text: str) -> str:
 Date = Annotated[str, AfterValidator(_checked_date)]
 
 
-class GridSplit(SplitSettings):
+class DateRange(Settings):
     start: Date | None = None
     end: Date | None = None
     """The end is exclusive."""
@@ -29,10 +30,15 @@ class GridSplit(SplitSettings):
         return self
 
 
+class GridSplit(DateRange, SplitSettings):
+    pass
+
+
 class GridParams(Params):
     # These files' content enters the summary, so their paths need not affect the version.
     not_in_version = frozenset({"means", "stds", "mask"})
-    not_in_fingerprint = frozenset({"max_count"})
+    # These reach a shard only through its times and the summary.
+    not_in_fingerprint = frozenset({"max_count", "static", "frequency", "gaps", "statistics"})
 
     prognostic: list[str] | str | None = None
     boundary: list[str] | str | None = None
@@ -42,6 +48,15 @@ class GridParams(Params):
     """The name of a variable in the source, or the path of a file."""
     max_count: Count | None = None
     """The maximum number of times in a span."""
+    static: list[str] | str | None = None
+    select: Annotated[
+        dict[str, str | int | float | list[float]], BeforeValidator(parse_select)
+    ] = {}
+    frequency: Annotated[str | int, BeforeValidator(parse_frequency)] | None = None
+    gaps: Literal["error", "skip"] = "error"
+    statistics: DateRange | None = None
+    """The times of the split `train` that give statistics, climatology and an inferred mask."""
+    dtype: Literal["float32", "float16"] = "float32"
 
     @model_validator(mode="after")
     def _both_or_neither(self) -> Self:

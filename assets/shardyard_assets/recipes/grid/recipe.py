@@ -1,6 +1,7 @@
 """The `grid` recipe. A sample is one time, and a shard is a Zarr store of consecutive times."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -9,18 +10,21 @@ import pyarrow.compute as pc
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.progress import Advance
-from shardyard_assets.recipes.grid.listing import list_times
+from shardyard_assets.recipes.grid.listing import READER_REVISION, Lister, TimeLocation
 from shardyard_assets.recipes.grid.params import GridParams, GridSplit
-from shardyard_assets.recipes.grid.summary import TRAIN, merge_scans
-from shardyard_assets.recipes.interface import ScanningRecipe
+from shardyard_assets.recipes.grid.summary import FINDINGS, merge_scans
+from shardyard_assets.recipes.interface import ANNOTATIONS, ScanningRecipe
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_store.formats.grids.grid import Grid
+from shardyard_store.formats.grids.metadata import is_metadata_table
+from shardyard_store.formats.grids.packed import stored_type
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
 
 _MAX_SPAN_BYTES = 2 << 30
 _MAX_SPAN_TIMES = 128
+_NOT_IN_SHARDS = ("units", "step", ANNOTATIONS, FINDINGS)
 
 
 class GridRecipe(ScanningRecipe[GridParams]):
@@ -28,8 +32,14 @@ class GridRecipe(ScanningRecipe[GridParams]):
     Split = GridSplit
     unit = "times"
 
+    def __init__(self, params: GridParams, base: Path) -> None:
+        super().__init__(params, base)
+        self._lister: Lister | None = None
+
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
-        return list_times(source, self.params, access, self.revision)
+        if self._lister is None or not self._lister.uses(access):
+            self._lister = Lister(self.params, access)
+        return self._lister.list_times(source)
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         """Count spans from the split's start, so that appending times changes only the last."""
@@ -40,27 +50,45 @@ class GridRecipe(ScanningRecipe[GridParams]):
         return [inputs[start : start + count] for start in range(0, len(inputs), count)]
 
     def scan_key(self, inputs: Sequence[Input]) -> object:
-        return [inputs[0].locator.settings.channels.names, [each.locator.stamp for each in inputs]]
+        locations: list[TimeLocation] = [each.locator for each in inputs]
+        first = locations[0]
+        times = [(each.stamp, each.in_statistics, bool(each.previous)) for each in locations]
+        previous = first.previous and first.previous.stamp
+        return [READER_REVISION, first.settings.channels.names, times, previous]
 
     def scan(
         self, split: str, inputs: Sequence[Input], advance: Advance
     ) -> tuple[Sequence[str], Mapping[str, Any]]:
         from shardyard_assets.recipes.grid.span import Span
 
-        return Span(inputs).scan(self.base, advance, with_statistics=split == TRAIN)
+        return Span(inputs).scan(self.base, advance)
 
     def merge(
         self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
     ) -> dict[str, Any]:
-        return merge_scans(summaries, facts)
+        return merge_scans(summaries, facts, self.params)
 
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
-        return {name: value for name, value in summary.items() if name != "units"}
+        needs = {
+            name: value
+            for name, value in summary.items()
+            if name not in _NOT_IN_SHARDS and not is_metadata_table(name)
+        }
+        findings, digests = summary.get(FINDINGS, {}), {each.digest for each in inputs}
+        if empty := digests.intersection(findings.get("empty", ())):
+            needs["list of empty times"] = sorted(empty)
+        if digests.intersection(findings.get("implicit", ())):
+            # The first release misread such cells. This lets a plan give that as its reason.
+            needs["reading of missing values and absent chunks"] = READER_REVISION
+        return needs
+
+    def summary_warnings(self, summary: Mapping[str, Any]) -> Sequence[str]:
+        return list(summary.get(FINDINGS, {}).get("warnings", ()))
 
     def build(self, job: ShardJob) -> pa.Table:
         from shardyard_assets.recipes.grid.span import Span
 
-        return Span(job.all_inputs).pack(job)
+        return Span(job.all_inputs).pack(job, self.base)
 
     def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
         from pandera.pyarrow import Check, Column, DataFrameSchema
@@ -72,7 +100,7 @@ class GridRecipe(ScanningRecipe[GridParams]):
     def read_back(self, job: ShardJob) -> Sequence[str]:
         from shardyard_assets.recipes.grid.checks import check_packed
 
-        return check_packed(job.folder, Grid.from_tables(job.summary))
+        return check_packed(job.folder, Grid.from_tables(job.summary), stored_type(job.summary))
 
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
         gaps = {name: each.filter(pc.field("missing") > 0) for name, each in tables.items()}
@@ -82,3 +110,8 @@ class GridRecipe(ScanningRecipe[GridParams]):
             for split, rows in gaps.items()
             if len(rows)
         ]
+
+    def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
+        if self._lister:
+            self._lister.discard_chunks()  # every span is built, so no worker needs them again
+        return {name: value for name, value in summary.items() if name != FINDINGS}

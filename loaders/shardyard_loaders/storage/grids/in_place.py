@@ -2,24 +2,28 @@
 
 import glob
 import os
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from shardyard_loaders.storage.opening import Location, url_error
 from shardyard_store.errors import SourceError, UsageError
-from shardyard_store.formats.grids.channels import Names
-from shardyard_store.formats.grids.grid import Floats, Grid, Mask, Targets
-from shardyard_store.formats.grids.grid_file import PathOrDataset
-from shardyard_store.formats.grids.source import GridSource, Normalizer
-from shardyard_store.formats.grids.statistics import Climatology, DailyMeans
-from shardyard_store.formats.grids.times import Date
+from shardyard_store.formats.grids.file_types import only_fill_warning
+from shardyard_store.formats.grids.grid import ALL_CELLS, Cells, Floats, Grid, Mask, Targets
+from shardyard_store.formats.grids.metadata import ChannelInfo, Coordinate, static_table
+from shardyard_store.formats.grids.source import GivenStatistics, GridSource, Indices, Normalizer
+from shardyard_store.formats.grids.statistics import Climatology, DailyMeans, measure_tendency_std
+from shardyard_store.formats.grids.times import Date, Period
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.arrays import hash_array, with_references
 from shardyard_store.releases.manifest import VERSION_LENGTH
 
+PathOrDataset = Path | xr.Dataset
 DateRange = tuple[Date | None, Date | None]
 _MASK_SAMPLE_TIMES = 8
 
@@ -36,12 +40,12 @@ def source_path(data: object, split: str | None) -> Path:
     return _absolute(given.replace("{split}", split or "train"))
 
 
-def open_source(data: PathOrDataset, prognostic: Names, boundary: Names) -> GridSource:
-    """Open a store, a file, the files that a glob matches, or an xarray dataset."""
+def source_files(data: PathOrDataset) -> Sequence[PathOrDataset]:
+    """A store, a file, an xarray dataset, or the files that a glob matches."""
     if not isinstance(data, Path) or data.exists() or not glob.has_magic(str(data)):
-        return GridSource([data], prognostic, boundary)
+        return [data]
     if paths := sorted(map(Path, glob.glob(str(data), recursive=True))):
-        return GridSource(paths, prognostic, boundary)
+        return paths
     raise SourceError(f"Nothing matches {data}. Check the pattern.")
 
 
@@ -72,48 +76,88 @@ class SourceStates:
     def __init__(
         self,
         source: GridSource,
-        means: PathOrDataset | Mapping[str, float],
-        stds: PathOrDataset | Mapping[str, float],
-        dates: DateRange = (None, None),
+        means: GivenStatistics,
+        stds: GivenStatistics,
+        period: Period,
         climatology: DateRange | None = None,
         mask: Mask | None = None,
     ) -> None:
-        """Anomalies are derived with the climatology of `climatology`, or else of `dates`."""
+        """Anomalies are derived with the climatology of `climatology`, or else of `period`."""
         self._source = source
         self.title = source.title
-        part = source.times.between(*dates, self.title)
-        source.require_every_channel(part)
-        self.times, self._first_time = source.times[part], part.start
-        mask = source.mask() if mask is None else mask
+        for warning in source.warnings():
+            warnings.warn(warning, stacklevel=2)
+        self._indices, self.times = period.pick(
+            source.times, self.title, complete=source.complete()
+        )
+        source.require_every_channel(self._indices)
+        self.info: Mapping[str, ChannelInfo] = source.info()
+        self.static: Mapping[str, Floats] = source.static(self.times)
+        self._declared_mask = mask = source.mask() if mask is None else mask
         mask = self._infer_mask() if mask is None else mask
-        first = self._read_raw(range(source.shape[0]), part.start, None)
+        first = self._read_raw(range(source.shape[0]), int(self._indices[0]), None)
+        first[source.computed] = 0  # their last bits may differ from machine to machine
         mean, std = source.statistic(means, "means"), source.statistic(stds, "stds")
+        indices = self._indices
         if climatology and source.derived:
-            part = source.times.between(*climatology, f"{self.title} (`climatology`)")
+            years = replace(period, start=climatology[0], end=climatology[1])
+            where = f"{self.title} (`climatology`)"
+            indices, _ = years.pick(source.times, where, complete=source.complete())
         climatologies = []
         for channel in source.derived:
-            daily = self._daily_means(channel, part, mask)
+            daily = self._daily_means(channel, indices, mask)
             climatologies.append(daily.climatology(source.channels.names[channel], self.title))
             mean[channel], std[channel] = daily.anomalies.mean, daily.anomalies.std
-        self.grid = Grid(source.channels, source.latitudes, source.longitudes, mask, mean, std)
+        geometry = source.geometry
+        self.grid = Grid(source.channels, geometry.latitudes, geometry.longitudes, mask, mean, std)
         self.grid.check(self.title)
         self._normalize = Normalizer(source, self.grid, climatologies)
-        tables = with_references(self.grid.to_tables() | Climatology.to_tables(climatologies))
+        tables = self.grid.to_tables() | Climatology.to_tables(climatologies)
+        tables = with_references(tables | {static_table(n): v for n, v in self.static.items()})
         content = [tables, self.times.calendar, hash_array(self.times.seconds), hash_array(first)]
         self.version = hash_json(content)[:VERSION_LENGTH]
 
-    def read(self, channels: Sequence[int], targets: Targets) -> None:
-        shifted = {self._first_time + time: target for time, target in targets.items()}
-        self._source.read(channels, shifted, self.grid.mask, self._normalize)
+    def read(
+        self,
+        channels: Sequence[int],
+        targets: Targets,
+        cells: Cells = ALL_CELLS,
+        *,
+        keep_nan: bool = False,
+    ) -> None:
+        source, mask, is_whole = self._source, self.grid.mask, cells == ALL_CELLS
+        without_value = []
+
+        def normalize(field: Floats, time: int, channel: int) -> None:
+            if is_whole and source.holds_only_fill(field, time, channel):
+                name = self.grid.channels.names[channel]
+                warning = only_fill_warning(name, [source.times.key(time)], self.title)
+                warnings.warn(warning, stacklevel=2)
+            valid = self._normalize(field, time, channel, cells)
+            if keep_nan:
+                field[~valid] = np.nan
+            if not is_whole and not valid.any() and mask[channel][cells].any():
+                without_value.append((time, channel))
+
+        in_source = {int(self._indices[time]): target for time, target in targets.items()}
+        source.read(channels, in_source, mask, normalize, cells, self._declared_mask)
+        for time, channel in without_value:  # it is an error only if the whole field has none
+            self._normalize(self._read_raw([channel], time, mask)[0], time, channel)
 
     def origin(self, time: int) -> tuple[str, str]:
-        file = self._source.file_at(self._first_time + time)
+        file = self._source.file_at(int(self._indices[time]))
         return file, file
+
+    def coordinates(self) -> dict[str, Coordinate]:
+        return self._source.geometry.coordinates()
+
+    def tendency_std(self) -> Floats:
+        return measure_tendency_std(self, range(len(self.grid.channels.names)))
 
     def _read_raw(self, channels: Sequence[int], time: int, mask: Mask | None) -> Floats:
         """Read the raw values of one time, by its index in the source."""
         state = np.empty((len(channels), *self._source.shape[1:]), np.float32)
-        self._source.read(channels, {time: state}, mask)
+        self._source.read(channels, {time: state}, mask, declared=self._declared_mask)
         return state
 
     def _infer_mask(self) -> Mask:
@@ -122,15 +166,15 @@ class SourceStates:
         The times are spread over the whole source, so that all splits get the same mask. There are
         several, so that a chunk missing at one time is not mistaken for land.
         """
-        times, shape = self._source.complete_times(), self._source.shape
+        times, shape = np.flatnonzero(self._source.complete()), self._source.shape
         mask = np.zeros(shape, bool)
         for i in set(np.linspace(0, len(times) - 1, _MASK_SAMPLE_TIMES, dtype=int).tolist()):
             mask |= ~np.isnan(self._read_raw(range(shape[0]), int(times[i]), None))
         return mask
 
-    def _daily_means(self, channel: int, part: slice, mask: Mask) -> DailyMeans:
-        daily = DailyMeans()
-        for time, day in enumerate(self._source.times[part].days_of_year(), part.start):
+    def _daily_means(self, channel: int, indices: Indices, mask: Mask) -> DailyMeans:
+        daily, days = DailyMeans(), self._source.times[indices].days_of_year()
+        for time, day in zip(indices.tolist(), days, strict=True):
             daily.add(day, self._read_raw([channel], time, mask)[0])
         return daily
 

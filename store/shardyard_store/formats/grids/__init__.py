@@ -1,5 +1,6 @@
 """Gridded fields: their channels and times, Zarr and NetCDF sources, and the packed form.
 
-A *field* is one channel at one time, (lat, lon). A *state* is all channels at one time, (channel,
-lat, lon). Only `source`, `grid_file`, `layouts`, `masks` and `variables` need xarray.
+A *field* is one channel at one time, (y, x). A *state* is all channels at one time, (channel, y,
+x). Reading a release needs only `channels`, `grid`, `metadata`, `packed`, `statistics` and `times`,
+which do not import xarray.
 """

@@ -9,13 +9,17 @@ from numpy.typing import NDArray
 
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.grids.channels import Channels
+from shardyard_store.formats.grids.metadata import ChannelInfo, Coordinate
 from shardyard_store.formats.grids.times import Times
 
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 """True on water, false on land."""
 Targets = Mapping[int, Floats]
-"""Maps a time index to the contiguous (channel, lat, lon) array that receives its state."""
+"""Maps a time index to the contiguous (channel, y, x) array that receives its state."""
+Cells = tuple[slice, slice]
+"""A rectangle of a field."""
+ALL_CELLS: Cells = np.s_[:, :]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +29,9 @@ class Grid:
     channels: Channels
     latitudes: NDArray[np.float64]
     longitudes: NDArray[np.float64]
+    """Both are vectors, or on a curvilinear or projected grid both are (y, x)."""
     mask: Mask
-    """(channel, lat, lon)"""
+    """(channel, y, x)"""
     mean: Floats
     std: Floats
 
@@ -46,6 +51,21 @@ class Grid:
             "mask": self.mask,
             "statistics": {"mean": self.mean.tolist(), "std": self.std.tolist()},
         }
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of a field."""
+        return field_shape(self.latitudes, self.longitudes)
+
+    @property
+    def dimensions(self) -> tuple[str, str]:
+        return field_dimensions(self.latitudes)
+
+    def place_of(self, row: int, column: int) -> tuple[float, float]:
+        """A cell's latitude and longitude."""
+        if self.latitudes.ndim == 1:
+            return self.latitudes[row], self.longitudes[column]
+        return self.latitudes[row, column], self.longitudes[row, column]
 
     def check(self, where: str) -> None:
         """Raise SourceError if a channel has no water, or statistics that cannot normalise it."""
@@ -68,21 +88,30 @@ class Grid:
                     "normalised. Leave the channel out, or give other `means` and `stds`."
                 )
 
-    def normalize(self, field: Floats, channel: int) -> int:
-        """Normalise `field` in place, setting land and NaN to zero.
+    def normalize(self, field: Floats, channel: int, cells: Cells = ALL_CELLS) -> Mask:
+        """Normalise these cells of a field in place, setting land and NaN to zero.
 
-        Returns the number of water cells that had a value.
+        Returns the water cells that had a value.
         """
         with np.errstate(over="ignore", invalid="ignore"):  # land may hold anything
             field -= self.mean[channel]
             field /= self.std[channel]
-        valid = field == field
-        valid &= self.mask[channel]
+        valid: Mask = field == field
+        valid &= self.mask[channel][cells]
         # Multiply the bits as integers, since NaN times zero is NaN as a float. This is also faster
         # than a masked assignment, which branches on every cell.
         bits = field.view(np.int32)
         bits *= valid
-        return int(np.count_nonzero(valid))
+        return valid
+
+
+def field_shape(latitudes: NDArray[Any], longitudes: NDArray[Any]) -> tuple[int, int]:
+    return latitudes.shape[0], longitudes.shape[-1]
+
+
+def field_dimensions(latitudes: NDArray[Any]) -> tuple[str, str]:
+    """The names of a field's dimensions in shards, exports and xarray datasets."""
+    return ("lat", "lon") if latitudes.ndim == 1 else ("y", "x")
 
 
 class States(Protocol):
@@ -92,9 +121,31 @@ class States(Protocol):
     version: str
     grid: Grid
     times: Times
+    info: Mapping[str, ChannelInfo]
+    """By the name of each channel and static field."""
 
-    def read(self, channels: Sequence[int], targets: Targets) -> None:
-        """Fill `targets` with these channels. Land, and water with no value, are zero."""
+    @property
+    def static(self) -> Mapping[str, Floats]:
+        """The fields with no time, in the source's units."""
+
+    def read(
+        self,
+        channels: Sequence[int],
+        targets: Targets,
+        cells: Cells = ALL_CELLS,
+        *,
+        keep_nan: bool = False,
+    ) -> None:
+        """Fill `targets` with these cells of these channels.
+
+        Land, and water with no value, are zero, or with `keep_nan` they are NaN.
+        """
 
     def origin(self, time: int) -> tuple[str, str]:
         """The shard and the source file that hold the time with this index."""
+
+    def coordinates(self) -> dict[str, Coordinate]:
+        """The coordinates that do not vary in time: `lat`, `lon`, and the source's further ones."""
+
+    def tendency_std(self) -> Floats:
+        """Each channel's standard deviation of the change from one time to the next."""

@@ -1,128 +1,240 @@
-"""Mapping the variables of a Zarr or NetCDF file to channel names.
+"""Mapping the variables of Zarr or NetCDF files to channel names.
 
 There are three layouts. The channel `thetao_0` is a variable of that name, a variable named by
 depth such as `thetao_lev_2_5`, or the first level of a variable `thetao` with a level dimension.
+Where the level's value is known, the channel is also named `thetao@2.5`.
 """
 
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
-import xarray as xr
 
-_AXES = {
-    "T": ("time",),
-    "Y": ("y", "lat", "latitude"),
-    "X": ("x", "lon", "longitude"),
-}
+from shardyard_store.formats.grids.axes import is_member, is_version_or_lead
+from shardyard_store.formats.grids.channels import OCEAN_VARIABLES, at_level
+from shardyard_store.formats.grids.grid_file import GridFile
+
 _BY_DEPTH = re.compile(r"(.+)_lev_(\d+)_(\d+)")
+_BY_INDEX = re.compile(r"(.+)_(\d+)")
 _OM4_DEPTHS = (
     *(2.5, 10, 22.5, 40, 65, 105, 165, 250, 375, 550),
     *(775, 1050, 1400, 1850, 2400, 3100, 4000, 5000, 6000),
 )
 
 
-class Axes(NamedTuple):
-    """The names of a file's time, latitude and longitude dimensions; "" for a missing one."""
+class LevelAxis:
+    """The union of the levels that files have along one axis, in the order in which they appear.
 
-    time: str
-    lat: str
-    lon: str
+    A level's number is its place in that order, whatever its index in a file.
+    """
 
-    @classmethod
-    def of(cls, file: xr.Dataset) -> "Axes":
-        return cls(*(_dimension(file, axis) for axis in _AXES))
+    def __init__(self, name: str, units: str, values: Iterable[float]) -> None:
+        self.name = name
+        self.units = units
+        self.values: list[float] = []
+        self.add(values)
+
+    def add(self, values: Iterable[float]) -> None:
+        for value in values:
+            if self.number(value) is None:
+                self.values.append(value)
+
+    def number(self, value: float) -> int | None:
+        if value in self.values:
+            return self.values.index(value)
+        close = (n for n, v in enumerate(self.values) if math.isclose(v, value, rel_tol=1e-6))
+        return next(close, None)
+
+    def holds(self, other: "LevelAxis") -> bool:
+        return all(self.number(value) is not None for value in other.values)
 
 
-class ChannelLocation(NamedTuple):
-    """The variable that holds a channel, and the channel's level in it if it has levels."""
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """What a variable varies along, besides time, y and x."""
+
+    dimension: str
+    """The dimension that its channels are taken along, if there is one."""
+    is_vertical: bool
+    """If not, nothing marks `dimension` as levels, and its channels only have numbers."""
+    coordinate: str
+    """The variable with the levels, which may be a scalar."""
+    levels: tuple[float, ...] | None
+    further: tuple[str, ...]
+    """The dimensions that need `select`."""
+    single: tuple[str, ...]
+    """The further dimensions of length one."""
+
+
+class Field(NamedTuple):
+    """Where a file holds a channel, and which level it is."""
 
     variable: str
-    level_dimension: str = ""
+    base: str
+    """The variable's name without a level."""
+    structure: Structure
     position: int = 0
-    """The index along `level_dimension`."""
+    """The index along `structure.dimension`."""
+    axis: LevelAxis | None = None
+    number: int | None = None
+    level: float | None = None
+    needs_level_mask: bool = False
+    """Whether it surely is level `number` of a column, so that the surface's mask will not do."""
 
-    def select(self, file: xr.Dataset) -> xr.Variable:
-        variable = file.variables[self.variable]
-        return variable[{self.level_dimension: self.position}] if self.level_dimension else variable
+    def indexers(self) -> dict[str, Any]:
+        along = {self.structure.dimension: self.position} if self.structure.dimension else {}
+        return dict.fromkeys(self.structure.single, 0) | along
 
 
-@dataclass(frozen=True)
-class Levels:
-    """The depths that define a source's level numbers, also for its statistics and masks."""
+class Layout:
+    """The levels of a source's files, which number its channels, statistics and masks alike."""
 
-    depths: Mapping[str, Sequence[float]]
-    """The depths along each level dimension, by the dimension's name."""
-
-    @classmethod
-    def of(cls, files: Iterable[xr.Dataset]) -> "Levels":
-        depths: dict[str, Sequence[float]] = {}
-        named_depths: set[float] = set()
+    def __init__(self, files: Sequence[GridFile]) -> None:
+        self.structures = cache(_structures)
+        """Gives the structure of each numeric variable of a file."""
+        self._variables = {name for file in files for name in self.structures(file)}
+        self._by_name: dict[str, LevelAxis] = {}
+        self._by_variable: dict[str, LevelAxis] = {}
         for file in files:
-            axes = Axes.of(file)
-            for name, variable in file.variables.items():
-                if match := _BY_DEPTH.fullmatch(str(name)):
-                    named_depths.add(_depth(match))
-                if variable.dims == (name,) and name not in axes and variable.dtype.kind in "fiu":
-                    depths.setdefault(str(name), variable.values.tolist())
-        if named_depths and any(
-            _level_at(depths.get("lev", ()), each) is None for each in named_depths
-        ):
-            depths["lev"] = (
-                _OM4_DEPTHS if named_depths <= set(_OM4_DEPTHS) else sorted(named_depths)
-            )
-        return cls(depths)
+            for coordinate in filter(None, file.axes.levels.values()):
+                self._axis_named(file, coordinate, _levels(file, coordinate))
+        for scalars in (False, True):  # scalar levels come last, so that they renumber none
+            for file in files:
+                for name, each in self.structures(file).items():
+                    if each.levels is not None and scalars != bool(each.dimension):
+                        axis = self._axis_named(file, each.coordinate, each.levels)
+                        self._by_variable.setdefault(name, axis).add(each.levels)
+        depths = sorted({_depth(m) for name in self._variables if (m := _BY_DEPTH.fullmatch(name))})
+        named, om4 = LevelAxis("lev", "m", depths), LevelAxis("lev", "m", _OM4_DEPTHS)
+        self._flat_axis = self._by_name.get("lev")
+        if depths and not (self._flat_axis and self._flat_axis.holds(named)):
+            self._flat_axis = self._by_name["lev"] = om4 if om4.holds(named) else named
+        self._depth_axis = self._flat_axis or om4
 
-    def channel_locations(
-        self, file: xr.Dataset, dimensions: Iterable[str]
-    ) -> dict[str, ChannelLocation]:
-        """Locate, by name, the channels of every variable that has all of `dimensions`."""
-        axes, needed = Axes.of(file), set(dimensions)
-        found: dict[str, ChannelLocation] = {}
-        for name in sorted(map(str, file.variables)):
-            variable = file.variables[name]
-            others = [str(each) for each in variable.dims if each not in axes]
-            if not needed <= set(variable.dims) or others[1:] or variable.dtype.kind not in "fiub":
-                continue
-            if others:
-                for position, level in self._level_numbers(file, others[0]):
-                    found.setdefault(f"{name}_{level}", ChannelLocation(name, others[0], position))
-            elif match := _BY_DEPTH.fullmatch(name):
-                number = _level_at(self.depths.get("lev", _OM4_DEPTHS), _depth(match))
-                found[name if number is None else f"{match[1]}_{number}"] = ChannelLocation(name)
-            else:
-                found[name] = ChannelLocation(name)
+    def fields(self, file: GridFile, *, on_grid: bool = True) -> dict[str, Field]:
+        """Each channel that a file holds, under each of its names.
+
+        The file need not be one of the source's. Without `on_grid`, a variable needs no y and x.
+        """
+        found: dict[str, Field] = {}
+        grid = {file.axes.y, file.axes.x} if on_grid else set()
+        for variable, structure in self.structures(file).items():
+            if grid <= set(file.data.variables[variable].dims) and not structure.further:
+                for name, field in self._fields_of(file, variable, structure):
+                    if name == variable or name not in found:
+                        found[name] = field
         return found
 
-    def _level_numbers(self, file: xr.Dataset, dimension: str) -> list[tuple[int, int]]:
-        """Pairs of an index along `dimension` and its level number. Unknown depths are skipped."""
-        if dimension not in self.depths or dimension not in file.variables:
-            return [(index, index) for index in range(file.sizes[dimension])]
-        numbers = (_level_at(self.depths[dimension], each) for each in file[dimension].values)
-        return [(index, number) for index, number in enumerate(numbers) if number is not None]
+    def _axis_named(self, file: GridFile, coordinate: str, levels: Iterable[float]) -> LevelAxis:
+        if coordinate not in self._by_name:
+            self._by_name[coordinate] = LevelAxis(coordinate, file.units(coordinate), levels)
+        return self._by_name[coordinate]
+
+    def _fields_of(
+        self, file: GridFile, variable: str, structure: Structure
+    ) -> Iterator[tuple[str, Field]]:
+        plain = Field(variable, variable, structure)
+        if structure.dimension:
+            fields = list(self._by_level(file, plain))
+            yield from ((name, field) for field in fields for name in _level_names(field))
+            if file.data.sizes[structure.dimension] == 1:
+                yield variable, fields[0] if fields else plain
+        elif flat := self._by_suffix(plain):
+            yield from ((name, flat) for name in _level_names(flat))
+        elif structure.levels:
+            field = next(self._by_level(file, plain), plain._replace(level=structure.levels[0]))
+            yield from ((name, field) for name in (variable, *_level_names(field)))
+        else:
+            yield variable, plain
+            if structure.single:
+                yield f"{variable}_0", plain
+
+    def _by_level(self, file: GridFile, plain: Field) -> Iterator[Field]:
+        """A field for each of a variable's levels. Those that the source lacks are skipped."""
+        structure = plain.structure
+        axis = self._by_variable.get(plain.variable) or self._by_name.get(structure.coordinate)
+        plain = plain._replace(needs_level_mask=bool(structure.dimension))
+        if structure.levels is None:
+            for index in range(file.data.sizes[structure.dimension]):
+                level = axis.values[index] if axis and index < len(axis.values) else None
+                yield plain._replace(position=index, number=index, axis=axis, level=level)
+            return
+        axis = axis or LevelAxis(
+            structure.coordinate, file.units(structure.coordinate), structure.levels
+        )
+        for index, value in enumerate(structure.levels):
+            if (number := axis.number(value)) is not None:
+                level = axis.values[number] if structure.is_vertical else None
+                yield plain._replace(position=index, axis=axis, number=number, level=level)
+
+    def _by_suffix(self, plain: Field) -> Field | None:
+        """The field of a variable whose name ends in a depth or in a level's number."""
+        if match := _BY_DEPTH.fullmatch(plain.variable):
+            axis = self._depth_axis
+            if (number := axis.number(_depth(match))) is None:
+                return None
+            level = float(axis.values[number])
+            return Field(plain.variable, match[1], plain.structure, 0, axis, number, level, True)
+        if not (match := _BY_INDEX.fullmatch(plain.variable)) or match[2] != str(int(match[2])):
+            return None
+        # A number may also be a height, as in `u_10`, or a pressure, as in `t_850`.
+        base, number = match[1], int(match[2])
+        from_zero = f"{base}_0" in self._variables
+        plain = plain._replace(base=base, number=number, needs_level_mask=from_zero)
+        if from_zero or base in OCEAN_VARIABLES:
+            if (flat := self._flat_axis) and number < len(flat.values):
+                return plain._replace(axis=flat, level=float(flat.values[number]))
+            return plain
+        return plain if {f"{base}_{number + by}" for by in (-1, 1)} & self._variables else None
+
+
+def _level_names(field: Field) -> list[str]:
+    by_number = [] if field.number is None else [f"{field.base}_{field.number}"]
+    return by_number + ([] if field.level is None else [at_level(field.base, field.level)])
+
+
+def _structures(file: GridFile) -> dict[str, Structure]:
+    data, axes, levels_of = file.data, file.axes, cache(_levels)
+    coordinates = {axes.dates, axes.latitude, axes.longitude, *data.dims, *axes.scalar_levels}
+    found = {}
+    for name in sorted(set(map(str, data.variables)) - coordinates):
+        variable = data.variables[name]
+        if variable.dtype.kind not in "fiub":
+            continue
+        others = [str(each) for each in variable.dims if each not in (axes.time, axes.y, axes.x)]
+        vertical = sorted((d for d in others if d in axes.levels), key=lambda d: data.sizes[d] == 1)
+        dimension = vertical[0] if vertical else ""
+        single = [each for each in others if each != dimension and data.sizes[each] == 1]
+        further = [each for each in others if each != dimension and each not in single]
+        if dimension:
+            coordinate = axes.levels[dimension]
+        elif len(further) == 1 and _may_be_levels(further[0], file):
+            dimension = further.pop()
+            coordinate = dimension if dimension in data.variables else ""
+        else:
+            coordinate = next(iter(file.scalars_of(name, axes.scalar_levels)), "")
+        levels = levels_of(file, coordinate) if coordinate else None
+        is_vertical = bool(vertical) or not dimension
+        found[name] = Structure(
+            dimension, is_vertical, coordinate, levels, tuple(further), tuple(single)
+        )
+    return found
+
+
+def _may_be_levels(dimension: str, file: GridFile) -> bool:
+    data = file.data
+    is_numeric = dimension not in data.variables or data.variables[dimension].dtype.kind in "fiu"
+    return is_numeric and not is_member(dimension, data) and not is_version_or_lead(dimension, data)
+
+
+def _levels(file: GridFile, coordinate: str) -> tuple[float, ...]:
+    # Through text, so that the float32 0.1 becomes 0.1 and not 0.10000000149.
+    return tuple(float(str(each)) for each in np.ravel(file.values(coordinate).values))
 
 
 def _depth(match: re.Match[str]) -> float:
     return float(f"{match[2]}.{match[3]}")
-
-
-def _level_at(depths: Sequence[float], depth: float) -> int | None:
-    close = np.flatnonzero(np.isclose(depths, depth, rtol=1e-6, atol=0))
-    return int(close[0]) if len(close) else None
-
-
-def _dimension(file: xr.Dataset, axis: str) -> str:
-    """The dimension for the axis T, Y or X, by its name or else by CF attributes; "" if none."""
-    dimensions = sorted(map(str, file.sizes))
-    for standard in _AXES[axis]:
-        if found := [name for name in dimensions if name.lower() == standard]:
-            return found[0]
-    for name in dimensions:
-        attributes = file.variables[name].attrs if name in file.variables else {}
-        if attributes.get("axis") == axis or attributes.get("standard_name") == _AXES[axis][-1]:
-            return name
-        if axis == "T" and " since " in str(attributes.get("units")):
-            return name
-    return ""

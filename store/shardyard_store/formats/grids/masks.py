@@ -1,48 +1,52 @@
 """Finding a source's water masks, and matching each channel to the mask of its level."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from shardyard_store.errors import SourceError, nearest_hint
-from shardyard_store.formats.grids.channels import Channels
+from shardyard_store.formats.grids.agreement import Located
+from shardyard_store.formats.grids.decoding import unpack
 from shardyard_store.formats.grids.grid import Mask
 from shardyard_store.formats.grids.grid_file import GridFile
-from shardyard_store.formats.grids.layouts import ChannelLocation, Levels
+from shardyard_store.formats.grids.layouts import Field, Layout, LevelAxis
+from shardyard_store.formats.grids.selection import Select
+from shardyard_store.formats.grids.units import is_pressure, same_units
 
 DEFAULT_MASK_NAMES = re.compile(r"wetmask(_\d+)?|mask_\d+")
 _LEVEL = re.compile(r"(.+)_(\d+)")
 
-Masks = dict[int, tuple[GridFile, ChannelLocation]]
-"""Maps a level to the file and the place in it that hold its mask."""
+Masks = dict[int, Located]
+"""Maps a level's number to the file and the place in it that hold its mask."""
 
 
 def find_masks(
-    files: Sequence[GridFile], levels: Levels, names: re.Pattern[str] = DEFAULT_MASK_NAMES
+    files: Sequence[GridFile], layout: Layout, names: re.Pattern[str] = DEFAULT_MASK_NAMES
 ) -> Masks:
     """The masks whose names match `names`. For each level, the first file that has one wins."""
     masks: Masks = {}
     for file in files:
-        for name, location in levels.channel_locations(file.data, file.axes[1:]).items():
-            if names.fullmatch(name):
+        for name, field in layout.fields(file).items():
+            if names.fullmatch(name) and "@" not in name:
                 match = _LEVEL.fullmatch(name)
-                masks.setdefault(int(match[2]) if match else 0, (file, location))
+                masks.setdefault(int(match[2]) if match else 0, (file, field))
     return masks
 
 
 def named_masks(
-    given: str, base: Path, files: Sequence[GridFile], levels: Levels, where: str
+    given: str, base: Path, files: Sequence[GridFile], layout: Layout, select: Select, where: str
 ) -> Masks:
     """The masks that the `mask` parameter names: a file relative to `base`, or else a variable."""
     if (path := base / Path(given).expanduser()).exists():
-        files = [GridFile.open(path)]
-        masks = find_masks(files, levels)
+        files = [GridFile.open(path, select)]
+        masks = find_masks(files, layout)
         if not masks and len(files[0].data.data_vars) == 1:
-            masks = find_masks(files, levels, re.compile(".*"))
+            only = re.escape(str(next(iter(files[0].data.data_vars))))
+            masks = find_masks(files, layout, re.compile(rf"{only}(_\d+)?"))
     else:
-        masks = find_masks(files, levels, re.compile(rf"{re.escape(given)}(_\d+)?"))
+        masks = find_masks(files, layout, re.compile(rf"{re.escape(given)}(_\d+)?"))
     if not masks:
         names = (str(name) for file in files for name in file.data.data_vars)
         raise SourceError(
@@ -52,31 +56,50 @@ def named_masks(
     return masks
 
 
-def mask_levels(
-    masks: Masks, channels: Channels, present: Collection[str], where: str
-) -> list[int]:
-    """The mask level of each channel. `present` lists all of the source's channels."""
-    levels = []
-    for name in channels.names:
-        match = _LEVEL.fullmatch(name) if name in channels.prognostic else None
-        # A trailing number is not always a level index, as in `t_850`.
-        is_level = match and (int(match[2]) in masks or f"{match[1]}_0" in present)
-        level = int(match[2]) if match and is_level else 0
-        if level not in masks:
-            raise SourceError(
-                f"{where}: '{name}' needs a mask of level {level}, and there is none. "
-                f"Add `mask_{level}`, or a `wetmask` with every level."
-            )
-        levels.append(level)
-    return levels
+def mask_level(masks: Masks, name: str, field: Field | None, where: str) -> int:
+    """The key in `masks` for a channel. `field` is None for a boundary channel."""
+    level = 0 if field is None else _own_level(masks, field)
+    if level is None or level not in masks:
+        shown = field.number if field and level is None else level
+        raise SourceError(
+            f"{where}: '{name}' needs a mask of level {shown}, and there is none. "
+            f"Add `mask_{shown}`, or a `wetmask` with every level."
+        )
+    return level
 
 
-def read_mask(file: GridFile, location: ChannelLocation, reference: GridFile) -> Mask:
-    """Read one mask, which must be on the grid of `reference`. Zero and NaN are land."""
-    file.require_same_grid(reference)
-    time, lat, lon = file.axes
+def read_mask(file: GridFile, field: Field) -> Mask:
+    """Read one mask on the file's whole grid. Zero and missing values are land."""
+    axes = file.axes
     with file.reading():
-        first = location.select(file.data).isel({time: 0}, missing_dims="ignore")
-        values = first.load().transpose(lat, lon).values
+        part = file.stored(field.variable, field.indexers() | {axes.time: 0})
+        stored = part.transpose(axes.y, axes.x).values
+        values = unpack(part, stored)
     water: Mask = np.nan_to_num(values) != 0
+    if stored.dtype.itemsize > 1:  # 255, the default fill of a byte, usually means water in a mask
+        water &= ~file.missing_data(field.variable).find(stored, values)
     return water
+
+
+def _own_level(masks: Masks, field: Field) -> int | None:
+    """The key of a prognostic channel's mask, or None if the masks lack its level."""
+    if field.number is None:
+        return 0
+    ours, otherwise = field.axis, None if field.needs_level_mask else 0
+    theirs = next((mask.axis for _, mask in masks.values() if mask.structure.levels), None)
+    if ours and theirs and field.level is not None and _are_same_levels(ours, theirs):
+        number = theirs.number(field.level)
+        return number if number in masks else otherwise
+    is_scalar = field.variable == field.base and not field.structure.dimension
+    if is_scalar or (ours and theirs and not same_units(ours.units, theirs.units)):
+        return 0
+    if field.number in masks:
+        return field.number
+    return 0 if ours and is_pressure(ours.units) else otherwise
+
+
+def _are_same_levels(ours: LevelAxis, theirs: LevelAxis) -> bool:
+    """Whether two axes, which may have different names, can be matched by value."""
+    only_count = (np.diff(theirs.values) == 1).all() and theirs.values[0] in (0, 1)
+    share_values = not only_count and (ours.holds(theirs) or theirs.holds(ours))
+    return ours is theirs or (share_values and same_units(ours.units, theirs.units))

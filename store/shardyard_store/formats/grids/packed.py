@@ -1,7 +1,10 @@
-"""The packed form: normalised (time, channel, lat, lon) float32 in Zarr v3, a chunk per time.
+"""The packed form: normalised (time, channel, y, x) floats in Zarr v3, a chunk per time.
 
 A chunk holds only raw values, so this module writes and memory-maps it without a Zarr library. The
 bytes then depend on no library's version, and a training node needs no Zarr library.
+
+A cell with no value holds 0. At a time that has such cells on water, a value that is exactly zero
+is stored as -0, so the two can be told apart with no further array.
 """
 
 import json
@@ -17,15 +20,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardyard_store.errors import StoreError
-from shardyard_store.formats.grids.grid import Floats, Grid
-from shardyard_store.formats.grids.times import UNITS, Times
+from shardyard_store.formats.grids.grid import Floats, Grid, Mask
+from shardyard_store.formats.grids.metadata import Coordinate
+from shardyard_store.formats.grids.times import NO_CALENDAR, UNITS, Times
 
 VARIABLE = "fields"
-DIMENSIONS = ("time", "channel", "lat", "lon")
 CHECKSUMS = "crc32"
 """The sample table's column with the CRC-32 of each channel of a time's chunk."""
-Described = tuple[Sequence[str], NDArray[Any]]
-"""An array's dimension names, and the array."""
+
+
+def stored_type(tables: Mapping[str, Any]) -> np.dtype[Any]:
+    """The type of the values in a release's chunks."""
+    return np.dtype("<f2" if tables.get("dtype") == "float16" else "<f4")
+
+
+def dimensions_of(grid: Grid) -> tuple[str, ...]:
+    """The dimensions of one state."""
+    return "channel", *grid.dimensions
 
 
 def chunk_name(time: int) -> str:
@@ -39,19 +50,36 @@ def chunk_to_write(folder: Path, time: int) -> Path:
     return path
 
 
-def write_state(folder: Path, time: int, state: Floats) -> None:
-    chunk_to_write(folder, time).write_bytes(np.ascontiguousarray(state, "<f4").data)
+def encode_state(state: Floats, dtype: np.dtype[Any], valid: Mask | None) -> NDArray[Any]:
+    """A normalised state as it is stored. Pass `valid` if some of its water has no value."""
+    with np.errstate(over="ignore"):
+        stored = np.ascontiguousarray(state, dtype)
+    if valid is not None:
+        stored[valid & (stored == 0)] = -0.0
+    return stored
 
 
-def checksums(state: Floats) -> list[int]:
-    return [zlib.crc32(np.ascontiguousarray(field, "<f4").data) for field in state]
+def cells_without_value(state: Floats) -> Mask:
+    """Of a time that has water with no value, that water and the land."""
+    found: Mask = state.view(np.int32) == 0
+    return found
 
 
-def map_state(path: str | os.PathLike[str], shape: Sequence[int]) -> Floats:
+def write_state(folder: Path, time: int, stored: NDArray[Any]) -> None:
+    chunk_to_write(folder, time).write_bytes(stored.data)
+
+
+def checksums(stored: NDArray[Any]) -> list[int]:
+    return [zlib.crc32(field.data) for field in stored]
+
+
+def map_state(
+    path: str | os.PathLike[str], shape: Sequence[int], dtype: np.dtype[Any]
+) -> NDArray[Any]:
     """Memory-map a chunk. The mapping lives as long as the array, and keeps no file open."""
     try:
         with pa.memory_map(os.fspath(path)) as file:
-            return np.frombuffer(file.read_buffer(), "<f4").reshape(shape)
+            return np.frombuffer(file.read_buffer(), dtype).reshape(shape)
     except (OSError, ValueError) as error:
         raise unusable_chunk_error(path) from error
 
@@ -67,26 +95,36 @@ def write_description(
     folder: Path,
     grid: Grid,
     times: Times,
-    more: Mapping[str, Described] = {},
+    dtype: np.dtype[Any],
+    more: Mapping[str, Coordinate] = {},
+    coordinates: Sequence[str] = (),
     attributes: Mapping[str, Any] = {},
 ) -> None:
-    """Write all of a Zarr store except its states: metadata, coordinates, statistics and `more`."""
-    small_arrays: dict[str, Described] = {
-        "time": (["time"], times.seconds),
-        "channel": (["channel"], np.array(grid.channels.names, object)),
-        "lat": (["lat"], grid.latitudes),
-        "lon": (["lon"], grid.longitudes),
-        "mean": (["channel"], grid.mean),
-        "std": (["channel"], grid.std),
+    """Write all of a Zarr store except its states: metadata, coordinates, statistics and `more`.
+
+    `coordinates` names those of `more` that xarray should show as coordinates.
+    """
+    is_regular = grid.latitudes.ndim == 1
+    dates = {} if times.calendar == NO_CALENDAR else {"units": UNITS, "calendar": times.calendar}
+    small_arrays = {
+        "time": Coordinate(("time",), times.seconds, dates),
+        "channel": Coordinate(("channel",), np.array(grid.channels.names, object)),
+        "lat": Coordinate(("lat",) if is_regular else grid.dimensions, grid.latitudes),
+        "lon": Coordinate(("lon",) if is_regular else grid.dimensions, grid.longitudes),
+        "mean": Coordinate(("channel",), grid.mean),
+        "std": Coordinate(("channel",), grid.std),
         **more,
     }
-    shape = grid.mask.shape
-    arrays = {VARIABLE: _metadata(DIMENSIONS, "float32", (len(times), *shape), (1, *shape))}
-    for name, (dimensions, array) in small_arrays.items():
+    shape, dimensions = grid.mask.shape, ("time", *dimensions_of(grid))
+    arrays = {VARIABLE: _metadata(dimensions, dtype.name, (len(times), *shape), (1, *shape))}
+    if auxiliary := dict.fromkeys([*(() if is_regular else ("lat", "lon")), *coordinates]):
+        attributes = {**attributes, "coordinates": " ".join(auxiliary)}
+    for name, (dimensions, array, described) in small_arrays.items():
         data_type = "string" if array.dtype == object else array.dtype.name
-        arrays[name] = _metadata(dimensions, data_type, array.shape, array.shape)
+        chunk = [max(1, size) for size in array.shape]
+        arrays[name] = _metadata(dimensions, data_type, array.shape, chunk)
+        arrays[name]["attributes"] = dict(described)
         _write(folder.joinpath(name, "c", *"0" * array.ndim), _encode(array))
-    arrays["time"]["attributes"] = {"units": UNITS, "calendar": times.calendar}
     for name, metadata in arrays.items():
         _write(folder / name / "zarr.json", json.dumps(metadata).encode())
     channels = {"prognostic": grid.channels.prognostic, "boundary": grid.channels.boundary}
@@ -111,7 +149,9 @@ def _metadata(
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
         # Floats are filled with NaN, so that no Zarr reader mistakes a lost chunk for zeros.
-        "fill_value": {"string": "", "bool": False, "int64": 0}.get(data_type, "NaN"),
+        "fill_value": {"string": "", "bool": False}.get(
+            data_type, 0 if "int" in data_type else "NaN"
+        ),
         "codecs": [{"name": "vlen-utf8", "configuration": {}} if data_type == "string" else codec],
         "dimension_names": dimensions,
         "attributes": {},

@@ -1,28 +1,42 @@
-"""Reading a gridded source: one store, or several files that split its times or variables."""
+"""Reading a gridded source: one store, or files that split its times, variables or levels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xarray as xr
 from numpy.typing import NDArray
 
 from shardyard_store.errors import SourceError
-from shardyard_store.formats.grids.channels import Names, base_channel, choose_channels
-from shardyard_store.formats.grids.grid import Floats, Grid, Mask, Targets
-from shardyard_store.formats.grids.grid_file import GridFile, PathOrDataset
-from shardyard_store.formats.grids.layouts import ChannelLocation, Levels
-from shardyard_store.formats.grids.masks import (
-    DEFAULT_MASK_NAMES,
-    find_masks,
-    mask_levels,
-    named_masks,
-    read_mask,
+from shardyard_store.formats.grids import agreement, masks
+from shardyard_store.formats.grids.agreement import Located
+from shardyard_store.formats.grids.channels import (
+    Names,
+    base_channel,
+    canonical_name,
+    choose_channels,
+    expand_names,
 )
+from shardyard_store.formats.grids.forcings import FORCINGS, compute_forcing
+from shardyard_store.formats.grids.geometry import Geometry
+from shardyard_store.formats.grids.grid import ALL_CELLS, Cells, Floats, Grid, Mask, Targets
+from shardyard_store.formats.grids.grid_file import GridFile, Openable
+from shardyard_store.formats.grids.inventory import Inventory
+from shardyard_store.formats.grids.metadata import ChannelInfo, is_same_static
+from shardyard_store.formats.grids.selection import NOTHING, Select, chosen_values
 from shardyard_store.formats.grids.statistics import Climatology
 from shardyard_store.formats.grids.times import Times
 from shardyard_store.formats.grids.variables import FieldRequest, Variable, open_variable
+from shardyard_store.hashing import hash_json
+
+Indices = NDArray[np.intp]
+GivenStatistics = Path | xr.Dataset | Mapping[str, float]
+
+
+class EmptyFieldError(SourceError):
+    """A channel has no value on water at one time."""
 
 
 @dataclass(frozen=True)
@@ -38,33 +52,51 @@ class _ChannelIndex:
 
 
 class GridSource:
-    """Reads a source's raw values. For a derived channel, it reads the base channel's."""
+    """Reads a source's raw values. For a derived anomaly, it reads the base channel's.
+
+    `is_checked` skips comparing the files, for a worker that opens some of a checked source.
+    """
 
     def __init__(
-        self, sources: Sequence[PathOrDataset], prognostic: Names, boundary: Names
+        self,
+        sources: Sequence[Openable],
+        prognostic: Names,
+        boundary: Names,
+        select: Select = NOTHING,
+        static: Names = None,
+        *,
+        is_checked: bool = False,
     ) -> None:
-        self._files = [GridFile.open(source) for source in sources]
-        self.title = str(self._files[0]) + (f" and {len(sources) - 1} more" if sources[1:] else "")
-        self._levels = Levels.of(file.data for file in self._files)
-        self._locations = {file: _channels_of(file, self._levels) for file in self._files}
-        self.present = list(
-            dict.fromkeys(name for each in self._locations.values() for name in each)
+        self._select = select
+        self.chosen = chosen_values(select)
+        self._inventory = inventory = Inventory(sources, select)
+        self.title, present = inventory.title, inventory.channels
+        inventory.require_a_grid()
+        self.channels = choose_channels(
+            prognostic, boundary, present, self.title, derive=True, explain=inventory.explain
         )
-        if not self.present:
-            raise SourceError(
-                f"{self.title} has no variable with the dimensions time, lat and lon (or y and x)."
-            )
-        self.channels = choose_channels(prognostic, boundary, self.present, self.title, derive=True)
-        names = self.channels.names
-        self.derived = [c for c, name in enumerate(names) if name not in self.present]
-        self._stored = [name if name in self.present else base_channel(name) for name in names]
-        self._used = [f for f in self._files if self._locations[f].keys() & set(self._stored)]
-        self.latitudes, self.longitudes = self._used[0].coordinates()
-        self.shape = (len(names), len(self.latitudes), len(self.longitudes))
-        self._file_times = {file: file.times() for file in self._files if self._locations[file]}
-        self.times = self._joined_times()
+        self.static_names = expand_names("static", static or (), inventory.fields, self.title)
+        absent = {c: name for c, name in enumerate(self.channels.names) if name not in present}
+        self.computed = [c for c, name in absent.items() if name in FORCINGS]
+        self.derived = [c for c in absent if c not in self.computed]
+        self._stored = {
+            c: base_channel(name) if c in absent else name
+            for c, name in enumerate(self.channels.names)
+            if c not in self.computed
+        }
+        used = {file for name in self._stored.values() for file, _ in present[name]}
+        self._used = [file for file in inventory.files if file in used]
+        self.geometry = Geometry(self._used[0], select)
+        self.shape = (len(self.channels.names), *self.geometry.region.shape)
+        if not is_checked:
+            self._require_agreement()
+        seconds = np.concatenate([file.times.seconds for file in self._used])
+        self.times = Times(self._used[0].times.calendar, np.unique(seconds))
+        self._require_computable(absent)
         self._variables: dict[tuple[GridFile, str], Variable] = {}
-        self._indexes = [self._index_channel(name) for name in self._stored]
+        self._levels: dict[Variable, dict[int, int]] = {}
+        """For each variable, the level index in it of each channel that it holds."""
+        self._indexes = {c: self._index_channel(c, name) for c, name in self._stored.items()}
 
     def read(
         self,
@@ -72,65 +104,142 @@ class GridSource:
         targets: Targets,
         mask: Mask | None,
         on_field: Callable[[Floats, int, int], object] = lambda field, time, channel: None,
+        cells: Cells = ALL_CELLS,
+        declared: Mask | None = None,
     ) -> None:
-        """Fill `targets`, and call `on_field(field, time, channel)` as each field is read."""
+        """Fill `targets`, and call `on_field(field, time, channel)` as each field is read.
+
+        `mask` says where chunks must exist. `declared` is the source's own mask, if it has one.
+        """
         work: dict[GridFile, dict[Variable, list[tuple[FieldRequest, int, int]]]] = {}
         for row, channel in enumerate(channels):
-            water = None if mask is None else mask[channel]
+            water = None if mask is None else mask[channel][cells]
+            # An anomaly's deviation is also taken over land.
+            kept = None if declared is None or channel in self.derived else declared[channel][cells]
             for time, target in targets.items():
+                if channel in self.computed:
+                    name, places = self.channels.names[channel], self.geometry.of_cells(cells)
+                    target[row] = compute_forcing(name, self.times[time : time + 1], *places)
+                    on_field(target[row], time, channel)
+                    continue
                 variable, position, level = self._locate(channel, time)
-                request = FieldRequest(position, level, target[row], water)
+                request = FieldRequest(position, level, target[row], water, kept)
                 in_file = work.setdefault(variable.file, {})
                 in_file.setdefault(variable, []).append((request, time, channel))
+        region = self.geometry.region.crop(cells)
         for file, variables in work.items():
             with file.reading():
                 for variable, fields in variables.items():
-                    filled = variable.read([request for request, _, _ in fields])
+                    filled = variable.read([request for request, _, _ in fields], region)
                     for (request, time, channel), _ in zip(fields, filled, strict=True):
                         on_field(request.out, time, channel)
 
-    def units(self) -> list[str]:
-        """The units of each channel, or "" if its variable declares none."""
-        variables = (index.variables[0][0] for index in self._indexes)
-        return [str(v.file.data.variables[v.name].attrs.get("units", "")) for v in variables]
+    def holds_only_fill(self, field: Floats, time: int, channel: int) -> bool:
+        """Whether a raw field is what Zarr gives for chunks that were never written."""
+        if channel in self.computed or np.isnan(fill := self._locate(channel, time)[0].fill):
+            return False
+        if field.flat[0] != fill and not np.isnan(field.flat[0]):
+            return False
+        is_fill = field == fill
+        return bool(is_fill.any() and (is_fill | np.isnan(field)).all())
 
-    def complete_times(self) -> NDArray[np.intp]:
-        """The indices of the times at which every channel has data."""
-        return np.flatnonzero(np.all([index.owner >= 0 for index in self._indexes], axis=0))
+    @property
+    def has_read_implicit_cells(self) -> bool:
+        """Whether a cell read so far was missing, or absent, with no `_FillValue` to say so."""
+        return any(variable.implicit_cells for variable in self._variables.values())
 
-    def require_every_channel(self, times: slice) -> None:
+    def warnings(self) -> list[str]:
+        """How the variables' attributes may mislead, said once for each variable."""
+        found: dict[str, str] = {}
+        for variable in self._variables.values():
+            file, name = variable.file, variable.name
+            for attribute in variable.missing.ignored:
+                found.setdefault(
+                    f"{name} {attribute}",
+                    f"The `{attribute}` of '{name}' in {file} does not fit the variable's type, so "
+                    "it is ignored, as netCDF4 ignores it.",
+                )
+            if file.is_zarr and np.array_equal(file.whole[name].attrs.get("_FillValue", 1), 0):
+                found.setdefault(
+                    name,
+                    f"'{name}' in {file} declares 0 as its fill value, so every zero is read as "
+                    "missing, as xarray reads it. If zeros are data, declare another.",
+                )
+        return list(found.values())
+
+    def info(self) -> dict[str, ChannelInfo]:
+        """The variable, units and level of each channel and static field."""
+        names, inventory = self.channels.names, self._inventory
+        info = {}
+        for channel, name in enumerate(names):
+            if channel in self.computed:
+                info[name] = ChannelInfo(name, FORCINGS[name].units)
+                continue
+            info[name] = each = _info_of(name, inventory.channels[self._stored[channel]][0])
+            if channel in self.derived and each.level is not None:
+                info[name] = each._replace(variable=f"{each.variable}_anomalies")
+        static = (name for name in self.static_names if name not in info)
+        return info | {name: _info_of(name, inventory.fields[name][0]) for name in static}
+
+    def complete(self) -> Mask:
+        """For each time, whether every channel has data."""
+        complete: Mask = np.all([index.owner >= 0 for index in self._indexes.values()], axis=0)
+        return complete
+
+    def require_every_channel(self, times: Indices) -> None:
         """Raise SourceError if a channel lacks any of these times."""
-        for channel, index in enumerate(self._indexes):
-            self._locate(channel, times.start + int(index.owner[times].argmin()))
+        for channel, index in self._indexes.items():
+            self._locate(channel, int(times[index.owner[times].argmin()]))
 
     def file_at(self, time: int) -> str:
         """The first file that holds data for this time."""
-        index = next(each for each in self._indexes if each.owner[time] >= 0)
+        index = next(each for each in self._indexes.values() if each.owner[time] >= 0)
         return str(index.variables[index.owner[time]][0].file)
 
-    def stamps_at(self, time: int) -> list[Any]:
-        """JSON values that change whenever the data at this time may have changed."""
-        found = (self._locate(c, time) for c, i in enumerate(self._indexes) if i.owner[time] >= 0)
-        return [
-            [each.name, position, level, each.stamp(position, level)]
-            for each, position, level in found
-        ]
+    def stamps(self, times: Indices) -> list[str]:
+        """For each time, a hash that changes whenever its data may have changed."""
+        region = self.geometry.region
+        parts: list[list[Any]] = [[] for _ in times]
+        for variable, rows, positions in self._holders(times):
+            levels = self._levels[variable]
+            where = hash_json([variable.name, list(levels.items()), variable.file.selected])
+            stamps = variable.stamps(positions, levels.values(), region)
+            for row, position, stamp in zip(rows, positions, stamps, strict=True):
+                parts[row].append([where, position, stamp])
+        cells = hash_json([region.rows.tolist(), region.columns.tolist()])
+        return [hash_json([cells, each]) for each in parts]
+
+    def keep(self, times: Indices) -> None:
+        """Note that another worker reads these times too, so that they are downloaded once."""
+        for variable, _, positions in self._holders(times):
+            for position in positions:
+                variable.keep(position, self._levels[variable].values(), self.geometry.region)
 
     def extents(self) -> dict[str, list[int] | None]:
-        """Each file's first and last time in seconds, or None for a file needed at all times.
+        """The files that workers need, with their first and last seconds, or None for all times.
 
-        The first file that has a variable decides how levels are numbered, which channels are
-        derived and what the mask is. The other files could be read differently without it, so it is
-        always needed.
+        The first file that has a variable or a level decides how levels are numbered, which
+        channels are derived and what the mask is. The other files could be read differently without
+        it, so it is always needed.
         """
-        first_files = {name: file for file in reversed(self._files) for name in file.data.variables}
-        mask_files = (file for file, _ in find_masks(self._files, self._levels).values())
-        always_needed = {*first_files.values(), *mask_files}
+        files, layout = self._inventory.files, self._inventory.layout
+        first_files = {
+            key: file
+            for file in reversed(files)
+            for key in (
+                *file.whole.variables,
+                *(
+                    (name, each.coordinate, each.levels)
+                    for name, each in layout.structures(file).items()
+                ),
+            )
+        }
+        mask_files = (file for file, _ in masks.find_masks(files, layout).values())
+        always_needed, used = {*first_files.values(), *mask_files}, set(self._used)
         return {
-            str(file): self._file_times[file].seconds[[0, -1]].tolist()
-            if file in self._file_times and file not in always_needed
-            else None
-            for file in self._files
+            str(file): None if file in always_needed else file.times.seconds[[0, -1]].tolist()
+            for file in files
+            if file in always_needed or file in used
         }
 
     def mask(self, given: str | None = None, base: Path = Path()) -> Mask | None:
@@ -138,76 +247,172 @@ class GridSource:
 
         `given` names a variable, or a file relative to `base`, to use instead of the source's own.
         """
+        inventory = self._inventory
+        files, layout = inventory.files, inventory.layout
         if given:
-            masks = named_masks(given, base, self._files, self._levels, self.title)
-        elif not (masks := find_masks(self._files, self._levels)):
+            found = masks.named_masks(given, base, files, layout, self._select, self.title)
+        elif not (found := masks.find_masks(files, layout)):
             return None
-        levels = mask_levels(masks, self.channels, self.present, self.title)
-        read = {level: read_mask(*masks[level], self._used[0]) for level in set(levels)}
-        return np.stack([read[level] for level in levels])
+        fields = {name: inventory.channels[name][0][1] for name in self.channels.prognostic}
+        levels = [
+            masks.mask_level(found, n, fields.get(n), self.title) for n in self.channels.names
+        ]
+        for file in {found[level][0] for level in levels}:
+            self._require_on_grid(file, may_lack_coordinates=True)
+        read = {level: masks.read_mask(*found[level]) for level in set(levels)}
+        return np.stack([self.geometry.region.cut(read[level]) for level in levels])
 
-    def statistic(self, given: PathOrDataset | Mapping[str, float], kind: str) -> Floats:
+    def static(self, times: Times) -> dict[str, Floats]:
+        """Read the static fields. One that is stored for each time must not change over `times`."""
+        return {name: self._read_static(name, times) for name in self.static_names}
+
+    def statistic(self, given: GivenStatistics, kind: str) -> Floats:
         """Read each channel's mean or deviation from a file or a mapping.
 
-        Derived channels get NaN. `kind` is the parameter's name, for errors.
+        `kind` is `means` or `stds`. Derived anomalies get NaN.
         """
-        stored = {c: n for c, n in enumerate(self.channels.names) if c not in self.derived}
-        found: Mapping[str, Any]
-        if isinstance(given, Path) or hasattr(given, "data_vars"):
-            file = GridFile.open(given)  # type: ignore[arg-type]
-            located, where = self._levels.channel_locations(file.data, ()), str(file)
-            with file.reading():
-                chosen = {n: located[n].select(file.data) for n in stored.values() if n in located}
-                found = {n: each.values.item() for n, each in chosen.items() if each.size == 1}
+        fields: Mapping[str, Any]
+        if isinstance(given, Path | xr.Dataset):
+            file = GridFile.open(given, self._select)
+            fields = self._inventory.layout.fields(file, on_grid=False)
         else:
-            found, where = given, "the mapping"
+            file, fields = None, {canonical_name(str(n)): value for n, value in given.items()}
         values = np.full(self.shape[0], np.nan, np.float32)
-        for c, name in stored.items():
-            if name not in found:
-                raise SourceError(
-                    f"`{kind}`, {where}, lacks the channel '{name}'. It needs one number for each "
-                    "channel, under the names that the data has."
+        for channel, name in enumerate(self.channels.names):
+            if channel in self.computed:
+                values[channel] = getattr(FORCINGS[name], kind.removesuffix("s"))
+            elif channel not in self.derived:
+                found: Any = next(
+                    (fields[each] for each in self._aliases(name) if each in fields), None
                 )
-            values[c] = found[name]
+                if found is not None and file is not None:
+                    found = self._read_statistic(name, (file, found))
+                if found is None:
+                    raise SourceError(
+                        f"`{kind}`, {file or 'the mapping'}, lacks the channel '{name}' of "
+                        f"{self.title}. It needs one number for each channel, under the names and "
+                        "at the levels that the data has."
+                    )
+                values[channel] = found
         return values
 
-    def _joined_times(self) -> Times:
-        first, calendar = self._used[0], self._file_times[self._used[0]].calendar
-        for file in self._used[1:]:
-            file.require_same_grid(first)
-            if (other := self._file_times[file].calendar) != calendar:
-                raise SourceError(
-                    f"{file} has the calendar {other}, and {first} has {calendar}. Convert one."
-                )
-        seconds = np.concatenate([self._file_times[file].seconds for file in self._used])
-        return Times(calendar, np.unique(seconds))
+    def _aliases(self, name: str) -> list[str]:
+        """The names that mean this channel, and no other."""
+        channels = self._inventory.channels
+        field = channels[name][0][1]
+        others = (
+            other
+            for other, holders in channels.items()
+            if holders[0][1].base == field.base
+            if all((each.number, each.level) == (field.number, field.level) for _, each in holders)
+        )
+        return [name, *sorted(others, key=lambda other: "@" not in other)]
 
-    def _index_channel(self, name: str) -> _ChannelIndex:
+    def _read_statistic(self, name: str, located: Located) -> float | None:
+        (file, field), data = located, self._inventory.channels[name][0]
+        agreement.require_same_units(located, data)
+        agreement.require_matchable_levels(located, data)
+        agreement.require_same_level(name, located, data)
+        values = file.values(field.variable, field.indexers()).values
+        if values.size != 1:
+            return None
+        return np.nan if file.missing_data(field.variable).is_unwritten(values) else values.item()
+
+    def _read_static(self, name: str, times: Times) -> Floats:
+        holders = self._inventory.fields[name]
+        agreement.require_same_channel(name, holders)
+        places = [(file, field, 0) for file, field in holders if not file.has_time(field.variable)]
+        for is_wanted in (lambda seconds: np.isin(seconds, times.seconds), np.ones_like):
+            places = places or [
+                (file, field, int(position))
+                for file, field in holders
+                for position in np.flatnonzero(is_wanted(file.times.seconds))
+            ]
+        first, last = fields = np.empty((2, *self.shape[1:]), np.float32)
+        for (file, field, position), out in zip((places[0], places[-1]), fields, strict=True):
+            self._require_on_grid(file, may_lack_coordinates=True)
+            request = FieldRequest(position, field.position, out, None)
+            with file.reading():
+                next(open_variable(file, field).read([request], self.geometry.region))
+        if not np.isfinite(first).any():
+            raise SourceError(f"The static field '{name}' in {places[0][0]} has no value.")
+        if not is_same_static(first, last):
+            files = " and ".join(dict.fromkeys(str(each[0]) for each in (places[0], places[-1])))
+            raise SourceError(
+                f"'{name}' is named as `static`, but it varies in {files}. Name it as `boundary`."
+            )
+        return np.array(first)
+
+    def _require_on_grid(self, file: GridFile, *, may_lack_coordinates: bool = False) -> None:
+        if file is not self._used[0]:
+            agreement.require_same_grid(
+                file,
+                self._used[0],
+                self.geometry.of_file,
+                may_lack_coordinates=may_lack_coordinates,
+            )
+
+    def _require_agreement(self) -> None:
+        for file in self._used[1:]:
+            self._require_on_grid(file)
+            agreement.require_same_calendar(file, self._used[0])
+        by_variable: dict[tuple[str, bool], dict[GridFile, Located]] = {}
+        for name in dict.fromkeys(self._stored.values()):
+            holders = self._inventory.channels[name]
+            agreement.require_same_channel(name, holders)
+            self._inventory.require_none_ignored(name, self.static_names)
+            # A surface field may share its name with one on levels, as ERA5's `z` does.
+            field = holders[0][1]
+            files = by_variable.setdefault((field.variable, name == field.variable), {})
+            files |= {each[0]: each for each in holders}
+        for files in by_variable.values():
+            agreement.require_same_variable(list(files.values()))
+
+    def _require_computable(self, absent: Mapping[int, str]) -> None:
+        for name in absent.values():
+            self.times.require_calendar(f"'{name}'", self.title)
+            if name == "insolation" and not self.geometry.is_geographic:
+                raise SourceError(
+                    f"{self.title}: 'insolation' needs each cell's latitude and longitude, and the "
+                    "grid has none. Add them as coordinates."
+                )
+
+    def _index_channel(self, channel: int, name: str) -> _ChannelIndex:
         owner, position = np.full((2, len(self.times)), -1, np.int32)
         variables: list[tuple[Variable, int]] = []
-        for file in self._used:
-            if (location := self._locations[file].get(name)) is None:
-                continue
-            times = np.searchsorted(self.times.seconds, self._file_times[file].seconds)
+        for file, field in self._inventory.channels[name]:
+            times = np.searchsorted(self.times.seconds, file.times.seconds)
             for repeated in times[owner[times] >= 0][:1].tolist():
                 raise SourceError(
                     f"The time {self.times.key(repeated)} of '{name}' is repeated, in "
-                    f"{variables[owner[repeated]][0].file} and in {file}. Keep one of the two."
+                    f"{variables[owner[repeated]][0].file} and in {file}. Keep one of the two. If "
+                    "they differ in a coordinate such as `expver`, choose one with `select`."
                 )
             owner[times], position[times] = len(variables), np.arange(len(times))
-            if (key := (file, location.variable)) not in self._variables:
-                self._variables[key] = open_variable(
-                    file, location.variable, location.level_dimension
-                )
-            variables.append((self._variables[key], location.position))
+            if (key := (file, field.variable)) not in self._variables:
+                self._variables[key] = open_variable(file, field)
+            self._levels.setdefault(self._variables[key], {})[channel] = field.position
+            variables.append((self._variables[key], field.position))
         return _ChannelIndex(variables, owner, position)
+
+    def _holders(self, times: Indices) -> Iterator[tuple[Variable, list[int], list[int]]]:
+        """Each variable that holds some of these sorted times: which, and at which indices."""
+        seconds = self.times.seconds[times]
+        for variable in self._variables.values():
+            own = variable.file.times.seconds
+            rows = np.minimum(np.searchsorted(seconds, own), len(seconds) - 1)
+            if len(positions := np.flatnonzero(seconds[rows] == own)):
+                yield variable, rows[positions].tolist(), positions.tolist()
 
     def _locate(self, channel: int, time: int) -> tuple[Variable, int, int]:
         index = self._indexes[channel]
         if (owner := index.owner[time]) < 0:
+            held = np.flatnonzero(index.owner >= 0)
+            nearest = index.variables[index.owner[held[np.abs(held - time).argmin()]]][0].file
             raise SourceError(
-                f"{self.title}: the time {self.times.key(time)} is missing for "
-                f"'{self._stored[channel]}'. Restore its file, or set `start` and `end`."
+                f"The time {self.times.key(time)} is missing for '{self._stored[channel]}': "
+                f"{self.file_at(time)} has that time but not that variable or level, which is in "
+                f"{nearest}. Restore its file, set `start` and `end`, or set `gaps` to 'skip'."
             )
         variable, level = index.variables[owner]
         return variable, int(index.position[time]), level
@@ -227,28 +432,26 @@ class Normalizer:
         self._climatologies = {grid.channels.names.index(c.name): c for c in climatologies}
         self._days = source.times.days_of_year() if climatologies else []
 
-    def __call__(self, field: Floats, time: int, channel: int) -> int:
-        """Normalise a field in place. Returns the number of water cells that had a value."""
+    def __call__(self, field: Floats, time: int, channel: int, cells: Cells = ALL_CELLS) -> Mask:
+        """Normalise these cells of a field in place. Returns the water cells that had a value."""
         source = self._source
         if climatology := self._climatologies.get(channel):
-            field -= climatology.for_day(self._days[time], source.title)
-        if not (valid := self._grid.normalize(field, channel)):
-            raise SourceError(
-                f"{source.title}: '{self._grid.channels.names[channel]}' has no value on water at "
-                f"{source.times.key(time)}, so a chunk is missing or was never written. "
-                "Restore it, or set `start` and `end` to leave that time out."
+            field -= climatology.for_day(self._days[time], source.title)[cells]
+        valid = self._grid.normalize(field, channel, cells)
+        if cells == ALL_CELLS and not valid.any():
+            picked = "".join(f" of the {name} {value}" for name, value in source.chosen.items())
+            raise EmptyFieldError(
+                f"{source.file_at(time)}: '{self._grid.channels.names[channel]}'{picked} has no "
+                f"value on water at {source.times.key(time)}, so a chunk is missing or was never "
+                "written. Restore it, or leave that time out with `start` and `end`, or in a build "
+                "with `gaps: skip`."
             )
         return valid
 
 
-def channels_in(sources: Sequence[PathOrDataset]) -> list[str]:
-    """The names of all channels that these files offer."""
-    files = [GridFile.open(source) for source in sources]
-    levels = Levels.of(file.data for file in files)
-    return list(dict.fromkeys(name for file in files for name in _channels_of(file, levels)))
-
-
-def _channels_of(file: GridFile, levels: Levels) -> dict[str, ChannelLocation]:
-    """A file's time-varying channels, without its masks."""
-    located = levels.channel_locations(file.data, file.axes)
-    return {name: each for name, each in located.items() if not DEFAULT_MASK_NAMES.fullmatch(name)}
+def _info_of(name: str, located: Located) -> ChannelInfo:
+    file, field = located
+    units = file.units(field.variable)
+    if field.level is None or field.axis is None:
+        return ChannelInfo(name, units)
+    return ChannelInfo(field.base, units, field.level, field.axis.name, field.axis.units)

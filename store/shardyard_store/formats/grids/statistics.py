@@ -5,7 +5,7 @@ by cancellation.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardyard_store.errors import SourceError
-from shardyard_store.formats.grids.grid import Floats
+from shardyard_store.formats.grids.grid import Floats, States
 
 
 @dataclass(frozen=True)
@@ -125,3 +125,16 @@ class Climatology:
             )
         means: Floats = self.means[self.days.index(day)]
         return means
+
+
+def measure_tendency_std(states: States, channels: Sequence[int]) -> Floats:
+    """Read all times for these channels' deviation of the change from one time to the next."""
+    moments = [RunningMoments()] * len(channels)
+    before, after = np.empty((2, len(channels), *states.grid.shape), np.float32)
+    for run in states.times.runs():
+        for time in run:
+            states.read(channels, {time: after}, keep_nan=True)
+            for row, change in enumerate(after - before if time > run.start else ()):
+                moments[row] += RunningMoments.of(change[np.isfinite(change)])
+            before, after = after, before
+    return np.array([each.std for each in moments], np.float32) * states.grid.std[list(channels)]

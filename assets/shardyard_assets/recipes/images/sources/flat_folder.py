@@ -13,7 +13,9 @@ from shardyard_assets.inputs.walking import (
 )
 from shardyard_assets.recipes.images.sources.class_folders import files_by_folder
 from shardyard_assets.recipes.images.sources.folder_names import some_of
+from shardyard_assets.recipes.images.sources.metadata import with_metadata_file
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.recipes.images.sources.tar_captions import whole_texts, with_whole_caption
 from shardyard_assets.recipes.source_text import ParsedFile
 from shardyard_store.formats.tar.writer import safe_key
 
@@ -30,6 +32,10 @@ def list_samples(request: SourceRequest) -> Listing:
     caption_of = {} if request.options.task == "none" else caption_files(request)
     texts = {name: source_file(root / name) for name in caption_of.values()}
     captions = request.text.parsed_many(texts, captions_in, "captions", 1)
+    whole = whole_texts({n: texts[n] for n in texts if len(captions[n].value or ()) > 1}, request)
+    json_of = _files_beside(request, ".json")
+    jsons = {name: source_file(root / name) for name in json_of.values()}
+    request.access.cache.hash_all(jsons.values())
     inputs = []
     for key, name in zip(keys_for(names), names, strict=True):
         fields, problem = {}, ""
@@ -38,14 +44,17 @@ def list_samples(request: SourceRequest) -> Listing:
                 problem = undecodable_caption(parsed.error)
             else:
                 fields = {"captions": parsed.value}
+            if caption_of[name] in whole:
+                fields = with_whole_caption(fields, whole[caption_of[name]])
         sample = file_input(key, root, name, fields)
+        if file := jsons.get(json_of.get(name, "")):
+            sample = with_metadata_file(sample, file, request.access.cache.known(file))
         inputs.append(sample._replace(problem=sample.problem or problem))
     passed_over = []
     suffixes = tuple({name[name.rfind(".") :].lower() for name in texts})
     stems = {spelling for name in names for spelling in _spellings(name)} if texts else set()
-    for name in (
-        normalize_name(name) for name in files if not is_image(name) and name not in captions
-    ):
+    others = (name for name in files if name not in captions and name not in jsons)
+    for name in (normalize_name(name) for name in others if not is_image(name)):
         is_orphan = name.lower().endswith(suffixes) and not (
             _stem(name) in stems and not name.lower().endswith(".txt")
         )

@@ -1,6 +1,6 @@
 """A sample's metadata, on its way from the source to the `json` member of its shard.
 
-A listing's is a dict in the field `metadata`. That of a tar or a spool stays in its file, since it
+A listing's is a dict in the field `metadata`. Any other stays in its file, since it
 may be large: the input's `locator` finds it, and the field `metadata_hash` is its fingerprint.
 """
 
@@ -15,6 +15,7 @@ from typing import Any
 from uuid import UUID
 
 from shardyard_assets.inputs.listing import Input, SourceFile
+from shardyard_assets.inputs.source_cache import require_unchanged
 from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_store.formats.tar.metadata import check_depth, parse_metadata
@@ -107,6 +108,11 @@ def with_stored_metadata(sample: Input, file: SourceFile, where: Sequence[Any]) 
     return sample._replace(fields={**sample.fields, HASH: digest}, locator=member)
 
 
+def with_metadata_file(sample: Input, file: SourceFile, version: str) -> Input:
+    """Give `sample` all of `file` as its metadata. `version` changes whenever the file does."""
+    return sample._replace(fields={**sample.fields, HASH: version}, locator=Input("", "", file))
+
+
 def has_metadata(sample: Input) -> bool:
     return INLINE in sample.fields or HASH in sample.fields
 
@@ -116,6 +122,8 @@ def read_metadata(sample: Input, job: ShardJob) -> tuple[bytes, Any]:
     value = sample.fields.get(INLINE)
     if HASH in sample.fields:
         member = job.read(sample.locator)
+        if not sample.locator.digest:
+            require_unchanged(sample.locator.file, sample.fields[HASH])
         stored = parse_metadata(member)
         if value is None:
             return member, stored

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from shardyard_assets.inputs.listing import SourceFile
+from shardyard_assets.recipes.images.sources import extraction
 from shardyard_assets.recipes.images.sources.class_names import TYPE_FILE
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 
@@ -16,6 +18,15 @@ def is_retrieval_set(tar: Path, request: SourceRequest) -> bool:
     stated = next((x / TYPE_FILE for x in tar.parents[:2] if (x / TYPE_FILE).is_file()), None)
     kind = stated and request.text.parsed(stated, lambda x: x.strip().lower(), "dataset type", 1)
     return kind == "retrieval"
+
+
+def whole_texts(files: Mapping[str, SourceFile], request: SourceRequest) -> dict[str, str]:
+    """The text of each of these caption files that is a tar's `txt` member, and so one caption."""
+    tar = request.archive
+    if not files or not tar or extraction.is_zip(tar.name) or is_retrieval_set(tar, request):
+        return {}
+    members = {name: file for name, file in files.items() if name.lower().endswith(".txt")}
+    return {name: x.value for name, x in request.text.parsed_many(members, str, "text", 1).items()}
 
 
 def with_whole_caption(fields: Mapping[str, Any], text: str) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import random
 import signal
 import sys
 import warnings
@@ -10,8 +11,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.nn.utils.rnn import pad_sequence
 
-from shardyard_loaders import Images, Loader, Mix, ranks
+from shardyard_loaders import Images, Loader, Mix, SkipSample, ranks
 from shardyard_store import ShardyardError
 
 GLOBAL_BATCH, EPOCHS = 8, 3
@@ -21,6 +23,31 @@ def mixed_loader(root, batch_size, **options):
     a = Images(root / "uneven", size=6, crop="random", flip=True, limit=40)
     b = Images(root / "21", size=6, crop="random", dtype=torch.float32)
     return Loader(Mix({"a": (a, 1), "b": (b, 1)}), batch_size, seed=7, **options)
+
+
+def caption(item):
+    if random.random() < 0.1:
+        raise SkipSample
+    return item | {"text": "ab"[: random.randint(1, 2)] + f"{torch.rand(()):.3f}"}
+
+
+def tokenise(items):
+    tokens = [torch.tensor(list(item["text"].encode())) for item in items]
+    images = torch.stack([item["image"] for item in items])
+    return [item["key"] for item in items], images, pad_sequence(tokens, batch_first=True)
+
+
+def bucketed_loader(root, batch_size, **options):
+    dataset = Images(root / "shapes", buckets=[(4, 8), (6, 6), (8, 4)], crop="random", flip=True)
+    options |= {"drop_last": False, "collate_fn": tokenise}
+    return Loader(dataset.map(caption), batch_size, seed=7, **options)
+
+
+def bucketed_digests(batch):
+    return [
+        [key, list(image.shape), image.flatten().tolist(), tokens[tokens > 0].tolist()]
+        for key, image, tokens in zip(*batch, strict=True)
+    ]
 
 
 def digests(batch):
@@ -93,6 +120,7 @@ def short_scenarios(root, rank):
         "weights": disagreement(
             Mix({n: (Images(root / "21"), 1 + rank * (n == "a")) for n in "ab"})
         ),
+        "exclude": disagreement(Images(root / "21"), exclude=["0001"] * rank),
         "one resumed": resumed(Images(root / "21"), rank, loading=[0]),
         "all resumed": resumed(Images(root / "21"), rank, loading=range(4)),
     }
@@ -115,11 +143,14 @@ def short_scenarios(root, rank):
 
 def train(root, out, rank, world_size, kill_after):
     loader = mixed_loader(root, GLOBAL_BATCH // world_size, workers=4 // world_size)
+    buckets = bucketed_loader(root, GLOBAL_BATCH // world_size, workers=1)
     model, optimizer = new_model()
     if (root / "checkpoint.pt").exists():
         checkpoint = torch.load(root / "checkpoint.pt")
         model.load_state_dict(checkpoint["model"])
         loader.load_state_dict(checkpoint["loader"])
+        buckets.load_state_dict(checkpoint["buckets"])
+    bucketed = (batch for _ in range(EPOCHS) for batch in buckets)
     shared = torch.nn.parallel.DistributedDataParallel(model)
     for epoch in range(loader.epoch, EPOCHS):
         loader.set_epoch(epoch)
@@ -127,8 +158,13 @@ def train(root, out, rank, world_size, kill_after):
             learn(shared, optimizer, batch)
             with open(out / f"steps{rank}.jsonl", "a") as file:
                 print(json.dumps([digests(batch), loader.state_dict()]), file=file)
+            with open(out / f"buckets{rank}.jsonl", "a") as file:
+                print(
+                    json.dumps([bucketed_digests(next(bucketed)), buckets.state_dict()]), file=file
+                )
             if rank == 0:
                 checkpoint = {"model": model.state_dict(), "loader": loader.state_dict()}
+                checkpoint["buckets"] = buckets.state_dict()
                 torch.save(checkpoint, root / "checkpoint.pt")
             dist.barrier()
             if loader.stats.batches == kill_after:

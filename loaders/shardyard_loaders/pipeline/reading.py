@@ -90,7 +90,8 @@ class ReadJob:
 
     def _collate_mixed(self, items: list[Any], sources: list[int], buffers: Buffers) -> Any:
         """Collate the items of several sources. The fields do not depend on which ones occur."""
-        kinds = {each.info.torch_collated or each.info.identity.kind for each in self.readers}
+        infos = [reader.info for reader in self.readers]
+        kinds = {each.torch_collated or (each.identity.kind, each.functions) for each in infos}
         collate = self.readers[0].collate if len(kinds) == 1 else collate_items
         if not all(isinstance(item, Mapping) for item in items):
             return collate(items, buffers)

@@ -20,8 +20,7 @@ Shuffle = bool | Literal["blocks"]
 _MASK = (1 << 64) - 1
 # The constants of SplitMix64, whose n-th value can be computed without those before it.
 _GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_MAX_SORTED_SIZE = 4096
-_MAX_SORTED_GROUP = 128  # lower, because one lookup may sort a group for each of its batches
+_MAX_SORTED_SIZE, _MAX_SORTED_AMONG_MANY = 4096, 128
 _ROUNDS = 8
 # A run of this many photos is a request of a few MB. Object stores gain little from larger ones,
 # and longer runs would keep successive batches similar for longer. The samples' size in bytes does
@@ -79,10 +78,18 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
     return values.astype(np.int64)
 
 
-def permute_each(positions: Indices, sizes: Indices, keys: Seeds) -> Indices:
-    """Like `permute`, but each position has its own size and key. One key implies one size."""
+def permute_each(positions: Indices, sizes: Indices, keys: Seeds, permutations: int) -> Indices:
+    """Like `permute`, but each position has its own size and key. One key implies one size.
+
+    Args:
+        permutations: How many keys there are, asked for or not. One call may need all of them, so
+            the more there are, the smaller are those that are shuffled by sorting.
+    """
     values = positions.copy()
-    if (small := sizes <= _MAX_SORTED_GROUP).any():
+    max_sorted = min(
+        max(_MAX_SORTED_AMONG_MANY, 2 * _MAX_SORTED_SIZE // permutations), _MAX_SORTED_SIZE
+    )
+    if (small := sizes <= max_sorted).any():
         values[small] = _sort_each(positions[small], sizes[small], keys[small])
     todo = np.flatnonzero(~small)
     while len(todo):  # cycle walking, as in `permute`
@@ -100,9 +107,11 @@ def _sort_each(positions: Indices, sizes: Indices, keys: Seeds) -> Indices:
     starts = np.cumsum(counts) - counts
     owner = np.repeat(np.arange(len(distinct)), counts)
     within = np.arange(len(owner)) - starts[owner]
-    noise = (draw_many(distinct[owner], within) >> np.uint64(24)).astype(np.int64)
-    values: Indices = within[np.argsort(owner << 40 | noise, kind="stable")]
-    return values[starts[which] + positions]
+    noise = (draw_many(distinct[owner], within) >> np.uint64(32)).astype(np.int64)
+    # Sorting plain numbers is several times as fast as `argsort`, and these are never equal.
+    ranked = np.sort((owner << 32 | noise) * _MAX_SORTED_SIZE + within)
+    values: Indices = ranked[starts[which] + positions] % _MAX_SORTED_SIZE
+    return values
 
 
 def _noise(keys: Seeds, round_number: int, column: Seeds) -> Seeds:

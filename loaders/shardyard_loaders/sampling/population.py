@@ -84,7 +84,9 @@ class Population:
         assert self._cumulative is not None
         first, end = self._bounds[groups], self._bounds[groups + 1]
         low, high = self._cumulative[first], self._cumulative[end]
-        slots = np.searchsorted(self._cumulative, low + quantiles * (high - low), side="right") - 1
+        targets, slots = low + quantiles * (high - low), np.empty(len(quantiles), np.int64)
+        order = np.argsort(targets)  # ascending searches miss the CPU's caches far less often
+        slots[order] = np.searchsorted(self._cumulative, targets[order], side="right") - 1
         members: Indices = np.clip(slots, first, end - 1) - first  # rounding may cross a bound
         return members
 

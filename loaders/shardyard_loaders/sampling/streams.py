@@ -181,7 +181,8 @@ class GroupedStream(Stream):
         elif self.population.weighted:
             members = self.population.members_at(groups, uniform(draw_many(keys, draws)))
         else:
-            members = permute_each(draws, counts, keys) if self.shuffle else draws
+            total = len(batches.draws)
+            members = permute_each(draws, counts, keys, total) if self.shuffle else draws
         return self._samples(
             groups, members, in_group, draw_many(self._key(number, _SEEDS), groups)
         )

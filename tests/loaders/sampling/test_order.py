@@ -96,16 +96,16 @@ def test_many_permutations_at_once_equal_each_alone(sizes, key, data):
     own = np.repeat(sizes, sizes)
     keys = np.repeat(draw_many(key, np.arange(len(sizes))), sizes)
     positions = np.concatenate([np.arange(size) for size in sizes])
-    values = permute_each(positions, own, keys)
+    values = permute_each(positions, own, keys, 30)
     for part in np.split(values, np.cumsum(sizes)[:-1]):
         assert sorted(part) == list(range(len(part)))
     rows = data.draw(st.lists(st.integers(0, len(own) - 1), min_size=1))
-    assert np.array_equal(permute_each(positions[rows], own[rows], keys[rows]), values[rows])
+    assert np.array_equal(permute_each(positions[rows], own[rows], keys[rows], 30), values[rows])
 
 
 @pytest.mark.parametrize("size", [3, 128, 129, 500])
 def test_each_value_comes_first_equally_often(size):
     tries = 200 * size
     keys = draw_many(7, np.arange(tries))
-    firsts = permute_each(np.zeros(tries, np.int64), np.full(tries, size), keys)
+    firsts = permute_each(np.zeros(tries, np.int64), np.full(tries, size), keys, tries)
     assert np.abs(np.bincount(firsts, minlength=size) - 200).max() < 4.5 * 200**0.5

@@ -1,5 +1,6 @@
 """Weights, repeats, groups, exclusions and mixes per sample, on numbers alone."""
 
+import hashlib
 from collections import Counter
 from dataclasses import replace
 from itertools import islice, pairwise
@@ -248,3 +249,28 @@ def test_a_mix_per_sample_spreads_its_proportions_over_the_ranks():
     assert all(set(half) == {0, 1, 2} for s in batches for half in s.sources.reshape(2, 4).tolist())
     small = flat(batches)[flat(batches, "sources") == 1][:119].reshape(-1, 7)
     assert (np.sort(small) == np.arange(7)).all()
+
+
+def test_the_orders_are_those_that_saved_states_rely_on():
+    size = 20_000
+    weights, groups = 1.0 + np.arange(size) % 5, np.arange(size) % 3
+    populations = [
+        Population(size, weights),
+        Population(size, groups=groups),
+        Population(size, groups=np.arange(size) // 100),
+        Population(size, weights, groups, excluded=np.arange(size // 2)),
+    ]
+    schedules = [
+        *(
+            schedule_of(each, shuffle=s, repeats=3)
+            for each in populations
+            for s in (True, "blocks")
+        ),
+        schedule_of(populations[0], Population(9), weights=(0.3, 0.7), per="sample"),
+        schedule_of(populations[0], Population(9000), per="sample"),
+    ]
+    digest = hashlib.sha256()
+    for schedule in schedules:
+        for share, _ in islice(shares(schedule, start(schedule, 1), 0, 1), 50):
+            digest.update(repr([share.indices.tolist(), share.seeds.tolist()]).encode())
+    assert digest.hexdigest()[:16] == "2a204118cdc34be4"

@@ -4,11 +4,14 @@
 (which can select a split or dates), or Samudra's own source object.
 """
 
+import inspect
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, wraps
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -23,14 +26,13 @@ from shardyard_loaders.compat.samudra.batches import (
     TrainData,
     collate_raw_train_data,
 )
+from shardyard_loaders.compat.samudra.sources import Source, open_source, water_masks
 from shardyard_loaders.datasets import Rollout, Windows
-from shardyard_loaders.datasets.grids import GridContext, GridDataset, opening_of
+from shardyard_loaders.datasets.grids import GridContext, coordinates_of
 from shardyard_loaders.loader import Loader
 from shardyard_loaders.mix import sources_of
-from shardyard_loaders.storage.grids.opening import GridArguments
 from shardyard_store.errors import UsageError, needs_extra
 from shardyard_store.formats.grids.channels import Names
-from shardyard_store.formats.grids.file_types import is_netcdf, is_zarr
 
 __all__ = [
     "GridContext",
@@ -61,13 +63,26 @@ class InferenceDataset(torch.utils.data.Dataset[Example]):
         long_rollout: bool,
     ) -> None:
         self._rollout = Rollout(
-            _opening(src, prognostic_var_names, boundary_var_names),
+            open_source(src, prognostic_var_names, boundary_var_names),
             hist=hist,
             normalize_before_mask=normalize_before_mask,
             masked_fill_value=masked_fill_value,
         )
-        self._hist = hist
+        self.hist = hist
+        self.normalize_before_mask = normalize_before_mask
+        self.masked_fill_value = masked_fill_value
+        self.size = len(self._rollout)
+        self.num_prognostic_channels = (hist + 1) * len(self._rollout.prognostic)
         self.ctx = self._rollout.context
+        self.input_res = self.ctx.input_resolution_cpu
+        self.wet, self.wet_surface = water_masks(self._rollout)
+        self.wet_label = self.ctx.label_mask
+
+    @cached_property
+    def rolling_indices(self) -> Any:
+        """The indices of each window's input and label times, as an xarray array."""
+        width = self.hist + 1
+        return _index_array("window_dim", width * np.arange(self.size), np.arange(2 * width))
 
     def __len__(self) -> int:
         return len(self._rollout)
@@ -100,20 +115,21 @@ class InferenceDataset(torch.utils.data.Dataset[Example]):
         """Return the times of the labels of `num_steps` windows, as an xarray array."""
         if not 0 <= start_step < len(self):
             raise IndexError(f"Window {start_step} is outside a dataset of {len(self)}.")
-        first = (start_step + 1) * (self._hist + 1)
-        return self.get_coords_dict()["time"][first : first + num_steps * (self._hist + 1)]
+        first = (start_step + 1) * (self.hist + 1)
+        return self._coordinates["time"][first : first + num_steps * (self.hist + 1)]
 
     def get_coords_dict(self) -> dict[str, Any]:
-        with needs_extra("grids", "Returning coordinates as xarray arrays"):
-            import xarray as xr
-
-        lat, lon = (each.numpy() for each in self.ctx.output_resolution_cpu)
-        coordinates = xr.Dataset(coords={"time": self._rollout.times, "lat": lat, "lon": lon})
-        return {str(name): coordinates[name] for name in coordinates.coords}
+        """Return all of the source's coordinates as xarray arrays, with their attributes."""
+        return {str(name): self._coordinates[name] for name in self._coordinates.coords}
 
     def to(self, device: Device) -> Self:
         self.ctx = self.ctx.to(device)
+        self.wet_label = self.ctx.label_mask
         return self
+
+    @cached_property
+    def _coordinates(self) -> Any:
+        return coordinates_of(self._rollout)
 
 
 class InferenceDatasets(torch.utils.data.Dataset[tuple[InferenceDataset, int]]):
@@ -144,16 +160,34 @@ class _Flag:
         return hash(self.value)
 
 
-@dataclass(frozen=True)
-class _Source:
-    grid_size: tuple[int, int]
+def _with_optional_dst(init: Callable[..., None]) -> Callable[..., None]:
+    """Let a constructor also be called as in Samudra's later versions, with no `dst`."""
+    signature = inspect.signature(init)
+    later = signature.replace(
+        parameters=[each for each in signature.parameters.values() if each.name != "dst"]
+    )
+
+    @wraps(init)
+    def either(*args: Any, **kwargs: Any) -> None:
+        with suppress(TypeError):
+            arguments = later.bind(*args, **kwargs).arguments
+            # A positional call with `dst` may bind too, but then `hist` gets the channels' names.
+            if isinstance(arguments["hist"], Integral):
+                args, kwargs = (), {**arguments, "dst": None}
+        init(*args, **kwargs)
+
+    return either
 
 
 class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
-    """Training windows. `concurrent_compute_` is ignored: there is no task graph to compute."""
+    """Training windows. `dst` may be left out, also from a call with positional arguments.
+
+    `concurrent_compute_` is ignored: there is no task graph to compute.
+    """
 
     FLAG = _Flag("om4-torch")
 
+    @_with_optional_dst
     def __init__(
         self,
         src: Any,
@@ -168,8 +202,10 @@ class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
         concurrent_compute_: bool = False,
     ) -> None:
         self.windows = Windows(
-            _opening(src, prognostic_var_names, boundary_var_names),
-            labels=None if dst is None or dst is src else _opening(dst, prognostic_var_names, ()),
+            open_source(src, prognostic_var_names, boundary_var_names),
+            labels=None
+            if dst is None or dst is src
+            else open_source(dst, prognostic_var_names, ()),
             hist=hist,
             steps=steps,
             stride=stride,
@@ -177,14 +213,29 @@ class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
             masked_fill_value=masked_fill_value,
         )
         self.id = f"TorchTrainDataset_{uuid.uuid4().hex}"
-        self._hist = hist
-        self.ctx = self.windows.context
-        grids = [self.ctx.input_resolution_cpu, self.ctx.output_resolution_cpu]
-        self.prognostic_srcs = [
-            _Source((len(lat), len(lon))) for lat, lon in grids[: 1 if dst is None else 2]
-        ]
-        self._num_prognostic_channels = (hist + 1) * len(self.windows.prognostic)
-        self._num_boundary_channels = (hist + 1) * len(self.windows.boundary)
+        self.hist, self.steps, self.stride = hist, steps, stride
+        self.normalize_before_mask = normalize_before_mask
+        self.masked_fill_value = masked_fill_value
+        self.size = len(self.windows)
+        state, forcing = self.windows.prognostic, self.windows.boundary
+        self.num_prognostic_channels = (hist + 1) * len(state)
+        self.num_boundary_channels = (hist + 1) * len(forcing)
+        self.ctx = ctx = self.windows.context
+        self.wet, self.wet_surface = water_masks(self.windows)
+        grid = (tuple(self.wet_surface.shape), ctx.input_resolution_cpu)
+        self.prognostic_src = Source(*grid, src, state, "prog")
+        self.boundary_src = Source(*grid, src, forcing, "boundary")
+        self.prognostic_srcs, self.wet_prognostic = [self.prognostic_src], [self.wet]
+        if dst is not None:
+            grid = (tuple(ctx.label_mask.shape[1:]), ctx.output_resolution_cpu)
+            self.prognostic_srcs.append(Source(*grid, dst, state, "prog"))
+            self.wet_prognostic.append(ctx.label_mask[: len(state)])
+
+    @cached_property
+    def rolling_indices(self) -> Any:
+        """The indices of one step's input and label times for each start, as an xarray array."""
+        offsets = self.stride * np.arange(2 * (self.hist + 1))
+        return _index_array("window", np.arange(len(self.windows.times) - offsets[-1]), offsets)
 
     def __len__(self) -> int:
         return len(self.windows)
@@ -193,7 +244,7 @@ class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
         start = time.perf_counter()
         item, raw = self.windows[index], RawTrainData(self.id)
         for step in zip(*(item[name] for name in _TENSORS), strict=True):
-            width = self._hist + 1
+            width = self.hist + 1
             raw.insert(*(each.unflatten(0, (width, len(each) // width)) for each in step))
         raw.load_stats = LoadStats(time.perf_counter() - start)
         return raw
@@ -207,7 +258,7 @@ class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
         return batch.to(device)
 
     def _empty_batch(self) -> TrainData:
-        return TrainData(self._num_prognostic_channels, self._num_boundary_channels, self.ctx)
+        return TrainData(self.num_prognostic_channels, self.num_boundary_channels, self.ctx)
 
 
 class TrainDataLoader:
@@ -221,17 +272,19 @@ class TrainDataLoader:
     def __init__(
         self, dataloader: Any, datasets: Sequence[TorchTrainDataset], device: Device
     ) -> None:
-        self._loader = dataloader
+        # Samudra's code reads `_dataloader` and `_datasets`.
+        self._dataloader = dataloader
         self._device = device
         self.datasets = list(datasets)
+        self._datasets = {dataset.id: dataset for dataset in datasets}
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._dataloader)
 
     def __iter__(self) -> Iterator[TrainData]:
         start = time.perf_counter()
-        for batch in self._loader:
-            if isinstance(self._loader, Loader):
+        for batch in self._dataloader:
+            if isinstance(self._dataloader, Loader):
                 yield self._from_tensors(batch, time.perf_counter() - start)
             else:
                 yield self._from_raw(batch)
@@ -239,26 +292,26 @@ class TrainDataLoader:
 
     def __getitem__(self, index: int) -> TrainData:
         """Return a batch that holds only the sample `index`."""
-        if isinstance(self._loader, Loader):
+        if isinstance(self._dataloader, Loader):
             return self._from_raw(collate_raw_train_data([self.dataset[index]]))
-        return self._from_raw(self._loader.collate_fn([self.dataset[index]]))
+        return self._from_raw(self._dataloader.collate_fn([self.dataset[index]]))
 
     @property
     def dataset(self) -> Any:
-        if isinstance(self._loader, Loader):
+        if isinstance(self._dataloader, Loader):
             return torch.utils.data.ConcatDataset(self.datasets)
-        return self._loader.dataset
+        return self._dataloader.dataset
 
     @property
     def sampler(self) -> Any:
-        return self._loader.sampler
+        return self._dataloader.sampler
 
     def _from_raw(self, raw: RawTrainData) -> TrainData:
         dataset = self._first_match([each for each in self.datasets if each.id == raw.dataset_id])
         return dataset.to_train_data(raw, self._device)
 
     def _from_tensors(self, tensors: dict[str, Any], seconds: float) -> TrainData:
-        windows = sources_of(self._loader.dataset)[tensors.get("source", "")].dataset
+        windows = sources_of(self._dataloader.dataset)[tensors.get("source", "")].dataset
         batch = self._first_match([d for d in self.datasets if d.windows is windows])._empty_batch()
         for step in zip(*(tensors[name].unbind(1) for name in _TENSORS), strict=True):
             batch.append(*step)
@@ -272,40 +325,8 @@ class TrainDataLoader:
         return found[0]
 
 
-def _opening(source: Any, prognostic: Names, boundary: Names) -> GridArguments:
-    if isinstance(source, GridDataset):
-        return replace(opening_of(source), prognostic=prognostic, boundary=boundary)
-    if not hasattr(source, "masks"):
-        exists = isinstance(source, str) and (is_zarr(Path(source)) or is_netcdf(Path(source)))
-        return GridArguments(Path(source) if exists else source, None, None, prognostic, boundary)
-    opening = GridArguments(
-        source.data, None, None, prognostic, boundary, source.means, source.stds
-    )
-    return replace(opening, mask=_mask_of(source, prognostic, boundary))
+def _index_array(dimension: str, starts: Any, offsets: Any) -> Any:
+    with needs_extra("grids", "Returning indices as an xarray array"):
+        import xarray as xr
 
-
-def _mask_of(source: Any, prognostic: Names, boundary: Names) -> Any:
-    """Build one mask for all channels from the masks of Samudra's source object.
-
-    Its mask tensors have no channel names, so their order is taken from the data's own masks.
-    """
-    from shardyard_store.formats.grids.source import GridSource
-
-    named = GridSource([source.data], prognostic, boundary)
-    state, forcing = (
-        torch.as_tensor(each).cpu().numpy().astype(bool)
-        for each in (source.masks.prognostic, source.masks.boundary)
-    )
-    count = len(named.channels.prognostic)
-    own = named.mask()
-    given = {plane.tobytes() for plane in state}
-    if own is not None and all(plane.tobytes() in given for plane in own[:count]):
-        state = own[:count]
-    if state.shape != (count, *named.shape[1:]):
-        raise UsageError(
-            f"masks.prognostic has the shape {state.shape}, and the prognostic channels need "
-            f"{(count, *named.shape[1:])}. Make the source with the same channels."
-        )
-    surface = forcing.reshape(-1, *named.shape[1:])
-    rest = named.shape[0] - count
-    return np.concatenate([state, surface if len(surface) == rest else surface[[0] * rest]])
+    return xr.DataArray(starts[:, None] + offsets, dims=[dimension, "time"])

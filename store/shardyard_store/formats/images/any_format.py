@@ -112,6 +112,8 @@ class _Decoder:
             keep = not self._exif
             values = decode_with("jpegxl", "JPEG XL", data, index=0, keeporientation=keep)
             return from_values(values, self._options)
+        if signatures.is_avif(data) and "AVIF" not in _installed_formats():
+            return from_values(decode_with("avif", "AVIF", data, index=0), self._options)
         if signatures.is_jpeg_2000(data):
             return self._jpeg_2000(data)
         image = _open(data)

@@ -9,7 +9,6 @@ HEAD_SIZE = 1024
 
 _CONVERT = "which cannot be read; convert it to PNG or JPEG"
 _UNREADABLE = {
-    rb"....ftyp(?:....){0,8}?avi[fs]": None,  # AVIF names HEIF's brands too
     rb"....ftyp(?:hei[cxms]|hev[cxms]|mif[12]|msf1)": f"HEIC or HEIF, {_CONVERT}",
     rb"....ftypcrx |II\*\0....CR\x02|IIR[OS]|MMOR|IIU\0|FUJIFILMCCD": f"camera raw, {_CONVERT}",
     rb"....(?:ftyp|moov|mdat)|\x1aE\xdf\xa3|RIFF....AVI ": "a video, not a picture",
@@ -51,6 +50,11 @@ def is_tiff(data: bytes) -> bool:
     return data.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"))
 
 
+def is_avif(data: bytes) -> bool:
+    brands = data[8 : min(int.from_bytes(data[:4]), HEAD_SIZE)]
+    return data[4:8] == b"ftyp" and (b"avif" in brands or b"avis" in brands)
+
+
 def is_jpeg_xl(data: bytes) -> bool:
     return data.startswith((b"\xff\x0a", b"\0\0\0\x0cJXL "))
 
@@ -76,7 +80,9 @@ def unreadable_reason(data: bytes) -> str | None:
     """Name what the file is, if its first bytes show a format that cannot be decoded."""
     if lfs.is_pointer(head := data[:HEAD_SIZE]):
         return f"the image is {lfs.POINTER}"
+    if is_avif(head):  # it names HEIF's brands too
+        return None
     for pattern, what in _UNREADABLE.items():
         if re.match(pattern, head, re.DOTALL):
-            return what and f"the image is {what}"
+            return f"the image is {what}"
     return None

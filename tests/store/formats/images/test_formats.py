@@ -20,6 +20,11 @@ def test_rarer_formats_match_pillow(format):
     assert np.array_equal(decode_image(saved(format)), by_pillow(saved(format)))
 
 
+def test_avif_is_read_where_pillow_lacks_it(monkeypatch):
+    monkeypatch.setattr("shardyard_store.formats.images.any_format._installed_formats", list)
+    assert np.array_equal(decode_image(bytes(imagecodecs.avif_encode(RGB, 100))), RGB)
+
+
 def test_jpeg_xl_and_jpeg_ls():
     files = [jxl(RGB), jxl(RGB, usecontainer=True), jxl(np.dstack([RGB, GREY]))]
     files += [jxl(np.stack([RGB, *[RGB[::-1]] * 4])), bytes(imagecodecs.jpegls_encode(RGB))]

@@ -89,6 +89,8 @@ class ReleasedSplit:
         """Follow `from` to a dataset that has a source. Return its name, or None if it is gone."""
         with suppress(ShardyardError):
             *_, first = ancestors(open_release(self.ref, self._store))
+            if view := first.manifest.view:  # a copy of a view lacks its parent's manifest
+                return next(iter(view.splits.values())).origin.dataset
             return None if first.manifest.parent else first.dataset.name
         return None
 

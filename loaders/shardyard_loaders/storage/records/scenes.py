@@ -35,6 +35,7 @@ from shardyard_store.formats.hoho.names import (
 from shardyard_store.formats.hoho.scenes import STORED_FIELDS, scene_key, stored_scene
 from shardyard_store.formats.records.arrow_file import RecordFile, RecordWriter
 from shardyard_store.hashing import hash_file
+from shardyard_store.releases.lineage import ancestors
 from shardyard_store.releases.release import Release, open_release
 
 
@@ -58,9 +59,9 @@ def open_scenes(
 
 
 def _open_release(release: Release, split: str | None, version: str | None) -> RecordStorage:
-    view = release.manifest.view
-    base = open_release(view.base, release.dataset.folder.address) if view and version else release
-    built = base.manifest.params.get("cache_version", CACHE_VERSION)
+    # A copy of a view lacks the manifest that says how its scenes were built.
+    base = next((each for each in ancestors(release) if not each.manifest.view), None)
+    built = base.manifest.params.get("cache_version", CACHE_VERSION) if base else version
     if version and (version == CHIMNEYS_REMOVED) != (built == CHIMNEYS_REMOVED):
         raise UsageError(
             f"{release.ref} was built as {built}, not {version}. "

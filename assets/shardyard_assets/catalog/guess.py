@@ -75,11 +75,20 @@ def _images(reading: Reading, path: Path) -> Guess:
     return Guess("images", named, params, warnings=reading.warnings, files=reading.files)
 
 
+def _are_alike(first: str, second: str) -> bool:
+    return plain_name(first) == plain_name(second) != ""
+
+
 def _named(sources: Mapping[str, Path | str]) -> dict[str, str]:
     """Spell split names as a catalog allows, without years if it can, and put `train` first."""
     plain: dict[str, str] = {}
     for name, source in sources.items():
-        if not plain_name(name) or plain_name(name) in plain:
+        if twin := next((x for x in sources if x != name and _are_alike(x, name)), None):
+            raise SourceError(
+                f"{source} has the splits '{name}' and '{twin}', which are spelled almost alike. "
+                "Correct one of them."
+            )
+        if not plain_name(name):
             raise SourceError(
                 f"{source} has the split '{name}', but a catalog's names are made of ASCII "
                 "letters, digits, '_' and '-'. Rename the split there."

@@ -45,7 +45,8 @@ def choose_split(wanted: str, offered: Collection[str], where: Path | str) -> st
     matches = [
         name
         for name in offered
-        if plain_name(name).lower() == wanted.lower() or canonical_split(name) == (usual or "")
+        if wanted.lower() in (name.lower(), plain_name(name).lower())
+        or canonical_split(name) == (usual or "")
     ]
     if len(matches) == 1:
         return matches[0]
@@ -58,7 +59,7 @@ def choose_split(wanted: str, offered: Collection[str], where: Path | str) -> st
 
 
 def split_in_cell(cell: object) -> str:
-    return "" if cell is None else str(cell).strip().lower()
+    return "" if cell is None else unicodedata.normalize("NFKC", str(cell)).strip().lower()
 
 
 def choose_rows(wanted: str, counts: Mapping[str, int], where: str) -> tuple[str, dict[str, Any]]:

@@ -21,7 +21,7 @@ IMAGE_SUFFIXES = frozenset(
     "." + suffix
     for group in (
         "jpg jpeg jpe jfif mpo png apng webp gif bmp dib tif tiff",
-        "ppm pgm pbm pnm tga pcx ico jp2 j2k jpf jpx qoi avif heic heif hif jxl",
+        "ppm pgm pbm pnm tga pcx ico jp2 j2k jpf jpx qoi avif heic heif jxl",
     )
     for suffix in group.split()
 )

@@ -205,8 +205,9 @@ def _of_images(request: SourceRequest, folders: dict[str, SplitFolder]) -> list[
         index = ImageIndex(request.contents[0])
     classes = {name for each in folders.values() for name in each.tree.classes}
     offers: dict[str, list[_Offer]] = {}
+    evident = folder_layout.listing_files(request)
     for name in tables:
-        if found := _read(request, name, index, classes):
+        if found := _read(request, name, index, classes, request.path / name in evident):
             for split, offer in _offers(found, name, index, folders):
                 if _is_of_use(offer, folders.get(split), folders):
                     offers.setdefault(split, []).append(offer)
@@ -237,10 +238,11 @@ def _is_plain(path: Path, request: SourceRequest) -> bool:
 
 
 def _read(
-    request: SourceRequest, name: str, index: ImageIndex, classes: set[str]
+    request: SourceRequest, name: str, index: ImageIndex, classes: set[str], is_evident: bool
 ) -> FoundListing | None:
+    """Describe a table if it lists images. It `is_evident` if a build would find it by itself."""
     path = request.path / name
-    if folder_layout.is_metadata(name) or path in folder_layout.listing_files(request):
+    if folder_layout.is_metadata(name) or is_evident:
         return guess_listings.read_plain(path, request, classes)
     with suppress(SourceError):  # a build would not read it either, and it is named as unread
         if path.suffix.lower() != ".json" and listings.is_listing(path, request):
@@ -350,7 +352,14 @@ def _with_listings(
         places = {split: each.image_folder for split, each in chosen.items()}
         if pattern := _image_folder(places):
             params["image_folder"] = request.path / pattern
-    return replace(reading, splits=splits, params=params)
+    classes = {name for each in rest.values() for name in each.tree.classes}
+    warnings = [
+        f"The labels in {each.listing.path} ({some_of(foreign)}) are not the names of class "
+        f"folders ({some_of(classes)}), so they become further classes."
+        for each in chosen.values()
+        if len(classes) > 1 and (foreign := each.listing.labels - classes)
+    ]
+    return Reading(splits, params, (*reading.warnings, *warnings))
 
 
 def _image_folder(places: Mapping[str, str | None]) -> str | None:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -110,8 +110,8 @@ def _ways_to_read(
     rows = _first_rows(path, request)
     width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
     rows = [row for row in rows if len(row) == width]
-    scores = []
-    for number, column in enumerate(zip(*rows, strict=True)):
+    columns, scores = list(zip(*rows, strict=True)), []
+    for number, column in enumerate(columns):
         cells = set(column)
         found = sum(bool(cell and index.matches(cell)) for cell in cells)
         if 2 * found >= len(cells) and found:
@@ -119,11 +119,12 @@ def _ways_to_read(
     if not scores:
         return
     number = -max(scores)[-1]
-    first = rows[0][number]
-    if index.matches(first) or is_image(first):
+    # The header is the last row above the images, since a title may come before it.
+    above = list(takewhile(lambda x: not (index.matches(x) or is_image(x)), columns[number]))
+    if names := list(filter(None, above)):
+        yield {"image_column": next((x for x in names if role_of(x)), names[-1])}
+    elif not above:
         yield {"header": ["image" if n == number else f"column{n + 1}" for n in range(width)]}
-    elif first:
-        yield {"image_column": first}
 
 
 def _first_rows(path: Path, request: SourceRequest) -> list[list[str]]:

@@ -105,6 +105,22 @@ CASES = {
         {"labels.csv": "id,breed\na0,pug\nb7,husky\n", "sample_submission.csv": "id,breed\nc1,pug"},
         warns=["sample_submission.csv"],
     ),
+    "ids below a title": case(
+        "train/{a0,b7}.jpg",
+        {"train": "husky pug"},
+        {"labels.csv": "Exported today;\n\nPhoto no;breed\na0;pug\nb7;husky\n"},
+    ),
+    "numbers for named classes": case(
+        f"train/{PETS} val/a.jpg",
+        {"train": "cat dog", "val": "0"},
+        {"val.csv": "file,label\na.jpg,0\n"},
+        warns=["val.csv (0) are not the names of class folders"],
+    ),
+    "two spellings of a split": case(
+        "{a,b}.jpg",
+        {"train": "x y"},
+        {"metadata.csv": "file_name,text,split\na.jpg,x,train\nb.jpg,y,\uff54rain\n"},
+    ),
     "numbers that both splits use": case(
         "train/{1,2}.png test/{1,2,3}.png",
         {"train": "cat dog", "test": "- - -"},
@@ -238,6 +254,7 @@ def test_a_parameter_overrides_the_guess(project):
         ([], {"a.jpg": "<html>", "b.jpg": "<html>"}, [], "would be rejected"),
         (["a.jpg"], {"a.txt": "白い猫".encode("shift_jis")}, [], "would be rejected"),
         (["a.jpg"], {"metadata.csv": "file_name,split\na.jpg,训练\n"}, [], "Rename the split"),
+        (["a.jpg"], {"l.csv": "file,split\na.jpg,test\na.jpg,test.\n"}, [], "almost alike"),
         (["a.jpg"], {"metadata.csv": "file_name,text\nb.jpg,x\n"}, [], "`image_folder`"),
         (["a.jpg"], {"a.csv": 'file,text\na.jpg,"x\n'}, [], "quotes"),
         (["a.jpg"], {f"{x}.csv": "file,text\na.jpg,x\n" for x in "xy"}, [], "Both x.csv and y.csv"),

@@ -359,8 +359,9 @@ def test_wrong_parameters(project, model, params, words):
 
 def test_init_knows_a_motion_folder(project, model):
     project.catalog.unlink()
-    for name in ("val", "test", "train_val", "all"):
+    for name in ("val", "train_val", "all"):
         (project.data / f"{name}.txt").write_text("000001\n")
+    (project.data / "test.txt").write_text("000002\n")
     assert "fill in the commented lines" in project.run("init", project.data).out
     text = project.catalog.read_text()
     project.catalog.write_text(text.replace("# params", "params"))

@@ -30,6 +30,7 @@ BySplit = dict[str, Sequence[Path]]
 
 _METADATA = re.compile(r"(.*/)?metadata\.(csv|tsv|jsonl|parquet)", re.IGNORECASE)
 _LIKELY_JSON = re.compile(r"dataset|caption|annotation|karpathy|label|metadata", re.IGNORECASE)
+_SUBMISSION = re.compile(r"(^|/|sample.?|example.?)submission(?!s)", re.IGNORECASE)
 _HUB_SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}.*")
 MAX_PREVIEW_IMAGES = 5
 """A dataset may have this many loose images beside it, as for its README."""
@@ -73,6 +74,8 @@ def split_folders(request: SourceRequest) -> BySplit:
         and (request.pick_split or options.task not in ("none", "retrieval"))
     ):
         splits = loose | usual
+    elif request.pick_split and folders == {root.name}:  # as in `test_set/test_set`
+        splits = splits or loose
     return {split: [root / folder] for folder, split in sorted(splits.items())}
 
 
@@ -101,7 +104,7 @@ def is_metadata(name: str) -> bool:
 
 def is_submission(name: str) -> bool:
     """Whether a table is a competition's sample answer, whose labels are placeholders."""
-    return "submission" in name.lower()
+    return bool(_SUBMISSION.search(name))
 
 
 def containers(request: SourceRequest) -> list[Path]:

@@ -53,6 +53,12 @@ def test_held_out_images_that_enter_train(project, folder):
     assert f"2 of those in {project.data} lie in {folder}" in warnings(project)
 
 
+def test_two_spellings_of_a_class_are_warned_of(project):
+    write_tree(project.data, f"train/{PETS}", "test/{Cat,dog}/2.jpg")
+    assert "'Cat' and 'cat'" in warnings(project, "data/{split}", ["train", "test"])
+    assert not warnings(project, "data/{split}", ["train", "test"], classes=["Cat", "cat", "dog"])
+
+
 def test_held_out_tars_that_enter_train(project):
     for n, name in enumerate(("train", "test", "more")):
         write_tar(project.data / f"{name}.tar", {f"{n}.png": encoded(n), f"{n}.cls": b"0"})
@@ -66,8 +72,8 @@ def test_a_tar_for_each_class_is_named(project):
 
 
 def test_splits_of_any_name_are_picked_from_an_archive_and_named_in_a_folder(project):
-    write_tree(project.data, f"seg_train/{PETS}", "seg_test/{cat,emu}/2.jpg")
-    assert "look like splits, not classes: seg_test, seg_train" in failure(project, "data")
+    write_tree(project.data, f"train_set/train_set/{PETS}", "test_set/{cat,emu}/2.jpg")
+    assert "look like splits, not classes: test_set, train_set" in failure(project, "data")
     build(project, shutil.make_archive(project.root / "a", "zip", project.data), ["train", "test"])
     assert annotations(project) == {"train": "cat dog", "test": "cat emu"}
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from string import Formatter
 
 from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.split_names import canonical_split
+from shardyard_assets.recipes.images.sources.folder_names import some_of
 from shardyard_assets.recipes.images.sources.labels import labels_of
 from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SourceError
@@ -60,6 +62,25 @@ def with_class_files(listing: Listing, folder: Path, text: SourceText) -> Listin
         if found and not facts.get(fact):
             facts[fact] = read(found[0], text)
     return replace(listing, facts=facts)
+
+
+def similar_classes(classes: Iterable[str]) -> list[str]:
+    """Warn of classes that look like spellings of one. Single letters may differ in case."""
+    spellings: dict[str, list[str]] = {}
+    for name in classes:
+        simple = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" .")
+        spellings.setdefault(simple, []).append(name)
+    alike = [
+        " and ".join(map(repr, sorted(names)))
+        for simple, names in spellings.items()
+        if len(simple) > 1 and len(set(names)) > 1
+    ]
+    if not alike:
+        return []
+    return [
+        f"Some classes differ only in case, spacing or a full stop: {some_of(alike, 3)}. Spell "
+        "them alike in the source, or list all as `classes` in the dataset's `params`."
+    ]
 
 
 def _class_names(path: Path, text: str) -> list[str]:

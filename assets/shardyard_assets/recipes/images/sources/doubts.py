@@ -1,9 +1,8 @@
 """Warnings about a source that can be read as the catalog says, but may be meant otherwise."""
 
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,25 +46,6 @@ def about_samples(source: SplitSource, options: SourceOptions, listing: Listing)
             f"Labels in {source.location} have lost characters to an encoding that lacks them, so "
             f"classes may have merged: {some_of(lost)}. Save the original again as UTF-8."
         )
-
-
-def similar_classes(classes: Iterable[str]) -> list[str]:
-    """Warn of classes that look like spellings of one. Single letters may differ in case."""
-    spellings: dict[str, list[str]] = {}
-    for name in classes:
-        simple = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip(" .")
-        spellings.setdefault(simple, []).append(name)
-    alike = [
-        " and ".join(map(repr, sorted(names)))
-        for simple, names in spellings.items()
-        if len(simple) > 1 and len(set(names)) > 1
-    ]
-    if not alike:
-        return []
-    return [
-        f"Some classes differ only in case, spacing or a full stop: {some_of(alike, 3)}. Spell "
-        "them alike in the source, or list all as `classes` in the dataset's `params`."
-    ]
 
 
 def joined_files(request: SourceRequest, listing: Listing) -> Iterator[str]:

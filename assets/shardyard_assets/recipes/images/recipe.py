@@ -17,7 +17,11 @@ from shardyard_assets.recipes.images.decode_params import guess_warnings, with_g
 from shardyard_assets.recipes.images.encoding import encode_image
 from shardyard_assets.recipes.images.params import ImagesParams
 from shardyard_assets.recipes.images.redecoding import corrected_image
-from shardyard_assets.recipes.images.sources.class_names import read_class_names, read_templates
+from shardyard_assets.recipes.images.sources.class_names import (
+    read_class_names,
+    read_templates,
+    similar_classes,
+)
 from shardyard_assets.recipes.images.sources.metadata import has_metadata, read_metadata
 from shardyard_assets.recipes.images.sources.tar_captions import MULTILINE
 from shardyard_assets.recipes.images.split_listing import (
@@ -91,6 +95,9 @@ class ImagesRecipe(Recipe[ImagesParams]):
     ) -> dict[str, Any]:
         splits = {name: LabelSummary.union(shards) for name, shards in summaries.items()}
         return resolve_classes(self.params.task, splits, facts)
+
+    def summary_warnings(self, summary: Mapping[str, Any]) -> Sequence[str]:
+        return () if self.params.classes else similar_classes(summary.get("classes", ()))
 
     def summary_for(self, split: str, summary: Mapping[str, Any]) -> Mapping[str, Any]:
         return without_annotations() if split in summary.get("unannotated", ()) else summary

@@ -84,6 +84,7 @@ CASES = {
         {"train": "a b"},
         {"img/10_cat/1.caption": "a", "img/5_dog/1.caption": "b"},
     ),
+    "json beside images": case("a.jpg", {"train": "x"}, {"a.txt": "x", "a.json": '{"n": 1}'}),
     "yolo": case(
         "{train,valid}/images/a.jpg",
         {"train": "-", "valid": "-"},
@@ -130,6 +131,7 @@ CASES = {
         "train_images/{a,b}.png test_images/c.png",
         {"train": "0 1", "test": "-"},
         {"train.csv": "id_code,diagnosis\na,0\nb,1\n", "test.csv": "id_code\nc\n"},
+        warns=["test.csv"],
     ),
     "a table for both folders": case(
         "train/{a,b}.jpg test/c.jpg",

@@ -16,6 +16,7 @@ from shardyard_store.releases.store import Store
 MAX_BYTES = 1_200_000_000
 """How much is read of a split's tables or tars, or unpacked of an archive's other files."""
 _MAX_IMAGE_BYTES = 50_000_000
+_MAX_HASHED_BYTES = 100_000_000
 _IMAGES_PER_FOLDER = 8
 _SMALL_FILE = 512
 
@@ -86,8 +87,13 @@ class SampledAccess(SourceAccess):
 
 
 class _UnhashedCache(SourceCache):
-    """Identifies a file by its path, size and times, since hashing would read all of it."""
+    """Identifies a large file by its path, size and times, since hashing would read all of it."""
 
     def hash_all(self, files: Iterable[SourceFile]) -> None:
+        small = []  # these include the files beside an image, whose hash a build verifies
         for file in files:
-            self.learn(file, hash_json([ascii(file.path), *file[1:]]))
+            if file.size > _MAX_HASHED_BYTES:
+                self.learn(file, hash_json([ascii(file.path), *file[1:]]))
+            else:
+                small.append(file)
+        super().hash_all(small)

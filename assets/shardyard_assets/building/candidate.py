@@ -1,5 +1,6 @@
 """Checking the built shards as a whole, and assembling the manifest without writing it."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -129,5 +130,6 @@ def _manifest(
         libraries={name: metadata.version(name) for name in _LIBRARIES},
     )
     # Round-trip through JSON first, so that the version hashes exactly what a reader will load.
-    manifest = Manifest.from_bytes(manifest.to_bytes(), "the new manifest")
+    data = json.dumps(manifest.model_dump(mode="json")).encode()
+    manifest = Manifest.from_bytes(data, "the new manifest")
     return manifest.model_copy(update={"version": manifest.content_version()})

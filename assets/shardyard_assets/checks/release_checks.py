@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from itertools import combinations
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardyard_assets.catalog.schema import Strictness
 from shardyard_assets.messages import MAX_LISTED, listed
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
+from shardyard_assets.recipes.view import sql
 from shardyard_store.errors import ShardyardError
 from shardyard_store.errors.messages import as_lines, quoted
 from shardyard_store.releases.manifest import Check, Split
@@ -26,6 +28,8 @@ RELEASE_CHECKS = {
     "not_shrunk": "No split has lost more of its samples than `max_shrink` allows.",
     "recipe_checks": "The recipe finds nothing wrong across the shards.",
 }
+_WORTH_HASHING = 100_000
+"""Below this many values, starting DuckDB costs more than it saves."""
 
 
 def all_shards_present(total: int, absent: Mapping[str, str]) -> Check:
@@ -205,6 +209,11 @@ def _large_strings(table: pa.Table, column: str) -> pa.ChunkedArray:
 
 
 def _repeated(values: pa.ChunkedArray) -> pa.Array:
+    if len(values) > _WORTH_HASHING:
+        # Sorting hashes is several times faster than counting, and leaves few values to count.
+        hashes = sql.run("SELECT hash(v) AS h FROM t", t=pa.table({"v": values}))["h"].to_numpy()
+        ordered = np.sort(hashes)
+        values = values.filter(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
     counts = pc.value_counts(values)
     return counts.field("values").filter(pc.greater(counts.field("counts"), 1))
 

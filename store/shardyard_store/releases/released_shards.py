@@ -4,7 +4,7 @@ Everything that reads another dataset's samples goes through here, so it works o
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile
 from shardyard_store.formats.tar.reader import TarReader, TarSample
+from shardyard_store.hashing import hash_bytes
 from shardyard_store.io.arrow import map_table
 from shardyard_store.releases.checked_files import CheckedFile
 from shardyard_store.releases.release import Release
@@ -34,8 +35,10 @@ def read_mapped(file: CheckedFile) -> pa.Table:
 def read_verified(file: CheckedFile) -> pa.Table:
     """Read an Arrow file, and raise WrongBytesError unless it matches its checksum."""
     if path := file.folder.local(file.name):
-        file.check()
-        return map_table(path)
+        with suppress(OSError), pa.memory_map(str(path)) as mapped:
+            if hash_bytes(data := mapped.read_buffer()) == file.expected.sha256:
+                return pa.ipc.open_file(data).read_all()
+        file.check()  # which says what is wrong
     return read_mapped(file)
 
 

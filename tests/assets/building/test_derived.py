@@ -92,3 +92,45 @@ def test_a_wrong_from_is_explained(derived, entries, message):
     result = derived.try_build()
     assert result.status == 2
     assert message in result.err
+
+
+READER = """
+from shardyard_assets.recipes.records import Record, RecordRecipe
+
+class Reader(RecordRecipe):
+    derives = True
+
+    def list_inputs(self, source, access):
+        return access.parent_shards(source)
+
+    def records(self, job):
+        for item in job.inputs():
+            for sample in list(job.samples(item)):
+                found = sample.fields or {name: sample.members[name] for name in ("jpg", "cls")}
+                yield Record(sample.key, sample.source, sample.content_hash, dict(found))
+"""
+
+
+def test_a_recipe_reads_tars_records_and_views_of_them_in_order(derived):
+    (derived.root / "reader.py").write_text(READER)
+    odd = {"where": "key[-1] in ('1', '3')", "columns": {"label": "1 - label"}}
+    derived.write_catalog(
+        pets=PETS,
+        odd={"recipe": "view", "from": "pets", "params": odd},
+        first={"recipe": "reader:Reader", "from": "odd"},
+        named={"recipe": "view", "from": "first", "params": {"columns": {"name": "upper(key)"}}},
+        second={"recipe": "reader:Reader", "from": "named"},
+    )
+    result = derived.try_build()
+    assert result.status == 0, result.err
+    files = derived.shard_files("second", "val", "records.arrow")
+    assert [row for path in files for row in map_table(path).to_pylist()] == [
+        {
+            "key": key,
+            "jpg": (derived.data / f"val/{key}.jpg").read_bytes(),
+            "cls": b"1" if "cat" in key else b"0",
+            "name": key.upper(),
+        }
+        for key in ("cat/001", "cat/003", "dog/001", "dog/003")
+    ]
+    assert derived.release("second").manifest.format == 1

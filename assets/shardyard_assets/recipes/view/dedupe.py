@@ -1,7 +1,6 @@
 """Deciding which of a view's samples are duplicates, across all shards and splits."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,18 +45,19 @@ class Deduplicator:
         self._ranks: list[NDArray[np.int8]] = []
         self._width = 0
         self._keys = pa.ipc.new_file(str(scratch / "keys"), _NAMES)
-        self._counts: Counter[str] = Counter()
+        self._nulls = 0
 
     @property
     def warnings(self) -> list[str]:
-        if not (count := self._counts["null"]):
+        if not (count := self._nulls):
             return []
-        return [f"`dedupe.by` is null for {count:,} samples, which were kept without a comparison."]
+        samples = f"{count:,} sample{'s' * (count > 1)}"
+        return [f"`dedupe.by` is null for {samples}, kept without a comparison."]
 
     def add_shard(self, candidates: pa.Table, splits: Sequence[str]) -> None:
         """Add the result of a `CandidatesTask`. `splits` names the split of each rule."""
         ranks = np.array([_TRAIN if name.startswith("train") else _HELD_OUT for name in splits])
-        self._counts["null"] += candidates[COMPARED].null_count
+        self._nulls += candidates[COMPARED].null_count
         self._add(candidates, ranks[candidates["rule"].to_numpy()], None)
 
     def add_against(self, release: Release, cache: SummaryCache) -> None:

@@ -6,6 +6,7 @@ the smallest row of its group. The searches are seeded, so the same input gives 
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +17,7 @@ Rows = NDArray[np.int64]
 _HASH_BITS = 8 * HASH_BYTES
 _MISS_RATE = 0.005
 """The chance of missing a pair of hashes at the greatest distance. A closer one's is far less."""
-_QUERIES = 1024
+_QUERIES = 2048
 """How many rows are searched at once. It bounds the pairs in memory when a group is huge."""
 _CELL_SIZE = 1000
 _PROBES = 16
@@ -60,35 +61,38 @@ def group_hashes(hashes: NDArray[np.uint8], distance: int) -> Rows:
 
 
 def _close_hashes(hashes: NDArray[np.uint8], distance: int) -> Iterator[tuple[Rows, Rows]]:
-    """Yield pairs from hash tables whose keys are random bits of the hashes.
+    """Yield the close pairs that share a bucket in any of several hash tables.
 
-    Two hashes share a bucket if they agree in all the bits of some table's key. Keys grow with the
-    number of hashes, so that buckets stay small. Tables are added until few pairs are missed.
+    A table's key is some bits of the hash, chosen at random. Keys grow with the number of hashes,
+    so that buckets stay small. There are enough tables that few pairs share no bucket.
     """
     import faiss
 
-    key_bits = max(8, len(hashes).bit_length())
+    key_bits = max(14, len(hashes).bit_length() - 6)
     agree = math.comb(_HASH_BITS - distance, key_bits) / math.comb(_HASH_BITS, key_bits)
-    tables = math.ceil(math.log(_MISS_RATE) / math.log1p(-agree))
-    per_index = _HASH_BITS // key_bits
-    random = np.random.default_rng(0)
-    for _ in range(0, tables, per_index):
-        # The index takes its keys from consecutive bits, so each pass shuffles the bits.
-        order = random.permutation(_HASH_BITS)
-        codes = np.concatenate(
-            [
-                np.packbits(
-                    np.unpackbits(hashes[start : start + _QUERIES], axis=1)[:, order], axis=1
-                )
-                for start in range(0, len(hashes), _QUERIES)
-            ]
-        )
-        index = faiss.IndexBinaryMultiHash(_HASH_BITS, per_index, key_bits)
-        index.add(codes)
-        for start in range(0, len(codes), _QUERIES):
-            ends, _, found = index.range_search(codes[start : start + _QUERIES], distance + 1)
-            counts = np.diff(ends).astype(np.int64)
-            yield start + np.repeat(np.arange(len(counts)), counts), found
+    by_byte, random = np.ascontiguousarray(hashes.T), np.random.default_rng(0)
+    for _ in range(math.ceil(math.log(_MISS_RATE) / math.log1p(-agree))):
+        keys = np.zeros(len(hashes), np.min_scalar_type((1 << key_bits) - 1))
+        for bit in random.choice(_HASH_BITS, key_bits, replace=False).tolist():
+            keys = keys << 1 | (by_byte[bit // 8] >> bit % 8 & 1)
+        rows = np.argsort(keys, kind="stable")
+        keys = keys[rows]
+        # A few buckets at a time fit the processor's cache.
+        for part in np.split(np.arange(len(rows)), np.unique(keys.searchsorted(keys[::_QUERIES]))):
+            # faiss takes a code's first bits as its key. In a bucket, they add no distance.
+            codes = np.hstack([keys[part, None].astype("<u8").view(np.uint8), hashes[rows[part]]])
+            index = faiss.IndexBinaryHash(8 * codes.shape[1], key_bits)
+            index.add(codes)
+            for first, second in _search(index, codes, distance + 1):
+                yield rows[part[first[first < second]]], rows[part[second[first < second]]]
+
+
+def _search(index: Any, queries: NDArray[Any], radius: float) -> Iterator[tuple[Rows, Rows]]:
+    """Yield pairs of a row of `queries` and a row of a faiss index that are within `radius`."""
+    for start in range(0, len(queries), _QUERIES):
+        ends, _, found = index.range_search(queries[start : start + _QUERIES], radius)
+        counts = np.diff(ends).astype(np.int64)
+        yield start + np.repeat(np.arange(len(counts)), counts), found
 
 
 def group_embeddings(vectors: NDArray[np.float32], similarity: float) -> Rows:
@@ -105,11 +109,10 @@ def group_embeddings(vectors: NDArray[np.float32], similarity: float) -> Rows:
     for rows, visits in zip(members, visitors, strict=True):
         index = faiss.IndexFlatIP(vectors.shape[1])
         index.add(vectors[rows])
-        for start in range(0, len(visits), _QUERIES):
-            queries = visits[start : start + _QUERIES] // cells.shape[1]
-            # The margin covers rounding, so that equal vectors match at a similarity of 1.
-            ends, _, found = index.range_search(vectors[queries], similarity - 1e-5)
-            groups.connect(np.repeat(queries, np.diff(ends).astype(np.int64)), rows[found])
+        queries = visits // cells.shape[1]
+        # The margin covers rounding, so that equal vectors match at a similarity of 1.
+        for first, second in _search(index, vectors[queries], similarity - 1e-5):
+            groups.connect(queries[first], rows[second])
     return groups.all_roots()
 
 

@@ -50,7 +50,7 @@ class Dedupe(Settings):
     by: Sql
     distance: Annotated[int, Field(ge=0, le=64, strict=True)] | None = None
     similarity: Annotated[Fraction, Field(gt=0)] | None = None
-    against: Annotated[list[Ref], BeforeValidator(_as_list)] = []
+    against: Annotated[list[Ref], Field(max_length=100), BeforeValidator(_as_list)] = []
 
     @model_validator(mode="after")
     def _one_measure(self) -> Self:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.view.frames import in_canonical_form
@@ -69,15 +70,16 @@ class Selector:
         evaluated = self.evaluate()
         positions, assigned = evaluated[POSITION].to_numpy(), self.division.assign(evaluated)
         ours = np.flatnonzero(assigned == self.division.splits.index(split))
-        left_out = []
+        causes = {}
         if split == self.division.splits[-1]:
             filtered = np.ones(self.parent.shard.samples, bool)
             filtered[positions] = False
-            left_out.append(_with_cause(np.flatnonzero(filtered), "where"))
-            left_out.append(_with_cause(positions[assigned == NO_SPLIT], "no split"))
+            causes["where"] = np.flatnonzero(filtered)
+            causes["no split"] = positions[assigned == NO_SPLIT]
         if (duplicates := self._piece(DUPLICATES)) is not None:
-            dropped = duplicates[POSITION].to_numpy()
-            left_out.append(duplicates.filter(np.isin(dropped, positions[ours])))
+            duplicates = duplicates.filter(np.isin(duplicates[POSITION], positions[ours]))
+            dropped, why = duplicates[POSITION].to_numpy(), duplicates["cause"].to_numpy()
+            causes |= {cause: dropped[why == cause] for cause in set(why)}
             ours = ours[~np.isin(positions[ours], dropped)]
 
         inherited = self.parent.selection(read_verified)
@@ -92,7 +94,7 @@ class Selector:
                 raise self._null_error(
                     name, positions[ours][pc.index(values.is_null(), True).as_py()]
                 )
-        return in_canonical_form(rows), _left_out_table(left_out, inherited[ROW])
+        return in_canonical_form(rows), _left_out_table(causes, duplicates, inherited[ROW])
 
     def _piece(self, kind: str) -> pa.Table | None:
         return self.pieces[kind].read() if kind in self.pieces else None
@@ -120,15 +122,18 @@ class CandidatesTask:
         return table.append_column("key", self.selector.parent.table()["key"].take(table[POSITION]))
 
 
-def _with_cause(positions: np.ndarray, cause: str) -> pa.Table:
-    return pa.table({POSITION: positions, "cause": pa.repeat(cause, len(positions))})
-
-
-def _left_out_table(parts: list[pa.Table], base_rows: pa.ChunkedArray) -> pa.Table:
-    """Join the parts in the parent's order. A row takes 5 bytes, unless it names a duplicate."""
-    parts = [_with_cause(np.arange(0), ""), *filter(len, parts)]
-    table = pa.concat_tables(parts, promote_options="default")
-    table = in_canonical_form(table, np.argsort(table[POSITION].to_numpy(), kind="stable"))
-    causes = pc.dictionary_encode(table["cause"].combine_chunks())
-    table = table.set_column(1, "cause", causes.cast(pa.dictionary(pa.int8(), pa.string())))
-    return table.set_column(0, ROW, base_rows.take(table[POSITION]))
+def _left_out_table(
+    causes: Mapping[str, NDArray[np.int64]], originals: pa.Table | None, base_rows: pa.ChunkedArray
+) -> pa.Table:
+    """List the positions of each cause in order. A row takes 5 bytes, unless it is a duplicate."""
+    names = sorted(name for name, positions in causes.items() if len(positions))
+    codes = np.full(len(base_rows), -1, np.int8)
+    for code, name in enumerate(names):
+        codes[causes[name]] = code
+    positions = np.flatnonzero(codes >= 0)
+    cause = pa.DictionaryArray.from_arrays(codes[positions], pa.array(names, pa.string()))
+    table = pa.table({ROW: base_rows.take(positions), "cause": cause})
+    if originals is None or not len(originals):
+        return table
+    found = pc.index_in(positions, value_set=originals[POSITION].combine_chunks())
+    return table.append_column("duplicate_of", originals["duplicate_of"].take(found))

@@ -1,6 +1,7 @@
 """Running a user's SQL expressions in a DuckDB that sees only the Arrow data it is given."""
 
 import json
+import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -46,13 +47,13 @@ def connect(spill: Path | None = None) -> "Connection":
 def run(query: str, **tables: pa.Table) -> pa.Table:
     """Run a query on small tables. Connecting takes longer than that, so it is done only once."""
     connection = _shared_connection()
-    try:
-        for name, table in tables.items():
-            connection.register(name, table)
-        return connection.sql(query).to_arrow_table()
-    finally:
-        for name in tables:
-            connection.unregister(name)
+    # Unregistering is slow too, so a table stays until the next query, which usually replaces it.
+    for name in _per_thread.tables - tables.keys():
+        connection.unregister(name)
+    _per_thread.tables = set(tables)
+    for name, table in tables.items():
+        connection.register(name, table)
+    return connection.sql(query).to_arrow_table()
 
 
 def append(connection: "Connection", name: str, rows: pa.Table) -> None:
@@ -171,8 +172,9 @@ class Expression:
 
 
 def _shared_connection() -> "Connection":
-    if not hasattr(_per_thread, "connection"):
-        _per_thread.connection = connect()
+    if getattr(_per_thread, "process", None) != os.getpid():
+        _per_thread.process = os.getpid()
+        _per_thread.connection, _per_thread.tables = connect(), set()
     connection: Connection = _per_thread.connection
     return connection
 

@@ -25,6 +25,8 @@ def test_on_a_disk(sources, tmp_path):
             rounds.strike("build", name)
         for command in (*MOVES, "dagster", "local", "local"):
             rounds.strike(command, "words")
+        for command in ("gc", "copy"):
+            rounds.strike(command, "kept")
         for command in ("build", "tag", "copy"):
             rounds.strike(command, "fetched", fill=True)
 

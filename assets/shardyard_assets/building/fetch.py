@@ -1,6 +1,6 @@
 """Downloading a dataset's sources, without building anything."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.source_access import SourceAccess
@@ -29,6 +29,8 @@ def fetch_dataset(dataset: DatasetEntry, progress: Progress) -> FetchReport:
             access = SourceAccess(stored, progress, may_fetch=True)
             access.fetching = True
             access.downloads.rehash(stored.damaged())
+            for location in dataset.recipe.other_sources():
+                access.paths(replace(dataset.splits[0], source=location, parent=None))
             parts = lay_out(dataset, access).parts
             inputs = access.with_digests([each for part in parts for each in part.inputs])
             record_use(stored, access, None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
@@ -120,6 +121,23 @@ def names_in(expressions: Sequence[Expression]) -> set[str] | None:
         return None
     names = {part.lower() for each in expressions for parts in each.columns for part in parts}
     return names | {"media_hash"} if EXACT in names else names
+
+
+def as_spelled(schema: pa.Schema, expressions: Sequence[Expression]) -> pa.Schema:
+    """Of columns whose names differ only in case, which SQL ignores, keep the one that is named."""
+    spelled = {part for each in expressions for parts in each.columns for part in parts}
+    for first, second in combinations(schema.names, 2):
+        if first.lower() == second.lower() in map(str.lower, spelled):
+            if (first in spelled) == (second in spelled):
+                raise SourceError(
+                    f"The parent has the columns '{first}' and '{second}', which SQL cannot tell "
+                    "apart. Use only one of them, spelled exactly."
+                )
+            return as_spelled(
+                schema.remove(schema.names.index(second if first in spelled else first)),
+                expressions,
+            )
+    return schema
 
 
 def check_expressions(

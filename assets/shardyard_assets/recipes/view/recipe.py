@@ -16,7 +16,7 @@ from shardyard_assets.recipes.view.across_shards import AcrossShards
 from shardyard_assets.recipes.view.frames import only, release_schema
 from shardyard_assets.recipes.view.joins import DatasetJoin, FileJoin, Join
 from shardyard_assets.recipes.view.params import ViewParams, ViewSplit, names_dataset
-from shardyard_assets.recipes.view.query import Query, expressions_of, names_in
+from shardyard_assets.recipes.view.query import Query, as_spelled, expressions_of, names_in
 from shardyard_assets.recipes.view.selection import Selector
 from shardyard_assets.recipes.view.splits import Division, divisions_of, parent_split_of
 from shardyard_store.errors import SourceError
@@ -68,7 +68,7 @@ class ViewRecipe(SelectingRecipe[ViewParams]):
         divisions = divisions_of(sources)
         origins = {each.parent_split: origin_of(parent, each.parent_split) for each in divisions}
         schema = release_schema(parent, access.summaries)
-        used = only(schema, names_in(expressions))
+        used = as_spelled(only(schema, names_in(expressions)), expressions)
         selectors = []
         for division in divisions:
             query = Query.of(self.params, division, used, origins[division.parent_split].draws)

@@ -20,6 +20,7 @@ from tests.assets.recipes.view.viewing import (
 )
 from tests.every_recipe import DATASETS, with_every_recipe
 from tests.helpers import Project, write_classes, write_image
+from tests.loaders.data import write_tar
 
 # The keys descend, so that the parent's order is not the sorted one.
 BASE = {f"{59 - n:03d}": {"n": n, "word": f"w{n % 7}", "text": f"old {n}"} for n in range(60)}
@@ -287,7 +288,6 @@ def split(**settings):
         (view(where="ago(interval 1 day) is null"), "not deterministic"),
         (view(where="key in (select key from samples using sample 5)"), "not deterministic"),
         (view(where="key in (from read_csv('data/new.csv'))"), "can read only the parent"),
-        (view(where="key in (select key from 'shardyard.yaml.csv')"), "`where`"),
         (view(columns={"x": "unnest([1, 2])"}), "several rows for one sample"),
         (view(where="n < 0"), "selects no sample for the split 'train'. Left out: 60 (where)"),
         (view(columns={"key": "word"}), "cannot replace 'key'"),
@@ -339,6 +339,29 @@ def test_a_wrong_file_is_explained(parents, name, content, message):
     (parents.data / name).write_text(content)
     parents.add(view=view(join={"a": f"data/{name}"}))
     assert message in refusal(parents)
+
+
+def test_a_joined_url_is_fetched_for_an_offline_build(parents):
+    (path := parents.data / "new.csv").write_text("key,x\n007,1\n")
+    parents.add(view=view(join={"new": f"file://{path}"}, where="new.x = 1"))
+    assert parents.run("fetch", "view").status == 0
+    path.unlink()
+    parents.build("view", "--offline")
+    assert keys(parents) == ["007"]
+
+
+def test_metadata_that_varies_between_shards_and_in_case(project):
+    found = {"a": {"Size": 1, "score": 1}, "b": {"Size": 9, "score": 2.5}, "c": {"SIZE": 9}}
+    for key, fields in found.items():
+        write_tar(project.data / f"web/{key}.tar", {f"{key}.json": json.dumps(fields).encode()})
+    project.write_catalog(
+        base={"recipe": "tars", "source": "data/web"},
+        view=view(where="coalesce(score, 5) > 1", columns={"upper": "json_SIZE"}),
+        unclear=view(where="json_size > 1"),
+    )
+    build(project, "base", "view")
+    assert [(row["key"], row["upper"]) for row in rows(project)] == [("b", None), ("c", 9)]
+    assert "cannot tell apart" in refusal(project, "unclear")
 
 
 def test_sql_reads_no_file(parents):

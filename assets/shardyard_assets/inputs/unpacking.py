@@ -37,7 +37,7 @@ class Unpacked:
         source whose changes show only by running it: every build then fills a new folder, and keeps
         the old one if `fill` returns the same JSON value as before.
         """
-        marker = f"{self._prefix}/{hash_json(identity)[:32]}.json"
+        marker = self._marker(identity)
         self.used.add(marker)
         name, content = self._read(marker)
         if name and not (again and self._may_unpack):
@@ -64,11 +64,21 @@ class Unpacked:
                 shutil.rmtree(self._path(new_name), ignore_errors=True)
         return self._path(name)
 
+    def existing(self, identity: object) -> Path | None:
+        """The folder that was filled for `identity`, if there is one."""
+        if not (name := self._read(marker := self._marker(identity))[0]):
+            return None
+        self.used.add(marker)
+        return self._path(name)
+
     def named_by(self, marker: str) -> str:
         """The name of the folder that a marker refers to, whether or not it still exists."""
         with suppress(ValueError, TypeError, LookupError):
             return str(json.loads(self._folder.read(marker) or b"")[0])
         return ""
+
+    def _marker(self, identity: object) -> str:
+        return f"{self._prefix}/{hash_json(identity)[:32]}.json"
 
     def _path(self, name: str) -> Path:
         return self._folder.path(f"{self._prefix}/{name}")

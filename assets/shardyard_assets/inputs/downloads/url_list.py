@@ -40,7 +40,8 @@ def read_url_list(path: Path) -> dict[str, str]:
         if not match or (match[1] and match[3]) or _has_unquoted_separator(match):
             raise SourceError(
                 f"{path}, line {number}: this should be a URL, in quotes if it has a comma, "
-                "and perhaps its MD5, SHA-1, SHA-256 or SHA-512 in hexadecimal."
+                "and perhaps its MD5, SHA-1, SHA-256 or SHA-512 in hexadecimal. "
+                "For a table of images' URLs, set `url_column`."
             )
         digits = (match[1] or match[3] or "").lower()
         checksum = digits and f"{_ALGORITHMS[len(digits)]}:{digits}"

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing, SplitSource
+from shardyard_assets.inputs.patterns import match_local
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.source_text import SourceText
@@ -34,7 +35,9 @@ def list_source(
         listing = form(SourceRequest(source, Path(), (), access, options, text))
     else:
         outer, member = archives.divided(source)
-        if remote := access.remote(outer):
+        if options.url_column and "://" not in outer.source:  # it is no list of files to mirror
+            root, paths = match_local(outer.source, outer.base)
+        elif remote := access.remote(outer):
             if remote.is_folder:
                 folder, warnings = subsets.download(
                     remote.files, options.subset, access, source.location

@@ -177,7 +177,11 @@ def _items(path: Path, rows: Iterable[dict[str, Any]], columns: Columns) -> Iter
         item = _item(row, columns, data, file.replace("\\", "/"))
         yield replace(item, problem=item.problem or problem, split=columns.split_of(row))
     if cause and not has_images:
-        advice = "Download them into tars first, as img2dataset does" if "URL" in cause else ""
+        advice = (
+            "To download them, name the column as `url_column` in `params`"
+            if "URL" in cause
+            else ""
+        )
         raise SourceError(
             f"No row of {path} has an image that can be read. In the first, {cause}. "
             f"{advice or 'Write one image in each row, or name another `image_column`'}."

@@ -82,7 +82,7 @@ class Columns:
         if image is None:
             raise AmbiguousColumnError(
                 f"{where} has no column of images among {', '.join(map(repr, names[:20]))}. "
-                "Name it as `image_column` in the dataset's `params`."
+                "Name it as `image_column` in the dataset's `params`, or as `url_column`."
             )
         task = options.implied_task
         label, captions = None, []

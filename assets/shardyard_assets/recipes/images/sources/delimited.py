@@ -52,7 +52,8 @@ def read_delimited(
         raise NotAListingError(
             f"{path} has no header row that names a column of images. Begin it with a row such "
             "as `file_name,label`, with commas, tabs, semicolons or bars between the columns. Or "
-            "in the dataset's `params`, name that column as `image_column`, or all as `header`."
+            "in the dataset's `params`, name that column as `image_column`, or all as `header`. "
+            "For images at URLs, set `url_column`."
         )
     try:
         return header.names, _rows(lines, header, path, quoted=True)

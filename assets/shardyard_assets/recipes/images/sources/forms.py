@@ -24,6 +24,7 @@ from shardyard_assets.recipes.images.sources import (
     subsets,
     tars,
     torchvision_names,
+    url_tables,
 )
 from shardyard_assets.recipes.images.sources.class_names import (
     CLASSES_FILE,
@@ -64,6 +65,8 @@ def python_form(source: str) -> Form | None:
 
 
 def list_files(request: SourceRequest) -> Listing:
+    if request.options.url_column:
+        return url_tables.list_samples(request)
     if len(request.paths) == 1 and request.path.is_dir():
         return _list_folder(request)
     kind = kind_of(request)

@@ -114,14 +114,14 @@ def is_listing(path: Path, request: SourceRequest) -> bool:
     return bool(request.text.parsed(path, names_images, *variant, warn=False))
 
 
-def read_table(path: Path, request: SourceRequest) -> Table:
+def read_table(path: Path, request: SourceRequest, *, warn: bool = False) -> Table:
     """A listing's cells, before any is interpreted."""
     if path.suffix.lower() == ".parquet":
         return _parquet_table(path)
     options = request.options
     parse = partial(_text_table, path=path, options=options)
     variant = ("cells", 1, options.image_column, options.header)
-    names, rows = request.text.parsed(path, parse, *variant, warn=False)
+    names, rows = request.text.parsed(path, parse, *variant, warn=warn)
     return names, rows
 
 
@@ -170,10 +170,7 @@ def _parse(
     if twice := [name for name, count in Counter(names).items() if count > 1 and role_of(name)]:
         raise SourceError(f"{path} has two columns named '{twice[0]}'. Rename or remove one.")
     columns = Columns.among(names, image_columns(rows), options, str(path))
-    if columns.label:
-        _restore_whole_numbers(rows, columns.label)
-    if path.suffix.lower() not in (*_JSON_SUFFIXES, ".parquet"):
-        columns.restore_types([row for _, row in rows])
+    restore_types(path, rows, columns)
     groups: dict[str, list[Any]] = {}
     for position, row in rows:
         name = "" if row.get(columns.image) is None else str(row[columns.image]).strip()
@@ -186,6 +183,14 @@ def _parse(
             raise SourceError(f"{path}, {position} has no '{columns.split}'. Fill it in.")
         groups.setdefault(split, []).append((name, fields, position, problem))
     return _by_top_folder(groups[""]) if is_metadata and "" in groups else groups
+
+
+def restore_types(path: Path, rows: Rows, columns: Columns) -> None:
+    """Convert the numbers that a table of text holds as text, in place."""
+    if columns.label:
+        _restore_whole_numbers(rows, columns.label)
+    if path.suffix.lower() not in (*_JSON_SUFFIXES, ".parquet"):
+        columns.restore_types([row for _, row in rows])
 
 
 def _restore_whole_numbers(rows: Rows, column: str) -> None:

@@ -20,7 +20,19 @@ from shardyard_store.io.locate import resolve_location
 Task = Literal["classification", "multilabel", "retrieval", "none"]
 
 
-class SourceOptions(Settings):
+class UrlOptions(Settings):
+    """The options of a table of URLs."""
+
+    url_column: Annotated[str, Field(min_length=1)] | None = None
+    allow_private_urls: bool = False
+    respect_robots_tag: bool = True
+    max_url_size: ByteCount = 50_000_000
+    url_timeout: Annotated[float, Field(gt=0, le=86_400)] = 30
+    connections: Count = 256
+    connections_per_host: Count = 32
+
+
+class SourceOptions(UrlOptions):
     task: Task | None = None
     subset: str | None = None
     """The subset to read from a Hugging Face repository that has several."""
@@ -54,6 +66,7 @@ class SourceOptions(Settings):
         """The options that affect how a table's rows are interpreted, for cache keys."""
         others = {"image_folder", "encoding", "max_unpacked", "dataset_root"}
         others |= {"subset", "class_level", "split_by_folder", "header"}
+        others |= set(UrlOptions.model_fields)
         return self.model_dump(include=set(SourceOptions.model_fields) - others)
 
 

@@ -1,0 +1,117 @@
+"""Tables with an image's URL in each row, as img2dataset reads them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from shardyard_assets.inputs.downloads.many_urls import Failure
+from shardyard_assets.inputs.downloads.public_web import UrlPolicy
+from shardyard_assets.inputs.downloads.url_packs import UrlPacks, is_transient
+from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.split_names import choose_rows
+from shardyard_assets.inputs.walking import keys_for
+from shardyard_assets.recipes.images.sources import listings, metadata
+from shardyard_assets.recipes.images.sources.columns import Columns, normalized_name
+from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.recipes.images.sources.spool import split_names
+from shardyard_store.errors import SampleError, SourceError, nearest_hint
+from shardyard_store.hashing import hash_json
+from shardyard_store.io.http import split_login
+from shardyard_store.io.lfs import refuse_pointer
+from shardyard_store.io.secrets import without_secrets
+
+_SUFFIXES = (*listings.SUFFIXES, ".parquet", ".json")
+_Row = tuple[str, Input, tuple[str, str] | None]
+"""A row's URL, its sample with the table's own id as the key, and its split."""
+
+
+def list_samples(request: SourceRequest) -> Listing:
+    """List the split's rows, and download those that are new. A failed URL becomes a reject."""
+    options = request.options
+    tables, others = _tables(request)
+    rows = [row for path in tables for row in _rows(path, request)]
+    splits = split_names([split for _, _, split in rows])
+    for (_, sample, cell), split in zip(rows, splits, strict=True):
+        if cell and not split and normalized_name(cell[0]) == "split":
+            raise SourceError(f"The '{cell[0]}' is blank in {sample.origin}. Fill it in.")
+    chosen, facts = choose_rows(request.split, Counter(splits), request.title)
+    rows = [row for row, split in zip(rows, splits, strict=True) if split in (chosen, "")]
+    keys = _keys(rows, required=bool(options.key_column))
+
+    policy = UrlPolicy(options.allow_private_urls, options.max_url_size, options.respect_robots_tag)
+    packs = UrlPacks(request.access, request.split, policy)
+    urls = [url for url, sample, _ in rows if not sample.problem]
+    packs.fetch(urls, options.url_timeout, options.connections, options.connections_per_host)
+    inputs = []
+    for (url, sample, _), key in zip(rows, keys, strict=True):
+        if sample.problem:
+            inputs.append(sample._replace(key=key))
+        elif isinstance(found := packs[url], Failure):
+            inputs.append(sample._replace(key=key, problem=found.reason))
+        else:
+            inputs.append(sample._replace(key=key, **found._asdict()))
+    warnings = []
+    if failed := sum(is_transient(packs[url]) for url in set(urls)):
+        warnings.append(
+            f"{failed:,} of the URLs in '{request.split}' failed for a cause that may pass. "
+            "Each build tries them again."
+        )
+    return Listing(inputs, others, facts, warnings)
+
+
+def _tables(request: SourceRequest) -> tuple[list[Path], list[str]]:
+    """The source's tables, and the names of its other files."""
+    if not request.path.is_dir():
+        return list(request.paths), []
+    names = request.contents[0]
+    if not (tables := [name for name in names if name.lower().endswith(_SUFFIXES)]):
+        raise SourceError(f"{request.title} holds no Parquet, CSV, TSV or JSON table of URLs.")
+    return [request.folder / name for name in tables], sorted({*names} - {*tables})
+
+
+def _rows(path: Path, request: SourceRequest) -> Iterator[_Row]:
+    refuse_pointer(path)
+    wanted = request.options.url_column or ""
+    options = request.options.model_copy(update={"image_column": wanted})
+    names, rows = listings.read_table(path, replace(request, options=options), warn=True)
+    if not rows:
+        return
+    if normalized_name(wanted) not in map(normalized_name, names):
+        raise SourceError(
+            f"{path} has no column '{wanted}', which `url_column` names. "
+            f"{nearest_hint(wanted, names)}"
+        )
+    columns = Columns.among(names, (), options, str(path))
+    listings.restore_types(path, rows, columns)
+    for position, row in rows:
+        url = str(row.get(columns.image) or "").strip()
+        own_id = row.get(columns.key) if columns.key else None
+        fields, problem = {}, "" if url else "the row has no URL"
+        try:
+            fields = columns.fields(row)
+        except SampleError as error:
+            problem = problem or str(error)
+        with suppress(ValueError):  # an invalid URL is rejected when it is fetched
+            kept = {**fields.get(metadata.INLINE, {}), "url": split_login(url)[0]}
+            fields[metadata.INLINE] = kept
+        key, origin = "" if own_id is None else str(own_id), f"{position} of {path.name}"
+        source = without_secrets(url) or "no URL"
+        sample = Input(key, source, fields=fields, problem=problem, origin=origin)
+        yield url, sample, columns.split_of({**dict.fromkeys(names), **row})
+
+
+def _keys(rows: list[_Row], *, required: bool) -> list[str]:
+    """The ids, if they are required or all present and unique; else a hash of each URL."""
+    ids = [sample.key for _, sample, _ in rows]
+    if required and (blank := next((sample for _, sample, _ in rows if not sample.key), None)):
+        raise SourceError(f"The column that `key_column` names is blank in {blank.origin}.")
+    if required or (all(ids) and len(set(ids)) == len(ids)):
+        return keys_for(ids)
+    seen: Counter[str] = Counter()
+    keys = []
+    for url, _, _ in rows:
+        seen[url] += 1
+        keys.append(hash_json(url)[:20] + (f"-{seen[url]}" if seen[url] > 1 else ""))
+    return keys

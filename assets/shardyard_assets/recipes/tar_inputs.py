@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.listing import Input, Listing, SplitSource
+from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.walking import require_distinct
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.sample_hashes import hash_members
-from shardyard_store.errors import SourceError
+from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.tar.stream import samples_in
+from shardyard_store.releases.tar_shards import holds_tars
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,23 @@ def checked_listing(listing: Listing) -> Listing:
     return listing
 
 
+def parent_tars(source: SplitSource, access: SourceAccess) -> Listing:
+    """An input for each shard of the parent, which must hold tars or be a view of tars."""
+    listing = access.parent_shards(source)
+    if not holds_tars([each.parent.base.shard for each in listing.inputs if each.parent]):
+        raise UsageError(
+            f"'{source.parent}' holds no tars, since its recipe is `{listing.facts['recipe']}`. In "
+            "`from`, name a release of `images` or `tars`, or a view of one."
+        )
+    return listing
+
+
 def samples_of(tar: Input, job: ShardJob) -> Iterator[SourceSample]:
+    """The samples of a tar, or of a parent's shard."""
+    if tar.parent:
+        for each in job.samples(tar):
+            yield SourceSample(each.key, each.source, dict(each.members))
+        return
     with job.open(tar) as file, samples_in(file, tar.source, job.folder) as samples:
         if samples.passed_over:
             job.details["passed_over"] = samples.passed_over

@@ -1,9 +1,10 @@
 """Builds WebDataset tars, each with an index, from images with labels or captions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,6 +13,7 @@ from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
+from shardyard_assets.recipes.images import from_parent
 from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
 from shardyard_assets.recipes.images.decode_params import guess_warnings, with_guesses
 from shardyard_assets.recipes.images.encoding import encode_image
@@ -61,13 +63,28 @@ _COLUMNS = {
 }
 
 
+class _SourceImage(NamedTuple):
+    """A sample of a source or of a parent. Reading it may raise SampleError."""
+
+    key: str
+    source: str
+    fields: Mapping[str, Any]
+    content: Callable[[], tuple[bytes, str]]
+    """Reads the encoded image, and its hash."""
+    metadata: Callable[[], tuple[bytes, Any] | None]
+
+
 class ImagesRecipe(Recipe[ImagesParams]):
     Params = ImagesParams
     unit = "samples"
     patch = 1
+    derives = True
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
-        listing = list_split(source, access, self.params)
+        if source.parent:
+            listing = from_parent.list_parent(source, access)
+        else:
+            listing = list_split(source, access, self.params)
         if not self.params.keep_metadata:
             listing = without_metadata(listing)
         if self.params.captions_per_line:
@@ -81,6 +98,8 @@ class ImagesRecipe(Recipe[ImagesParams]):
         return text.report(replace(listing, facts={**listing.facts, **given}))
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
+        if inputs and inputs[0].parent:
+            return super().group(inputs)
         keys, sizes = [each.key for each in inputs], [each.size for each in inputs]
         if self.params.image_format == "raw" and (frame := self.params.frame):
             sizes = [3 * frame[0] * frame[1]] * len(inputs)
@@ -88,7 +107,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
         return [inputs[run] for run in runs]
 
     def summarise(self, inputs: Sequence[Input]) -> LabelSummary:
-        return LabelSummary.of(inputs)
+        return LabelSummary.of(from_parent.each_sample(inputs))
 
     def merge(
         self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
@@ -105,7 +124,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
         # A shard depends only on the numbers of its own labels, so appending a class leaves other
         # shards current. The class count matters for 0/1 vectors, and for the reasons of rejects.
-        own = LabelSummary.of(inputs).labels
+        own = LabelSummary.of(from_parent.each_sample(inputs)).labels
         numbers = [pair for pair in summary["numbers"] if pair[0] in own]
         needs_count = summary["task"] == "multilabel" or len(numbers) < len(own)
         return {
@@ -113,6 +132,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
             "classes": [numbers, needs_count * len(summary["classes"])],
             # The inputs' fields cover it already. It is here so that a plan can name it.
             **({"metadata": True} if any(map(has_metadata, inputs)) else {}),
+            **({"metadata": False} if inputs[0].parent and not self.params.keep_metadata else {}),
         }
 
     def correction(self, inputs: Sequence[Input], record: ShardRecord, access: SourceAccess) -> str:
@@ -142,13 +162,14 @@ class ImagesRecipe(Recipe[ImagesParams]):
         rows, metadata_rows, guesses = [], [], []
         with open(job.folder / TAR_FILE, "wb", buffering=1 << 20) as file:
             tar = TarWriter(file)
-            for each in job.inputs():
+            for each in self._images(job):
                 try:
                     annotation = annotator.annotate(each.fields)
                     members, metadata = dict(annotation.members), None
-                    if has_metadata(each):
-                        members[METADATA_SUFFIX], metadata = read_metadata(each, job)
-                    image = encode_image(job.read(each), image_format, frame, options)
+                    if found := each.metadata():
+                        members[METADATA_SUFFIX], metadata = found
+                    data, digest = each.content()
+                    image = encode_image(data, image_format, frame, options)
                 except SampleError as error:
                     job.reject(each.key, each.source, str(error))
                     continue
@@ -161,7 +182,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
                     {
                         "key": each.key,
                         "source": each.source,
-                        "content_hash": job.digest(each),
+                        "content_hash": digest,
                         "format": image.suffix,
                         "width": image.width,
                         "height": image.height,
@@ -174,6 +195,24 @@ class ImagesRecipe(Recipe[ImagesParams]):
         (job.folder / INDEX_FILE).write_bytes(table_to_bytes(index))
         table = pa.Table.from_pylist(rows, pa.schema(_COLUMNS | COLUMNS[job.summary["task"]]))
         return with_metadata(with_guesses(table, guesses), metadata_rows)
+
+    def _images(self, job: ShardJob) -> Iterator[_SourceImage]:
+        for each in job.inputs():
+            if not each.parent:
+                content, metadata = partial(_read, each, job), partial(_metadata, each, job)
+                yield _SourceImage(each.key, each.source, each.fields, content, metadata)
+                continue
+            samples = job.samples(each)
+            for sample, fields in zip(samples, from_parent.annotations(each.parent), strict=True):
+                yield _SourceImage(
+                    sample.key,
+                    sample.source,
+                    fields,
+                    partial(from_parent.image_of, sample),
+                    partial(from_parent.metadata_of, sample)
+                    if self.params.keep_metadata
+                    else lambda: None,
+                )
 
     def schema(self, summary: Mapping[str, Any]) -> "DataFrameSchema":
         from pandera.pyarrow import Check, Column, DataFrameSchema
@@ -195,6 +234,14 @@ class ImagesRecipe(Recipe[ImagesParams]):
 
     def read_back(self, job: ShardJob) -> Sequence[str]:
         return confirm_index(job.folder / TAR_FILE, map_table(job.folder / INDEX_FILE))
+
+
+def _read(item: Input, job: ShardJob) -> tuple[bytes, str]:
+    return job.read(item), job.digest(item)
+
+
+def _metadata(item: Input, job: ShardJob) -> tuple[bytes, Any] | None:
+    return read_metadata(item, job) if has_metadata(item) else None
 
 
 def _annotated(tables: Mapping[str, pa.Table]) -> dict[str, pa.Table]:

@@ -1,4 +1,4 @@
-"""The `records` recipe. It runs the user's function on each sample of some tars."""
+"""The `records` recipe. It runs the user's function on each sample of tars or of a release."""
 
 import errno
 import inspect
@@ -52,12 +52,15 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
     Params = RecordsParams
     unit = "tars"
     patch = 1
+    derives = True
     columns: ClassVar[Mapping[str, pa.DataType]] = {MEDIA_HASH: pa.string()}
 
     def user_code(self) -> Sequence[str]:
         return [self.params.function]
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
+        if source.parent:
+            return access.parent_shards(source)
         return checked_listing(access.files(source, TAR_SUFFIXES))
 
     def records(self, job: ShardJob) -> Iterator[Record]:
@@ -65,11 +68,11 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
         error_counts: Counter[str] = Counter()
         has_record = False
         for tar in job.inputs():
-            for sample in samples_of(tar, job):
+            for sample, given, hashes in _samples(tar, job):
                 try:
                     # Copy the arguments, so that one call's changes to them do not reach the next.
                     fields = function(
-                        _as_dict(sample), seeded_generator(sample.key), **deepcopy(self.params.args)
+                        given, seeded_generator(sample.key), **deepcopy(self.params.args)
                     )
                 except (Exception, SystemExit) as error:
                     # A system error fails the shard. A reject would be stored, and would remain
@@ -88,7 +91,7 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
                     job.reject(sample.key, sample.source, reason)
                 elif isinstance(fields, Mapping):
                     has_record = True
-                    content, media = hash_members(sample.members)
+                    content, media = hashes or hash_members(sample.members)
                     yield Record(sample.key, sample.source, content, fields, {MEDIA_HASH: media})
                 else:
                     raise UsageError(
@@ -152,6 +155,19 @@ class RecordsRecipe(RecordRecipe[RecordsParams]):
 def _is_import_or_memory_error(error: BaseException) -> bool:
     # Match by name: a GPU's out-of-memory error belongs to a library that may not be imported.
     return isinstance(error, ImportError | MemoryError) or "OutOfMemory" in type(error).__name__
+
+
+def _samples(
+    item: Input, job: ShardJob
+) -> Iterator[tuple[SourceSample, dict[str, Any], tuple[str, str] | None]]:
+    """Each sample, the function's argument for it, and its two hashes if a parent has them."""
+    if not item.parent:
+        yield from ((each, _as_dict(each), None) for each in samples_of(item, job))
+        return
+    for each in job.samples(item):
+        sample = SourceSample(each.key, each.source, dict(each.members))
+        given = {**each.columns, **each.fields, **_as_dict(sample)}
+        yield sample, given, (each.content_hash, each.columns.get(MEDIA_HASH) or each.content_hash)
 
 
 def _as_dict(sample: SourceSample) -> dict[str, Any]:

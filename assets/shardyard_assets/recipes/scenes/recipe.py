@@ -19,7 +19,7 @@ from shardyard_assets.recipes.scenes.featuriser import Featurised, featurise
 from shardyard_assets.recipes.scenes.listing import list_scenes
 from shardyard_assets.recipes.scenes.matching import match_exactly, match_views
 from shardyard_assets.recipes.scenes.params import ScenesParams
-from shardyard_assets.recipes.tar_inputs import checked_listing, samples_of
+from shardyard_assets.recipes.tar_inputs import checked_listing, parent_tars, samples_of
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.hoho.legacy import read_legacy_shard
 from shardyard_store.formats.hoho.names import parse_shard_name
@@ -39,12 +39,15 @@ _UNMATCHED = "unmatched_views"
 
 class ScenesRecipe(RecordRecipe[ScenesParams]):
     Params = ScenesParams
+    derives = True
     patch = 1  # at 0, views were matched only by `match_exactly`
     columns = dict.fromkeys([*_SIZE_FIELDS, "n_gt_verts", "skipped_views"], pa.int32()) | {
         _UNMATCHED: pa.string()
     }
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
+        if source.parent:
+            return parent_tars(source, access)
         return checked_listing(list_scenes(source, access, self.params))
 
     def merge(

@@ -258,3 +258,17 @@ def test_bad_legacy_shards(project):
     write_shard(path, [legacy_record(1) | {"scene_ade_ids": torch.full((16,), 1 << 20)}])
     assert project.build()["rejected"] == 1
     assert "'scene_ade_ids' cannot be used" in project.rejects("houses")[path.name]
+
+
+def test_scenes_of_a_view_of_tars_equal_those_of_the_tars(project):
+    write_house_tars(project.data, [2])
+    set_houses(project)
+    project.build()
+    expected = Scenes("houses", store=project.store)[1]
+    raw = {"recipe": "tars", "source": "data", "params": {"decode": False}}
+    last = {"recipe": "view", "from": "raw", "params": {"where": f"key = '{expected['key']}'"}}
+    project.write_catalog(raw=raw, last=last, houses={"recipe": "scenes", "from": "last"})
+    assert (result := project.try_build()).status == 0, result.err
+    [found] = Scenes("houses", store=project.store)
+    assert found["key"] == expected["key"]
+    assert torch.equal(found["scene_xyz"], expected["scene_xyz"])

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from shardyard_assets.inputs.downloads.many_urls import Failure
 from shardyard_assets.inputs.downloads.public_web import UrlPolicy
-from shardyard_assets.inputs.downloads.url_packs import UrlPacks, is_transient
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.split_names import choose_rows
+from shardyard_assets.inputs.url_packs import UrlPacks, is_transient
 from shardyard_assets.inputs.walking import keys_for
 from shardyard_assets.recipes.images.sources import listings, metadata
 from shardyard_assets.recipes.images.sources.columns import Columns, normalized_name

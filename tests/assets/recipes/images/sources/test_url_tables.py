@@ -10,7 +10,8 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 
-from shardyard_assets.inputs.downloads import many_urls, public_web, url_packs
+from shardyard_assets.inputs import url_packs
+from shardyard_assets.inputs.downloads import many_urls, public_web
 from shardyard_loaders import Images
 from tests.assets.recipes.images.sources.building import encoded
 from tests.servers.scripted import scripted_server

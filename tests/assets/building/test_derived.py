@@ -83,7 +83,7 @@ def test_dagster_shows_the_dependency(derived):
         ({"keys": keys("pest")}, "Did you mean 'pets'"),
         ({"keys": keys("more"), "more": keys("keys")}, "cycle: keys from more from keys"),
         ({"keys": keys(source="data")}, "both `from` and a `source`"),
-        ({"keys": keys() | {"recipe": "images"}}, "tars recipe needs a `source`"),
+        ({"keys": keys() | {"recipe": "tars"}}, "tars recipe needs a `source`"),
         ({"keys": keys(splits=["test"])}, "has no split 'test'"),
     ],
 )

@@ -30,7 +30,10 @@ _DEPEND_ON_MACHINE = {"version", "getenv", "current_setting", "getvariable"}
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 """SQL's functions without parentheses, which are parsed as the names of columns."""
 
-_per_thread = threading.local()
+_connections: dict[tuple[int, int], "Connection"] = {}
+"""One for each process and thread. None is dropped, since closing one after a fork would hang."""
+_registered: dict[int, set[str]] = {}
+"""The names of the tables in each of those connections, by its id."""
 
 
 def connect(spill: Path | None = None) -> "Connection":
@@ -48,9 +51,9 @@ def run(query: str, **tables: pa.Table) -> pa.Table:
     """Run a query on small tables. Connecting takes longer than that, so it is done only once."""
     connection = _shared_connection()
     # Unregistering is slow too, so a table stays until the next query, which usually replaces it.
-    for name in _per_thread.tables - tables.keys():
+    for name in _registered.get(id(connection), set()) - tables.keys():
         connection.unregister(name)
-    _per_thread.tables = set(tables)
+    _registered[id(connection)] = set(tables)
     for name, table in tables.items():
         connection.register(name, table)
     return connection.sql(query).to_arrow_table()
@@ -172,11 +175,9 @@ class Expression:
 
 
 def _shared_connection() -> "Connection":
-    if getattr(_per_thread, "process", None) != os.getpid():
-        _per_thread.process = os.getpid()
-        _per_thread.connection, _per_thread.tables = connect(), set()
-    connection: Connection = _per_thread.connection
-    return connection
+    if (owner := (os.getpid(), threading.get_ident())) not in _connections:
+        _connections[owner] = connect()
+    return _connections[owner]
 
 
 def _syntax_tree(query: str) -> Any:

@@ -20,6 +20,7 @@ COMMANDS = {
     "status": "Show releases, checks and rejects.",
     "ui": "Run Dagster's UI and daemon on this machine.",
     "show": "Draw a preview of a release's samples.",
+    "query": "Run SQL on a release's samples.",
     "verify": "Verify the checksum of every file in a release.",
     "diff": "Show how two releases differ.",
     "tag": "Add or remove a release's tag.",

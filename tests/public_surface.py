@@ -39,6 +39,7 @@ MODULES = [
     "shardyard_loaders.compat.raev2",
     "shardyard_loaders.compat.samudra",
     "shardyard_store",
+    "shardyard",
     "shardyard.definitions",
     "shardyard.hoho",
     "shardyard_assets.convert",

@@ -3,21 +3,18 @@
 import re
 from dataclasses import replace
 from enum import StrEnum
-from functools import partial
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from shardyard.building import builder, summary
 from shardyard.commands.options import AsJson, CatalogFile, Names
-from shardyard.terminal import counted, say, say_error, say_json, terminal_progress
-from shardyard_assets.building.build import BuildReport, build_dataset
+from shardyard.terminal import counted, say, say_error, say_json
+from shardyard_assets.building.build import BuildReport
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.planning.plan import ShardFilter
-from shardyard_store.errors import ShardyardError, UsageError, needs_extra
+from shardyard_store.errors import ShardyardError, UsageError
 from shardyard_store.errors.messages import as_lines
-
-_JSON_FIELDS = ("version", "published", "samples", "built", "reused", "failed", "rejected")
 
 
 class Engine(StrEnum):
@@ -66,15 +63,9 @@ def build(
     try:
         loaded = load_catalog(catalog)
         datasets = loaded.select(names or ())
-        progress = terminal_progress()
-        run = partial(build_dataset, progress=progress, only=_shard_filter(task) if task else None)
-        with needs_extra("build", "Building"):
-            if not find_spec("pandera"):  # fail once here, not in every worker
-                raise ModuleNotFoundError(name="pandera")
-            if not no_dagster and not task:  # concurrent tasks would lock up Dagster's database
-                from shardyard_assets.orchestration.jobs import build_through_dagster
-
-                run = partial(build_through_dagster, catalog=loaded.path, progress=progress)
+        # Concurrent tasks would lock up Dagster's database.
+        only = _shard_filter(task) if task else None
+        run = builder(loaded, through_dagster=not no_dagster and not task, only=only)
         for dataset in datasets:
             kind = dataset.engine.kind
             if engine or (task and kind != "inline"):
@@ -89,10 +80,10 @@ def build(
             _print_report(reports[-1], task, quiet=as_json)
     except ShardyardError:
         if as_json:
-            _print_json(reports)
+            say_json(summary(reports))
         raise
     if as_json:
-        _print_json(reports)
+        say_json(summary(reports))
     if any(report.errors for report in reports):
         raise typer.Exit(1)
 
@@ -104,13 +95,6 @@ def _shard_filter(task: str) -> ShardFilter:
             f"--task {task} should be I/N, with I from 0 to N - 1, such as 0/4 to 3/4."
         )
     return lambda index, _: index % int(match[2]) == int(match[1])
-
-
-def _print_json(reports: list[BuildReport]) -> None:
-    datasets = {}
-    for report in reports:
-        datasets[report.dataset] = {field: getattr(report, field) for field in _JSON_FIELDS}
-    say_json({"datasets": datasets})
 
 
 def _print_report(report: BuildReport, task: str | None, *, quiet: bool) -> None:

@@ -18,8 +18,9 @@ def export(
 ) -> None:
     """Export a release in a layout that other tools read.
 
-    Images are written in CLIP_benchmark's layout, posteriors as .pt files, and a grid as one Zarr
-    store for each split.
+    Images and tars are written as WebDataset shards in CLIP_benchmark's layout, records as Parquet,
+    posteriors as .pt files and Parquet, and a grid as one Zarr store for each split. A view is
+    written as its parent would be. datasets.load_dataset(DIR) reads all but a grid.
     """
     from shardyard_assets.export.exporter import export_release
 

@@ -23,15 +23,33 @@ Output = Annotated[
 ]
 
 
-def show(ref: Ref, output: Output = None, catalog: CatalogFile = None) -> None:
+def show(
+    ref: Ref,
+    output: Output = None,
+    catalog: CatalogFile = None,
+    key: Annotated[
+        list[str] | None,
+        typer.Option("--key", metavar="KEY", help="Draw this sample. It may be repeated."),
+    ] = None,
+    where: Annotated[
+        str | None,
+        typer.Option(metavar="SQL", help="Draw the samples for which this condition holds."),
+    ] = None,
+) -> None:
     """Draw some samples of a release, and print its counts, classes, rejects and changes."""
     from shardyard_assets.previews.assembly import make_preview
     from shardyard_assets.previews.encoding import FORMATS, encode
+    from shardyard_assets.releases.querying import find_keys, find_where
 
     if output and (output.suffix.lower() not in FORMATS or output.is_dir()):
         raise UsageError(f"--output is {output}. Name a file that ends in .png, .jpg or .webp.")
+    if key and where is not None:
+        raise UsageError("Give --key or --where, not both.")
     release = release_of(ref, catalog)
-    preview = make_preview(release)
+    matches = find_keys(release, key) if key else None
+    if where is not None:
+        matches = find_where(release, where)
+    preview = make_preview(release, matches=matches)
     drawing, path = preview.drawing, output or Path(f"{release.ref}.png")
     if drawing and drawing.picture:
         try:

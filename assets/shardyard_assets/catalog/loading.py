@@ -1,7 +1,7 @@
 """Load a catalog into validated dataset entries. No source is read."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
@@ -82,9 +82,13 @@ class Catalog:
         return list(found.values())
 
 
-def load_catalog(given: str | os.PathLike[str] | None = None) -> Catalog:
-    path = catalog_path(given)
-    root = Branch(path, read_catalog_tree(path))
+def load_catalog(given: str | os.PathLike[str] | Mapping[str, Any] | None = None) -> Catalog:
+    """Load a catalog's file, or its content as a dict, whose folder is the working one."""
+    if isinstance(given, Mapping):
+        root = Branch.of_dict(given)
+    else:
+        root = Branch(file := catalog_path(given), read_catalog_tree(file))
+    path = root.file
     settings = root.validate(CatalogSettings, skip=["datasets", "webhook"])
     webhook = read_webhook(root.child("webhook"))
     store = resolve_location(settings.store, path.parent)

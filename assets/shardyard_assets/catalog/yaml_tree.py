@@ -4,10 +4,14 @@ Values are typed as in YAML 1.2, not 1.1: `no`, `007`, `2:00:00` and dates stay 
 setting expects text, any value is kept as it was written, so a class named `1.50` keeps its zero.
 """
 
+import io
+import json
+import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -17,11 +21,13 @@ from pydantic_core import ErrorDetails
 
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.io.locate import expand_variables
+from shardyard_store.io.nesting import compose_yaml
 from shardyard_store.io.secrets import without_secrets
 
 M = TypeVar("M", bound=BaseModel)
 Keys = tuple[str | int, ...]
 
+_DICT_NAME = "<dict>"
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*(_[0-9]{3})*)")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -36,9 +42,28 @@ class Branch:
     line: int = 1
     keys: Keys = ()
 
+    @classmethod
+    def of_dict(cls, content: Mapping[str, Any]) -> "Branch":
+        """The root of a catalog that a program gives as a dict."""
+
+        def plain(value: object) -> object:
+            if isinstance(value, os.PathLike | date):
+                return str(value)
+            if isinstance(value, Mapping):
+                return dict(value)
+            raise TypeError(f"it holds a {type(value).__name__}, which YAML cannot")
+
+        try:  # JSON is YAML in which all text is quoted, so no value changes its type
+            text = json.dumps(content, default=plain, ensure_ascii=False, allow_nan=False)
+            return cls(Path.cwd() / _DICT_NAME, compose_yaml(io.StringIO(text)))
+        except (TypeError, ValueError, RecursionError, yaml.YAMLError) as error:
+            raise UsageError(f"Cannot read the catalog: {error}.") from None
+
     @property
     def where(self) -> str:
         inside = f" ({'.'.join(map(str, self.keys))})" if self.keys else ""
+        if self.file.name == _DICT_NAME:
+            return f"The catalog{inside}"
         return f"{self.file}, line {self.line}{inside}"
 
     def error(self, problem: str) -> UsageError:

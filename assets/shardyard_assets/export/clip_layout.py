@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from shardyard_assets.export.context import ExportContext
+from shardyard_assets.export.hub_config import remove_config
 from shardyard_assets.export.output_folder import draft_folder
 from shardyard_assets.inputs.walking import read_text, visible
 from shardyard_assets.recipes.images.sources.class_names import (
@@ -21,9 +21,6 @@ from shardyard_assets.recipes.images.sources.class_names import (
 )
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.tar.captions import one_line
-from shardyard_store.formats.tar.index import TAR_FILE
-from shardyard_store.releases.manifest import Manifest
-from shardyard_store.releases.tar_shards import TarContents
 
 _CLIP_BENCHMARK_WORKERS = 4
 
@@ -117,6 +114,7 @@ class ClipFolder:
         }
         for split in self._shards:
             (self.root / split).mkdir(exist_ok=True)
+        remove_config(self.root)
         # Remove the shard counts first, so a split left half replaced by a kill cannot be read.
         old_counts = {split: self._remove_count(split) for split in self._shards}
         for name in metadata.files():
@@ -153,33 +151,6 @@ def clip_folder(root: Path, splits: Collection[str]) -> Iterator[ClipFolder]:
     """Open `root` for writing `splits`. It is left as it was unless the block calls `commit`."""
     with draft_folder(root, splits) as drafts:
         yield ClipFolder(root, splits, drafts)
-
-
-def export_clip(export: ExportContext) -> list[str]:
-    manifest = export.release.manifest
-    tables = manifest.tables
-    metadata = ClipMetadata(tables["task"], tables["classes"], tables["templates"])
-    with clip_folder(export.folder, manifest.splits) as layout:
-        layout.require_compatible(metadata)
-        for name, split in manifest.splits.items():
-            for shard in split.shards:
-                if shard.samples:  # readers refuse a tar whose samples were all rejected
-                    export.copy(shard, TAR_FILE, layout.next_shard(name))
-                    export.advance(1)
-        shards = layout.commit(metadata)
-    if manifest.params.get("image_format") == "raw":
-        return ["clip_benchmark cannot read `image_format: raw`. Build with another format for it."]
-    return [*metadata.advice(shards), *_split_advice(manifest)]
-
-
-def _split_advice(manifest: Manifest) -> Iterator[str]:
-    """Name the splits that CLIP_benchmark cannot evaluate, or reads differently from `Images`."""
-    for name, split in manifest.splits.items() if manifest.tables["task"] != "none" else ():
-        contents = TarContents.of(manifest.tables, split.shards)
-        if not contents.roles:
-            yield f"'{name}' has no labels or captions, so clip_benchmark cannot evaluate on it."
-        elif not contents.captions_by_line:
-            yield f"'{name}' has captions with line breaks. clip_benchmark takes each line for one."
 
 
 def _remove_extra_shards(folder: Path, new_count: int, old_count: int) -> None:

@@ -2,8 +2,6 @@
 
 import errno
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +20,13 @@ class ExportContext:
     advance: Advance
     """The writer calls this with 1 after each shard."""
 
+    def refuse_links(self) -> None:
+        if self.link:
+            raise UsageError(
+                f"The files of {self.release.ref} are newly written, and cannot be links. "
+                "Leave out --link."
+            )
+
     def copy(self, shard: Shard, name: str, target: Path) -> None:
         """Copy or hard-link one of a shard's files, and verify it against the manifest."""
         file = CheckedFile.of_shard(self.release.dataset, shard, name)
@@ -30,12 +35,6 @@ class ExportContext:
             return
         with file.on_disk() as path:
             _link(path, target)
-
-    @contextmanager
-    def verified(self, shard: Shard, name: str) -> Iterator[Path]:
-        """Yield a local path to one of a shard's files, verified against the manifest."""
-        with CheckedFile.of_shard(self.release.dataset, shard, name).on_disk() as path:
-            yield path
 
 
 def _link(source: Path, target: Path) -> None:

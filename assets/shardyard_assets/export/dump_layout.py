@@ -3,21 +3,27 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from shardyard_assets.export.context import ExportContext
 from shardyard_assets.export.output_folder import draft_folder
+from shardyard_assets.export.parquet_layout import parquet_files
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.posteriors import dump
 from shardyard_store.formats.posteriors.record import Posterior
-from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile
+from shardyard_store.releases.released_shards import shards_of
 
 
 def export_dumps(export: ExportContext) -> list[str]:
     """Write the dump into the target folder, or with several splits, into a subfolder for each."""
-    if export.link:
-        raise UsageError("A dump's files are newly written, and cannot be links. Leave out --link.")
+    export.refuse_links()
+    advice: list[str] = []
+    with parquet_files(export, advice):  # `datasets` reads no .pt file
+        advice += _write_dumps(export)
+    return advice
+
+
+def _write_dumps(export: ExportContext) -> list[str]:
     manifest, root = export.release.manifest, export.folder
     several = len(manifest.splits) > 1
     folders = {split: root / split if several else root for split in manifest.splits}
@@ -58,12 +64,14 @@ def _previously_exported(folder: Path) -> set[str]:
 
 
 def _posteriors(export: ExportContext, split: str) -> Iterator[tuple[str, Posterior]]:
-    manifest = export.release.manifest
-    for shard in manifest.splits[split].shards:
-        with export.verified(shard, RECORDS_FILE) as path:
-            file, fields = RecordFile(path), manifest.tables["fields"]
-            for row, key in enumerate(file.keys()):
-                yield key, Posterior.from_record(fields, partial(file.get, row=row))
+    for shard in shards_of(export.release, split):
+        if shard.shard.samples:
+            with shard.open() as samples:
+                for sample in samples:
+                    fields = dict(sample.fields)
+                    if "text" in sample.replaced:
+                        fields |= {"captions": [sample.replaced["text"]], "tokens": ["null"]}
+                    yield sample.key, Posterior.from_record(fields, fields.__getitem__)
         export.advance(1)
 
 

@@ -39,7 +39,8 @@ class ArrowRanges:
     """One record batch of an Arrow file, of which at most `budget` bytes are read.
 
     `fraction` picks the batch by how far through the file it is; 0 is the first.
-    `row_at_fraction` is the row of that batch at the same point.
+    `row_at_fraction` is the row of that batch at the same point. `span` is the range of
+    fractions that pick this batch.
     """
 
     def __init__(
@@ -53,6 +54,8 @@ class ArrowRanges:
             reader = pa.ipc.open_file(self._file)
             batch_index, rest = divmod(fraction * reader.num_record_batches, 1)
             self._batch = reader.get_batch(batch_index)
+        count = reader.num_record_batches
+        self.span = Fraction(batch_index, count), Fraction(batch_index + 1, count)
         self.row_at_fraction = int(rest * len(self._batch))
         self.schema: pa.Schema = self._batch.schema
 

@@ -22,13 +22,15 @@ from shardyard_store.formats.npy import decode_npy
 from shardyard_store.releases.tar_shards import TarContents
 
 _DEFAULT_SIZE = 224
+_MAX_COLUMNS = 6
 _MAX_MULTILABEL_BYTES = 512 << 10
 
 
 def images_per_sheet(sampler: Sampler) -> int:
     """How many images a sheet shows: fewer with captions, which need wider tiles than labels."""
     suffixes = sampler.shards[0].details.get("suffixes", ())
-    return 15 if sampler.tables.get("task") == "retrieval" or "txt" in suffixes else 24
+    has_text = "txt" in suffixes or "text" in sampler.view_columns
+    return 15 if has_text or sampler.tables.get("task") == "retrieval" else 24
 
 
 def contact_sheet(sampler: Sampler, samples: Sequence[LocatedSample]) -> Drawing:
@@ -36,7 +38,7 @@ def contact_sheet(sampler: Sampler, samples: Sequence[LocatedSample]) -> Drawing
     thumbnails = sampler.folder.map(lambda each: thumbnail(each, len(samples)), samples)
     by_line = TarContents.of(sampler.tables, sampler.shards).captions_by_line
     labels = sampler.folder.map(lambda each: _label(each, sampler.tables, by_line), samples)
-    captioned = any("txt" in sample.names() for sample in samples)
+    captioned = any("txt" in sample.names() or "text" in sample.replaced for sample in samples)
     small = all(max(each.size) <= 64 for each in thumbnails if each.size)
     columns = 5 if captioned else 8 if small and len(samples) > 12 else 6
     aspects = [each.image.height / each.image.width for each in thumbnails if each.image]
@@ -56,7 +58,13 @@ def contact_sheet(sampler: Sampler, samples: Sequence[LocatedSample]) -> Drawing
         [key, label, "{}x{}".format(*thumb.size) if thumb.size else thumb.problem]
         for key, thumb, label in tiles
     ]
-    table = Section("samples", ["key", "caption" if captioned else "label", "size"], rows, 2)
+    extra = [name for name in sampler.view_columns if name not in ("text", "label")][:_MAX_COLUMNS]
+    for row, sample in zip(rows, samples, strict=True):
+        values = (sample.replaced.get(name) for name in extra)
+        row += [f"{each:.4g}" if isinstance(each, float) else str(each) for each in values]
+    table = Section(
+        "samples", ["key", "caption" if captioned else "label", "size", *extra], rows, 2
+    )
     if any(each.problem in ("no image", "cannot be decoded") for each in thumbnails):
         return Drawing(picture, table, "Samples")
     return Drawing(picture, table, "Images", size_argument(thumbnails))
@@ -90,14 +98,18 @@ def _label(sample: LocatedSample, tables: Any, by_line: bool) -> str:
 
     parts = []
     try:
-        if "cls" in sample.names():
+        if "label" in sample.replaced:
+            parts.append(name(sample.replaced["label"]))
+        elif "cls" in sample.names():
             parts.append(name(int(sample.head("cls", 64))))
-        if tables.get("task") == "multilabel" and "npy" in sample.names():
+        elif tables.get("task") == "multilabel" and "npy" in sample.names():
             numbers = np.flatnonzero(decode_npy(sample.head("npy", _MAX_MULTILABEL_BYTES))).tolist()
             parts.append(", ".join(map(name, numbers)) or "(no class)")
     except (ValueError, SampleError):
         parts.append("(unreadable label)")
-    if "txt" in sample.names():
+    if "text" in sample.replaced:
+        parts.append(" ".join(sample.replaced["text"][:MAX_TEXT_BYTES].split()))
+    elif "txt" in sample.names():
         text = sample.head("txt", MAX_TEXT_BYTES).decode("utf-8-sig", "replace").strip()
         parts.append(text.partition("\n")[0] if by_line else " ".join(text.split()))
     return ": ".join(parts)

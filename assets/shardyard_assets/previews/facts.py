@@ -1,16 +1,19 @@
 """The text of a preview: counts, class balance, rejects, and code that loads the release."""
 
 import json
-from itertools import zip_longest
+from itertools import groupby, zip_longest
 
 from pydantic_core import from_json
 from rich.filesize import decimal
 
 from shardyard_assets.previews.content import Drawing, Section
+from shardyard_assets.releases.querying import Matches
 from shardyard_store.releases.documents import DamagedError
 from shardyard_store.releases.release import Release
+from shardyard_store.releases.released_shards import shards_of
 
 _MAX_CLASSES, _MAX_REJECTS = 20, 10
+_EXAMPLE_KEYS = 3
 _MAX_REJECT_BYTES = 256 << 10
 
 
@@ -20,6 +23,18 @@ def counts(release: Release) -> Section:
         for name, s in release.manifest.splits.items()
     ]
     return Section("splits", ["split", "samples", "rejected", "shards", "size"], rows)
+
+
+def matching(release: Release, matches: Matches) -> Section:
+    """Count a search's matches by split, and name the first few."""
+    rows = []
+    for split, found in groupby(matches, lambda place: place[0]):
+        places = list(found)
+        count = sum(len(matches[place]) for place in places)
+        table = shards_of(release, split)[places[0][1]].table()
+        keys = table["key"].take(matches[places[0]][:_EXAMPLE_KEYS]).to_pylist()
+        rows.append([split, ", ".join(keys + ["..."] * (count > len(keys))), f"{count:,}"])
+    return Section("matches", ["split", "keys", "samples"], rows, 2)
 
 
 def class_balance(release: Release) -> Section | None:

@@ -14,7 +14,7 @@ from shardyard_assets.previews.arrow_ranges import ArrowRanges, TooLargeError
 from shardyard_assets.previews.contact_sheet import contact_sheet, images_per_sheet
 from shardyard_assets.previews.content import Drawing
 from shardyard_assets.previews.fields import MAX_FIELDS, ByteCount, draw_fields
-from shardyard_assets.previews.sampler import MAX_SAMPLE_BYTES, Sampler
+from shardyard_assets.previews.sampler import MAX_SAMPLE_BYTES, Sampler, drawable
 from shardyard_assets.previews.tar_samples import MAX_TEXT_BYTES, LocatedSample, locate
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
@@ -34,7 +34,7 @@ def draw(sampler: Sampler) -> Drawing:
     if not sampler.has_file(INDEX_FILE):
         return _draw_sample_table(sampler)
     columns = sampler.open(sampler.shards[0], SAMPLE_TABLE).schema.names
-    if set(filmstrips.COLUMNS) <= set(columns):
+    if set(filmstrips.COLUMNS) <= set(columns) and not sampler.is_subset:
         return filmstrips.filmstrips(sampler)
     samples = locate(sampler, sampler.positions(images_per_sheet(sampler)))
     if any(sample.image_suffix for sample in samples):
@@ -46,6 +46,9 @@ def _draw_records(sampler: Sampler) -> Drawing:
     types = {
         n: _type_name(field) for n, field in fields_from_json(sampler.tables["fields"]).items()
     }
+    if "text" in sampler.view_columns:  # it supersedes a posterior's captions
+        types = {n: kind for n, kind in types.items() if n not in ("captions", "tokens")}
+    types |= dict.fromkeys(sampler.view_columns, "column of the view")
     names = list(types)[:MAX_FIELDS]
     records = sampler.records(names, _MAX_ROWS)
     fields = {name: [each[name] for each in records if name in each] for name in names}
@@ -64,6 +67,12 @@ def _draw_members(sampler: Sampler, samples: list[LocatedSample]) -> Drawing:
     for suffix, _ in counts.most_common(_MAX_MEMBERS):
         with_member = [sample for sample in samples if suffix in sample.names()]
         types[suffix], fields[suffix] = _member_values(sampler, with_member, suffix)
+    for name in sampler.view_columns:
+        shown = {"text": "txt", "label": "cls"}.get(name, name)
+        types[shown] = "column of the view"
+        fields[shown] = [
+            drawable(s.replaced[name]) for s in samples if s.replaced[name] is not None
+        ]
     return Drawing(*draw_fields(sampler, fields, len(samples), types), "Samples")
 
 

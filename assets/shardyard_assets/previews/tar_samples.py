@@ -1,9 +1,9 @@
 """Reading a few samples of a release's tars for a preview, fetching only their own bytes."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -38,6 +38,9 @@ class _RangeReader(TarReader):
 class LocatedSample(TarSample):
     """A sample of a preview, with the sizes that the preview's budget is planned by."""
 
+    replaced: Mapping[str, Any]
+    """The columns that a view gives it."""
+
     @property
     def image_suffix(self) -> str | None:
         return find_image(self.names())
@@ -56,14 +59,16 @@ class Thumbnail(NamedTuple):
 
 def locate(sampler: Sampler, positions: Iterable[SamplePosition]) -> list[LocatedSample]:
     """Find the samples at `positions`, reading only their own rows of each index."""
-    stored, source = sampler.release.dataset, sampler.release.split(sampler.split).source
 
     def find(position: SamplePosition) -> LocatedSample:
         file, row = sampler.open(position.shard, INDEX_FILE), position.row
         values = {name: file.column(name, row, row + 1)[0] for name in file.schema.names}
         index = TarIndex.of_row(values, file.schema)
-        tar = TarShard(stored, source, position.shard).locate()
-        return LocatedSample(_RangeReader(tar, index), 0)
+        shard = sampler.released(position.shard)
+        tar = TarShard(shard.stored, shard.source, position.shard).locate()
+        sample = LocatedSample(_RangeReader(tar, index), 0)
+        sample.replaced = sampler.replaced(position)
+        return sample
 
     return sampler.folder.map(find, positions)
 

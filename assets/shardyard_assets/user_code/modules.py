@@ -15,6 +15,12 @@ from shardyard_store.hashing import hash_bytes
 
 LIBRARY_FOLDERS = {"site-packages", "shardyard_assets", "shardyard_loaders", "shardyard_store"}
 _MAX_JOINS = 4
+_FRONT_DOOR_HASH = "a799ba20aa9a48f9fa5d21ce4f80f881869f59648f23b09d3b3084a861955f04"
+"""The hash that stands for `shardyard/__init__.py`, whatever that file holds.
+
+A checkout of Shardyard under the catalog's folder counts as the user's code. This is the value in
+the fingerprints of format 1, so an upgrade rebuilds nothing.
+"""
 
 
 def find_modules(
@@ -38,7 +44,9 @@ def find_modules(
         if not spec or not spec.origin:
             continue
         path = Path(spec.origin)
-        if name == named or is_own(path, base):
+        if name == "shardyard" and is_own(path, base):
+            found[name] = (path, _FRONT_DOOR_HASH)
+        elif name == named or is_own(path, base):
             try:
                 code = path.read_bytes()
             except OSError as error:

@@ -98,7 +98,7 @@ def test_commands_that_report_say_the_same_as_on_disk(on_disk, in_s3, tmp_path):
         ["fetch"],
     ):
         assert succeed(in_s3, *command, "--json").out == succeed(on_disk, *command, "--json").out
-    for name in DATASETS.keys() - {"kept"}:  # a view has no picture
+    for name in DATASETS:
         for project, file in ((in_s3, "remote.png"), (on_disk, "local.png")):
             succeed(project, "show", name, "--output", tmp_path / file)
         assert (tmp_path / "remote.png").read_bytes() == (tmp_path / "local.png").read_bytes()

@@ -1,9 +1,12 @@
 import os
+from unittest.mock import ANY
 
 import pytest
 
 from tests.assets.recipes.images.sources.building import build, labels, snapshot, tables, write_pets
 from tests.assets.recipes.images.sources.test_caption_files import write_coco
+
+CONFIG = ".huggingface.yaml"
 
 
 @pytest.fixture
@@ -29,7 +32,7 @@ def test_the_layout_keeps_keys_and_boundaries(project, out):
         assert len(shards) > 1
         expected[f"{split}/nshards.txt"] = b"%d\n" % len(shards)
         expected |= {f"{split}/{n}.tar": path.read_bytes() for n, path in enumerate(shards)}
-    assert snapshot(out) == expected
+    assert snapshot(out) == expected | {CONFIG: ANY}
 
 
 def test_again_it_removes_what_is_stale_and_nothing_else(project, out):
@@ -45,7 +48,12 @@ def test_again_it_removes_what_is_stale_and_nothing_else(project, out):
     said = export(project, out)
     assert "--num_workers 1" in said
     assert "--task zeroshot_retrieval" in said
-    assert set(snapshot(out)) == mine | {"dataset_type.txt", "train/0.tar", "train/nshards.txt"}
+    assert set(snapshot(out)) == mine | {
+        CONFIG,
+        "dataset_type.txt",
+        "train/0.tar",
+        "train/nshards.txt",
+    }
     assert stored == {path: path.read_bytes() for path in stored}
 
 
@@ -54,6 +62,7 @@ def test_a_shard_of_rejects_alone_is_left_out(project, out):
     build(project, "data", rejects=1, max_count=1, templates=[])
     assert "gives no zeroshot_classification_templates.txt" in export(project, out)
     assert set(snapshot(out)) == {
+        CONFIG,
         "classnames.txt",
         "train/nshards.txt",
         "train/0.tar",

@@ -13,24 +13,32 @@ from shardyard_store.releases.released_shards import ReleasedShard, read_verifie
 from shardyard_store.releases.sample_table import common_schema, conform
 
 
-def release_schema(release: Release, cache: SummaryCache) -> pa.Schema:
+def read_schema(release: Release) -> pa.Schema:
     """Return every column of a release. Shards differ in their metadata, so all are looked at."""
+    shards = [s for split in release.manifest.splits for s in shards_of(release, split)]
+    schema = common_schema(release.dataset.folder.map(ReleasedShard.schema, shards))
+    if all(RECORDS_FILE in shard.base.shard.files for shard in shards):
+        taken = {"split", *map(str.lower, schema.names)}
+        for name, field in fields_from_json(release.manifest.tables.get("fields", {})).items():
+            if name.lower() not in taken:
+                taken.add(name.lower())
+                schema = schema.append(pa.field(name, _arrow_type(field), metadata=_IS_FIELD))
+    return pa.schema(column.with_type(_without_float16(column.type)) for column in schema)
+
+
+def release_schema(release: Release, cache: SummaryCache) -> pa.Schema:
+    """Return `read_schema`, from the cache if it is there."""
 
     def read() -> Values:
-        shards = [s for split in release.manifest.splits for s in shards_of(release, split)]
-        schemas = release.dataset.folder.map(ReleasedShard.schema, shards)
-        schema = common_schema(schemas)
-        if all(RECORDS_FILE in shard.base.shard.files for shard in shards):
-            taken = {"split", *map(str.lower, schema.names)}
-            for name, field in fields_from_json(release.manifest.tables.get("fields", {})).items():
-                if name.lower() not in taken:
-                    taken.add(name.lower())
-                    schema = schema.append(pa.field(name, _arrow_type(field), metadata=_IS_FIELD))
-        columns = [column.with_type(_without_float16(column.type)) for column in schema]
-        return {"schema": pa.schema(columns).serialize().to_pybytes().hex()}
+        return {"schema": read_schema(release).serialize().to_pybytes().hex()}
 
     found = cache.remembered(["schema of", release.ref], read)
     return pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(found["schema"])))
+
+
+def is_field(column: pa.Field) -> bool:
+    """Whether a column is read from the records, which costs more than the sample table."""
+    return bool(column.metadata == _IS_FIELD)
 
 
 def only(schema: pa.Schema, names: Collection[str] | None) -> pa.Schema:
@@ -41,7 +49,7 @@ def only(schema: pa.Schema, names: Collection[str] | None) -> pa.Schema:
 def read_frame(shard: ReleasedShard, schema: pa.Schema) -> pa.Table:
     """Read the columns of `schema` for a shard's samples. One that the shard lacks is null."""
     table = shard.table(read_verified)
-    fields = [column.name for column in schema if column.metadata == _IS_FIELD]
+    fields = [column.name for column in schema if is_field(column)]
     if fields and len(table):
         for name, values in zip(fields, shard.field_table(fields).columns, strict=True):
             table = table.append_column(name, values)

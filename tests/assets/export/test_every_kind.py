@@ -1,0 +1,139 @@
+"""Exports of every kind of release, read by `datasets` and `webdataset` themselves."""
+
+import io
+import json
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import webdataset
+
+from shardyard_loaders import Records
+from tests.assets.recipes.images.sources.building import snapshot
+from tests.assets.recipes.view.viewing import build, view, write_records
+from tests.every_recipe import with_every_recipe
+from tests.helpers import Project, write_image
+from tests.loaders.data import write_tar
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory):
+    project = with_every_recipe(Project(tmp_path_factory.mktemp("everything")))
+    build(project)
+    return project
+
+
+def export(project, name, out):
+    result = project.run("export", name, out)
+    assert result.status == 0, result.err
+    return datasets.load_dataset(str(out), cache_dir=str(out.parent / "cache"))
+
+
+def keys_of(project, name, split):
+    sql = f"select key from samples where split = '{split}'"
+    return [row["key"] for row in json.loads(project.run("query", name, sql, "--json").out)]
+
+
+@pytest.mark.parametrize("name", ["pets", "web", "kept", "words", "houses", "moves", "latents"])
+def test_datasets_reads_every_sample(everything, tmp_path, name):
+    loaded = export(everything, name, tmp_path / "out")
+    assert set(loaded) == set(everything.release(name).manifest.splits)
+    for split, rows in loaded.items():
+        column = "key" if "key" in rows.features else "__key__"
+        assert [row[column] for row in rows] == keys_of(everything, name, split) != []
+
+
+def test_a_view_is_exported_with_its_rows_and_columns(everything, tmp_path):
+    loaded = export(everything, "kept", tmp_path / "out")
+    assert list(loaded["val"]["__key__"]) == ["cat/004", "dog/004"]
+    assert loaded["train"].features["cls"].names == ["cat", "dog"]
+    assert loaded["train"][0]["jpg"].size == (24, 16)
+    tars = sorted(map(str, (tmp_path / "out/train").glob("*.tar")))
+    found = {each["__key__"]: each for each in webdataset.WebDataset(tars, shardshuffle=False)}
+    assert len(found) == 7
+    assert "cat/000" not in found
+    assert [found[key]["txt"] for key in ("cat/001", "cat/002")] == [b"Tom", b"cat/002"]
+    assert found["dog/002"]["jpg"] == (everything.data / "pets/dog/002.jpg").read_bytes()
+    refused = everything.run("export", "kept", tmp_path / "linked", "--link")
+    assert (refused.status, "cannot be links" in refused.err) == (2, True)
+
+
+def test_arrays_keep_their_values_and_shapes(everything, tmp_path):
+    rows = export(everything, "houses", tmp_path / "out")["train"]
+    for row, item in zip(rows, Records("houses", store=everything.store), strict=True):
+        for name in ("scene_xyz", "wf_edges_raw", "wf_edge_kept_mask", "bbox_R"):
+            assert row[name] == item[name].tolist()
+
+
+@pytest.mark.parametrize("task", [{}, {"task": "multilabel"}, {"image_format": "raw"}])
+def test_members_that_only_later_samples_have_are_read(project, tmp_path, task):
+    for number in range(8):
+        write_image(project.data / "cat" / f"{number}.{'jpg' if number < 7 else 'png'}")
+    write_image(project.data / "dog/0.jpg")
+    entry = {"recipe": "images", "source": "data", "splits": ["held-out"], "params": task}
+    project.write_catalog(pets=entry)
+    build(project)
+    last = export(project, "pets", tmp_path / "out")["held_out"][7]
+    [image] = [
+        v
+        for k, v in last.items()
+        if v is not None and k not in ("cls", "npy", "json") and k[0] != "_"
+    ]
+    assert np.shape(image) == (16, 24, 3)
+    assert last["npy"] == [1, 0] if "task" in task else last["cls"] == 0
+
+
+def test_a_views_other_columns_join_the_json_member(project, tmp_path):
+    project.data.mkdir()
+    np.save(array := io.BytesIO(), np.eye(2, dtype="f4"))
+    members = {
+        f"{n}.json": json.dumps({"n": n} | {"late": [n]} if n > 5 else {"n": n}).encode()
+        for n in range(8)
+    }
+    members |= {"7.emb.npy": array.getvalue(), "7.bin": b"\xff"}
+    write_tar(project.data / "0.tar", members)
+    project.write_catalog(
+        base={"recipe": "tars", "source": "data"},
+        view=view(where="n <> 1", columns={"twice": "2 * n"}),
+    )
+    build(project)
+    rows = export(project, "view", tmp_path / "out")["train"]
+    assert [row["json"]["twice"] for row in rows] == [0, 4, 6, 8, 10, 12, 14]
+    assert rows[6]["json"] == {"n": 7, "late": [7], "twice": 14}
+    assert (rows[6]["emb.npy"], rows[6]["bin"]) == ([[1, 0], [0, 1]], b"\xff")
+
+
+def test_a_view_of_records_replaces_an_earlier_export_and_no_other_file(project, tmp_path):
+    rows = {f"k{n:02d}": {"n": n, "grid": [[n] * (n % 3)] * 2} for n in range(25)}
+    project.write_catalog(
+        base=write_records(project, "base", rows),
+        view=view(where="n in (3, 22, 23)", columns={"n": "-n"}),
+    )
+    build(project)
+    out = tmp_path / "out"
+    assert len(export(project, "base", out)["train"]) == 25
+    found = export(project, "view", out)["train"]
+    assert list(found["n"]) == [-3, -22, -23]
+    assert list(found["grid"]) == [[[], []], [[22], [22]], [[23, 23], [23, 23]]]
+    assert len(list(out.glob("parquet/*"))) == 2
+    (out / "parquet/mine.txt").write_text("mine")
+    before = snapshot(out)
+    assert "no export wrote it" in project.run("export", "base", out).err
+    assert snapshot(out) == before
+
+
+def test_a_view_of_posteriors_is_a_dump_with_its_text(everything, tmp_path):
+    original = everything.catalog.read_text()
+    everything.catalog.write_text(
+        f"{original}  some: {{recipe: view, from: latents, params: "
+        "{where: label = 1, columns: {text: upper(key)}}}\n"
+    )
+    build(everything, "some")
+    everything.catalog.write_text(original)
+    [first, *_] = rows = export(everything, "some", tmp_path / "out")["train"]
+    files = sorted(path for path in (tmp_path / "out").glob("*.pt") if path.name != "meta_info.pt")
+    assert len(files) == len(rows) == 5
+    saved = torch.load(files[0], weights_only=True)
+    assert saved["text"] == first["text"] == "DOG/000"
+    assert first["latent"] in [v.tolist() for v in saved.values() if torch.is_tensor(v)]

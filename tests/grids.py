@@ -1,4 +1,4 @@
-"""Small synthetic oceans in each layout, and a reference implementation of their windows."""
+"""Small synthetic oceans and atmospheres, and a reference implementation of their windows."""
 
 import warnings
 
@@ -40,6 +40,30 @@ def ocean(times=20, shape=(4, 6), calendar="julian", step=5, seed=0):
             "lev": DEPTHS,
             "y": np.linspace(-60, 60, shape[0]),
             "x": np.linspace(0, 300, shape[1]),
+        },
+    )
+
+
+def weather(times=12, shape=(4, 6), seed=0):
+    """A synthetic record in ERA5's layout, every six hours. A longer one starts as a shorter."""
+
+    def field(number, mean, *levels):
+        size = (times, *levels, *shape)
+        return np.random.default_rng([seed, number]).normal(mean, 5, size).astype("f4")
+
+    grid = ("latitude", "longitude")
+    z = field(0, 0, 3) + np.float32([14_000, 54_000, 100_000])[:, None, None]
+    return xr.Dataset(
+        {
+            "z": (("time", "level", *grid), z, {"units": "m**2 s**-2"}),
+            "t2m": (("time", *grid), field(1, 280), {"units": "K"}),
+            "orography": (grid, field(2, 500)[0], {"units": "m"}),
+        },
+        coords={
+            "time": np.datetime64("2020-01-01", "ns") + np.timedelta64(6, "h") * np.arange(times),
+            "level": ("level", [850, 500, 250], {"units": "hPa"}),
+            "latitude": np.linspace(75, -75, shape[0]),
+            "longitude": np.arange(shape[1]) * 360 / shape[1],
         },
     )
 

@@ -49,7 +49,7 @@ def guess_source(path: Path, given: Mapping[str, Any], access: SampledAccess) ->
     `given` holds the parameters that the user has set. Paths in archives are unpacked ones.
     """
     if grid := guess_grid(path):
-        return [Guess("grid", {"train": str(grid[0])}, param_lines=grid[1])]
+        return [Guess("grid", {"train": str(grid.source)}, {}, grid.params, grid.to_fill_in)]
     if splits := motion_splits(path):
         return [Guess("posteriors", _named(splits), to_fill_in=() if given else MOTION_LINES)]
     if splits := dump_splits(path):

@@ -275,6 +275,13 @@ def test_dates_are_read_in_the_calendar_of_the_store(calendar):
         ({"steps": 10}, "20 times, and one window .* spans 22"),
         ({"stride": 0}, "stride must be a whole number"),
         ({"split": "val"}, "no split 'val'"),
+        ({"hist": 0, "inputs": 2}, "take the place of hist"),
+        ({"crop": (5, 2)}, r"has only \(4, 6\)"),
+        ({"crop": 2}, r"crop must be \(height, width\)"),
+        ({"frequency": "often"}, "a frequency is a duration"),
+        ({"gaps": "fill"}, "gaps must be 'error' or 'skip'"),
+        ({"static": ["depth"]}, "no channel 'depth', which `static` names"),
+        ({"select": {"lat": [80, 90]}}, "leaves no cell|holds one selection"),
     ],
 )
 def test_wrong_arguments(source, options, message):
@@ -378,3 +385,109 @@ def test_a_release_and_a_catalog_are_read_without_xarray(built):
         "print(sorted({'xarray', 'zarr', 'netCDF4', 'pandera'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=built.root) == b"[]\n"
+
+
+@settings(max_examples=60)
+@given(st.sets(st.integers(2, 29), max_size=3), *[st.integers(1, 3)] * 4)
+def test_inputs_and_targets_advance_by_the_targets_and_span_no_gap(
+    absent, inputs, targets, steps, stride
+):
+    data = numbered(30).isel(time=sorted(set(range(30)) - absent))
+    options = UNIT | {"inputs": inputs, "targets": targets, "stride": stride, "gaps": "skip"}
+
+    def fits(first, count):
+        return not {*absent, 30} & set(range(first, first + stride * (count - 1) + 1))
+
+    def times(first, step, offset, count):
+        return [first + stride * (step * targets + offset + n) for n in range(count)]
+
+    if starts := [first for first in range(30) if fits(first, inputs + steps * targets)]:
+        windows = Windows(data, steps=steps, **options | {"boundary": ["cos_day_of_year"]})
+        [batch] = Loader(windows, len(windows), shuffle=False, workers=0)
+        given = [[times(first, step, 0, inputs) for step in range(steps)] for first in starts]
+        wanted = [
+            [times(first, step, inputs, targets) for step in range(steps)] for first in starts
+        ]
+        assert batch["prognostic"].flatten(2).tolist() == given
+        assert batch["label"].flatten(2).tolist() == wanted
+        forcing = np.cos(2 * np.pi * np.array(given) / 366)
+        np.testing.assert_allclose(batch["boundary"].flatten(2), forcing, atol=1e-6)
+        assert windows.context.label_mask.shape == (targets, 1, 1)
+
+        first, expected = 0, []
+        while first < 30:
+            if fits(first, inputs + targets):
+                expected.append(times(first, 0, 0, inputs + targets))
+                first += stride * targets
+                restart = min(gap for gap in {*absent, 30} if gap > expected[-1][0]) + 1
+                first = first if first < restart - 1 and fits(first, inputs + targets) else restart
+            else:
+                first += 1
+        found = [torch.cat([i["prognostic"], i["label"]]) for i in Rollout(data, **options)]
+        assert [each.flatten().tolist() for each in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("frequency", "hours"),
+    [
+        ("6h", [6, 12, 18]),
+        ("1d", [3, 27, 51]),
+        (2, [3, 9, 15]),
+        (datetime.timedelta(0.5), [12, 24]),
+    ],
+)
+def test_a_frequency_below_a_day_counts_from_midnight(tmp_path, frequency, hours):
+    data = numbered(30).assign_coords(time=np.datetime64("2000-01-01T03") + 3 * np.arange(30))
+    rollout = Rollout(grids.write(data, tmp_path / "a.nc"), hist=0, frequency=frequency, **UNIT)
+    assert [3 + 3 * item["prognostic"].item() for item in rollout][: len(hours)] == hours
+    state = Loader(rollout, 2, shuffle=False).state_dict()
+    assert next_step(state).samples[1].key == rollout[1]["key"]
+
+
+def test_a_crop_is_a_seeded_part_of_the_whole(source):
+    options = {"inputs": 2, "targets": 1, "steps": 2, "masked_fill_value": -1, "valid": True}
+    whole, cropped = Windows(**source, **options), Windows(**source, **options, crop=(3, 2))
+    corners = []
+    for batch in Loader(cropped, 5, seed=1, workers=2, backend="processes", steps_per_epoch=12):
+        labels = cropped.denormalize(batch["label"], crop_top_left=batch["crop_top_left"])
+        for row, (y, x) in enumerate(batch["crop_top_left"].tolist()):
+            item = whole.by_key(batch["key"][row])
+            for name in ("prognostic", "boundary", "label", "valid"):
+                assert torch.equal(batch[name][row], item[name][..., y : y + 3, x : x + 2])
+            expected = whole.denormalize(item["label"])[..., y : y + 3, x : x + 2]
+            np.testing.assert_array_equal(labels[row], expected)
+            assert torch.equal(batch["valid"][row], ~expected.isnan())
+            corners.append([y, x])
+    assert {tuple(each) for each in corners} == set(np.ndindex(2, 5))
+    again = next(iter(Loader(cropped, 5, seed=1, workers=0, steps_per_epoch=12)))
+    assert again["crop_top_left"].tolist() == corners[:5]
+    with refused("pass their places"):
+        cropped.denormalize(again["label"])
+
+
+def test_a_crop_may_have_no_value_where_its_field_has_some():
+    data = OCEAN.copy(deep=True)
+    data.zos[1, :, 1:] = data.zos[3] = np.nan
+    windows = Windows(data, hist=0, steps=1, crop=(4, 1), valid=True, **UNIT)
+    torch.manual_seed(0)
+    assert {windows[0]["valid"].sum().item() for _ in range(30)} == {0, 3}
+    with refused("'zos' has no value on water"):
+        windows[2]
+
+
+def test_in_place_tendencies_and_the_table_of_windows(built):
+    windows = Windows(built.data / "ocean.zarr", **CHANNELS, end="1975-03-04", steps=1)
+    expected = OCEAN.thetao[:12, 2].diff("time").std().item()
+    assert windows.statistics["tendency_std"][1] == pytest.approx(expected, rel=1e-5)
+    row = {"key": "1975-02-02T12:00:00", "year": 1975, "month": 2, "day": 2, "hour": 12}
+    assert windows.table().to_pylist()[6] == row
+
+
+def test_warnings_in_place(tmp_path):
+    data = grids.weather().rename(t2m="zos")[["zos"]].astype("i2")
+    data.zos[1] = 0
+    path = grids.write(data, tmp_path / "a.zarr", 3)
+    with pytest.warns(UserWarning, match="For midnight, write 2020-01-02T00:00"):
+        rollout = Rollout(path, end="2020-01-02", hist=0, **UNIT)
+    with pytest.warns(UserWarning, match="nothing but Zarr's fill value at 2020-01-01T06:00:00"):
+        assert not rollout[0]["label"].any()

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from shardyard_assets.inputs.patterns import match_local
 from shardyard_assets.inputs.walking import is_image, visible
@@ -17,8 +18,16 @@ _OTHER_DATA = (".tar", ".parquet", ".arrow", ".pt", ".npy")
 _MAX_DEPTH = 3
 
 
-def guess_grid(path: Path) -> tuple[Path, tuple[str, ...]] | None:
-    """If `path` is a grid or a folder with one, return its source and its `params` lines.
+class GridGuess(NamedTuple):
+    source: Path
+    params: tuple[str, ...]
+    """The lines under `params`."""
+    to_fill_in: tuple[str, ...]
+    """A comment on what the user must still choose."""
+
+
+def guess_grid(path: Path) -> GridGuess | None:
+    """Guess the entry if `path` is a grid or a folder with one.
 
     Raises UsageError for files that can only be meant as a grid, but are not one.
     """
@@ -34,7 +43,7 @@ def guess_grid(path: Path) -> tuple[Path, tuple[str, ...]] | None:
         if not all(is_zarr(f) or is_netcdf(f) or f.suffix.lower() in _GRID_SUFFIXES for f in files):
             return None
         try:
-            return source, _params(files)
+            return _entry(source, files)
         except SourceError:
             if any(each.is_dir() or each.suffix in _OTHER_DATA for each in {*entries} - {*stores}):
                 return None  # a stray file beside a dataset of another kind
@@ -63,18 +72,20 @@ def _source_in(path: Path, entries: list[Path], stores: list[Path]) -> Path:
     return path
 
 
-def _params(files: list[Path]) -> tuple[str, ...]:
+def _entry(source: Path, files: list[Path]) -> GridGuess:
     from shardyard_store.formats.grids.inventory import Inventory
 
     inventory = Inventory(files)
     inventory.require_a_grid()
     present, static, further = inventory.suggestions()
-    hints = [f"# static: {json.dumps(static)}"] if static else []
-    if further:
-        hints.append(f"# select: {json.dumps(further)}    # choose one value of each")
-    with suppress(UsageError):
-        choose_channels(None, None, present, inventory.title, derive=False)
-        return "prognostic: thermo_dynamic_all", "boundary: tau_hfds", *hints
     state = [name for name in present if name not in _DEFAULT_FORCING] or present
     forcing = [name for name in _DEFAULT_FORCING if name in present and name not in state]
-    return f"prognostic: {json.dumps(state)}", f"boundary: {json.dumps(forcing)}", *hints
+    lines = [f"prognostic: {json.dumps(state)}", f"boundary: {json.dumps(forcing)}"]
+    with suppress(UsageError):
+        choose_channels(None, None, present, inventory.title, derive=False)
+        lines = ["prognostic: thermo_dynamic_all", "boundary: tau_hfds"]
+    lines += [f"# static: {json.dumps(static)}"] if static else []
+    if not further:
+        return GridGuess(source, tuple(lines), ())
+    note = f"# Choose one value of {' and of '.join(further)} with `select`, below."
+    return GridGuess(source, (*lines, f"# select: {json.dumps(further)}"), (note,))

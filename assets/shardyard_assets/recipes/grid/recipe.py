@@ -79,7 +79,7 @@ class GridRecipe(ScanningRecipe[GridParams]):
             needs["list of empty times"] = sorted(empty)
         if digests.intersection(findings.get("implicit", ())):
             # The first release misread such cells. This lets a plan give that as its reason.
-            needs["reading of missing values and absent chunks"] = READER_REVISION
+            needs["the right reading of missing values and absent chunks"] = READER_REVISION
         return needs
 
     def summary_warnings(self, summary: Mapping[str, Any]) -> Sequence[str]:

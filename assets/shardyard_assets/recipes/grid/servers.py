@@ -131,12 +131,12 @@ def zarr_servers(source: SplitSource) -> list[Server]:
             assert isinstance(file.transport, HttpTransport)
             servers.append(WebServer(file.shown.rstrip("/"), file.transport))
     else:
-        filesystem, pattern = open_filesystem(url, options)
+        # A cached client would answer from its earlier listings.
+        filesystem, pattern = open_filesystem(url, {"skip_instance_cache": True, **options})
         protocol, shown = url.partition("://")[0], without_secrets(url)
 
         def match(path: str) -> list[str]:
             with translate_errors(shown):
-                filesystem.invalidate_cache()
                 return sorted(filesystem.glob(path)) if glob.has_magic(path) else [path]
 
         for each in expand_braces(pattern):

@@ -44,6 +44,10 @@ class MissingData:
         if "scale_factor" in encoding or "add_offset" in encoding:
             self._repack = encoding.get("add_offset", 0), encoding.get("scale_factor", 1)
         self._default_fill = None if "_FillValue" in attributes | encoding else default_fill
+        # xarray does not apply `_Unsigned` to `missing_value`, and so would not find it.
+        marks = [self._default_fill, (attributes | encoding).get("missing_value")]
+        marks = marks if self._is_unsigned else marks[:1]
+        self._marks = [each for each in map(self._as_stored, marks) if each is not None]
         self.ignored: list[str] = []
         """The attributes that do not fit the stored type, which netCDF4 also ignores."""
         limits = {}
@@ -61,7 +65,7 @@ class MissingData:
             np.asarray(attributes[name]).dtype.kind == "f" != self._stored_type.kind
             for name in limits
         )
-        self.is_possible = bool(limits) or self._default_fill is not None
+        self.is_possible = bool(limits or self._marks)
         self.is_stored_plainly = not self.is_possible and not _xarray_attributes(variable)
         """Whether the stored numbers are the values."""
 
@@ -79,8 +83,8 @@ class MissingData:
             has_value = values == values
             if (missing & has_value).sum() > max(has_value.sum() / 2, self._outside(values).sum()):
                 missing = self._outside(values)
-        if self._default_fill is not None:
-            missing |= stored == np.array(self._default_fill, self._stored_type)
+        for mark in (mark for each in self._marks for mark in each):
+            missing |= stored == mark
         return missing
 
     def is_unwritten(self, stored: NDArray[Any]) -> bool:

@@ -157,14 +157,10 @@ class GridFile:
     def missing_data(self, name: str) -> MissingData:
         variable = self.whole.variables[name]
         kind = np.dtype(variable.encoding.get("dtype", variable.dtype)).str[1:]
-        default_fill = None
         # NetCDF's backends note the source. Zarr has no default fill value besides its own.
-        if not self.is_zarr and "source" in variable.encoding and "chunks" not in variable.encoding:
-            default_fill = netCDF4.default_fillvals.get(kind)
-        if default_fill is not None and kind in ("i1", "u1") and self._netcdf is not None:
-            with self.reading():  # bytes have none in a variable that was not prefilled
-                default_fill = self._netcdf.ds[name].get_fill_value()
-        return MissingData(variable, default_fill)
+        from_netcdf = "source" in variable.encoding and "chunks" not in variable.encoding
+        has_default = from_netcdf and not self.is_zarr and kind not in ("i1", "u1")
+        return MissingData(variable, netCDF4.default_fillvals.get(kind) if has_default else None)
 
     def units(self, name: str) -> str:
         return str(self.whole.variables[name].attrs.get("units", "")) if name else ""

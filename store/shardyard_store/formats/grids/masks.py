@@ -75,9 +75,8 @@ def read_mask(file: GridFile, field: Field) -> Mask:
         part = file.stored(field.variable, field.indexers() | {axes.time: 0})
         stored = part.transpose(axes.y, axes.x).values
         values = unpack(part, stored)
-    water: Mask = np.nan_to_num(values) != 0
-    if stored.dtype.itemsize > 1:  # 255, the default fill of a byte, usually means water in a mask
-        water &= ~file.missing_data(field.variable).find(stored, values)
+    missing = file.missing_data(field.variable).find(stored, values)
+    water: Mask = (np.nan_to_num(values) != 0) & ~missing
     return water
 
 

@@ -176,7 +176,7 @@ class Times:
                 f"{self._duration(shortest)}. Nothing is interpolated, so choose a multiple."
             )
         from_midnight = np.flatnonzero(self.seconds % step == 0)
-        if DAY % step == 0 and len(from_midnight):
+        if step < DAY and DAY % step == 0 and len(from_midnight):
             return from_midnight, step
         return np.flatnonzero(offsets % step == 0), step
 

@@ -3,8 +3,11 @@
 import hashlib
 import re
 
+import numpy as np
 import pytest
 
+from shardyard_loaders import open_xarray
+from tests import grids
 from tests.assets.counting import set_words, tar_bytes, word_counts
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -83,3 +86,17 @@ def test_failures_are_explained(project, hub, url, options, message):
     assert result.status == 1
     assert message in result.err
     assert "hf_" not in result.err
+
+
+def test_a_zarr_store_is_read_by_chunk(project, hub, server, other_server, monkeypatch):
+    record = grids.weather(4)
+    path = grids.write(record, project.data / "era.zarr")
+    files = (each for each in path.rglob("*") if each.is_file())
+    stored = {each.relative_to(project.data).as_posix(): each.read_bytes() for each in files}
+    monkeypatch.setitem(COMMITS, SECOND, stored)
+    entry = grids.grid_entry("hf://datasets/team/words/era.zarr", prognostic="t2m", boundary=[])
+    project.write_catalog(era=entry | {"storage_options": {"endpoint": server.url}})
+    project.build()
+    np.testing.assert_allclose(open_xarray("era", store=project.store).t2m, record.t2m, rtol=1e-6)
+    assert "/t2m/3.0.0" in str(other_server.requests)
+    assert "/z/3.0.0.0" not in str(other_server.requests)

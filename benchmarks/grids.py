@@ -24,6 +24,7 @@ from shardyard_loaders import Loader, Windows
 from shardyard_loaders.datasets.base import reader_of
 
 SHAPE = (180, 360)
+QUARTER = (90, 180)
 TIMES, HIST, STEPS = 24, 1, 4
 WIDTH = HIST + 1
 SAMPLES = 8  # of 200 MB each
@@ -54,10 +55,14 @@ def prepare(folder: Path) -> None:
     for kind, value in (("means", 10.0), ("stds", 4.0)):
         scalars = xr.Dataset(dict.fromkeys(PROGNOSTIC + BOUNDARY, np.float32(value)))
         scalars.to_netcdf(folder / f"OM4_{kind}.nc")
-    entry = {"recipe": "grid", "source": "OM4.zarr", "params": CHANNELS | {"max_count": 12}}
-    (folder / "shardyard.yaml").write_text(yaml.safe_dump({"datasets": {"ocean": entry}}))
-    report = build_dataset(load_catalog(folder).datasets["ocean"], Progress())
-    assert report.published, report.errors
+    entries = {
+        name: {"recipe": "grid", "source": "OM4.zarr", "params": CHANNELS | {"max_count": 12} | own}
+        for name, own in (("ocean", {}), ("half", {"dtype": "float16"}))
+    }
+    (folder / "shardyard.yaml").write_text(yaml.safe_dump({"datasets": entries}))
+    for dataset in load_catalog(folder).datasets.values():
+        report = build_dataset(dataset, Progress())
+        assert report.published, report.errors
     (folder / "done").touch()
 
 
@@ -142,6 +147,13 @@ def main() -> None:
             contenders[
                 name if backend == reader_of(opened).info.backend else f"{name}, {backend}"
             ] = epoch_of(loader)
+        for name, data, more in (
+            ("release, crop", "ocean", {"crop": QUARTER}),
+            ("release, float16", "half", {}),
+            ("in place, crop", folder / "OM4.zarr", {"crop": QUARTER} | CHANNELS),
+        ):
+            opened = Windows(data, store=folder / "store", **options, **more)
+            contenders[name] = epoch_of(stack.enter_context(Loader(opened, 1, workers=1)))
         contenders |= {"memory copy": memory_copy(), "xarray": plain_xarray(folder)}
         runs = harness.alternate(contenders, args.rounds)
 
@@ -160,10 +172,12 @@ def main() -> None:
     heads = ["samples", "per CPU-second", "per second", "first epoch", "first epoch, cold cache"]
     harness.print_table(heads, rows)
     harness.print_targets(
-        harness.Target.of_rates(
-            f"`Windows`, {name}", "memory copy", runs[name], runs["memory copy"], bound
+        harness.Target.of_rates(f"`Windows`, {work}", against, runs[ours], runs[theirs], bound)
+        for work, against, ours, theirs, bound in (
+            ("release", "memory copy", "release", "memory copy", 0.85),
+            ("a crop of a quarter", "the whole grid", "release, crop", "release", 3),
+            ("in place", "memory copy", "in place", "memory copy", 0.15),
         )
-        for name, bound in (("release", 0.7), ("in place", 0.15))
     )
 
 

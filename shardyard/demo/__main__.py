@@ -12,6 +12,7 @@ _MODULES = {
     "houses": "houses",
     "motion": "motion",
     "ocean": "ocean",
+    "weather": "weather",
 }
 
 

@@ -110,6 +110,11 @@ def emulated(reader):
     assert reader.names["emulator"] < 0.75 * reader.names["persistence"]
 
 
+def forecast(reader):
+    assert counts("era5") == {"train": 200, "val": 40}
+    assert reader.names["emulator"] < 0.25 * reader.names["persistence"]
+
+
 def converted(reader):
     for folder in ("out", "exported", "labelled", "captioned"):
         assert Path(folder, "test/nshards.txt").read_text() == "1\n"
@@ -124,6 +129,7 @@ OUTCOMES = {
     "scene-features": cached,
     "posteriors": dumped,
     "ocean-windows": emulated,
+    "weather-forecast": forecast,
     "clip-benchmark": converted,
 }
 

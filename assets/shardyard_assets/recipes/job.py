@@ -32,6 +32,8 @@ class ShardJob:
             for each in inputs
             if each.problem
         ]
+        self.computed = 0
+        """The number of samples that went through a model."""
         self._inputs = inputs
         self._advance = advance
         self._verified: dict[str, str] = {}

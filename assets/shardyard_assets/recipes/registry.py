@@ -15,6 +15,7 @@ _BUILT_IN = {
     "scenes": "shardyard_assets.recipes.scenes.recipe:ScenesRecipe",
     "grid": "shardyard_assets.recipes.grid.recipe:GridRecipe",
     "posteriors": "shardyard_assets.recipes.posteriors.recipe:PosteriorsRecipe",
+    "features": "shardyard_assets.recipes.features.recipe:FeaturesRecipe",
     "view": "shardyard_assets.recipes.view.recipe:ViewRecipe",
 }
 

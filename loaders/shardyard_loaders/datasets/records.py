@@ -24,12 +24,12 @@ from shardyard_loaders.storage.records.storage import (
 )
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError, nearest_hint
-from shardyard_store.formats.records.fields import Field
+from shardyard_store.formats.records.fields import BFLOAT16, Field
 from shardyard_store.releases.release import open_release
 
 
 class Records(Dataset):
-    """The records built by the `records` recipe, or by a recipe of your own.
+    """The records built by the `records` or the `features` recipe, or by a recipe of your own.
 
     A batch has `key` and each field. Numbers, and arrays that have one shape throughout the
     release, are stacked. Ragged arrays are lists of tensors. Text and bytes are lists.
@@ -90,12 +90,15 @@ class _RecordsReader(StoredReader):
         batch: Batch = {"key": [row.key for row in rows]}
         for name, field in self._fields.items():
             values = [row.get(name) for row in rows]
-            batch[name] = _stack(values, field, buffers) if field.stacks else [*map(_copy, values)]
+            if field.stacks:
+                batch[name] = _stack(values, field, buffers)
+            else:
+                batch[name] = [_copy(value, field) for value in values]
         return batch
 
     def items(self, request: Request) -> list[Any]:
         items = [
-            {"key": row.key} | {name: _copy(row.get(name)) for name in self._fields}
+            {"key": row.key} | {n: _copy(row.get(n), field) for n, field in self._fields.items()}
             for row in self._storage.rows(request.indices)
         ]
         for name in (name for name, field in self._fields.items() if not field.stacks):
@@ -110,7 +113,9 @@ class _RecordsReader(StoredReader):
 def _stack(values: Sequence[Any], field: Field, buffers: Buffers) -> torch.Tensor:
     """Copy stored values of one shape straight into a tensor of the field's dtype."""
     stacked = buffers.empty((len(values), *values[0].shape), getattr(torch, field.dtype))
-    if field.shape:
+    if field.dtype == BFLOAT16:
+        stacked.copy_(torch.from_numpy(np.stack(values)))
+    elif field.shape:
         rows = stacked.numpy()
         for number, value in enumerate(values):
             rows[number] = value
@@ -119,6 +124,8 @@ def _stack(values: Sequence[Any], field: Field, buffers: Buffers) -> torch.Tenso
     return stacked
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Any, field: Field) -> Any:
     """Copy a number or a memory-mapped array into a writable tensor. Return other values as is."""
+    if field.dtype == BFLOAT16:
+        return torch.from_numpy(value).to(torch.bfloat16)
     return torch.from_numpy(np.array(value)) if hasattr(value, "dtype") else value

@@ -55,20 +55,13 @@ def encode_image(
     ):
         return Encoded("jpg", data, shape[1], shape[0])
     decoded = decode_source(data, options)
-    pixels = _framed(decoded.pixels, frame)
+    pixels = framed(decoded.pixels, frame)
     kept = decoded.portable if image_format == "keep" and pixels is decoded.pixels else None
     if kept and (suffix := suffix_of(kept)):
         data = kept
     else:
         suffix, data = encode_pixels(pixels, "png" if image_format == "keep" else image_format)
     return Encoded(suffix, data, pixels.shape[1], pixels.shape[0], decoded.assumed_max)
-
-
-def framed_pixels(
-    data: bytes, frame: tuple[int, int] | None, options: DecodeOptions = DEFAULT_OPTIONS
-) -> Pixels:
-    """Decode an image, and resize and crop it to `frame`. Valid until this thread's next call."""
-    return _framed(decode_source(data, options).pixels, frame)
 
 
 def decode_source(data: bytes, options: DecodeOptions) -> Decoded:
@@ -96,13 +89,20 @@ def _from_array(data: bytes, options: DecodeOptions) -> Decoded:
     return Decoded(values) if is_pixels else from_values(values, options)
 
 
-def _framed(pixels: Pixels, frame: tuple[int, int] | None) -> Pixels:
+def framed(pixels: Pixels, frame: tuple[int, int] | None) -> Pixels:
+    """Resize and crop an image to `frame`, (height, width), if there is one."""
     return _cover(pixels, *frame) if frame and pixels.shape[:2] != frame else pixels
+
+
+def crop_corner(pixels: Pixels, height: int, width: int) -> tuple[int, int]:
+    """The top and left of the centre crop, in the image as it is resized to cover the frame."""
+    rows, columns = covering_size(pixels, height, width)
+    return round((rows - height) / 2), round((columns - width) / 2)
 
 
 def _cover(pixels: Pixels, height: int, width: int) -> Pixels:
     """Resize to just cover the frame, then crop the centre, rounding as the loader does."""
     rows, columns = covering_size(pixels, height, width)
-    top, left = round((rows - height) / 2), round((columns - width) / 2)
+    top, left = crop_corner(pixels, height, width)
     resized = Image.fromarray(pixels).resize((columns, rows), Image.Resampling.BICUBIC)
     return np.asarray(resized.crop((left, top, left + width, top + height)))

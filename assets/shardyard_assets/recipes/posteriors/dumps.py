@@ -8,7 +8,7 @@ from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.source_cache import SourceCache
 from shardyard_assets.inputs.walking import file_input, normalize_name, source_file, visible
 from shardyard_assets.recipes.job import ShardJob
-from shardyard_assets.recipes.posteriors.samples import SampleSource
+from shardyard_assets.recipes.model_step.samples import SampleSource
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.posteriors import dump
 from shardyard_store.formats.posteriors.record import Posterior

@@ -1,18 +1,20 @@
-"""Running the encoder in batches. Padding would change the latents, so a batch has one shape."""
+"""Loading an encoder, and running it on one batch."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from shardyard_assets.recipes.posteriors.models import EncoderError, Model, is_out_of_memory
+from shardyard_assets.recipes.model_step.batches import ModelError
+from shardyard_assets.recipes.model_step.loading import load_model
+from shardyard_assets.recipes.model_step.samples import Values
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
-from shardyard_assets.recipes.posteriors.samples import EncoderInput
-from shardyard_assets.user_code.references import describe_error
+from shardyard_store.errors import needs_extra
 from shardyard_store.formats.posteriors.record import Moments
+from shardyard_store.io.nesting import parse_json
 
 _CONTRACTS = {
     3: "map (B, frames, features) to (mean, logvar), each (B, steps, channels)",
@@ -20,68 +22,78 @@ _CONTRACTS = {
 }
 
 
-@dataclass(frozen=True)
 class Encoder:
-    """Runs a model over samples.
+    """Encodes each sample's `values`. Its other inputs are passed on to its result."""
 
-    Its errors name no sample or length, so that all shards fail with the same message.
-    """
+    def __init__(self, params: PosteriorsParams, base: Path, weights: Mapping[str, str]) -> None:
+        self._params = params
+        self._model = load_model(params, base, weights, partial(_load_files, params))
 
-    model: Model
-    params: PosteriorsParams
-    base: Path
+    def prepare(self, inputs: Values) -> Values:
+        return inputs
 
-    def encode(self, samples: Iterable[EncoderInput]) -> Iterator[tuple[EncoderInput, Moments]]:
-        """Encode samples, and yield them in their original order.
+    def group(self, inputs: Values) -> object:
+        """Padding would change the latents, so a batch has one shape."""
+        return inputs["values"].shape
 
-        A sample is held back until the batch of its shape is full, or the samples run out.
-        """
-        order: deque[EncoderInput] = deque()
-        waiting: defaultdict[tuple[int, ...], list[EncoderInput]] = defaultdict(list)
-        done: dict[int, Moments] = {}
-
-        def run(shape: tuple[int, ...]) -> Iterator[tuple[EncoderInput, Moments]]:
-            batch = waiting.pop(shape)
-            done.update(zip(map(id, batch), self._moments(batch), strict=True))
-            while order and id(order[0]) in done:
-                first = order.popleft()
-                yield first, done.pop(id(first))
-
-        for sample in samples:
-            order.append(sample)
-            waiting[shape := sample.values.shape].append(sample)
-            if len(waiting[shape]) == self.params.batch_size:
-                yield from run(shape)
-        for shape in list(waiting):
-            yield from run(shape)
-
-    def _moments(self, samples: Sequence[EncoderInput]) -> list[Moments]:
-        batch = torch.from_numpy(np.stack([each.values for each in samples]))
+    def run(self, keys: Sequence[str], samples: Sequence[Values]) -> list[Values]:
+        model, name = self._model, self._params.encoder
+        batch = torch.from_numpy(np.stack([each["values"] for each in samples]))
         contract = f"It must {_CONTRACTS[batch.ndim]}, for any B"
-        try:
-            # TF32 and auto-tuned kernels would make a latent depend on its batch and its GPU.
-            exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-            with torch.no_grad(), exact:
-                result = self.model.encode(batch.to(self.model.device, self.model.dtype))
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise EncoderError(
-                    f"The encoder {self.params.encoder} ran out of memory. Lower `batch_size` "
-                    f"(now {self.params.batch_size}) in `params`, or the engine's `workers`. "
-                    "Shards that are built are kept."
-                ) from None
-            if self.params.encoder_kind == "pt2":
-                contract += ", so export it with dynamic_shapes for the batch and for time"
-            raise EncoderError(
-                f"The encoder {self.params.encoder} raised {describe_error(error, self.base)}. "
-                f"{contract}."
-            ) from error
+        hint = ", so export it with dynamic_shapes for the batch and for time"
+        result = model(
+            lambda: batch.to(model.device, model.dtype),
+            contract + hint * (self._params.kind == "pt2"),
+        )
         if problem := _output_problem(result, batch):
-            raise EncoderError(f"The encoder {self.params.encoder} returned {problem}. {contract}.")
+            raise ModelError(f"The encoder {name} returned {problem}. {contract}.")
         assert isinstance(result, tuple | list)
         # Copy the output, since the model may reuse its memory.
-        mean, logvar = (each.to("cpu", torch.float32, copy=True).numpy() for each in result)
-        return list(map(Moments, mean, logvar))
+        means, logvars = (each.to("cpu", torch.float32, copy=True).numpy() for each in result)
+        return [
+            {"latent": moments.draw(key), **moments._asdict()}
+            | {name: value for name, value in inputs.items() if name != "values"}
+            for key, inputs, moments in zip(
+                keys, samples, map(Moments, means, logvars), strict=True
+            )
+        ]
+
+
+class _Autoencoder(torch.nn.Module):
+    def __init__(self, autoencoder: Any) -> None:
+        super().__init__()
+        self.autoencoder = autoencoder
+
+    def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        posterior = self.autoencoder.encode(pixels).latent_dist
+        return posterior.mean, posterior.logvar
+
+
+def _load_files(params: PosteriorsParams, path: Path, device: torch.device) -> torch.nn.Module:
+    if params.kind == "diffusers":
+        return _Autoencoder(_autoencoder(path)).to(device).eval()
+    from torch.export.passes import move_to_device_pass
+
+    # An exported program keeps the mode that it was exported in, and its `eval()` raises.
+    return move_to_device_pass(torch.export.load(path), device).module()
+
+
+def _autoencoder(folder: Path) -> Any:
+    kind = parse_json((folder / "config.json").read_bytes()).get("_class_name")
+    if kind != "AutoencoderKL":
+        raise ModelError(f"{folder} holds a {kind}, not an AutoencoderKL. Use `module:callable`.")
+    with needs_extra("diffusers", "A diffusers encoder"):
+        import diffusers
+
+    model, loading_info = diffusers.AutoencoderKL.from_pretrained(
+        folder, local_files_only=True, output_loading_info=True, low_cpu_mem_usage=False
+    )
+    # diffusers only warns of missing weights, and leaves them random.
+    if missing := sorted(
+        k for k in loading_info["missing_keys"] if k.startswith(("encoder", "quant"))
+    ):
+        raise ModelError(f"The weights in {folder} lack {missing[0]}. Save the whole model.")
+    return model
 
 
 def _output_problem(result: object, batch: torch.Tensor) -> str:

@@ -1,91 +1,118 @@
-"""Reading the images of an `images` or a `tars` release as input for the encoder."""
+"""Reading the images of an `images` or a `tars` release, or of a view of one, for the encoder."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from shardyard_assets.inputs.listing import Listing, ParentShard, SplitSource
+from shardyard_assets.inputs.listing import Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.recipes.images.encoding import framed_pixels
+from shardyard_assets.recipes.images.encoding import crop_corner, framed
 from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.recipes.model_step.batches import reject
+from shardyard_assets.recipes.model_step.earlier import EarlierShard
+from shardyard_assets.recipes.model_step.samples import SampleSource, Values
+from shardyard_assets.recipes.model_step.stored_members import MemberDigests, fetch_image
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
-from shardyard_assets.recipes.posteriors.samples import EncoderInput, SampleSource
-from shardyard_store.errors import ChecksumError, SampleError, SourceError, UsageError
+from shardyard_assets.recipes.posteriors.samples import EncoderInput
+from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
+from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.formats.images.buckets import nearest_buckets
+from shardyard_store.formats.images.decoding import Pixels
 from shardyard_store.formats.posteriors.record import Caption
 from shardyard_store.formats.tar.captions import decode_captions
 from shardyard_store.formats.tar.members import decode_label
-from shardyard_store.formats.tar.reader import TarSample
-from shardyard_store.releases.checked_files import WrongBytesError
-from shardyard_store.releases.tar_shards import TarContents, TarShard, holds_tars
+from shardyard_store.releases.released_shards import Sample, read_verified
+from shardyard_store.releases.tar_shards import TarContents, holds_tars
 
-_ORIGIN_COLUMNS = [field.name for field in fields(SampleSource)]
+_VIEW_MEMBERS = {"label": "cls", "text": "txt"}
 
 
 def list_images(source: SplitSource, access: SourceAccess) -> Listing:
     """List the parent's shards. The listing's facts name the label and caption members to keep."""
     listing = access.parent_shards(source)
-    shards = [each.parent.shard for each in listing.inputs if each.parent]
+    shards = [each.parent.base.shard for each in listing.inputs if each.parent]
     if not holds_tars(shards):
         raise UsageError(
             f"'{source.parent}' is made by the recipe '{listing.facts['recipe']}', and holds no "
             "images. In `from`, name a dataset of the recipe `images` or `tars`."
         )
     contents = TarContents.of(listing.facts["tables"], shards)
-    annotations = {"members": list(contents.roles.values()), "by_line": contents.captions_by_line}
+    view = access.release(str(source.parent)).manifest.view
+    roles = contents.roles | {
+        role: suffix for role, suffix in _VIEW_MEMBERS.items() if view and role in view.columns
+    }
+    annotations = {"members": list(roles.values()), "by_line": contents.captions_by_line}
     return replace(listing, facts={"annotations": annotations, "classes": contents.classes})
 
 
-def read_images(job: ShardJob, params: PosteriorsParams) -> Iterator[EncoderInput]:
-    """Yield the decoded images of the job's parent shards, and reject unusable samples."""
-    shape = None
-    for parent in (each.parent for each in job.inputs() if each.parent):
-        for origin, sample in _parent_samples(parent):
-            try:
-                decoded = _decode(origin, sample, params, job.summary["annotations"])
-            except SampleError as error:
-                job.reject(origin.key, origin.source, f"key '{origin.key}': {error}")
+def read_images(job: ShardJob, params: PosteriorsParams, reading: bool) -> Iterator[EncoderInput]:
+    """Yield the images of the job's parent shards, and reject those with unusable annotations."""
+    for item in job.inputs():
+        assert item.parent
+        samples = job.samples(item) if reading else None
+        digests = MemberDigests(item.parent)
+        for row, key in enumerate(digests.keys):
+            if samples is None:
+                yield EncoderInput(SampleSource(key, "", ""), digests.image(row), lambda: dict)
                 continue
-            shape = shape or decoded.values.shape
-            if decoded.values.shape != shape:
-                raise SourceError("The images differ in size. Set `size` in `params`.")
-            yield decoded
+            sample = samples[row]
+            try:
+                captions, label = _annotations(sample, job.summary["annotations"])
+            except SampleError as error:
+                reject(job, key, sample.source, error)
+                continue
+            media = sample.columns.get(MEDIA_HASH) or ""
+            origin = SampleSource(key, sample.source, sample.content_hash, media)
+            fetch = partial(_fetch, sample, params)
+            yield EncoderInput(origin, digests.image(row), fetch, captions, label)
 
 
-def _parent_samples(parent: ParentShard) -> Iterator[tuple[SampleSource, TarSample]]:
-    try:
-        with TarShard(parent.stored, parent.source, parent.shard).on_disk() as (tar, table):
-            table = table.select([name for name in _ORIGIN_COLUMNS if name in table.schema.names])
-            for row, origin in enumerate(table.to_pylist()):
-                yield SampleSource(**origin), tar.sample(row)
-    except WrongBytesError as error:
-        raise ChecksumError(
-            f"{error.problem}, so it is not what the release in `from` recorded. Put it back, or "
-            "verify and build that dataset again."
-        ) from None
+def earlier_digests(shard: EarlierShard) -> list[str]:
+    """The digests of the images of an earlier shard. Only its parent knows how they were stored."""
+    keys = shard.own.stored_table(read_verified)["key"].to_pylist()
+    assert shard.parent
+    digests = MemberDigests(shard.parent)
+    rows = {key: row for row, key in enumerate(digests.keys)}
+    return [digests.image(rows[key]) for key in keys]
 
 
-def _decode(
-    origin: SampleSource,
-    sample: TarSample,
-    params: PosteriorsParams,
-    annotations: Mapping[str, Any],
-) -> EncoderInput:
-    image = sample.get(sample.image_name()) or b""
+def _fetch(sample: Sample, params: PosteriorsParams) -> Callable[[], Values]:
+    decode = fetch_image(sample)
+    return lambda: _encoder_input(decode(), params)
+
+
+def _encoder_input(pixels: Pixels, params: PosteriorsParams) -> Values:
+    frame, placement = params.frame, {}
+    if params.buckets:
+        bucket = int(nearest_buckets(pixels.shape[0], pixels.shape[1], params.buckets))
+        frame = params.buckets[bucket]
+        placement = {
+            "bucket": bucket,
+            "original_size": np.array(pixels.shape[:2], np.int64),
+            "crop_top_left": np.array(crop_corner(pixels, *frame), np.int64),
+        }
+    values = framed(pixels, frame).transpose(2, 0, 1).astype(np.float32, order="C") / 127.5 - 1
+    return {"values": values, **placement}
+
+
+def _annotations(
+    sample: Sample, annotations: Mapping[str, Any]
+) -> tuple[tuple[Caption, ...] | None, Any]:
     captions, label = None, None
     for suffix in annotations["members"]:
-        member = sample.get(suffix) or b""
+        member = sample.members.get(suffix) or b""
         try:
             if suffix == "txt":
-                captions = _captions(member, annotations["by_line"])
+                by_line = annotations["by_line"] and "text" not in sample.replaced
+                captions = _captions(member, by_line)
             else:
                 label = decode_label(member)
         except ValueError:
             raise SampleError(f"its '{suffix}' is missing, empty or malformed") from None
-    pixels = framed_pixels(image, params.frame, sample.decode_options)
-    values = pixels.transpose(2, 0, 1).astype(np.float32, order="C") / 127.5 - 1
-    return EncoderInput(origin, values, captions, label)
+    return captions, label
 
 
 def _captions(member: bytes, by_line: bool) -> tuple[Caption, ...]:

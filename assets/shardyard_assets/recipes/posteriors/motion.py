@@ -14,12 +14,14 @@ from shardyard_assets.inputs.source_cache import SourceCache
 from shardyard_assets.inputs.split_names import canonical_split, choose_split
 from shardyard_assets.inputs.walking import file_input, normalize_name, source_file, visible
 from shardyard_assets.recipes.job import ShardJob, file_of
+from shardyard_assets.recipes.model_step.samples import SampleSource
 from shardyard_assets.recipes.posteriors.captions import CaptionLine, parse_line, split_lines
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
-from shardyard_assets.recipes.posteriors.samples import EncoderInput, SampleSource
+from shardyard_assets.recipes.posteriors.samples import EncoderInput
 from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.npy import decode_npy
+from shardyard_store.formats.posteriors.record import Caption
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.source_files import unreadable_error
 from shardyard_store.io.text import decode_text
@@ -90,7 +92,7 @@ def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[EncoderInput
         values = ((frames - mean) / std).astype(np.float32)
         lines, digest = _caption_lines(clip, job), job.digest(clip)
         if whole := tuple(line.caption for line in lines.values() if line.start == line.end == 0):
-            yield EncoderInput(SampleSource(clip.key, clip.source, digest), values, whole)
+            yield _encoder_input(SampleSource(clip.key, clip.source, digest), values, whole)
         for key, number, span in _segments(clip.key, lines, params.fps):
             try:
                 _require_length(f"line {number}: its segment", values[span], params)
@@ -98,7 +100,14 @@ def read_clips(job: ShardJob, params: PosteriorsParams) -> Iterator[EncoderInput
                 job.reject(key, _caption_file_name(clip), str(error))
                 continue
             origin = SampleSource(key, clip.source, hash_json([digest, span.start, span.stop]))
-            yield EncoderInput(origin, values[span], (lines[number].caption,))
+            yield _encoder_input(origin, values[span], (lines[number].caption,))
+
+
+def _encoder_input(
+    origin: SampleSource, values: npt.NDArray[np.float32], captions: tuple[Caption, ...]
+) -> EncoderInput:
+    inputs = {"values": values, "frames": len(values)}
+    return EncoderInput(origin, origin.content_hash, lambda: inputs.copy, captions)
 
 
 def _find_split_list(path: Path, split: str, lists: Mapping[str, Path]) -> Path | None:

@@ -1,29 +1,25 @@
 """The `params` of the `posteriors` recipe."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from shardyard_assets.recipes.images.params import Size, frame_of
-from shardyard_assets.recipes.interface import Params
+from shardyard_assets.recipes.model_step.params import ModelKind, ModelParams, is_reference
 from shardyard_assets.recipes.source_text import Encoding
 from shardyard_assets.settings import ByteCount, Count
-from shardyard_assets.user_code.references import Reference
+from shardyard_store.formats.images.buckets import Bucket, parse_buckets
 
-EncoderKind = Literal["callable", "pt2", "diffusers"]
-DIFFUSERS = "diffusers:"
 MOTION_PARAMS = frozenset({"min_frames", "max_frames", "fps", "normalize", "encoding"})
+IMAGE_PARAMS = frozenset({"size", "buckets"})
 
-_ENCODER_PARAMS = {"weights", "batch_size", "device", "size", *MOTION_PARAMS}
+_DIFFUSERS = "diffusers:"
+_ENCODER_PARAMS = {*ModelParams.model_fields, *IMAGE_PARAMS, *MOTION_PARAMS}
 
 
-class PosteriorsParams(Params):
+class PosteriorsParams(ModelParams):
     encoder: str | None = None
-    weights: str | None = None
-    batch_size: Count = 32
-    device: Annotated[str, Field(pattern=r"^(cpu|mps|cuda(:\d+)?)$")] | None = None
     dtype: Literal["float32", "float16"] = "float32"
-    size: Size | None = None
+    buckets: Annotated[list[Bucket], BeforeValidator(parse_buckets)] | None = None
     min_frames: Count | None = None
     max_frames: Count = 199
     fps: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 20.0
@@ -33,34 +29,26 @@ class PosteriorsParams(Params):
     max_count: Count = 2_000
     max_size: ByteCount = 500_000_000
 
+    noun = "encoder"
     # `encoding` reaches the fingerprints through the fields of the clips that it affects.
-    not_in_version = frozenset(
-        {"weights", "batch_size", "device", "encoding", "logvar_range", "max_count", "max_size"}
-    )
+    not_in_version = ModelParams.not_in_version | {
+        "encoding",
+        "logvar_range",
+        "max_count",
+        "max_size",
+    }
 
     @property
-    def encoder_kind(self) -> EncoderKind | None:
+    def kind(self) -> ModelKind | None:
         return None if self.encoder is None else _kind(self.encoder)
-
-    @property
-    def frame(self) -> tuple[int, int] | None:
-        return frame_of(self.size)
-
-    def for_version(self) -> dict[str, Any]:
-        # An encoder stored in files is identified by their content, so its path is left out.
-        in_files = self.encoder_kind in ("pt2", "diffusers")
-        return super().for_version() | ({"encoder": self.encoder_kind} if in_files else {})
 
     @field_validator("encoder")
     @classmethod
     def _known_form(cls, encoder: str | None) -> str | None:
-        if encoder is not None and _kind(encoder) == "callable":
-            try:
-                TypeAdapter(Reference).validate_python(encoder)
-            except ValidationError:
-                raise ValueError(
-                    "it should be `module:callable`, a .pt2 file, or `diffusers:NAME_OR_FOLDER`"
-                ) from None
+        if encoder is not None and _kind(encoder) == "callable" and not is_reference(encoder):
+            raise ValueError(
+                "it should be `module:callable`, a .pt2 file, or `diffusers:NAME_OR_FOLDER`"
+            )
         return encoder
 
     @model_validator(mode="after")
@@ -69,8 +57,12 @@ class PosteriorsParams(Params):
             raise ValueError(
                 f"`{unused[0]}` needs an `encoder`; without one, a dump is only packed"
             )
-        if self.weights and self.encoder_kind != "callable":
+        if self.weights and self.kind != "callable":
             raise ValueError("`weights` is for `module:callable`; other encoders hold their own")
+        if self.args and self.kind != "callable":
+            raise ValueError("`args` is for `module:callable`")
+        if self.size and self.buckets:
+            raise ValueError("`buckets` takes the place of `size`; give only one of them")
         if (self.min_frames or 0) > self.max_frames:
             raise ValueError("`min_frames` is above `max_frames`")
         if not self.logvar_range[0] < self.logvar_range[1]:
@@ -78,7 +70,7 @@ class PosteriorsParams(Params):
         return self
 
 
-def _kind(encoder: str) -> EncoderKind:
-    if encoder.startswith(DIFFUSERS) and encoder != DIFFUSERS:
+def _kind(encoder: str) -> ModelKind:
+    if encoder.startswith(_DIFFUSERS) and encoder != _DIFFUSERS:
         return "diffusers"
     return "pt2" if encoder.endswith(".pt2") else "callable"

@@ -15,47 +15,47 @@ from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.interface import SchemaError
 from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.recipes.model_step.batches import Model
+from shardyard_assets.recipes.model_step.earlier import EarlierShard
+from shardyard_assets.recipes.model_step.recipe import ModelRecipe
+from shardyard_assets.recipes.model_step.samples import SampleSource
+from shardyard_assets.recipes.model_step.weights import find_weights
 from shardyard_assets.recipes.posteriors import checks, dumps, motion
 from shardyard_assets.recipes.posteriors import images as pictures
-from shardyard_assets.recipes.posteriors.params import MOTION_PARAMS, PosteriorsParams
-from shardyard_assets.recipes.posteriors.samples import SampleSource
-from shardyard_assets.recipes.posteriors.weights import find_weights
-from shardyard_assets.recipes.records.base import Record, RecordRecipe, release_fields
+from shardyard_assets.recipes.posteriors.params import IMAGE_PARAMS, MOTION_PARAMS, PosteriorsParams
+from shardyard_assets.recipes.posteriors.samples import EncoderInput
+from shardyard_assets.recipes.records.base import Record, release_fields
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.posteriors import dump
-from shardyard_store.formats.posteriors.record import Floats, Moments, Posterior
+from shardyard_store.formats.posteriors.record import (
+    ANNOTATION_FIELDS,
+    PLACEMENT,
+    Floats,
+    Moments,
+    Posterior,
+)
+from shardyard_store.formats.records.fields import LACKING, Fields, fields_to_json, join_fields
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema
 
 _IN_SHARDS = ("kind", "normalization", "annotations", "channels")
 _IN_RELEASE = ("kind", "normalization", "classes", "config")
+_SIZES_DIFFER = "The images differ in size. Set `size` or `buckets` in `params`."
 _SHARED_FACTS = {
     "kind": "kinds of source",
     "normalization": "Mean.npy and Std.npy",
-    "annotations": "labels or captions",
     "weights": "weights, which were changed during listing",
 }
 """The facts that must be equal in all splits, and how an error message describes each."""
 
 
-class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
+class PosteriorsRecipe(ModelRecipe[PosteriorsParams, EncoderInput]):
     Params = PosteriorsParams
     unit = "inputs"
-    derives = True
+    not_in_results = frozenset({"annotations"})
     columns = checks.COLUMNS | {MEDIA_HASH: pa.string()}
-
-    def user_code(self) -> Sequence[str]:
-        return [str(self.params.encoder)] if self.params.encoder_kind == "callable" else []
-
-    def gpus(self) -> int:
-        if self.params.encoder is None or self.params.device in ("cpu", "mps"):
-            return 0
-        import torch
-
-        count = torch.cuda.device_count()
-        return count if self.params.device in (None, "cuda") else min(count, 1)
 
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
         if source.parent:
@@ -88,10 +88,30 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
         if summary.pop("votes", None) is not None:
             votes = Counter(vote for each in facts.values() for vote in each["votes"])
             summary["channels"] = max(votes, key=votes.__getitem__, default=None)
+        annotations = {split: each.get("annotations") for split, each in facts.items()}
+        if any(each != first.get("annotations") for each in annotations.values()):
+            summary["annotations by split"] = annotations
         return summary
+
+    def summary_for(self, split: str, summary: Mapping[str, Any]) -> Mapping[str, Any]:
+        own = summary.get("annotations by split")
+        return {**summary, "annotations": own[split]} if own else summary
 
     def depends_on(self, inputs: Sequence[Input], summary: Mapping[str, Any]) -> Mapping[str, Any]:
         return _summary_subset(summary, _IN_SHARDS)
+
+    def model_inputs(self, job: ShardJob, *, reading: bool) -> Iterator[EncoderInput]:
+        if job.summary["kind"] == "motion":
+            return motion.read_clips(job, self.params)
+        return pictures.read_images(job, self.params, reading)
+
+    def load(self, summary: Mapping[str, Any]) -> Model:
+        from shardyard_assets.recipes.posteriors.encoding import Encoder
+
+        return Encoder(self.params, self.base, summary["weights"])
+
+    def earlier_digests(self, shard: EarlierShard) -> Sequence[str | None]:
+        return pictures.earlier_digests(shard) if shard.parent else super().earlier_digests(shard)
 
     def records(self, job: ShardJob) -> Iterator[Record]:
         packing = job.summary["kind"] == "dump"
@@ -112,19 +132,24 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
 
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
         warnings = checks.check_release(tables, self.params)
-        fields = release_fields(tables)
-        if fields and "length" not in fields and not fields["latent"].stacks:
-            raise SchemaError("The images differ in size. Set `size` in `params`.")
+        fields = _release_fields(tables)
+        if fields and not {"length", "bucket"} & fields.keys() and not fields["latent"].stacks:
+            raise SchemaError(_SIZES_DIFFER)
         return warnings
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-        kept = super().finish(_summary_subset(summary, _IN_RELEASE), tables)
+        fields = _release_fields(tables)
+        kept = _summary_subset(summary, _IN_RELEASE) | {"fields": fields_to_json(fields)}
+        if lacking := _lacking_fields(fields, tables):
+            kept[LACKING] = lacking
+        if self.params.buckets:
+            kept["buckets"] = [list(each) for each in self.params.buckets]
         return kept | {"latents": checks.latent_statistics(tables)} | class_counts(tables)
 
     def _list_files(self, source: SplitSource, access: SourceAccess) -> tuple[str, Listing]:
         root, paths = access.paths(source)
         if len(paths) == 1 and (folder := motion.motion_root(paths[0])):
-            self._require_encoder(source.location, unused=frozenset({"size"}))
+            self._require_encoder(source.location, unused=IMAGE_PARAMS)
             listing = motion.list_clips(folder, paths[0], source.split, self.params, access.cache)
             return "motion", listing
         if len(paths) == 1 and paths[0].is_dir():
@@ -155,23 +180,41 @@ class PosteriorsRecipe(RecordRecipe[PosteriorsParams]):
             raise UsageError(f"`{names[0]}` has no meaning for {source}. Take it out of `params`.")
 
     def _encoded(self, job: ShardJob) -> Iterator[tuple[SampleSource, Posterior]]:
-        from shardyard_assets.recipes.posteriors.encoding import Encoder
-        from shardyard_assets.recipes.posteriors.models import load_model
-
-        model = load_model(self.params, self.base, job.summary["weights"])
-        is_motion = job.summary["kind"] == "motion"
-        samples = (motion.read_clips if is_motion else pictures.read_images)(job, self.params)
-        for sample, moments in Encoder(model, self.params, self.base).encode(samples):
-            length, frames = (len(moments.mean), len(sample.values)) if is_motion else (None, None)
-            draw = moments.draw(sample.origin.key)
-            yield (
-                sample.origin,
-                Posterior(draw, moments, length, frames, sample.captions, sample.label),
+        shape = None
+        for sample, result in self.results(job):
+            moments, frames = Moments(result["mean"], result["logvar"]), result.get("frames")
+            posterior = Posterior(
+                result["latent"], moments, None, None, sample.captions, sample.label
             )
+            if frames is not None:
+                posterior = replace(posterior, length=len(moments.mean), frames=int(frames))
+            elif self.params.buckets:
+                posterior = replace(posterior, placement={name: result[name] for name in PLACEMENT})
+            elif (shape := shape or moments.mean.shape) != moments.mean.shape:
+                raise SourceError(_SIZES_DIFFER)
+            yield sample.origin, posterior
 
     def _as_stored_dtype(self, values: Floats) -> Floats:
         with np.errstate(over="ignore"):  # the schema check reports overflow for each sample
             return values.astype(self.params.dtype, copy=False)
+
+
+def _release_fields(tables: Mapping[str, pa.Table]) -> Fields:
+    """Merge the fields of all splits, of which some may have no labels or captions."""
+    by_split = {split: release_fields({split: table}) for split, table in tables.items()}
+    found = {name: field for each in by_split.values() for name, field in each.items()}
+    optional = {name: field for name, field in found.items() if name in ANNOTATION_FIELDS}
+    joined, first = found, next(iter(tables))
+    for split, fields in by_split.items():
+        if fields:
+            joined = join_fields(joined, optional | fields, f"'{first}'", f"'{split}'")
+    return joined
+
+
+def _lacking_fields(fields: Fields, tables: Mapping[str, pa.Table]) -> dict[str, list[str]]:
+    own = {split: release_fields({split: table}) for split, table in tables.items()}
+    lacking = {split: sorted(fields.keys() - each.keys()) for split, each in own.items() if each}
+    return {split: names for split, names in lacking.items() if names}
 
 
 def _summary_subset(summary: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.collate import keep_listed
 from shardyard_loaders.datasets.posteriors.noise import resampled
-from shardyard_loaders.datasets.reader import Batch, DatasetInfo, Identity, Request
+from shardyard_loaders.datasets.reader import Batch, Buckets, DatasetInfo, Identity, Request
 from shardyard_loaders.datasets.stored import StoredReader
 from shardyard_loaders.datasets.wrappers.view import (
     ViewField,
@@ -25,10 +25,12 @@ from shardyard_loaders.storage.records.posteriors import PosteriorStorage, open_
 from shardyard_loaders.storage.records.storage import Row
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.formats.images.buckets import bucket_name
 from shardyard_store.formats.posteriors.dump import channel_mismatch
 from shardyard_store.formats.posteriors.record import Floats
 
 _CAPTION, _NOISE = range(2)  # counters in a sample's random sequence
+_PLACEMENT = ("original_size", "crop_top_left")
 _MAX_BYTES_ZEROED_AT_ONCE = 1 << 18
 # Stored bytes, with mean and logvar. Below this, passing a batch between threads is a large part
 # of its cost.
@@ -46,6 +48,7 @@ class PosteriorsReader(StoredReader):
         self._in_place = storage.in_place
         self._channels: int = storage.tables["latents"]["channels"]
         self._resample = resample
+        self._bucket_names = list(map(bucket_name, storage.tables.get("buckets", ())))
         long_samples = records.size > _LONG_SAMPLE_BYTES * len(records)
         self.info = DatasetInfo(
             Identity("Posteriors", records.arguments),
@@ -65,7 +68,13 @@ class PosteriorsReader(StoredReader):
 
     def ranges(self, request: Request) -> list[Range]:
         values = ("mean", "logvar") if self._resample else ("latent",)
-        return self._records.ranges(request.indices, (*values, *self.annotations))
+        return self._records.ranges(request.indices, (*values, *self.annotations, *_PLACEMENT))
+
+    def buckets(self) -> Buckets | None:
+        if not self._bucket_names:
+            return None
+        ids = self._records.table(["bucket"])["bucket"].to_numpy()
+        return Buckets(ids.astype(np.min_scalar_type(len(self._bucket_names))), self._bucket_names)
 
     def items(self, request: Request) -> list[Any]:
         items = super().items(request)
@@ -101,6 +110,12 @@ class PosteriorsReader(StoredReader):
                 return [row.get(name) for row in rows]
 
         fields = self._records.fields
+        if self._bucket_names and len(numbers := sorted(set(column("bucket")))) > 1:
+            first, second = (self._bucket_names[number] for number in numbers[:2])
+            raise UsageError(
+                f"One batch has latents of the buckets {first} and {second}, which cannot be "
+                "stacked. Read the dataset with Loader, which groups them."
+            )
         values = column("mean" if self._resample else "latent")
         steps = max(map(len, values))
         latent = buffers.empty((len(rows), steps, *values[0].shape[1:]), torch.float32)
@@ -117,8 +132,9 @@ class PosteriorsReader(StoredReader):
             batch["frames"] = torch.from_numpy(np.array(column("frames")))
         if "captions" in fields:
             batch["text"] = choose_captions(column("captions"), request)
-        if "label" in fields:
-            batch["label"] = torch.from_numpy(np.array(column("label")))
+        for name in ("label", *_PLACEMENT):
+            if name in fields:
+                batch[name] = torch.from_numpy(np.array(column(name)))
         return batch
 
 
@@ -128,6 +144,7 @@ class Posteriors(Dataset):
     A batch has `key`, a float32 `latent` and, where the data has them, `text` or `label`. Images
     are (B,C,H,W). Sequences are (B,T,C), padded with zeros to the batch's longest; they come with
     `lengths` in latent steps, `mask` (B,T), which is true for those steps, and `frames`.
+    Images that were built with `buckets` come with `original_size` and `crop_top_left`, each (B,2).
 
     Args:
         data: A REF. Or, as a `Path` or with a slash, a folder with a `.pt` file for each sample.

@@ -36,6 +36,7 @@ from shardyard_store.formats.records.fields import (
     fields_from_json,
     fields_to_json,
     join_fields,
+    released_fields,
 )
 from shardyard_store.formats.records.index import RECORD_INDEX, IndexedRecords, count_ranges
 from shardyard_store.hashing import hash_json
@@ -213,7 +214,7 @@ def released_records(release: Release, split: str | None) -> RecordStorage:
         title=release.ref,
         version=opened.version,
         arguments=opened.arguments,
-        fields=fields_from_json(opened.tables["fields"]),
+        fields=released_fields(opened.tables, shards[0].id if shards else ""),
         shards=_released_shards(opened, shards) if shards else [],
         counts=[shard.samples for shard in shards],
         remote=opened.remote,

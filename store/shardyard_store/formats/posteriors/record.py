@@ -3,11 +3,11 @@
 Every record has `latent` (the stored draw), `mean` and `logvar`; the last two are empty if only a
 draw is known. Sequences, (T, C), also have `length` and `frames`; images, (C, H, W), do not.
 Captions are stored in `captions`, and each caption's tokens as a JSON string in `tokens`. A class
-is stored in `label`.
+is stored in `label`. An image that was sized by buckets also has the fields in `PLACEMENT`.
 """
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -17,6 +17,12 @@ import numpy.typing as npt
 from shardyard_store.hashing import hash_bytes
 
 Floats = npt.NDArray[np.floating[Any]]
+
+
+ANNOTATION_FIELDS = ("captions", "tokens", "label")
+"""The fields that one split of a release may lack, although another has them."""
+PLACEMENT = ("bucket", "original_size", "crop_top_left")
+"""The number of an image's bucket, its (height, width), and the (top, left) of its crop."""
 
 
 class Caption(NamedTuple):
@@ -53,6 +59,7 @@ class Posterior:
     """A class index, or a multi-hot vector."""
     clamped: bool = False
     """Whether the dump file claimed more steps than it has. It is not stored in the record."""
+    placement: Mapping[str, Any] | None = None
 
     def to_record(self) -> dict[str, Any]:
         mean, logvar = self.moments or (self.latent[:0], self.latent[:0])
@@ -64,7 +71,7 @@ class Posterior:
             record["tokens"] = [json.dumps(each.tokens) for each in self.captions]
         if self.label is not None:
             record["label"] = self.label
-        return record
+        return record | dict(self.placement or {})
 
     @classmethod
     def from_record(cls, names: Collection[str], get: Callable[[str], Any]) -> Self:
@@ -80,4 +87,5 @@ class Posterior:
             int(get("frames")) if is_sequence else None,
             captions,
             get("label") if "label" in names else None,
+            placement={name: get(name) for name in PLACEMENT} if "bucket" in names else None,
         )

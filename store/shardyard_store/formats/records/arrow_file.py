@@ -3,7 +3,7 @@
 An array is a struct of `data`, its values in row-major order, and `shape`. Fixed-shape and ragged
 arrays are stored the same way, because one shard alone cannot tell which kind a field is. Boolean
 arrays are stored as bytes and marked in the column's metadata, since Arrow's packed bits could not
-be read without a copy.
+be read without a copy. Arrays of bfloat16 are stored as uint16, and marked likewise.
 """
 
 import os
@@ -18,8 +18,10 @@ import pyarrow as pa
 
 from shardyard_store.errors import StoreError
 from shardyard_store.formats.records.fields import (
+    BFLOAT16,
     BYTES,
     TEXT,
+    BFloat16,
     Field,
     FieldError,
     Fields,
@@ -34,6 +36,7 @@ SMALL_FIELD_DIVISOR = 64
 
 _FILE_METADATA = {b"shardyard": b"records"}
 _BOOLEAN_METADATA = {b"dtype": b"bool"}
+BFLOAT16_METADATA = {b"dtype": b"bfloat16"}
 _BATCH_BYTES = 32 << 20
 _VALUE_OVERHEAD = 128  # bytes per Python object, so that tiny records also fill a batch
 _MIN_WIDE_BYTES = 64 << 10
@@ -88,10 +91,8 @@ class RecordWriter:
         schema = [pa.field("key", pa.large_string())]
         for name, field in self.fields.items():
             columns.append(_to_arrow(field, [row[name] for row in self._rows]))
-            as_bytes = field.dtype == "bool" and field.shape
-            schema.append(
-                pa.field(name, columns[-1].type, metadata=_BOOLEAN_METADATA if as_bytes else {})
-            )
+            marks = {"bool": _BOOLEAN_METADATA, BFLOAT16: BFLOAT16_METADATA} if field.shape else {}
+            schema.append(pa.field(name, columns[-1].type, metadata=marks.get(field.dtype, {})))
         batch = pa.record_batch(columns, pa.schema(schema, _FILE_METADATA))
         self._writer = self._writer or pa.ipc.new_file(self._file, batch.schema)
         self._writer.write_batch(batch)
@@ -207,6 +208,9 @@ def _to_arrow(field: Field, values: Sequence[Any]) -> pa.Array:
 
 def column_reader(array: pa.Array, field: pa.Field) -> Column:
     """Return a function from a row to the column's value there."""
+    if field.metadata == BFLOAT16_METADATA:
+        bits = column_reader(array, field.remove_metadata())
+        return lambda row: BFloat16(bits(row)).widened()
     if pa.types.is_struct(array.type):
         data, shape = array.field("data"), array.field("shape")
         values = _numbers(data.values, as_booleans=field.metadata == _BOOLEAN_METADATA)
@@ -225,13 +229,27 @@ def column_reader(array: pa.Array, field: pa.Field) -> Column:
     return _numbers(array).__getitem__
 
 
+def flat_values(table: pa.Table, name: str) -> pa.ChunkedArray:
+    """One column of a records file, in which each array is the list of its values."""
+    values = table[name].flatten()[0]
+    if table.field(name).metadata != BFLOAT16_METADATA:
+        return values
+    chunks = [
+        pa.LargeListArray.from_arrays(each.offsets, BFloat16(_numbers(each.values)).widened())
+        for each in values.chunks
+    ]
+    return pa.chunked_array(chunks, pa.large_list(pa.float32()))
+
+
 def _field_of(batch: pa.RecordBatch, name: str) -> Field:
     array = batch[name]
     if pa.types.is_struct(array.type):
         shapes = _numbers(array.field("shape").values).reshape(len(array), -1)
         bounds = zip(shapes.min(axis=0).tolist(), shapes.max(axis=0).tolist(), strict=True)
-        first = column_reader(array, batch.schema.field(name))(0)
-        return Field(first.dtype.name, tuple(low if low == high else None for low, high in bounds))
+        field = batch.schema.field(name)
+        first = column_reader(array, field)(0)
+        dtype = BFLOAT16 if field.metadata == BFLOAT16_METADATA else first.dtype.name
+        return Field(dtype, tuple(low if low == high else None for low, high in bounds))
     return stored_value(column_reader(array, batch.schema.field(name))(0))[0]
 
 

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from shardyard_store.errors import ShardyardError
 
-TEXT, BYTES = "str", "bytes"
+TEXT, BYTES, BFLOAT16 = "str", "bytes", "bfloat16"
+LACKING = "lacking_fields"
+"""The release's table that lists, for a split that has not all of its `fields`, the others."""
 
 _TYPES_HINT = "A field holds a number, an array, a tensor, text, a list of texts or bytes."
 
@@ -20,7 +23,7 @@ class FieldError(ShardyardError):
 
 class Field(NamedTuple):
     dtype: str
-    """A NumPy dtype's name, `TEXT` or `BYTES`."""
+    """A NumPy dtype's name, `TEXT`, `BYTES` or `BFLOAT16`."""
     shape: tuple[int | None, ...]
     """Empty for a scalar. None stands for a length that varies from record to record."""
 
@@ -38,11 +41,28 @@ class Field(NamedTuple):
 Fields = dict[str, Field]
 
 
+class BFloat16(NamedTuple):
+    """An array to be stored as bfloat16. NumPy lacks that type, so it is read as float32."""
+
+    bits: npt.NDArray[np.uint16]
+
+    @classmethod
+    def of(cls, values: npt.NDArray[Any]) -> "BFloat16":
+        """Round finite values to the nearest, and a tie to even."""
+        bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+        return cls(((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16))
+
+    def widened(self) -> npt.NDArray[np.float32]:
+        return (self.bits.astype(np.uint32) << 16).view(np.float32)
+
+
 def stored_value(value: object) -> tuple[Field, Any]:
     """Return the value's type, and a copy of the value in the form in which it is written.
 
     Raises ValueError, with a message that reads on from the field's name.
     """
+    if isinstance(value, BFloat16):
+        return Field(BFLOAT16, value.bits.shape), value.bits
     if isinstance(value, str):
         return Field(TEXT, ()), value.encode()
     if isinstance(value, bytes | bytearray | memoryview):
@@ -103,6 +123,13 @@ def join_fields(first: Fields, second: Fields, first_name: str, second_name: str
 
 def fields_to_json(fields: Fields) -> dict[str, Any]:
     return {name: {"dtype": f.dtype, "shape": list(f.shape)} for name, f in fields.items()}
+
+
+def released_fields(tables: Mapping[str, Any], shard_id: str) -> Fields:
+    """The fields of a release's shard, given the release's tables."""
+    lacking = tables.get(LACKING, {}).get(shard_id.rpartition("-")[0], ())
+    fields = fields_from_json(tables.get("fields", {}))
+    return {name: field for name, field in fields.items() if name not in lacking}
 
 
 def fields_from_json(value: Mapping[str, Any] | str) -> Fields:

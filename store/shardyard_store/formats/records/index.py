@@ -17,12 +17,13 @@ import pyarrow as pa
 
 from shardyard_store.errors import StoreError
 from shardyard_store.formats.records.arrow_file import (
+    BFLOAT16_METADATA,
     SMALL_FIELD_DIVISOR,
     Column,
     RecordColumns,
     column_reader,
 )
-from shardyard_store.formats.records.fields import BYTES, TEXT
+from shardyard_store.formats.records.fields import BFLOAT16, BYTES, TEXT, BFloat16
 from shardyard_store.io.arrow import integers
 
 RECORD_INDEX = "ranges.arrow"
@@ -54,7 +55,8 @@ def index_records(path: str | os.PathLike[str]) -> pa.Table:
                 count += 1
     for name in names:
         first = column_reader(table[name].chunk(0), table.field(name))(0)
-        field = pa.field(name, pa.large_list(pa.int64()), metadata={_KIND: _kind_of(first)})
+        kind = BFLOAT16 if table.field(name).metadata == BFLOAT16_METADATA else _kind_of(first)
+        field = pa.field(name, pa.large_list(pa.int64()), metadata={_KIND: kind})
         column = pa.array(entries[name], field.type)
         table = table.set_column(table.schema.get_field_index(name), field, column)
     return table.replace_schema_metadata({_COUNT: str(count)})
@@ -152,6 +154,9 @@ def _range_reader(array: pa.Array) -> Callable[[int], Sequence[int]]:
 
 def _value_reader(array: pa.Array, kind: str, content: memoryview | ReadRange) -> Column:
     """Return a function from a row to a value that the index locates in `content`."""
+    if kind == BFLOAT16:
+        bits = _value_reader(array, "uint16", content)
+        return lambda row: BFloat16(bits(row)).widened()
     bounds, numbers = integers(array), integers(array.values)
     dtype = None if kind in (TEXT, BYTES, _TEXTS) else np.dtype(kind)
     if dtype is not None and isinstance(content, memoryview):

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardyard_assets.recipes.posteriors import models
+from shardyard_assets.recipes.model_step import loading
 from shardyard_assets.recipes.posteriors.captions import parse_line
 from shardyard_assets.recipes.posteriors.recipe import PosteriorsRecipe
 from shardyard_loaders import Posteriors
@@ -237,10 +237,10 @@ def test_each_worker_has_a_slot_and_loads_once(project, model, monkeypatch):
 def test_the_slot_picks_the_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("SHARDYARD_WORKER_SLOT", "6")
-    found = [str(models.device_for(wanted)) for wanted in (None, "cuda", "cuda:1", "cpu")]
+    found = [str(loading.device_for(wanted)) for wanted in (None, "cuda", "cuda:1", "cpu")]
     assert found == ["cuda:2", "cuda:2", "cuda:1", "cpu"]
-    with pytest.raises(models.EncoderError, match="sees 4 GPUs"):
-        models.device_for("cuda:4")
+    with pytest.raises(loading.ModelError, match="sees 4 GPUs"):
+        loading.device_for("cuda:4")
 
 
 @pytest.mark.gpu

@@ -1,0 +1,1 @@
+"""Running a model over samples in batches, which `features` and `posteriors` share."""

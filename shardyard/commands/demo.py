@@ -42,7 +42,8 @@ def demo(
             catalog.write_bytes(
                 resources.files("shardyard.demo").joinpath("catalog.yaml").read_bytes()
             )
-        digits = load_catalog(catalog).datasets.get("digits")
+        datasets = load_catalog(catalog).datasets
+        digits = datasets.get("digits")
         if not digits or Path(digits.splits[0].location).parent != catalog.parent / "demo/digits":
             raise UsageError(f"{catalog} is not the demo's catalog. Choose another folder.")
         write_workspace(folder)
@@ -61,8 +62,10 @@ def demo(
         say(f"Its squared error per pixel fell from {first:.3f} to {last:.3f}. Saved {weights}")
     say("Building through Dagster")
     build(catalog=catalog)
-    say("Training under torchrun, on two ranks")
-    _train("digits", digits.store)
+    # An existing catalog is never rewritten, and may lack the view.
+    images = "curated_digits" if "curated_digits" in datasets else "digits"
+    say(f"Training under torchrun, on two ranks, on {images} joined with digit_latents")
+    _train(images, digits.store)
     option = (
         ""
         if catalog.parent == Path.cwd()

@@ -12,6 +12,13 @@ datasets:
     from: digits
     splits: [train, test]
     params: {encoder: "shardyard.demo.vae:load", weights: demo/digits_vae.pt}
+  curated_digits:  # a view, which copies no image; the demo joins it with the latents
+    recipe: view
+    from: digits
+    params:
+      columns: {text: "'a handwritten ' || label"}
+      dedupe: {by: content_hash}
+    splits: {train: {}, val: {from: train, share: 0.05}, test: {}}
   synthetic_houses:  # rendered by Shardyard in HoHo's layout; no real roof is among them
     recipe: scenes
     source: demo/synthetic_houses/{split}

@@ -1,30 +1,44 @@
-"""Train a small classifier on the digits release. Run it under torchrun."""
+"""Train a small classifier on the digits, joined with their latents. Run it under torchrun."""
 
 import argparse
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardyard_loaders import Images, Loader
+from shardyard_loaders import Images, Join, Loader, Posteriors
 
 EPOCHS = 10
+LATENTS = "digit_latents"
+_FEATURES = 3 * 8 * 8 + 2 * 2 * 2
+
+
+def _open(ref: str, split: str, store: str) -> Join:
+    """Pair each image with its own latent, by key."""
+    images = Images(ref, split=split, store=store, dtype=torch.float32)
+    return Join({"digit": images, "vae": Posteriors(LATENTS, split=split, store=store)})
+
+
+def _features(batch: dict[str, Any]) -> torch.Tensor:
+    return torch.cat([batch["digit"]["image"].flatten(1), batch["vae"]["latent"].flatten(1)], dim=1)
 
 
 def train(ref: str, store: str) -> nn.Module:
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 128), nn.ReLU(), nn.Linear(128, 10))
+    model = nn.Sequential(nn.Linear(_FEATURES, 128), nn.ReLU(), nn.Linear(128, 10))
     ddp_model = DistributedDataParallel(model)
     optimiser = torch.optim.AdamW(model.parameters(), lr=5e-3)
-    digits = Images(ref, split="train", store=store, dtype=torch.float32)
+    digits = _open(ref, "train", store)
     with Loader(digits, batch_size=32, seed=0) as loader:
         for epoch in range(EPOCHS):
             loader.set_epoch(epoch)
             total = torch.zeros(())
             for batch in loader:
-                loss = nn.functional.cross_entropy(ddp_model(batch["image"]), batch["label"])
+                logits = ddp_model(_features(batch))
+                loss = nn.functional.cross_entropy(logits, batch["digit"]["label"])
                 optimiser.zero_grad()
                 torch.autograd.backward(loss)
                 optimiser.step()
@@ -38,11 +52,11 @@ def train(ref: str, store: str) -> nn.Module:
 
 @torch.no_grad()
 def evaluate(model: nn.Module, ref: str, store: str) -> None:
-    digits = Images(ref, split="test", store=store, dtype=torch.float32)
+    digits = _open(ref, "test", store)
     results: list[tuple[str, bool]] = []
     with Loader(digits, batch_size=32, shuffle=False) as loader:
         for batch in loader:
-            is_correct = model(batch["image"]).argmax(dim=1) == batch["label"]
+            is_correct = model(_features(batch)).argmax(dim=1) == batch["digit"]["label"]
             results += zip(batch["key"], is_correct.tolist(), strict=True)
     ranks: list[list[tuple[str, bool]]] = [[] for _ in range(dist.get_world_size())]
     dist.all_gather_object(ranks, results)

@@ -16,6 +16,7 @@ def test_the_demo_builds_through_dagster_and_trains_on_two_ranks(tmp_path):
     assert done.returncode == 0, done.stderr
     # scikit-learn has 1,797 digits, and every fifth is held out.
     assert "published: 1,797 samples" in done.stdout
+    assert "on curated_digits joined with digit_latents" in done.stdout
     right = re.search(r"(\d+) of 360 samples, each counted once, on 2 ranks", done.stdout)
     assert int(right[1]) > 0.9 * 360
     assert done.stdout.endswith("shardyard ui --catalog shardyard-demo/shardyard.yaml\n")

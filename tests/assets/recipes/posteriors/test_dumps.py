@@ -126,10 +126,14 @@ def built(project):
     return project
 
 
+def dump_files(folder):
+    return set(os.listdir(folder)) - {".huggingface.yaml", "parquet"}
+
+
 def test_an_export_is_a_legacy_dump_and_loses_nothing(built, tmp_path):
     out, original = tmp_path / "out", records(built)
     assert built.run("export", "latents", out).status == 0
-    assert sorted(os.listdir(out)) == ["1.pt", "2.pt", "3.pt", "meta_info.pt"]
+    assert sorted(dump_files(out)) == ["1.pt", "2.pt", "3.pt", "meta_info.pt"]
     saved = torch.load(out / "2.pt")
     assert (saved["m_len"], saved["text"]) == (15, {"caption": "one", "tokens": ["one/NUM"]})
     assert torch.equal(saved["sample"], original["2"]["latent"])
@@ -167,7 +171,7 @@ def test_exporting_again_replaces_only_an_export(built, tmp_path, monkeypatch):
     with pytest.raises(SourceError, match="cut short"):
         Posteriors(out)
     assert built.run("export", "latents", out).status == 0
-    assert sorted(os.listdir(out)) == ["1.pt", "2.pt", "meta_info.pt"]
+    assert sorted(dump_files(out)) == ["1.pt", "2.pt", "meta_info.pt"]
     save_sample(out / "mine.pt")
     assert "mine.pt, which no export wrote" in built.run("export", "latents", out).err
     assert "--link" in built.run("export", "latents", tmp_path / "linked", "--link").err

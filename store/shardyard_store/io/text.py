@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from charset_normalizer import from_bytes
 
+from shardyard_store.errors.messages import one_line
+
 _UNICODE = ("utf_8", "utf_16", "utf_32")
 _DEFAULT_LEGACY = "cp1252"
 _MAX_CHAOS = 0.5
@@ -61,5 +63,5 @@ def decode_text(data: bytes, encoding: str | None = None, *, where: object = Non
     text, assumed = decode(data, encoding)
     if assumed and where:
         message = f"{where} is not Unicode, and was read as {assumed}. Save it as UTF-8."
-        warnings.warn(message, stacklevel=1)
+        warnings.warn(one_line(message), stacklevel=1)
     return text

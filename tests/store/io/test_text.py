@@ -3,7 +3,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from shardyard_store.io.locate import read_catalog_tree
-from shardyard_store.io.text import decode
+from shardyard_store.io.text import decode, decode_text
 
 WORDS = ["with", "the", "...", "½", "€", "ÉÉ", "à", "猫", "кошка", "🙂", "\x1a", "charset=cp1252"]
 
@@ -49,3 +49,8 @@ def test_a_catalog_that_is_not_unicode_is_warned_of(tmp_path):
     (path := tmp_path / "shardyard.yaml").write_bytes("store: café".encode("cp1252"))
     with pytest.warns(UserWarning, match="shardyard.yaml is not Unicode, and was read as cp1252"):
         assert read_catalog_tree(path).value[0][1].value == "café"
+
+
+def test_the_warning_escapes_the_name():
+    with pytest.warns(UserWarning, match=r"^a\\n\\x1b is not Unicode"):
+        decode_text("café".encode("cp1252"), where="a\n\x1b")

@@ -132,6 +132,12 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
             + f" and {count - 1:,} more" * (count > 1)
             + "."
         )
+    if guessed := samples.guessed:
+        lines.append(
+            f"The range of {len(guessed):,} of the images was guessed from their own values, such "
+            f"as 0..{guessed[min(guessed)]} for {min(guessed)}. To give all one scale, use "
+            "`shardyard build` with `pixel_range`, and then `shardyard export`."
+        )
     before, after = samples.jpeg_bytes_in, samples.jpeg_bytes_out
     if after > 1.5 * before > 0:
         lines.append(
@@ -219,6 +225,8 @@ class _EncodedSamples:
         self._job = ShardJob(inputs, {}, folder, lambda count: None)
         self.jpeg_bytes_in = self.jpeg_bytes_out = 0
         """The total size of the source's JPEGs, before and after conversion."""
+        self.guessed: dict[str, int] = {}
+        """By source, the value that was taken for white, where that was a guess."""
 
     def __iter__(self) -> Iterator[Members]:
         rejects = []
@@ -254,4 +262,6 @@ class _EncodedSamples:
             image = encode_image(data := self._job.read(each), self._format)
         except SampleError as error:
             return str(error)
+        if image.assumed_max:
+            self.guessed[each.source] = image.assumed_max
         return {image.suffix: image.data, **annotation.members}, images.image_format(data) == "jpg"

@@ -62,7 +62,8 @@ def changed_pixels(name: str, data: bytes) -> str:
         decoded = decode_any(data, DEFAULT_OPTIONS, exif=False)
     except SampleError:
         return f"{name} was misread, and is rejected"
-    if decoded.assumed_max or not np.array_equal(decoded.pixels, _top_byte(data)):
+    is_rescaled = decoded.assumed_max not in (None, 0xFFFF)
+    if is_rescaled or not np.array_equal(decoded.pixels, _top_byte(data)):
         return f"the pixels of {name} are corrected"
     return ""
 

@@ -6,7 +6,9 @@ all the rest.
 """
 
 import io
+import logging
 import re
+from functools import cache
 
 import simplejpeg
 from PIL import Image
@@ -65,7 +67,10 @@ class EncodedImage:
         an eighth of its size, provided that the result is no smaller than that.
         """
         if (pixels := self.decode_ordinary(into, at_least)) is None:
-            return decode_any(self._data, self._options, exif=self._exif).pixels
+            decoded = decode_any(self._data, self._options, exif=self._exif)
+            if decoded.assumed_max:
+                warn_of_guessed_range(decoded.assumed_max)
+            return decoded.pixels
         return pixels
 
     def decode_ordinary(
@@ -83,6 +88,16 @@ class EncodedImage:
             return _decode_reduced(self._data, *self._shape[:2], at_least)
         except ValueError:
             return None
+
+
+@cache
+def warn_of_guessed_range(white: int) -> None:
+    """Log a guess that no build reports, once in each process."""
+    logging.getLogger("shardyard").warning(
+        "An image of more than 8 bits was taken to range over 0..%d, a guess from its own values. "
+        "To give all images one scale, build the dataset with `pixel_range` in its `params`.",
+        white,
+    )
 
 
 def _decode_reduced(

@@ -53,7 +53,13 @@ def to_8_bits(values: Values, pixel_range: PixelRange | None = None) -> Scaled:
     whole = values.astype(np.float32).clip(0, white) if is_float else values
     scaled = (whole.astype(np.uint16) >> (white.bit_length() - 8)).astype(np.uint8)
     # Integers of 16 bits, and floats of 0..255, are read that way by convention.
-    return Scaled(scaled, None if white == (255 if is_float else 65535) else white)
+    is_usual = white == 255 if is_float else white == 65535 and not _is_dim(scaled)
+    return Scaled(scaled, None if is_usual else white)
+
+
+def _is_dim(scaled: Values) -> bool:
+    """Whether nearly all values fit 14 of their 16 bits, as with such a camera or a hot pixel."""
+    return bool(100 * np.count_nonzero(scaled >= 64) <= scaled.size)
 
 
 def _integer_max(low: float, high: float) -> int | None:

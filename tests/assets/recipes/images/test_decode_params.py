@@ -1,14 +1,19 @@
 """Deep and flawed images, from the catalog to the loader."""
 
+import sys
+
 import imagecodecs
 import numpy as np
 import pytest
 
+from shardyard_assets.convert import PIL_to_bytes
 from shardyard_assets.previews.sampler import Sampler
 from shardyard_assets.previews.tar_samples import locate, thumbnail
 from shardyard_loaders import Images
-from shardyard_store.errors import SampleError
+from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.formats.images.decoding import warn_of_guessed_range
 from shardyard_store.releases.shards import Reject
+from tests.helpers import run_cli
 from tests.odd_images import GREY, HEIC, RGB, as_rgb, by_pillow, png, saved, tiff, with_stray_bytes
 from tests.tar_samples import write_samples
 
@@ -160,3 +165,28 @@ def test_a_shard_of_the_first_release_is_stale_only_if_it_changes(
     release.dataset.add_record(record.model_copy(update={"patch": 0, "rejects": rejects}))
     assert project.stale() == ({shard.id: expected} if expected else {})
     assert (project.build()["built"], project.stale()) == (bool(expected), {})
+
+
+@pytest.mark.parametrize("brightest", [5000, 65535])
+def test_a_dim_image_of_16_bits_is_reported(project, brightest):
+    values = GREY.astype(np.uint16)
+    values[0, 0] = brightest
+    set_source(project, "images", {"a.png": png(values)})
+    assert "0..65535 for 1, such as 'a'" in project.try_build().err
+
+
+def test_a_guess_is_reported_without_a_build(project, caplog):
+    deep = RGB.astype(np.uint16) << 4
+    set_source(project, "tars", {"a.png": png(deep)})
+    assert "0..4095 for" in run_cli("convert", "-d", project.data, "-o", project.root / "out").out
+    for read in (lambda: Images(project.data)[0], lambda: PIL_to_bytes("png")(deep)):
+        warn_of_guessed_range.cache_clear(), caplog.clear()
+        read(), read()
+        assert caplog.text.count("0..4095") == 1
+
+
+def test_a_loader_without_imagecodecs_names_what_it_needs(project, monkeypatch):
+    set_source(project, "tars", {"a.jxl": bytes(imagecodecs.jpegxl_encode(RGB, effort=1))})
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    with pytest.raises(UsageError, match="Reading JPEG XL needs the package 'imagecodecs'"):
+        Images(project.data)[0]

@@ -18,6 +18,7 @@ from shardyard_store.formats.images.any_format import (
     from_values,
     values_of,
 )
+from shardyard_store.formats.images.decoding import warn_of_guessed_range
 from shardyard_store.formats.images.depth import Values
 from shardyard_store.formats.images.stable_png import stable_png
 
@@ -49,7 +50,12 @@ def names_of(dataset: Any, attribute: str) -> list[str]:
 def as_image(value: Any) -> bytes | Path | Pixels:
     """Convert a value to encoded bytes, a file path, or a copy of its pixels."""
     image = _file_or_values(value)
-    return from_values(image, DEFAULT_OPTIONS).pixels if isinstance(image, np.ndarray) else image
+    if not isinstance(image, np.ndarray):
+        return image
+    decoded = from_values(image, DEFAULT_OPTIONS)
+    if decoded.assumed_max not in (None, 1):  # an array in 0..1 follows a convention
+        warn_of_guessed_range(decoded.assumed_max)
+    return decoded.pixels
 
 
 def as_source_image(value: Any, *, has_pixel_range: bool) -> bytes | Path:

@@ -146,7 +146,8 @@ def _guess(source: Path, given: Mapping[str, Any], base: Path) -> Guess:
                 return guesses[0]
             trial = first_that_works(guesses, entry_for, access, may_set_task="task" not in given)
         except SourceError as error:
-            hint = " `init` takes a parameter as --param NAME=VALUE." * ("`" in str(error))
+            names_param = bool(re.search(r"`params`|_column`", str(error)))
+            hint = " `init` takes a parameter as --param NAME=VALUE." * names_param
             raise UsageError(access.shown(str(error)) + hint) from error
         _report(trial, source, access.shown)
         return final(trial.guess)
@@ -158,7 +159,7 @@ def _report(trial: Trial, source: Path, shown: Callable[[str], str]) -> None:
         rows = [[name, shown(_describe(each, trial.unit))] for name, each in trial.splits.items()]
         say_table(rows, left=2)
     else:
-        say(f"Found the splits {', '.join(trial.guess.splits)}, too large to count before a build.")
+        say(f"Found the splits {', '.join(trial.guess.splits)}. {_why_uncounted(trial)}")
     if classes := trial.classes:
         more = f" and {len(classes) - _MAX_NAMED:,} more" if len(classes) > _MAX_NAMED else ""
         noun = "class" if len(classes) == 1 else "classes"
@@ -175,6 +176,12 @@ def _report(trial: Trial, source: Path, shown: Callable[[str], str]) -> None:
         )
     for warning in dict.fromkeys(warnings):
         say_error(shown(warning), "warning")
+
+
+def _why_uncounted(trial: Trial) -> str:
+    if "url_column" in trial.guess.params:
+        return "Their images are URLs, which only a build downloads."
+    return "They are too large to count before a build."
 
 
 def _describe(split: FoundSplit, unit: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,7 +37,7 @@ class FoundSplit:
 
 @dataclass(frozen=True)
 class Trial:
-    """What a guess gives. It has no splits if the source is too large to try."""
+    """What a guess gives. It has no splits if the source is too large to try, or is URLs."""
 
     guess: Guess
     unit: str = ""
@@ -46,6 +47,8 @@ class Trial:
     """Each reject that is known before the build, with its reason."""
     passed_over: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    inferred: Mapping[str, str] = field(default_factory=dict)
+    """The task and columns that the build chose, as the parameters that would name them."""
 
 
 def first_that_works(
@@ -55,7 +58,27 @@ def first_that_works(
     *,
     may_set_task: bool,
 ) -> Trial:
-    """Try the guesses in turn. If none works, raise the first one's error."""
+    """Try the guesses in turn, and make the first that works explicit. Else raise its error."""
+    trial = _first_trial(guesses, entry_for, access, may_set_task)
+    only_task = {name: value for name, value in trial.inferred.items() if name == "task"}
+    for params in (trial.inferred, only_task):
+        if params.keys() <= trial.guess.params.keys():
+            break
+        guess = replace(trial.guess, params={**params, **trial.guess.params})
+        with suppress(SourceError):
+            # A parameter must change nothing, nor confirm a doubt on the user's behalf.
+            again = _try(guess, entry_for(guess), access)
+            if replace(again, guess=trial.guess, inferred=trial.inferred) == trial:
+                return again
+    return trial
+
+
+def _first_trial(
+    guesses: Sequence[Guess],
+    entry_for: Callable[[Guess], DatasetEntry],
+    access: SampledAccess,
+    may_set_task: bool,
+) -> Trial:
     errors: list[SourceError] = []
     for guess in guesses:
         if errors:
@@ -81,6 +104,8 @@ def first_that_works(
 
 def _try(guess: Guess, dataset: DatasetEntry, access: SampledAccess) -> Trial:
     recipe = dataset.recipe
+    if getattr(recipe.params, "url_column", None):  # listing it would download its images
+        return Trial(guess, warnings=guess.warnings)
     try:
         layout = lay_out(dataset, access)
     except TooLargeError:
@@ -112,8 +137,28 @@ def _try(guess: Guess, dataset: DatasetEntry, access: SampledAccess) -> Trial:
         splits[split] = FoundSplit(len(each), own["task"], folder, access.read_in_part.get(split))
     warnings = [*trial.warnings, *recipe.summary_warnings(summary)]
     return replace(
-        trial, splits=splits, classes=summary["classes"], rejects=rejects, warnings=warnings
+        trial,
+        splits=splits,
+        classes=summary["classes"],
+        rejects=rejects,
+        warnings=warnings,
+        inferred=_inferred(summary["task"], layout.facts),
     )
+
+
+def _inferred(task: str, facts: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """The task, and the columns on which all tables agree.
+
+    `task: none` is left out, since it would hide annotations that are added later.
+    """
+    unused = {"none": ("label", "caption"), "retrieval": ("label",)}.get(task, ("caption",))
+    tables = [table for each in facts.values() for table in each.get("columns", ())]
+    params = {} if task == "none" else {"task": task}
+    for role in ("image", "label", "caption"):
+        names = {table.get(f"{role}_column") for table in tables} - {None}
+        if role not in unused and len(names) == 1:
+            params[f"{role}_column"] = names.pop()
+    return params
 
 
 def _known_reason(sample: Input, task: str) -> str:
@@ -139,9 +184,12 @@ def _build_some(
             split, guess, inputs[0].source, _known_reason(inputs[0], summary["task"])
         )
     readable = [x for x in usable if not (x.file and x.file.path in access.sparse)]
+    suffixes = {os.path.splitext(x.source)[1].lower(): x for x in readable if is_image(x.source)}
+    each_format = suffixes.values()
     for count in _PROBES if readable else ():
         with TemporaryDirectory() as folder:
-            probes = readable[:: -(-len(readable) // count)]
+            spread = readable[:: -(-len(readable) // count)]
+            probes = list({x.key: x for x in (*spread, *each_format)}.values())
             job = ShardJob(probes, summary, Path(folder), lambda count: None)
             if dataset.recipe.build(job).num_rows:
                 return {each.source: each.reason for each in job.rejects}

@@ -11,12 +11,13 @@ from typing import Any
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.patterns import match_local
 from shardyard_assets.inputs.walking import is_image, visible, walk
-from shardyard_assets.recipes.images import guess_folders, guess_listings
+from shardyard_assets.recipes.images import guess_folders, guess_listings, guess_urls
 from shardyard_assets.recipes.images.guess_folders import ImageTree, SplitFolder
 from shardyard_assets.recipes.images.guess_listings import FoundListing
 from shardyard_assets.recipes.images.sources import (
     archives,
     arrow_files,
+    doubts,
     extraction,
     flat_folder,
     folder_layout,
@@ -55,6 +56,8 @@ def readings_of(source: str, options: SourceOptions, access: SampledAccess) -> l
     root, paths = match_local(outer.source, Path())
     text = SourceText(access.cache, options.encoding)
     request = SourceRequest(outer, root, tuple(paths), access, options, text, member=member)
+    if not member and (tables := guess_urls.url_tables(request, source)):
+        return [Reading(*tables)]
     return _of_paths(request, source)
 
 
@@ -116,14 +119,29 @@ def _of_folder(request: SourceRequest) -> list[Reading]:
     readings = next(filter(None, map(_of_declared, requests)), None) or _of_containers(request)
     if not readings and not tree.images:
         if not (found := folder_layout.find_dataset_files(request)):
-            raise SourceError(f"{root} holds no images, and no listing, table or archive of any.")
+            others = f" It holds {some_of(doubts.each_kind_first(files)[:5])}." * bool(files)
+            raise SourceError(
+                f"{root} holds no images, and no listing, table or archive of any.{others}"
+            )
         readings = _of_files(request, found)
     readings = readings or _of_images(request, guess_folders.split_folders(wrappers, root.name))
+    readings = [replace(x, warnings=(*x.warnings, *_numbered_splits(x))) for x in readings]
     paths = {name: f"{root}/{name}" for name in files if not extraction.is_archive(name)}
     paths |= {
         x: f"{root}/{x}" for x in files if x not in paths and not _is_entered(root / x, request)
     }
     return [replace(each, files={**each.files, **paths}) for each in readings]
+
+
+def _numbered_splits(reading: Reading) -> Iterator[str]:
+    """Warn of splits that differ only in a number, since they may be the shards of one."""
+    stems = {name: name.rstrip("0123456789") for name in reading.splits}
+    counts = Counter(stems.values())
+    if numbered := [name for name, stem in stems.items() if counts[stem] > 1 and stem != name]:
+        yield (
+            f"Each of {some_of(numbered)} is a split of its own. If they are parts of one, give "
+            "it a pattern as its `source`."
+        )
 
 
 def _is_entered(archive: Path, request: SourceRequest) -> bool:

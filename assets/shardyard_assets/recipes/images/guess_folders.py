@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from shardyard_assets.recipes.images.sources import folder_names
-from shardyard_assets.recipes.images.sources.class_folders import files_by_folder
+from shardyard_assets.recipes.images.sources.class_folders import files_by_folder, splits_of_classes
 from shardyard_assets.recipes.images.sources.folder_layout import MAX_PREVIEW_IMAGES
 
 
@@ -101,7 +101,8 @@ def split_folders(wrappers: Sequence[ImageTree], name: str) -> dict[str, SplitFo
 
 
 def _divided(tree: ImageTree) -> dict[str, ImageTree]:
-    splits = folder_names.split_folders(tree.folders)
+    groups = {name: each.images for name, each in tree.folders.items()}
+    splits = splits_of_classes(groups) | folder_names.split_folders(groups)
     if len(splits) == 1:  # `train` is a class among many, unless it has classes of its own
         [only] = splits
         if len(tree.folders[only].folders) < 2 or len(tree.folders) > 3:

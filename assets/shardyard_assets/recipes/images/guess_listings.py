@@ -27,7 +27,12 @@ _MAX_TABLES = 100
 _HEAD_BYTES, _HEAD_ROWS = 1 << 16, 200
 _CAPTION_WORDS = 4
 _FRACTION = re.compile(r"-?\d*\.\d*[1-9]\d*")
-_NO_ANNOTATION = re.compile(r"|index|unnamed.*|width|height|url|licen[cs]e|.*fold", re.IGNORECASE)
+_NO_ANNOTATION = re.compile(
+    r"|index|unnamed.*|width|height|url|licen[cs]e|.*(fold|split|partition)|is.?(train|val|test).*",
+    re.IGNORECASE,
+)
+_OF_ALL_SPLITS = re.compile(r"partition|train.*test", re.IGNORECASE)
+"""In the name of a table that divides all images, as `list_eval_partition` does."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ def tables_among(files: Sequence[str]) -> list[str]:
 def split_of(name: str) -> str:
     """The split that a table's relative name gives it: by its stem, or else by its folder."""
     *folders, stem = name.rpartition(".")[0].split("/")
-    words = re.split(r"[\W_]+", stem)
+    words = [] if _OF_ALL_SPLITS.search(stem) else re.split(r"[\W_]+", stem)
     for part in (stem, *words, *folders[::-1]):
         if found := splits_among([part]):
             return short_name(found[part].word)
@@ -107,7 +112,7 @@ def _ways_to_read(
     path: Path, request: SourceRequest, index: ImageIndex
 ) -> Iterator[dict[str, Any]]:
     """Yield the parameters that name the column with the most images, if there is one."""
-    rows = _first_rows(path, request)
+    rows = first_rows(path, request)
     width = Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
     rows = [row for row in rows if len(row) == width]
     columns, scores = list(zip(*rows, strict=True)), []
@@ -127,7 +132,7 @@ def _ways_to_read(
         yield {"header": ["image" if n == number else f"column{n + 1}" for n in range(width)]}
 
 
-def _first_rows(path: Path, request: SourceRequest) -> list[list[str]]:
+def first_rows(path: Path, request: SourceRequest) -> list[list[str]]:
     """The cells of a table's first rows, its header row included."""
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)

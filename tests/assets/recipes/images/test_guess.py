@@ -3,11 +3,16 @@
 import json
 import shutil
 
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 import yaml
 
+from tests.assets.inputs.downloads.server import Server
 from tests.assets.recipes.images.sources.building import annotations, encoded, write_tar, write_tree
 from tests.helpers import Project
+from tests.odd_images import HEIC
 
 PETS = "{cat,dog}/1.jpg"
 BOTH = {"train": "cat dog", "test": "cat dog"}
@@ -31,6 +36,18 @@ CASES = {
         f"{{seg_train/seg_train,seg_test/seg_test}}/{PETS} seg_pred/seg_pred/{{1,2}}.jpg",
         BOTH,
         warns=["seg_pred"],
+    ),
+    "two prefixes": case(f"{{chest_train,xray_test}}/{PETS}", BOTH),
+    "numbered splits": case(
+        "train-{1,2}/a.jpg test/b.jpg",
+        {"train-1": "-", "train-2": "-", "test": "-"},
+        warns=["train-1, train-2 is a split of its own"],
+    ),
+    "a table of partitions": case(
+        "faces/{a,b}.jpg",
+        {"train": "- -"},
+        {"list_eval_partition.csv": "image_id,partition\na.jpg,0\nb.jpg,2\n"},
+        warns=["'partition'"],
     ),
     "camel case": case(f"Data/{{TrainImages,testset}}/{PETS}", BOTH),
     "deep wrappers": case(
@@ -226,7 +243,12 @@ def test_it_prints_what_it_found_and_writes_each_guess(project, monkeypatch):
     assert yaml.safe_load(project.catalog.read_text())["datasets"]["dogs"] == {
         "recipe": "images",
         "splits": {"train": {"source": "dogs/labels.csv"}, "test": {"source": "dogs/test"}},
-        "params": {"image_column": "id", "label_column": "breed", "image_folder": "dogs/train"},
+        "params": {
+            "task": "classification",
+            "image_column": "id",
+            "label_column": "breed",
+            "image_folder": "dogs/train",
+        },
     }
 
 
@@ -262,6 +284,13 @@ def test_a_parameter_overrides_the_guess(project):
         (["a.jpg"], {f"{x}.csv": "file,text\na.jpg,x\n" for x in "xy"}, [], "Both x.csv and y.csv"),
         ([PETS], {"emu/notes.doc": "x"}, [], "emu holds no images"),
         ([PETS], {}, ["--param", "tusk=none"], "Did you mean 'task'"),
+        ([], {"a/1.dcm": "x"}, [], "It holds a/1.dcm"),
+        (
+            [],
+            {"t.csv": "a,b\nhttp://photos.invalid/a,http://photos.invalid/b\n"},
+            [],
+            "`url_column`",
+        ),
         ([PETS], {}, ["--param", "task"], "NAME=VALUE"),
     ],
 )
@@ -283,3 +312,89 @@ def test_only_the_first_tars_are_read(project, monkeypatch, limit, words):
         write_tar(project.data / f"{n}.tar", {f"{n}.png": encoded(n), f"{n}.cls": b"%d" % n})
     assert words in project.run("init", project.data).out
     assert project.build()["samples"] == 3
+
+
+def written_entry(project):
+    told = project.run("init", project.data)
+    assert told.status == 0, told.err
+    [entry] = yaml.safe_load(project.catalog.read_text())["datasets"].values()
+    return entry
+
+
+@pytest.mark.parametrize(
+    ("images", "texts", "params"),
+    [
+        (PETS, {}, {"task": "classification"}),
+        ("a.jpg", {}, None),
+        ("a.jpg", {"a.txt": "x"}, {"task": "retrieval"}),
+        ("a.jpg", {"a.txt": "0 .5 .5 .1 .1"}, None),  # `task` would silence the warning
+        (
+            "a.jpg",
+            {"metadata.csv": "File,Tags\na.jpg,x;y\n"},
+            {"task": "multilabel", "image_column": "File", "label_column": "Tags"},
+        ),
+        (
+            "a.jpg",
+            {"metadata.csv": "file,caption_1,caption_2\na.jpg,x,y\n"},
+            {"task": "retrieval", "image_column": "file"},
+        ),
+    ],
+)
+def test_the_task_and_the_columns_are_written(project, images, texts, params):
+    write_tree(project.data, images, **texts)
+    assert written_entry(project).get("params") == params
+
+
+def test_the_columns_of_parquet_are_written(project):
+    project.data.mkdir()
+    pq.write_table(pa.table({"img": [encoded()], "prompt": ["x"]}), project.data / "0.parquet")
+    params = {"task": "retrieval", "image_column": "img", "caption_column": "prompt"}
+    assert written_entry(project)["params"] == params
+
+
+def test_an_image_of_each_format_is_tried(project):
+    write_tree(project.data, "{0..9}.jpg", **{"4x.heic": HEIC})
+    assert "4x.heic: the image is HEIC" in project.run("init", project.data).err
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_tables_of_urls_are_proposed_without_a_download(project, suffix):
+    server = Server()
+    try:
+        project.data.mkdir()
+        rows = {"page": [f"{server.url}/about"], "URL": [f"{server.url}/a"], "TEXT": ["x"]}
+        for name in ("train-0", "train-1", "test-0"):
+            write = pq.write_table if suffix == "parquet" else pa.csv.write_csv
+            write(pa.table(rows), project.data / f"{name}.{suffix}")
+        told = project.run("init", project.data, "--param", "allow_private_urls=true")
+        assert "max_rejected" in told.err
+        assert not server.requests
+    finally:
+        server.close()
+    [entry] = yaml.safe_load(project.catalog.read_text())["datasets"].values()
+    assert entry["params"].items() >= {"url_column": "URL", "caption_column": "TEXT"}.items()
+    assert entry["splits"] == {
+        "train": {"source": f"{project.data}/train-*.{suffix}"},
+        "test": {"source": f"{project.data}/test-0.{suffix}"},
+    }
+
+
+def test_urls_with_no_header_are_built(project):
+    server = Server()
+    try:
+        server.files["/a"] = encoded()
+        source = write_tree(project.data, **{"pets.tsv": f"a red bus\t{server.url}/a\n"})
+        told = project.run("init", source / "pets.tsv", "--param", "allow_private_urls=true")
+        assert (told.status, server.requests) == (0, []), told.err
+        project.build()
+    finally:
+        server.close()
+    assert annotations(project) == {"train": "a red bus"}
+
+
+def test_local_images_are_preferred_to_their_urls(project):
+    text = "id,url,label\na0,http://photos.invalid/x,pug\n"
+    source = write_tree(project.data, "images/a0.jpg", **{"pets.csv": text}) / "pets.csv"
+    assert project.run("init", source).status == 0
+    assert "url_column" not in project.catalog.read_text()
+    assert "image_column: id" in project.catalog.read_text()

@@ -3,7 +3,7 @@
 Each reader has `list_samples(request)`, and `forms` chooses the reader. A sample is an `Input`
 whose `fields` may hold `label`, `labels` or `captions`. A listing's `facts` may hold the source's
 own `classes`, `class_count` and `templates`; `has_other_splits`; and `division`, the number of rows
-in each split; and the `subset` that was read.
+in each split; the `subset` that was read; and `columns`, the `Columns.params` of each table.
 """
 
 from dataclasses import replace

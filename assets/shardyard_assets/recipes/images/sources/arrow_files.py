@@ -43,7 +43,7 @@ def list_samples(request: SourceRequest) -> Listing:
     inputs: list[Input] = []
     fallback_keys: list[str] = []
     splits: list[Sequence[str] | None] = []
-    classes = []
+    classes, columns = [], []
     options = request.options
     for path in request.paths:
         name = path.relative_to(request.root).as_posix()
@@ -55,12 +55,13 @@ def list_samples(request: SourceRequest) -> Listing:
         fallback_keys += (f"{stem}/{number:09d}" for number in range(len(part.inputs)))
         splits += part.splits
         classes.append(part.facts["classes"])
+        columns.append(part.facts.get("columns", {}))
         if classes[-1] != classes[0]:
             raise SourceError(
                 f"{request.path} and {path} name different classes, so their labels cannot be "
                 "compared. Write them again from one dataset."
             )
-    whole = Spool(inputs, splits, {"classes": classes[0]})
+    whole = Spool(inputs, splits, {"classes": classes[0], "columns": columns})
     return split_listing(whole, fallback_keys, request, request.title)
 
 
@@ -76,6 +77,13 @@ def splits_in(paths: Sequence[Path]) -> list[str]:
         except (OSError, pa.ArrowException) as error:
             raise _damaged(path, error) from error
     return sorted(set(split_names(cells)) - {""})
+
+
+def first_rows(path: Path) -> list[dict[str, Any]]:
+    try:
+        return list(islice(_rows(path, _open(path)[1]), _BATCH_ROWS))
+    except (OSError, pa.ArrowException) as error:
+        raise _damaged(path, error) from error
 
 
 def read_parquet(path: Path) -> pa.Table:
@@ -131,7 +139,7 @@ def _read(file: SourceFile, digest: str, options: SourceOptions) -> Contents:
         yield from _items(path, chain(first, rows), columns)
         require_unchanged(file, digest)  # the spool is kept under that hash
 
-    return {"classes": classes}, items()
+    return {"classes": classes, "columns": columns.params}, items()
 
 
 def _open(path: Path, only: list[str] | None = None) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

@@ -61,6 +61,16 @@ def shared_subfolders(groups: Mapping[str, Sequence[str]]) -> set[str]:
     return every if len(every) > 1 and 2 * len(set.intersection(*inner)) > len(every) else set()
 
 
+def splits_of_classes(groups: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Map folders to splits, if each is named after another one and all hold the same folders.
+
+    By their names alone, `chest_train` and `xray_test` could be classes.
+    """
+    kinds = {name: kind for name in groups if (kind := folder_names.split_kind(name))}
+    are_splits = len(set(kinds.values())) == len(groups) > 1 and shared_subfolders(groups)
+    return kinds if are_splits else {}
+
+
 def _folder_at(level: int, name: str) -> str:
     parts = name.split("/", level)
     return parts[level - 1] if len(parts) > level else ""
@@ -75,7 +85,7 @@ def _doubts(root: Path, names: Sequence[str]) -> Iterator[str]:
     groups = files_by_folder(names)
     inner = shared_subfolders(groups)
     confirm = "To confirm the classes, set `class_level: 1` in the dataset's `params`."
-    if splits := folder_names.splits_among(groups):
+    if splits := folder_names.splits_among(groups) or splits_of_classes(groups):
         yield (
             f"Classes in {root} are named like splits: {some_of(splits)}. If they are splits, "
             f"give each its own `source`. {confirm}"

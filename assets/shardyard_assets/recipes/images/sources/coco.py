@@ -3,11 +3,13 @@
 import re
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.walking import visible
 from shardyard_assets.recipes.images.sources.json_files import entries, read_document
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
+from shardyard_assets.recipes.images.sources.metadata import other_fields
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.writer import safe_key
@@ -22,10 +24,10 @@ def caption_files(root: Path) -> dict[str, Path]:
 def list_samples(request: SourceRequest) -> Listing:
     inputs = []
     for path in request.paths:
-        images, orphans = request.text.parsed(path, partial(_parse, path), "coco", 2)
+        images, orphans = request.text.parsed(path, partial(_parse, path), "coco", 3)
         listed = [
-            ListedImage(name, {"captions": captions}, f"image {image_id} of {path.name}")
-            for name, image_id, captions in images
+            ListedImage(name, fields, f"image {image_id} of {path.name}")
+            for name, image_id, fields in images
         ]
         # The 2014 file names include their folder's name: COCO_val2014_000000000042.jpg.
         folders = re.findall(r"COCO_(\w+?)_", images[0][0]) if images else []
@@ -36,15 +38,18 @@ def list_samples(request: SourceRequest) -> Listing:
     return Listing(inputs)
 
 
-def _parse(path: Path, text: str) -> tuple[list[tuple[str, str, list[str]]], list[str]]:
-    """Return each image's file name, id and captions, and the ids with captions but no image."""
+def _parse(path: Path, text: str) -> tuple[list[tuple[str, str, dict[str, Any]]], list[str]]:
+    """Return each image's file name, id and fields, and the ids with captions but no image."""
     document = read_document(text, path)
     captions: dict[str, list[str]] = {}
     for entry in entries(path, document, "annotations", image_id=(int, str), caption=(str,)):
         captions.setdefault(str(entry["image_id"]), []).append(entry["caption"])
-    names: dict[str, str] = {}
+    by_id: dict[str, Any] = {}
     for entry in entries(path, document, "images", id=(int, str), file_name=(str,)):
-        if names.setdefault(str(entry["id"]), entry["file_name"]) != entry["file_name"]:
+        if by_id.setdefault(str(entry["id"]), entry)["file_name"] != entry["file_name"]:
             raise SourceError(f"{path} gives two images the id {entry['id']}. Renumber one.")
-    images = [(name, image_id, captions.get(image_id, [])) for image_id, name in names.items()]
-    return images, sorted(captions.keys() - names.keys())
+    images = [
+        (x["file_name"], n, {"captions": captions.get(n, []), **other_fields(x, "file_name")})
+        for n, x in by_id.items()
+    ]
+    return images, sorted(captions.keys() - by_id.keys())

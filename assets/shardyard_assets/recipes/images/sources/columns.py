@@ -108,6 +108,13 @@ class Columns:
             image, label, tuple(captions), key, split, separators, tuple(others), tuple(set_aside)
         )
 
+    @property
+    def params(self) -> dict[str, str]:
+        """The parameters that name these columns. Numbered captions have none."""
+        caption = self.captions[0] if len(self.captions) == 1 else None
+        named = {"image_column": self.image, "label_column": self.label, "caption_column": caption}
+        return {param: name for param, name in named.items() if name}
+
     def fields(self, row: Mapping[str, Any]) -> dict[str, Any]:
         """A row's annotation, metadata and notes. Raises SampleError for a cell that is invalid."""
         fields = self.annotation(row)
@@ -201,6 +208,22 @@ class _ColumnFinder:
                 "the label or the caption. In the dataset's `params`, name it as `label_column` "
                 "or `caption_column`, or set `task: none`."
             )
+
+
+def annotation_in(row: Any, options: SourceOptions, where: str) -> dict[str, Any]:
+    """The label or captions in a sample's JSON, if it has any."""
+    named = {options.label_column, options.caption_column} - {None}
+    names = [
+        name
+        for name in (row if isinstance(row, dict) else ())
+        if name in named or role_of(name) in ("label", "caption")
+    ]
+    usual = options.model_copy(update={"image_column": None, "key_column": None})
+    try:
+        columns = Columns.among(["image", *names], ["image"], usual, where)
+    except NoAnnotationError:  # the split is checked as a whole
+        return {}
+    return columns.annotation(row) if names else {}
 
 
 def _names_split(column: str, cell: object) -> bool:

@@ -97,6 +97,15 @@ def unread_tables(request: SourceRequest, listing: Listing) -> Iterator[str]:
                 )
 
 
+def unused_key_column(request: SourceRequest) -> Iterator[str]:
+    """Warn of `key_column` for a source of image files, whose keys are always their names."""
+    if name := request.options.key_column:
+        yield (
+            f"`key_column` is '{name}', but the keys of image files are their names. It applies "
+            "to Parquet, Arrow, tars, tables of URLs and Python's dicts."
+        )
+
+
 def each_kind_first(names: Sequence[str]) -> list[str]:
     """Order skipped files so that the few that a warning names are of the rarest suffixes."""
     suffixes = [name.rpartition(".")[2].lower() for name in names]

@@ -13,8 +13,8 @@ from shardyard_assets.inputs.walking import (
 )
 from shardyard_assets.recipes.images.sources.class_folders import files_by_folder
 from shardyard_assets.recipes.images.sources.folder_names import some_of
-from shardyard_assets.recipes.images.sources.metadata import with_metadata_file
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.recipes.images.sources.sidecars import files_beside, spellings, stem_of
 from shardyard_assets.recipes.images.sources.tar_captions import whole_texts, with_whole_caption
 from shardyard_assets.recipes.source_text import ParsedFile
 from shardyard_store.formats.tar.writer import safe_key
@@ -33,9 +33,6 @@ def list_samples(request: SourceRequest) -> Listing:
     texts = {name: source_file(root / name) for name in caption_of.values()}
     captions = request.text.parsed_many(texts, captions_in, "captions", 1)
     whole = whole_texts({n: texts[n] for n in texts if len(captions[n].value or ()) > 1}, request)
-    json_of = _files_beside(request, ".json")
-    jsons = {name: source_file(root / name) for name in json_of.values()}
-    request.access.cache.hash_all(jsons.values())
     inputs = []
     for key, name in zip(keys_for(names), names, strict=True):
         fields, problem = {}, ""
@@ -47,16 +44,14 @@ def list_samples(request: SourceRequest) -> Listing:
             if caption_of[name] in whole:
                 fields = with_whole_caption(fields, whole[caption_of[name]])
         sample = file_input(key, root, name, fields)
-        if file := jsons.get(json_of.get(name, "")):
-            sample = with_metadata_file(sample, file, request.access.cache.known(file))
         inputs.append(sample._replace(problem=sample.problem or problem))
     passed_over = []
     suffixes = tuple({name[name.rfind(".") :].lower() for name in texts})
-    stems = {spelling for name in names for spelling in _spellings(name)} if texts else set()
-    others = (name for name in files if name not in captions and name not in jsons)
+    stems = {spelling for name in names for spelling in spellings(name)} if texts else set()
+    others = (name for name in files if name not in captions)
     for name in (normalize_name(name) for name in others if not is_image(name)):
         is_orphan = name.lower().endswith(suffixes) and not (
-            _stem(name) in stems and not name.lower().endswith(".txt")
+            stem_of(name) in stems and not name.lower().endswith(".txt")
         )
         if is_orphan and not _NOT_A_CAPTION.fullmatch(name.rpartition("/")[2]):
             inputs.append(Input(safe_key(name), name, problem="no image belongs to this caption"))
@@ -71,11 +66,11 @@ def caption_files(request: SourceRequest) -> dict[str, str]:
     `caption_column` names another suffix, or chooses between the two.
     """
     named = request.options.caption_column
-    if named and (found := _files_beside(request, f".{named.lower().removeprefix('.')}")):
+    if named and (found := files_beside(request, f".{named.lower().removeprefix('.')}")):
         return found
     found = {}
     for suffix in reversed(_SUFFIXES):
-        found |= _files_beside(request, suffix)
+        found |= files_beside(request, suffix)
     return found
 
 
@@ -92,21 +87,6 @@ def captions_in(text: str) -> list[str]:
 def undecodable_caption(cause: object) -> str:
     """The reason for rejecting a sample whose text cannot be decoded."""
     return f"its caption cannot be read: {cause}"
-
-
-def _files_beside(request: SourceRequest, suffix: str) -> dict[str, str]:
-    files, _ = request.contents
-    texts = {
-        normalize_name(name[: -len(suffix)]): name
-        for name in files
-        if name[-len(suffix) :].lower() == suffix
-    }
-    return {
-        name: texts[stem]
-        for name in filter(is_image, files if texts else ())
-        for stem in reversed(_spellings(name))
-        if stem in texts
-    }
 
 
 def _doubts(
@@ -128,12 +108,3 @@ def _doubts(
                 "classes. If they are classes, name that folder as the `source`. If not, set "
                 "`task: none` in the dataset's `params`."
             )
-
-
-def _spellings(image: str) -> tuple[str, str]:
-    """What a caption file's name may be without its suffix, the preferred one first."""
-    return normalize_name(image), _stem(image)
-
-
-def _stem(name: str) -> str:
-    return normalize_name(name[: name.rfind(".")])

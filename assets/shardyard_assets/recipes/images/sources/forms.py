@@ -21,6 +21,7 @@ from shardyard_assets.recipes.images.sources import (
     karpathy,
     listings,
     python_code,
+    sidecars,
     subsets,
     tars,
     torchvision_names,
@@ -81,6 +82,8 @@ def list_files(request: SourceRequest) -> Listing:
         paths = request.access.first_files(request.split, request.paths, all_or_none=is_divided)
         read = request.narrowed(request.root, paths)
     listing = with_class_files(_BY_KIND[kind](read), request.path.parent, request.text)
+    if kind not in ("table", "tar"):
+        listing = _with_warnings(listing, doubts.unused_key_column(request))
     return _with_warnings(listing, doubts.joined_files(request, listing))
 
 
@@ -196,6 +199,8 @@ def _list_images(request: SourceRequest) -> Listing:
         listing = flat_folder.list_samples(request)
     else:
         listing = class_folders.list_samples(request)
+    listing = sidecars.with_json_files(listing, request)
+    listing = _with_warnings(listing, doubts.unused_key_column(request))
     return _with_warnings(listing, doubts.unread_tables(request, listing))
 
 

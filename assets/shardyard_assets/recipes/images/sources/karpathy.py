@@ -10,6 +10,7 @@ from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.split_names import choose_rows
 from shardyard_assets.recipes.images.sources.json_files import entries, read_document
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
+from shardyard_assets.recipes.images.sources.metadata import other_fields
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
 
@@ -28,15 +29,15 @@ def list_samples(request: SourceRequest) -> Listing:
     chosen, facts = choose_rows(request.split, counts, request.title)
     for path, groups in files.items():
         listed = [
-            ListedImage(name, {"captions": captions}, f"images[{index}] of {path.name}")
-            for name, captions, index in groups.get(chosen) or groups.get("", [])
+            ListedImage(name, fields, f"images[{index}] of {path.name}")
+            for name, fields, index in groups.get(chosen) or groups.get("", [])
         ]
         inputs += inputs_for(request, path, listed, [request.split, *_FLICKR_FOLDERS])
     return Listing(inputs, facts=facts | {"has_other_splits": divided})
 
 
 def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:
-    groups: dict[str, list[Any]] = request.text.parsed(path, partial(_parse, path), "karpathy", 1)
+    groups: dict[str, list[Any]] = request.text.parsed(path, partial(_parse, path), "karpathy", 2)
     return groups
 
 
@@ -50,7 +51,9 @@ def _parse(path: Path, text: str) -> dict[str, list[Any]]:
         if not all(isinstance(caption, str) for caption in captions):
             raise SourceError(f"{path}: a sentence of images[{index}] has no `raw` text.")
         name = posixpath.join(str(image.get("filepath") or ""), image["filename"])
-        groups.setdefault(str(image.get("split") or ""), []).append((name, captions, index))
+        others = other_fields(image, "filepath", "filename", "split", "sentences")
+        fields = {"captions": captions, **others}
+        groups.setdefault(str(image.get("split") or ""), []).append((name, fields, index))
     if "" in groups and len(groups) > 1:
         raise SourceError(f"{path}: images[{groups[''][0][2]}] has no `split`. Fill it in.")
     return groups

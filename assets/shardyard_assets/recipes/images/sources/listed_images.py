@@ -130,7 +130,7 @@ def _locate(
     if located := index.locate(names, split, path):
         return below / located[0], located[1]
     raise SourceError(
-        f"The images that {path} names, such as {names[0]}, are not in {candidates[0]}"
+        f"The images that {path} names, such as {names[0]:.200}, are not in {candidates[0]}"
         + (". Correct `image_folder`" if given else " or beside it. Set `image_folder`")
         + " in the dataset's `params`."
     )

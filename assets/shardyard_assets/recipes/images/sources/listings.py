@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from shardyard_assets.recipes.images.sources.json_files import read_values
 from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE, labels_of
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
+from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_assets.recipes.source_text import SET_ENCODING
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.tar.writer import safe_key
@@ -67,9 +69,18 @@ def list_samples(request: SourceRequest) -> Listing:
             else each
             for each in found
         ]
+    listing = Listing(inputs, facts=facts)
     if request.options.split_by_folder:
-        return _in_split_folder(inputs, request)
-    return Listing(inputs, facts=facts)
+        listing = _in_split_folder(inputs, request)
+    if isinstance(request.access, SampledAccess):  # only `init` needs them
+        columns = [_columns_of(path, request).params for path in files if files[path]]
+        listing = replace(listing, facts={**listing.facts, "columns": columns})
+    return listing
+
+
+def _columns_of(path: Path, request: SourceRequest) -> Columns:
+    names, rows = read_table(path, request)
+    return Columns.among(names, image_columns(rows), request.options, str(path))
 
 
 def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:

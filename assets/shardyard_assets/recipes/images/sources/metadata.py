@@ -113,6 +113,12 @@ def with_metadata_file(sample: Input, file: SourceFile, version: str) -> Input:
     return sample._replace(fields={**sample.fields, HASH: version}, locator=Input("", "", file))
 
 
+def other_fields(entry: Mapping[str, Any], *used: str) -> dict[str, Any]:
+    """The field that keeps a JSON object's members, but for the `used` ones, as metadata."""
+    others = {name: _converted(value) for name, value in entry.items() if name not in used}
+    return {INLINE: others} if others else {}
+
+
 def has_metadata(sample: Input) -> bool:
     return INLINE in sample.fields or HASH in sample.fields
 

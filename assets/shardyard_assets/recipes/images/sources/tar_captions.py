@@ -21,12 +21,11 @@ def is_retrieval_set(tar: Path, request: SourceRequest) -> bool:
 
 
 def whole_texts(files: Mapping[str, SourceFile], request: SourceRequest) -> dict[str, str]:
-    """The text of each of these caption files that is a tar's `txt` member, and so one caption."""
+    """The text of each of these caption files that is a tar's member, and so one caption."""
     tar = request.archive
     if not files or not tar or extraction.is_zip(tar.name) or is_retrieval_set(tar, request):
         return {}
-    members = {name: file for name, file in files.items() if name.lower().endswith(".txt")}
-    return {name: x.value for name, x in request.text.parsed_many(members, str, "text", 1).items()}
+    return {name: x.value for name, x in request.text.parsed_many(files, str, "text", 1).items()}
 
 
 def with_whole_caption(fields: Mapping[str, Any], text: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.walking import is_image, normalize_name, source_file
 from shardyard_assets.recipes.images.sources import extraction, metadata
 from shardyard_assets.recipes.images.sources.class_names import COUNT_FILE, split_lines
-from shardyard_assets.recipes.images.sources.columns import Columns, NoAnnotationError, role_of
+from shardyard_assets.recipes.images.sources.columns import NoAnnotationError, annotation_in
 from shardyard_assets.recipes.images.sources.flat_folder import captions_in, undecodable_caption
 from shardyard_assets.recipes.images.sources.labels import as_label
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
@@ -85,7 +85,7 @@ def list_samples(request: SourceRequest) -> Listing:
     for path, plain in zip(request.paths, extraction.plain_tars(request), strict=True):
         name, file = normalize_name(path.relative_to(request.root).as_posix()), source_file(plain)
         parse = partial(_parse, plain, path, options)
-        variant = ("tar", 3, options.for_columns(), options.encoding)
+        variant = ("tar", 4, options.for_columns(), options.encoding)
         rows, assumed, unread = request.parsed(plain, parse, *variant)
         unused.update(unread)
         for member, encoding in assumed.items():
@@ -104,7 +104,7 @@ def list_samples(request: SourceRequest) -> Listing:
             found.append((extraction.stem_of(name), sample))
     inputs = [each for _, each in found]
     _require_named_members(inputs, unused, request)
-    if len({each.key for each in inputs}) < len(inputs):
+    if not options.key_column and len({each.key for each in inputs}) < len(inputs):
         inputs = [each._replace(key=f"{safe_key(tar)}/{each.key}") for tar, each in found]
     return Listing(_with_one_kind_of_captions(inputs), warnings=_unused_warnings(unused, request))
 
@@ -196,7 +196,10 @@ def _parse(
                 key = sample["key"].removeprefix("./")
                 spans = {m["suffix"]: (m["offset"], m["size"]) for m in sample["members"]}
                 members = _Members(file.fileno(), spans, options.encoding)
-                rows.append(row := _row(key, members, options, f"{shown}: {key}.json"))
+                row = _row(key, members, options, f"{shown}: {key}.json")
+                if options.key_column and not row.problem:
+                    row = _with_named_key(row, members, options.key_column, shown)
+                rows.append(row)
                 assumed |= {f"{key}.{s}": name for s, name in members.assumed.items()}
                 if not row.problem or options.image_column:
                     unread |= members.unread
@@ -225,6 +228,27 @@ def _row(key: str, members: "_Members", options: SourceOptions, where: str) -> _
             converted = {metadata.INLINE: parse_metadata(members.text(suffix))}
             return row._replace(fields=fields | converted, text=text)
     return row._replace(fields=fields, text=text, metadata=(*spans[suffix], hash_bytes(member)))
+
+
+def _with_named_key(row: _Row, members: "_Members", name: str, tar: Path) -> _Row:
+    """Take the key from the member `name`, or else from that field of the `json` member."""
+    value = None
+    try:
+        if _as_suffix(name) in members:
+            value = members.text(_as_suffix(name))
+        elif suffix := find_metadata(members.spans):
+            described = parse_metadata(members.text(suffix))
+            value = described.get(name) if isinstance(described, dict) else None
+    except (ValueError, SampleError) as error:
+        return row._replace(problem=f"its '{name}' cannot be read: {error}")
+    if isinstance(value, str | int) and (key := str(value).strip()):
+        return row._replace(key=safe_key(key))
+    if name in ("key", "__key__"):  # WebDataset's own
+        return row
+    raise SourceError(
+        f"{row.key} in {tar} has no member '{name}', and no value for such a field in its json. "
+        "Correct or remove `key_column` in the dataset's `params`."
+    )
 
 
 def _only_dotted_image(suffixes: Collection[str], options: SourceOptions) -> str:
@@ -289,6 +313,8 @@ def _annotation(
         whole = text if len(fields["captions"]) > 1 else ""
     if not fields and task != "none" and (described := find_metadata(members.spans)):
         fields = _from_json(members, described, options, where)
+        if len(captions := fields.get("captions", ())) == 1 and captions_in(captions[0])[1:]:
+            whole = captions[0]
     return fields, whole
 
 
@@ -314,15 +340,4 @@ def _from_json(
         row = parse_metadata(members.text(suffix))
     except ValueError as error:
         raise SampleError(f"its json is not JSON ({error})") from error
-    named = {options.label_column, options.caption_column} - {None}
-    names = [
-        name
-        for name in (row if isinstance(row, dict) else ())
-        if name in named or role_of(name) in ("label", "caption")
-    ]
-    usual = options.model_copy(update={"image_column": None, "key_column": None})
-    try:
-        columns = Columns.among(["image", *names], ["image"], usual, where)
-    except NoAnnotationError:  # the split is checked as a whole
-        return {}
-    return columns.annotation(row) if names else {}
+    return annotation_in(row, options, where)

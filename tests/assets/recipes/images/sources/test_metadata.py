@@ -23,6 +23,7 @@ from tests.assets.recipes.images.sources.building import (
     failure,
     write_pets,
     write_tar,
+    write_tree,
 )
 from tests.helpers import run_cli, write_image
 
@@ -217,3 +218,54 @@ def test_json_files_beside_the_images_of_a_flat_folder(project):
     (project.data / "1.json").write_text('{"score": 7}')
     project.build()
     assert members(project)["1"] == {"score": 7}
+
+
+def test_json_files_in_class_folders_are_kept_and_a_malformed_one_is_named(project):
+    texts = {"cat/1.json": '{"by": "Zoë"}'.encode("cp1252"), "dog/1.jpg.json": '{"by": "Al"}'}
+    write_tree(project.data, "{cat,dog}/{1,2}.jpg", **texts, **{"dog/2.json": "{'by': 1}"})
+    describe(project, "data")
+    assert "not kept as metadata: dog/2.json" in project.try_build().err
+    assert table(project, "label", "by") == {"label": [0, 0, 1, 1], "by": ["Zoë", None, "Al", None]}
+
+
+def test_a_caption_in_a_json_file_is_named_and_can_be_read(project):
+    write_tree(project.data, "a.jpg", **{"a.json": '{"prompt": "a bus"}'})
+    describe(project, "data")
+    assert "their JSON files have prompt" in project.try_build().err
+    build(project, "data", caption_column="prompt")
+    assert table(project, "text") == {"text": ["a bus"]}
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {
+            "images": [{"id": 9, "file_name": "a.jpg", "license": 3}],
+            "annotations": [{"image_id": 9, "caption": "x"}],
+        },
+        {"images": [{"id": 9, "filename": "a.jpg", "license": 3, "sentences": [{"raw": "x"}]}]},
+    ],
+)
+def test_an_image_of_a_caption_file_keeps_its_other_fields(project, document):
+    write_tree(project.data, "a.jpg", **{"captions.json": json.dumps(document)})
+    build(project, "data/captions.json")
+    assert members(project) == {"a": {"id": 9, "license": 3}}
+
+
+def test_key_column_names_a_field_of_a_tar(project):
+    web_tar(project, b'{"uid": "x.1"}', b'{"uid": 7}')
+    build(project, "data", key_column="uid")
+    assert set(project.samples()) == {"x%2E1", "7"}
+    assert "has no member 'id'" in failure(project, "data", key_column="id")
+
+
+def test_key_column_is_not_ignored_in_silence(project):
+    write_tree(project.data, "a.jpg", **{"list.csv": "file,uid,text\na.jpg,u,x\n"})
+    describe(project, "data", key_column="uid")
+    assert "`key_column` is 'uid', but" in project.try_build().err
+
+
+@pytest.mark.parametrize("member", [{"0.caption": b"a\nb"}, {"0.json": b'{"caption": "a\\nb"}'}])
+def test_a_caption_in_any_member_keeps_its_line_breaks(project, member):
+    build(project, write_tar(project.data / "0.tar", {"0.png": encoded(), **member}))
+    assert Images("pets", store=project.store)[0]["text"] == "a\nb"

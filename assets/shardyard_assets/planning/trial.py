@@ -199,9 +199,11 @@ def _build_some(
 
 
 def _all_rejected(split: str, guess: Guess, source: str, reason: str) -> SourceError:
+    is_annotation = reason.startswith(("its caption", "its label"))
+    hint = " To read only the images, set `task: none` in `params`." * is_annotation
     return SourceError(
         f"Every sample that was tried of '{split}' in {guess.splits[split]} would be rejected, "
-        f"such as {source}: {reason.removesuffix('.')}."
+        f"such as {source}: {reason.removesuffix('.')}.{hint}"
     )
 
 

@@ -10,7 +10,13 @@ import pytest
 import yaml
 
 from tests.assets.inputs.downloads.server import Server
-from tests.assets.recipes.images.sources.building import annotations, encoded, write_tar, write_tree
+from tests.assets.recipes.images.sources.building import (
+    annotations,
+    describe,
+    encoded,
+    write_tar,
+    write_tree,
+)
 from tests.helpers import Project
 from tests.odd_images import HEIC
 
@@ -284,6 +290,7 @@ def test_a_parameter_overrides_the_guess(project):
         (["a.jpg"], {f"{x}.csv": "file,text\na.jpg,x\n" for x in "xy"}, [], "Both x.csv and y.csv"),
         ([PETS], {"emu/notes.doc": "x"}, [], "emu holds no images"),
         ([PETS], {}, ["--param", "tusk=none"], "Did you mean 'task'"),
+        (["a.jpg"], {"l.jsonl": '{"file": "a.jpg", "text": {"q": 1}}'}, [], "`task: none`"),
         ([], {"a/1.dcm": "x"}, [], "It holds a/1.dcm"),
         (
             [],
@@ -398,3 +405,16 @@ def test_local_images_are_preferred_to_their_urls(project):
     assert project.run("init", source).status == 0
     assert "url_column" not in project.catalog.read_text()
     assert "image_column: id" in project.catalog.read_text()
+
+
+def test_a_folder_of_urls_warns_of_a_test_table_in_train(project):
+    server = Server()
+    try:
+        server.files |= {"/train": encoded(0), "/test": encoded(1)}
+        tables = {f"{x}.csv": f"url,text\n{server.url}/{x},x\n" for x in ("train", "test")}
+        describe(
+            project, write_tree(project.data, **tables), url_column="url", allow_private_urls=True
+        )
+        assert "enter 'train', from test.csv" in project.try_build().err
+    finally:
+        server.close()

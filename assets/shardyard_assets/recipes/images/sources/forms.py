@@ -67,7 +67,7 @@ def python_form(source: str) -> Form | None:
 
 def list_files(request: SourceRequest) -> Listing:
     if request.options.url_column:
-        return url_tables.list_samples(request)
+        return _list_urls(request)
     if len(request.paths) == 1 and request.path.is_dir():
         return _list_folder(request)
     kind = kind_of(request)
@@ -118,6 +118,13 @@ def _kind_of_file(path: Path, request: SourceRequest) -> str:
         f"{path} is not in a form that the `images` recipe reads: a folder, CSV, TSV, JSON, JSON "
         "Lines, Parquet, Arrow, tar or zip. Save a spreadsheet as CSV."
     )
+
+
+def _list_urls(request: SourceRequest) -> Listing:
+    listing = url_tables.list_samples(request)
+    names = sorted(set(request.contents[0]).difference(listing.passed_over))
+    tables = request.narrowed(request.folder, [request.folder / name for name in names])
+    return _with_warnings(listing, doubts.joined_files(tables, listing))
 
 
 def _list_archives(request: SourceRequest) -> Listing:

@@ -21,7 +21,7 @@ from shardyard.demo.houses import make_scene
 from shardyard_assets.recipes.scenes.featuriser import featurise, make_record
 from shardyard_assets.recipes.scenes.palettes import ADE_COLOURS, GESTALT_COLOURS
 from shardyard_assets.recipes.scenes.params import ScenesParams
-from shardyard_assets.recipes.scenes.views import View, posed_views
+from shardyard_assets.recipes.scenes.views import CameraView, posed_views
 from shardyard_store.formats.hoho.colmap import Intrinsics, Points, PosedImage, Reconstruction
 from shardyard_store.formats.hoho.samples import decode_wds_sample
 
@@ -36,7 +36,7 @@ def plain(sample: Mapping[str, Any]) -> dict[str, Any]:
     scene = decode_wds_sample(sample)
     model = _with_pycolmap(scene["colmap"])
     views = [
-        View(
+        CameraView(
             camera,
             image_id,
             np.asarray(Image.open(io.BytesIO(scene["depth"][row]["bytes"]))),

@@ -92,13 +92,13 @@ def _deliver(
     """Make one attempt. Return a log message, and the attempts so far, or 0 if no retry follows."""
     try:
         _post(webhook.url(), _message(instance, run, failure))
-        note = f"The webhook was told of the run {run.run_id[:8]}."
+        note = f"The webhook was notified of the run {run.run_id[:8]}."
     except TransientError as error:
-        note = f"The webhook was not told of the run {run.run_id[:8]}: {error}."
+        note = f"The webhook was not notified of the run {run.run_id[:8]}: {error}."
         if tries < _MAX_ATTEMPTS:
-            return f"{note} That was try {tries} of {_MAX_ATTEMPTS}.", tries
+            return f"{note} That was attempt {tries} of {_MAX_ATTEMPTS}.", tries
     except ShardyardError as error:
-        note = f"The webhook was not told of the run {run.run_id[:8]}: {error}"
+        note = f"The webhook was not notified of the run {run.run_id[:8]}: {error}"
     instance.report_engine_event(note, run)
     return note, 0
 

@@ -92,13 +92,13 @@ def test_tries_are_bounded_and_keep_the_order(project, instance, server, tick, m
         project.run("build")
     third, second, first, _ = (run.run_id for run in instance.get_runs())
     server.statuses = [503, None, 500, 302, 429]
-    assert "it answers 503. That was try 1 of 3." in tick()
-    assert "try 2 of 3" in tick()
+    assert "it answers 503. That was attempt 1 of 3." in tick()
+    assert "attempt 2 of 3" in tick()
     assert "it answers 302. Check its URL." in tick()
-    assert f"was told of the run {third[:8]}" in tick()
+    assert f"was notified of the run {third[:8]}" in tick()
     tick()
     assert [body["run_id"] for *_, body in server.posts] == [first] * 3 + [second] + [third] * 2
-    assert "was not told" in instance.all_logs(first)[-1].message
+    assert "was not notified" in instance.all_logs(first)[-1].message
 
 
 def test_a_dead_or_unset_webhook_is_explained(project, tick, monkeypatch):

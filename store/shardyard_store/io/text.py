@@ -17,13 +17,13 @@ _OTHER_ALPHABET = re.compile("[À-ÿ]{4}")
 """How a Cyrillic or Greek word looks in Windows-1252. The library sees no chaos in a short text."""
 
 
-class Decoded(NamedTuple):
+class DecodedText(NamedTuple):
     text: str
     legacy_encoding: str | None
     """The encoding that was used, or None if the text is Unicode."""
 
 
-def decode(data: bytes, encoding: str | None = None) -> Decoded:
+def decode(data: bytes, encoding: str | None = None) -> DecodedText:
     """Decode UTF-8, or UTF-16 or UTF-32 with a byte-order mark, or else a legacy encoding.
 
     The legacy encoding is `encoding`, or by default Windows-1252 if the result is plausible.
@@ -42,14 +42,14 @@ def decode(data: bytes, encoding: str | None = None) -> Decoded:
     match = min(matches, key=lambda each: each.encoding not in _UNICODE, default=None)
     text = "" if match is None else str(match)
     if match is not None and match.encoding in _UNICODE and "\0" not in text:
-        return Decoded(text, None)
+        return DecodedText(text, None)
     if encoding:
         text = data.decode(encoding)
     # The messages below become reasons for rejects, which are part of a shard's fingerprint.
     if "\0" in text:
         raise ValueError("it is not text, or is UTF-16 with no byte-order mark; save it as UTF-8")
     if encoding or (match and match.chaos < _MAX_CHAOS and not _OTHER_ALPHABET.search(text)):
-        return Decoded(text, encoding or _DEFAULT_LEGACY)
+        return DecodedText(text, encoding or _DEFAULT_LEGACY)
     line = next((n for n, each in enumerate(data.split(b"\n"), 1) if not each.isascii()), 1)
     raise ValueError(f"line {line} is not UTF-8, and its encoding is unclear; save it as UTF-8")
 

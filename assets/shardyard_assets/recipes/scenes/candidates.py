@@ -9,7 +9,7 @@ import numpy.typing as npt
 from shardyard_assets.recipes.scenes.depth import DepthFit, fit_depths, sample_house, tracked_rows
 from shardyard_assets.recipes.scenes.palettes import ADE_COLOURS, TIERS
 from shardyard_assets.recipes.scenes.pngs import Ids, PixelIndices
-from shardyard_assets.recipes.scenes.views import View, ViewPoints
+from shardyard_assets.recipes.scenes.views import CameraView, ViewPoints
 from shardyard_store.formats.hoho.colmap import Floats, Points
 from shardyard_store.formats.hoho.scenes import CAMERA_POINT, COLMAP_POINT, DEPTH_POINT
 
@@ -47,7 +47,7 @@ class Candidates:
 
 
 def gather_candidates(
-    views: Sequence[View], points: Points, rng: np.random.Generator
+    views: Sequence[CameraView], points: Points, rng: np.random.Generator
 ) -> Candidates:
     fits = fit_depths(views, points)
     sampled = [sample_house(view, fit, rng) for view, fit in zip(views, fits, strict=True)]
@@ -101,7 +101,7 @@ def tally(votes: Ids, priority: npt.NDArray[np.intp]) -> Tally:
     )
 
 
-def _unoccluded(view: View, fit: DepthFit, xyz: Floats) -> tuple[PixelIndices, ViewPoints]:
+def _unoccluded(view: CameraView, fit: DepthFit, xyz: Floats) -> tuple[PixelIndices, ViewPoints]:
     """The points that a view sees unoccluded, judged by its depth image, and their positions."""
     seen, positions, depth = view.project(xyz)
     agrees = abs(fit.metres(view, positions) - depth) <= _DEPTH_TOLERANCE * depth

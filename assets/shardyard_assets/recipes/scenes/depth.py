@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from shardyard_assets.recipes.scenes.palettes import BACKGROUND, IS_HOUSE, TIERS
 from shardyard_assets.recipes.scenes.pngs import PixelIndices
-from shardyard_assets.recipes.scenes.views import View, ViewPoints
+from shardyard_assets.recipes.scenes.views import CameraView, ViewPoints
 from shardyard_store.formats.hoho.colmap import Floats, Points
 
 _MAX_DEPTH_M = 50
@@ -26,17 +26,17 @@ class DepthFit:
     factor: float
     confidence: float
 
-    def metres(self, view: View, positions: ViewPoints) -> Floats:
+    def metres(self, view: CameraView, positions: ViewPoints) -> Floats:
         """The scaled depth at these positions; zero or negative where the view has no depth."""
         return np.asarray(positions.read(view.depth) * (self.factor / 1000))
 
 
-def tracked_rows(view: View, points: Points) -> PixelIndices:
+def tracked_rows(view: CameraView, points: Points) -> PixelIndices:
     """The rows of the COLMAP points whose track includes this view."""
     return points.track_rows.compress(points.track_images == view.image_id)
 
 
-def fit_depths(views: Sequence[View], points: Points) -> list[DepthFit]:
+def fit_depths(views: Sequence[CameraView], points: Points) -> list[DepthFit]:
     """Fit each view to its COLMAP points. One with too few gets the median factor of the rest."""
     fits = [_fit(view, points.xyz[tracked_rows(view, points)]) for view in views]
     factors = [fit.factor for fit in fits if fit] or [1.0]
@@ -44,7 +44,9 @@ def fit_depths(views: Sequence[View], points: Points) -> list[DepthFit]:
     return [fit or fallback for fit in fits]
 
 
-def sample_house(view: View, fit: DepthFit, rng: np.random.Generator) -> tuple[ViewPoints, Floats]:
+def sample_house(
+    view: CameraView, fit: DepthFit, rng: np.random.Generator
+) -> tuple[ViewPoints, Floats]:
     """Draw random house pixels that have depth. Returns their positions and world coordinates."""
     positions = ViewPoints(np.zeros(0), np.zeros(0))
     if view.depth is not None and view.gestalt is not None and view.ade is not None:
@@ -71,7 +73,7 @@ def _growing_subsets(size: int, rng: np.random.Generator) -> Iterator[PixelIndic
 
 
 def _on_house(
-    view: View, fit: DepthFit, pixels: PixelIndices, shape: tuple[int, ...]
+    view: CameraView, fit: DepthFit, pixels: PixelIndices, shape: tuple[int, ...]
 ) -> PixelIndices:
     """Those of `pixels` that both segmentations call house, and whose depth is in range."""
     positions = ViewPoints.centres(pixels, shape)
@@ -84,7 +86,7 @@ def _on_house(
     return hits
 
 
-def _fit(view: View, tracked: Floats) -> DepthFit | None:
+def _fit(view: CameraView, tracked: Floats) -> DepthFit | None:
     _, positions, actual = view.project(tracked)
     estimated = positions.read(view.depth) / 1000
     usable = IS_HOUSE[positions.read(view.ade)] & _in_range(actual) & _in_range(estimated)

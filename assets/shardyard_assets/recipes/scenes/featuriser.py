@@ -16,7 +16,7 @@ from shardyard_assets.recipes.scenes.colmap_zip import read_colmap_zip
 from shardyard_assets.recipes.scenes.palettes import TIERS
 from shardyard_assets.recipes.scenes.params import ScenesParams
 from shardyard_assets.recipes.scenes.selection import BoundingBox, choose_points
-from shardyard_assets.recipes.scenes.views import View, read_views
+from shardyard_assets.recipes.scenes.views import CameraView, read_views
 from shardyard_assets.recipes.scenes.wireframe import check_wireframe, without_chimneys
 from shardyard_assets.recipes.tar_inputs import seeded_generator
 from shardyard_store.errors import SampleError
@@ -51,7 +51,7 @@ def featurise(scene: Mapping[str, Any], params: ScenesParams) -> Featurised:
 
 
 def make_record(
-    scene: Mapping[str, Any], views: Sequence[View], points: Points, params: ScenesParams
+    scene: Mapping[str, Any], views: Sequence[CameraView], points: Points, params: ScenesParams
 ) -> dict[str, Any]:
     """Build the record from a scene whose images and COLMAP model are already decoded."""
     check_wireframe(scene["wf_vertices"], scene["wf_edges"])

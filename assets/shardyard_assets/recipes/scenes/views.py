@@ -39,7 +39,7 @@ class ViewPoints:
 
 
 @dataclass(frozen=True)
-class View:
+class CameraView:
     camera: PosedImage
     image_id: int | None
     """The image's id in the COLMAP model, or None if the model lacks it."""
@@ -66,13 +66,15 @@ class View:
         return _rotated(np.stack([x, y, z]), self.camera.rotation.T).T + self.centre
 
 
-def read_views(scene: Mapping[str, Any], model: Reconstruction, *, use_depth: bool) -> list[View]:
+def read_views(
+    scene: Mapping[str, Any], model: Reconstruction, *, use_depth: bool
+) -> list[CameraView]:
     """The views that have a camera, in order of their ids."""
     views = []
     for row, name, image_id, camera in posed_views(scene, model):
         depth, gestalt, ade = (scene[kind][row] for kind in ("depth", "gestalt", "ade"))
         views.append(
-            View(
+            CameraView(
                 camera,
                 image_id,
                 read_depth(depth["bytes"], f"depth_{name}.png") if depth and use_depth else None,

@@ -26,7 +26,7 @@ from shardyard_loaders.compat.samudra.batches import (
     TrainData,
     collate_raw_train_data,
 )
-from shardyard_loaders.compat.samudra.sources import Source, open_source, water_masks
+from shardyard_loaders.compat.samudra.sources import SamudraSource, open_source, water_masks
 from shardyard_loaders.datasets import Rollout, Windows
 from shardyard_loaders.datasets.grids import GridContext, coordinates_of
 from shardyard_loaders.loader import Loader
@@ -223,12 +223,12 @@ class TorchTrainDataset(torch.utils.data.Dataset[RawTrainData]):
         self.ctx = ctx = self.windows.context
         self.wet, self.wet_surface = water_masks(self.windows)
         grid = (tuple(self.wet_surface.shape), ctx.input_resolution_cpu)
-        self.prognostic_src = Source(*grid, src, state, "prog")
-        self.boundary_src = Source(*grid, src, forcing, "boundary")
+        self.prognostic_src = SamudraSource(*grid, src, state, "prog")
+        self.boundary_src = SamudraSource(*grid, src, forcing, "boundary")
         self.prognostic_srcs, self.wet_prognostic = [self.prognostic_src], [self.wet]
         if dst is not None:
             grid = (tuple(ctx.label_mask.shape[1:]), ctx.output_resolution_cpu)
-            self.prognostic_srcs.append(Source(*grid, dst, state, "prog"))
+            self.prognostic_srcs.append(SamudraSource(*grid, dst, state, "prog"))
             self.wet_prognostic.append(ctx.label_mask[: len(state)])
 
     @cached_property

@@ -16,7 +16,7 @@ from shardyard_store.formats.grids.file_types import is_netcdf, is_zarr
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class SamudraSource:
     """Some channels of a dataset's `src` or `dst`, as Samudra's datasets expose them.
 
     If the dataset was given Samudra's own source object, other attributes come from that.

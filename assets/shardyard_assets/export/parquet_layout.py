@@ -15,8 +15,15 @@ from shardyard_assets.export.context import ExportContext
 from shardyard_assets.export.hub_config import remove_config, write_config
 from shardyard_assets.export.output_folder import draft_folder
 from shardyard_store.errors import UsageError
-from shardyard_store.formats.records.arrow_file import RECORDS_FILE
-from shardyard_store.formats.records.fields import Fields, fields_from_json
+from shardyard_store.formats.records.arrow_file import RECORDS_FILE, flat_values
+from shardyard_store.formats.records.fields import (
+    BFLOAT16,
+    BYTES,
+    TEXT,
+    Field,
+    Fields,
+    fields_from_json,
+)
 from shardyard_store.io.arrow import map_table
 from shardyard_store.releases.released_shards import ReleasedShard, read_verified, shards_of
 from shardyard_store.releases.sample_table import common_schema, conform
@@ -105,7 +112,8 @@ def _rows(shard: ReleasedShard, schema: pa.Schema, fields: Fields) -> Iterator[p
     with shard.base.file(RECORDS_FILE).on_disk() as path:
         records = map_table(path)
         step = max(1, _GROUP_BYTES * len(records) // max(1, records.nbytes))
-        names = [name for name in records.column_names[1:] if name.lower() not in replaced]
+        names = dict.fromkeys([*records.column_names[1:], *fields])
+        names = {name: None for name in names if name.lower() not in replaced}
         table = table.drop_columns([name for name in names if name in table.column_names])
         rows = np.arange(len(table)) if selection is None else selection[ROW].to_numpy()
         for start in range(0, len(records), step):
@@ -114,21 +122,30 @@ def _rows(shard: ReleasedShard, schema: pa.Schema, fields: Fields) -> Iterator[p
                 part = table[low:high]
                 taken = records[start : start + step].take(rows[low:high] - start)
                 for name in names:
-                    is_boolean = name in fields and fields[name].dtype == "bool"
-                    part = part.append_column(name, _nested(taken[name], is_boolean))
+                    part = part.append_column(name, _nested(taken, name, fields.get(name)))
                 yield part
 
 
-def _nested(column: pa.ChunkedArray, is_boolean: bool) -> pa.Array:
-    """Turn stored arrays, which are flat values with a shape, into lists of lists."""
-    array = column.combine_chunks()
+def _nested(records: pa.Table, name: str, field: Field | None) -> pa.Array:
+    """Return a field, with its arrays, which are stored flat with a shape, as lists of lists."""
+    if field and name not in records.column_names:  # such as the labels of a test split
+        return pa.nulls(len(records), _nested_type(field))
+    array = records[name].combine_chunks()
     if not pa.types.is_struct(array.type):
         return array
-    values = pc.list_flatten(array.field("data"))
-    values = values.cast(pa.bool_()) if is_boolean else values
+    values = pc.list_flatten(flat_values(records, name)).combine_chunks()
+    values = values.cast(pa.bool_()) if field and field.dtype == "bool" else values
     shapes = array.field("shape").flatten().to_numpy().reshape(len(array), -1)
     for axis in reversed(range(shapes.shape[1])):
         lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
         offsets = np.concatenate([[0], lengths.cumsum()]).astype(np.int64)
         values = pa.LargeListArray.from_arrays(offsets, values)
     return values
+
+
+def _nested_type(field: Field) -> pa.DataType:
+    named = {TEXT: pa.large_string(), BYTES: pa.large_binary(), BFLOAT16: pa.float32()}
+    kind = named.get(field.dtype) or pa.from_numpy_dtype(np.dtype(field.dtype))
+    for _ in field.shape:
+        kind = pa.large_list(kind)
+    return kind

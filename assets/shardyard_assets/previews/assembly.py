@@ -75,9 +75,14 @@ def _left_out(release: Release) -> Section | None:
 def _draw(release: Release, split: str, matches: Matches | None) -> Drawing:
     # These import matplotlib, which is slow and may warn about the user's settings.
     with preview_style():
-        from shardyard_assets.previews import generic, grid, posteriors, scenes
+        from shardyard_assets.previews import features, generic, grid, posteriors, scenes
 
-    by_recipe = {"grid": grid.draw, "posteriors": posteriors.draw, "scenes": scenes.draw}
+    by_recipe = {
+        "features": features.draw,
+        "grid": grid.draw,
+        "posteriors": posteriors.draw,
+        "scenes": scenes.draw,
+    }
     draw = by_recipe.get((release.manifest.view or release.manifest).recipe, generic.draw)
     with np.errstate(all="ignore"):  # the data may hold NaN, infinity or huge values
         drawing = draw(Sampler(release, split, matches))

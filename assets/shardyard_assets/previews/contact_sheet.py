@@ -33,17 +33,22 @@ def images_per_sheet(sampler: Sampler) -> int:
     return 15 if has_text or sampler.tables.get("task") == "retrieval" else 24
 
 
-def contact_sheet(sampler: Sampler, samples: Sequence[LocatedSample]) -> Drawing:
+def contact_sheet(
+    sampler: Sampler, samples: Sequence[LocatedSample], subject: Sampler | None = None
+) -> Drawing:
+    """Draw the samples. `subject` gives the heading, if they stand for another release's."""
+    subject = subject or sampler
     samples = within_budget(samples)
     thumbnails = sampler.folder.map(lambda each: thumbnail(each, len(samples)), samples)
     by_line = TarContents.of(sampler.tables, sampler.shards).captions_by_line
     labels = sampler.folder.map(lambda each: _label(each, sampler.tables, by_line), samples)
     captioned = any("txt" in sample.names() or "text" in sample.replaced for sample in samples)
+    results = [", ".join(f"{n} {_cell(v)}" for n, v in each.results.items()) for each in samples]
     small = all(max(each.size) <= 64 for each in thumbnails if each.size)
     columns = 5 if captioned else 8 if small and len(samples) > 12 else 6
     aspects = [each.image.height / each.image.width for each in thumbnails if each.image]
     image_height = panel_width(columns) * float(np.clip(np.median(aspects or [1]), 0.5, 1))
-    label_lines = 3 if captioned else int(any(labels))
+    label_lines = 3 if captioned else int(any(labels)) + any(results)
 
     def draw_tile(key: str, thumb: Thumbnail, label: str, box: Box) -> None:
         draw_thumbnail(box.inset(bottom=box.height - image_height), thumb)
@@ -51,23 +56,31 @@ def contact_sheet(sampler: Sampler, samples: Sequence[LocatedSample]) -> Drawing
         box.inset(top=image_height + LINE_HEIGHT + 1).paragraph(label, 11)
 
     tiles = list(zip((sample.key for sample in samples), thumbnails, labels, strict=True))
-    panels = [Panel(None, "", partial(draw_tile, *tile)) for tile in tiles]
+    panels = [
+        Panel(None, "", partial(draw_tile, key, thumb, "; ".join(filter(None, [result, label]))))
+        for (key, thumb, label), result in zip(tiles, results, strict=True)
+    ]
     height = image_height + LINE_HEIGHT * (1 + label_lines) + 2
-    picture = draw_page(sampler.release.ref, sampler.subtitle(len(tiles)), panels, columns, height)
+    picture = draw_page(subject.release.ref, subject.subtitle(len(tiles)), panels, columns, height)
     rows = [
         [key, label, "{}x{}".format(*thumb.size) if thumb.size else thumb.problem]
         for key, thumb, label in tiles
     ]
-    extra = [name for name in sampler.view_columns if name not in ("text", "label")][:_MAX_COLUMNS]
+    own = [name for name in sampler.view_columns if name not in ("text", "label")]
+    extra = list(dict.fromkeys([*samples[0].results, *own]))[:_MAX_COLUMNS]
     for row, sample in zip(rows, samples, strict=True):
-        values = (sample.replaced.get(name) for name in extra)
-        row += [f"{each:.4g}" if isinstance(each, float) else str(each) for each in values]
+        values = {**sample.replaced, **sample.results}
+        row += [_cell(values[name]) for name in extra]
     table = Section(
         "samples", ["key", "caption" if captioned else "label", "size", *extra], rows, 2
     )
     if any(each.problem in ("no image", "cannot be decoded") for each in thumbnails):
         return Drawing(picture, table, "Samples")
     return Drawing(picture, table, "Images", size_argument(thumbnails))
+
+
+def _cell(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
 
 
 def draw_thumbnail(box: Box, thumb: Thumbnail) -> None:

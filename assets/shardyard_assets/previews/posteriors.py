@@ -21,6 +21,7 @@ from shardyard_assets.previews.fields import page_of_charts
 from shardyard_assets.previews.page import Box, Panel
 from shardyard_assets.previews.sampler import Sampler, spread
 from shardyard_assets.previews.style import BLUE, MISSING, ORANGE, PALE_BLUE, SERIES
+from shardyard_store.formats.records.fields import released_fields
 
 _MAX_SAMPLES = 640
 _MAX_FEATURES = 512
@@ -29,7 +30,8 @@ Record = Mapping[str, Any]
 
 
 def draw(sampler: Sampler) -> Drawing:
-    names = [name for name in _FIELDS if name in sampler.tables["fields"]]
+    stored = [released_fields(sampler.tables, shard.id) for shard in sampler.shards]
+    names = [n for n in _FIELDS if n in sampler.view_columns or all(n in each for each in stored)]
     records = [r for r in sampler.records(names, _MAX_SAMPLES) if r.keys() >= set(names)]
     mean, std = (np.array(sampler.tables["latents"][name]) for name in ("mean", "std"))
     panels = [Panel("Channels", "mean ± std of the draws", partial(_draw_channels, mean, std))]
@@ -63,9 +65,11 @@ def draw(sampler: Sampler) -> Drawing:
         panels.append(
             Panel("One draw", "its first channels", partial(heat_maps, maps=records[0]["latent"]))
         )
-        rows.append(["shape", str(records[0]["latent"].shape)])
+        shapes = sorted({record["latent"].shape for record in records})
+        rows.append(["shape", ", ".join(map(str, shapes))])
     subtitle = sampler.subtitle(len(records))
-    note = f"The means and stds are the release's own. The rest is over {subtitle}."
+    owner = "base" if sampler.release.manifest.view else "release"
+    note = f"The means and stds are the {owner}'s own. The rest is over {subtitle}."
     section = Section("latents", ["statistic", "value"], rows, notes=[note])
     return Drawing(page_of_charts(sampler, subtitle, panels), section, "Posteriors")
 
@@ -106,12 +110,14 @@ def _draw_latents(values: Array, box: Box) -> None:
 def _draw_components(records: Sequence[Record], classes: Sequence[str], box: Box) -> None:
     """Scatter the samples on two principal components, coloured by the most common classes.
 
-    A sample is its posterior's mean if that is stored. A sequence is averaged over its steps.
+    A sample is its posterior's mean if that is stored. A sequence is averaged over its steps,
+    and an image of one of several buckets over its cells.
     """
     steps = (
         _by_position(record, "mean" if len(record["mean"]) else "latent") for record in records
     )
-    rows = np.array([s.mean(0) if "length" in records[0] else s.reshape(-1) for s in steps], float)
+    varies = "length" in records[0] or len({record["latent"].shape for record in records}) > 1
+    rows = np.array([s.mean(0) if varies else s.reshape(-1) for s in steps], float)
     rows = rows[:, spread(_MAX_FEATURES, rows.shape[1])]
     rows -= rows.mean(0)
     directions = np.linalg.eigh(rows.T @ rows)[1][:, :-3:-1]

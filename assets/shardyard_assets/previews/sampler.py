@@ -17,7 +17,8 @@ import pyarrow as pa
 from shardyard_assets.previews.arrow_ranges import ArrowRanges, TooLargeError
 from shardyard_assets.releases.querying import Matches
 from shardyard_store.errors import StoreError
-from shardyard_store.formats.records.arrow_file import RECORDS_FILE
+from shardyard_store.formats.records.arrow_file import BFLOAT16_METADATA, RECORDS_FILE
+from shardyard_store.formats.records.fields import BFloat16
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.released_shards import ReleasedShard, read_mapped, shards_of
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
@@ -49,6 +50,7 @@ def spread(count: int, total: int) -> list[int]:
 class _Part:
     """The samples that one shard contributes: all of its own, or those that match."""
 
+    split: str
     released: ReleasedShard
     matches: npt.NDArray[np.int64] | None
 
@@ -63,9 +65,13 @@ class _Part:
     def selection(self) -> pa.Table | None:
         return self.released.selection()
 
+    def row(self, index: int) -> int:
+        """Return a sample's row in `released`."""
+        return index if self.matches is None else int(self.matches[index])
+
     def sample(self, index: int) -> tuple[int, dict[str, Any]]:
         """Return a sample's row in `base`, and the values that a view gives it."""
-        row = index if self.matches is None else int(self.matches[index])
+        row = self.row(index)
         if self.selection is None:
             return row, {}
         [values] = self.selection[row : row + 1].to_pylist()
@@ -84,10 +90,10 @@ class Sampler:
         self.is_subset = self.is_search or release.manifest.view is not None
         """Whether some rows of `shards` are not among the samples."""
         if matches is None:
-            parts = [_Part(shard, None) for shard in shards_of(release, split)]
+            parts = [_Part(split, shard, None) for shard in shards_of(release, split)]
         else:
             by_split = {name: shards_of(release, name) for name in release.manifest.splits}
-            parts = [_Part(by_split[name][n], rows) for (name, n), rows in matches.items()]
+            parts = [_Part(name, by_split[name][n], rows) for (name, n), rows in matches.items()]
         self._parts = list(filter(len, parts))
         self.shards = [part.base.shard for part in self._parts]
         """The shards whose files hold the samples."""
@@ -121,6 +127,16 @@ class Sampler:
         parts = pairwise(part * self.samples // count for part in range(count + 1))
         indices = (low + zlib.crc32(b"%d" % low) % (high - low) for low, high in parts)
         return list(map(self._position, indices))
+
+    def table_rows(self, count: int) -> list[dict[str, Any]]:
+        """Read the sample table's rows for `count` evenly spaced samples."""
+        rows = []
+        for index in spread(count, self.samples):
+            number = bisect_right(self._starts, index) - 1
+            part = self._parts[number]
+            [row] = part.released.table().take([part.row(index - self._starts[number])]).to_pylist()
+            rows.append(row | {"split": part.split})
+        return rows
 
     def open(
         self, shard: Shard, file: str, budget: int = 1 << 20, fraction: Fraction | int = 0
@@ -171,10 +187,12 @@ class Sampler:
 
         def read(rows: ArrowRanges, start: int, stop: int) -> list[dict[str, Any]]:
             records = [{"key": key} for key in rows.column("key", start, stop)]
-            for name in stored:
+            for name in (name for name in stored if name in rows.schema.names):
+                is_bfloat16 = rows.schema.field(name).metadata == BFLOAT16_METADATA
                 with suppress(TooLargeError):
                     for record, value in zip(records, rows.column(name, start, stop), strict=True):
-                        record[name] = _as_array(value) if isinstance(value, dict) else value
+                        is_array = isinstance(value, dict)
+                        record[name] = _as_array(value, is_bfloat16) if is_array else value
             if isinstance(rows, _FoundRows):
                 replaced = self.replaced(SamplePosition(rows.shard, rows.first + start))
                 records[0] |= {n: drawable(v) for n, v in replaced.items() if v is not None}
@@ -240,8 +258,9 @@ class _RowFinder:
         return rows
 
 
-def _as_array(value: dict[str, Any]) -> Any:
-    return np.asarray(value["data"]).reshape(value["shape"])
+def _as_array(value: dict[str, Any], is_bfloat16: bool) -> Any:
+    array = np.asarray(value["data"]).reshape(value["shape"])
+    return BFloat16(array.astype(np.uint16)).widened() if is_bfloat16 else array
 
 
 def drawable(value: Any) -> Any:

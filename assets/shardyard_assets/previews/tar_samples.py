@@ -40,6 +40,8 @@ class LocatedSample(TarSample):
 
     replaced: Mapping[str, Any]
     """The columns that a view gives it."""
+    results: Mapping[str, Any]
+    """What a model computed from it, to be shown beside it."""
 
     @property
     def image_suffix(self) -> str | None:
@@ -67,7 +69,7 @@ def locate(sampler: Sampler, positions: Iterable[SamplePosition]) -> list[Locate
         shard = sampler.released(position.shard)
         tar = TarShard(shard.stored, shard.source, position.shard).locate()
         sample = LocatedSample(_RangeReader(tar, index), 0)
-        sample.replaced = sampler.replaced(position)
+        sample.replaced, sample.results = sampler.replaced(position), {}
         return sample
 
     return sampler.folder.map(find, positions)

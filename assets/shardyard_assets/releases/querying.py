@@ -59,11 +59,11 @@ def find_where(release: Release, condition: str) -> Matches:
     return matches
 
 
-def find_keys(release: Release, keys: Sequence[str]) -> Matches:
-    """Find samples by key, in every split. Raises UsageError for a key that no split has."""
+def find_keys(release: Release, keys: Sequence[str], splits: Sequence[str] = ()) -> Matches:
+    """Find samples by key, in `splits` or in all. Raises UsageError for a key that none has."""
     wanted = pa.array([key.encode(errors="backslashreplace") for key in keys], pa.string())
     matches, missing = {}, dict.fromkeys(wanted.to_pylist())
-    for split, index, shard in _shards(release):
+    for split, index, shard in _shards(release, splits):
         column = shard.table()["key"]
         if len(rows := np.flatnonzero(pc.is_in(column, wanted).to_numpy())):
             matches[split, index] = rows
@@ -89,8 +89,10 @@ def _absent(release: Release, key: str) -> UsageError:
     )
 
 
-def _shards(release: Release) -> Iterator[tuple[str, int, ReleasedShard]]:
-    for split in release.manifest.splits:
+def _shards(
+    release: Release, splits: Sequence[str] = ()
+) -> Iterator[tuple[str, int, ReleasedShard]]:
+    for split in splits or release.manifest.splits:
         for index, shard in enumerate(shards_of(release, split)):
             yield split, index, shard
 

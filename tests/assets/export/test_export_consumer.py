@@ -102,6 +102,13 @@ def test_it_sees_every_sample_of_real_cifar_and_coco(project, real_data):
 def test_it_reads_each_task_of_synthetic_data(project):
     write_classes(project.data, each=3)
     export(project, "classes", "data", image_format="webp")
+    recaptioned = {"where": "label = 1", "columns": {"text": "key"}}
+    project.write_catalog(
+        pets={"recipe": "images", "source": "data"},
+        dogs={"recipe": "view", "from": "pets", "params": recaptioned},
+    )
+    assert project.try_build().status == 0
+    assert project.run("export", "dogs", project.root / "dogs").status == 0
     export(project, "captions", write_coco(project.root / "coco"), image_format="png")
     several = Named((image, [label, 1]) for image, label in pairs(5))
     convert_dataset(several, "test", project.root / "several", multilabel=True, max_count=2)
@@ -110,8 +117,9 @@ def test_it_reads_each_task_of_synthetic_data(project):
         ("classes", "train", "zeroshot_classification", 1),
         ("captions", "train", "zeroshot_retrieval", 1),
         ("several", "test", "zeroshot_classification", 3),
+        ("dogs", "train", "zeroshot_classification", 1),
     )
-    assert [seen for *seen, _ in results] == [[6, 2], [2, 3], [5, 2]]
+    assert [seen for *seen, _ in results] == [[6, 2], [2, 3], [5, 2], [3, 2]]
     assert "mean_average_precision" in results[2][2]
 
 

@@ -1,5 +1,7 @@
 """Previews of views, and of the samples that `show --key` and `--where` find."""
 
+import re
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -87,3 +89,17 @@ def test_records_are_found_in_batches_of_any_sizes(project, monkeypatch):
             (n, n, lengths[n], n + 1) for n in range(0, 200, step)
         ]
     assert look(project).drawing.table.rows[-1][::2] == ["next", "1 to 199, mean 100"]
+
+
+def test_a_search_of_features_shows_their_images(painted, tmp_path):
+    (painted.root / "redness.py").write_text(
+        "def load():\n    return lambda batch: {'red': batch['image'][:, 0, 0, 0]}\n"
+    )
+    params = "{model: 'redness:load', size: 8}"
+    with open(painted.catalog, "a") as file:
+        file.write(f"  scores: {{recipe: features, from: it, params: {params}}}\n")
+    build(painted, "scores")
+    result = painted.run("show", "scores", "--where", "red > 9", "--output", tmp_path / "a.png")
+    assert colours(Image.open(tmp_path / "a.png").convert("RGB")) == {"red"}
+    assert len(re.findall(r"this is red/\d +8x8 +250 +0.2", result.out)) == 10
+    assert "Records(" in result.out

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shardyard_assets.inputs.summary_cache import SummaryCache, Values
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE
-from shardyard_store.formats.records.fields import BYTES, TEXT, Field, fields_from_json
+from shardyard_store.formats.records.fields import BFLOAT16, BYTES, TEXT, Field, fields_from_json
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.released_shards import ReleasedShard, read_verified, shards_of
 from shardyard_store.releases.sample_table import common_schema, conform
@@ -51,7 +51,8 @@ def read_frame(shard: ReleasedShard, schema: pa.Schema) -> pa.Table:
     table = shard.table(read_verified)
     fields = [column.name for column in schema if is_field(column)]
     if fields and len(table):
-        for name, values in zip(fields, shard.field_table(fields).columns, strict=True):
+        found = shard.field_table(fields)
+        for name, values in zip(found.column_names, found.columns, strict=True):
             table = table.append_column(name, values)
     return conform(table.select([n for n in table.column_names if n in schema.names]), schema)
 
@@ -69,8 +70,8 @@ _IS_FIELD = {b"in": RECORDS_FILE.encode()}
 
 
 def _arrow_type(field: Field) -> pa.DataType:
-    texts = {TEXT: pa.string(), BYTES: pa.large_binary()}
-    kind = texts.get(field.dtype) or pa.from_numpy_dtype(np.dtype(field.dtype))
+    named = {TEXT: pa.string(), BYTES: pa.large_binary(), BFLOAT16: pa.float32()}
+    kind = named.get(field.dtype) or pa.from_numpy_dtype(np.dtype(field.dtype))
     return pa.large_list(_without_float16(kind)) if field.shape else kind
 
 

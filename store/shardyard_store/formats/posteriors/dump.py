@@ -134,6 +134,7 @@ def encode_sample(posterior: Posterior) -> bytes:
         saved["text"] = extra["texts"][0]
     if posterior.label is not None:
         saved["label"] = torch.tensor(posterior.label)
+    saved |= {name: torch.tensor(value) for name, value in (posterior.placement or {}).items()}
     return _to_bytes(saved | {_EXTRA_KEY: extra})
 
 

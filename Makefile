@@ -4,7 +4,7 @@ PINNED := --constraint constraints.txt
 # Imports take several times as long without bytecode, which some machines forbid Python to write.
 BYTECODE := $(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode)
 
-.PHONY: bench clip-benchmark setup demo quick test test-gpu lint
+.PHONY: bench clip-benchmark models setup demo quick test test-gpu lint
 
 setup: .venv/installed
 
@@ -36,6 +36,13 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Pretrained models for the tests, which read them from Hugging Face's cache and download nothing.
+models: setup
+	for name in facebook/dinov2-small google-t5/t5-small; do \
+		$(BIN)/hf download --quiet $$name --exclude '*/*' --include '*.json' \
+			--include '*.safetensors' --include '*.model' --include '*.txt' || exit; \
+	done
+
 # The outside judge of `export` and `convert`. It pins its own torch, so it lives apart.
 clip-benchmark: .venv-clip-benchmark/installed
 
@@ -44,7 +51,7 @@ clip-benchmark: .venv-clip-benchmark/installed
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $< --editable .
 	touch $@
 
-bench: .venv-peers/installed
+bench: .venv-peers/installed models
 	$(BIN)/python -m benchmarks
 
 # LitData needs torchvision, each version of which needs one version of torch, so they live apart.

@@ -23,6 +23,7 @@ BENCHMARKS = {
     "conversion": "--rounds 3 --images 40",
     "image_build": "--files 40000",
     "posteriors": "",
+    "features": "",
     "loading": "",
     "featurising": "",
     "opening_scenes": "--rounds 1",

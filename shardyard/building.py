@@ -56,5 +56,9 @@ def builder(
 
 def summary(reports: Iterable[BuildReport]) -> dict[str, Any]:
     """Describe builds as `build --json` does."""
-    datasets = {r.dataset: {field: getattr(r, field) for field in _JSON_FIELDS} for r in reports}
+    datasets = {
+        report.dataset: {field: getattr(report, field) for field in _JSON_FIELDS}
+        | ({} if report.computed is None else {"computed": report.computed})
+        for report in reports
+    }
     return {"datasets": datasets}

@@ -17,6 +17,7 @@ DATASETS = {
     "houses": {"recipe": "scenes", "source": "data/houses", "params": {"n_pts": 64}},
     "moves": {"recipe": "posteriors", "source": "data/moves", "params": {"max_count": 6}},
     "latents": {"recipe": "posteriors", "from": "pets", "params": {"encoder": "pixels:load"}},
+    "hashes": {"recipe": "features", "from": "pets", "params": {"model": "phash"}},
     "kept": {
         "recipe": "view",
         "from": "pets",

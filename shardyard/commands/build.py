@@ -108,7 +108,10 @@ def _print_report(report: BuildReport, task: str | None, *, quiet: bool) -> None
         state = "stays rolled back" if report.rolled_back else state
         what = f"{name}, task {task}" if task else f"{name}@{report.version} {state}"
         rejected = f", {report.rejected:,} rejected" if report.rejected else ""
+        model = ""
+        if report.built and report.computed is not None:
+            model = f"; the model saw {counted(report.computed, 'sample')}"
         say(
             f"{what}: {counted(report.samples, 'sample')}{rejected}; "
-            f"{counted(report.built, 'shard')} built, {report.reused:,} reused"
+            f"{counted(report.built, 'shard')} built, {report.reused:,} reused{model}"
         )

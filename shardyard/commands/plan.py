@@ -8,6 +8,7 @@ from shardyard.commands.options import AsJson, CatalogFile, Names
 from shardyard.terminal import counted, say, say_error, say_json, terminal_progress
 from shardyard_assets.catalog import DatasetEntry, load_catalog
 from shardyard_assets.inputs.unpacking import PendingError
+from shardyard_assets.planning.carrying import samples_to_compute
 from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.planning.plan import Plan, skipped_files_note
 from shardyard_assets.releases.outlook import Outlook, outlook
@@ -25,7 +26,8 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
         waits_for = [name for name in _followed(dataset) if name in changing]
         try:
             planned = dry_plan(dataset, terminal_progress())
-            expected = outlook(planned, Store(dataset.store).dataset(dataset.name))
+            stored = Store(dataset.store).dataset(dataset.name)
+            expected, computed = outlook(planned, stored), samples_to_compute(planned, stored)
         except PendingError as pending:
             changing.add(dataset.name)
             results[dataset.name] = {"shards": 1, "stale": {"pending": str(pending)}}
@@ -47,9 +49,11 @@ def plan(names: Names = None, catalog: CatalogFile = None, as_json: AsJson = Fal
             "state": expected.state,
             "passed_over": len(planned.passed_over),
             "waits_for": waits_for,
-        }
+        } | ({} if computed is None else {"computed": computed})
         if not as_json:
             _print_plan(planned, expected)
+            if planned.stale and computed is not None:
+                say(f"  The model would see {counted(computed, 'sample')}.")
             if waits_for:
                 say(f"  More may be stale after the build of {', '.join(waits_for)}.")
     if as_json:

@@ -13,7 +13,7 @@ from tests.posteriors import save_sample
 from tests.scenes import write_house_tars
 
 NAMES = (*EVERY_RECIPE, "fetched")
-DERIVED = {"latents": "pets", "kept": "pets"}
+DERIVED = {"latents": "pets", "hashes": "pets", "kept": "pets"}
 EDITIONS = 5
 
 

@@ -12,6 +12,7 @@ from shardyard_assets.building.shards import ShardBuilder, ShardResult
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.checks.release_checks import all_shards_present, over_budget
 from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.planning.carrying import model_recipe
 from shardyard_assets.planning.plan import (
     Plan,
     PlannedShard,
@@ -47,6 +48,8 @@ class BuildReport:
     reused: int = 0
     failed: int = 0
     rejected: int = 0
+    computed: int | None = None
+    """The number of samples that the dataset's model saw; None if it has no model."""
     errors: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -217,6 +220,7 @@ class Build:
             reused=len(made) - len(built),
             failed=len(failures),
             rejected=sum(shard.rejected for shard in made),
+            computed=self._shards.computed if model_recipe(self.plan) else None,
             errors=(*errors, *map(quoted, tracebacks[:1])),
         )
 

@@ -33,6 +33,8 @@ class BuiltShard:
     record: ShardRecord
     digests: list[str]
     """The hash of each input, which the plan may not have known."""
+    computed: int
+    """The number of samples that went through a model."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class ShardTask:
                 patch=recipe.patch,
             )
             self.stored.add_shard(record, drafts)
-        return BuiltShard(record, digests)
+        return BuiltShard(record, digests, job.computed)
 
 
 def _require_planned_code(found: Mapping[str, str], planned: Mapping[str, str]) -> None:

@@ -9,6 +9,7 @@ from shardyard_assets.building.shard_task import ShardTask
 from shardyard_assets.engines import Failure, run_tasks
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.source_cache import wait_until_settled
+from shardyard_assets.planning.carrying import with_earlier_results
 from shardyard_assets.planning.corrections import correction
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan, PlannedShard, find_records, whole_files
@@ -48,6 +49,8 @@ class ShardBuilder:
         self.records = {s.part.id: s.record for s in plan.shards if s.record}
         self.failures: dict[str, Failure] = {}
         self.built: set[str] = set()
+        self.computed = 0
+        """The number of samples in the built shards that went through a model."""
 
     def raw(self) -> Iterator[ShardResult]:
         """Download and hash the selected shards' inputs, without building anything."""
@@ -109,6 +112,7 @@ class ShardBuilder:
         # Largest first, so that no worker is still on a large shard when the others have finished.
         stale = sorted(stale, key=lambda shard: -sum(each.size for each in shard.part.inputs))
         params = dataset.recipe.params.model_dump(exclude_unset=True, by_alias=True)
+        parts = with_earlier_results(self._plan, stale, self._stored)
         tasks = [
             ShardTask(
                 self._stored,
@@ -116,14 +120,14 @@ class ShardBuilder:
                 params,
                 dataset.recipe.summary_for(shard.part.split, self._plan.summary),
                 shard.method,
-                shard.part,
+                part,
             )
-            for shard in stale
+            for shard, part in zip(stale, parts, strict=True)
         ]
         wait_until_settled([file for task in tasks for file in whole_files(task.part.inputs)])
         total = sum(len(task.part.inputs) for task in tasks)
         engine = dataset.engine
-        if engine.kind == "local" and not engine.workers:
+        if engine.kind in ("local", "dask") and not engine.workers:
             engine = engine.model_copy(update={"workers": dataset.recipe.gpus() or None})
         try:
             with (
@@ -143,6 +147,7 @@ class ShardBuilder:
                     self.records[part.id] = outcome.record
                     self._repaired([outcome.record.shard.mark])
                     self.built.add(part.id)
+                    self.computed += outcome.computed
                     yield ShardResult(part, outcome.record, reason=reason)
         finally:
             with suppress(StoreError):  # the cache is optional, and must not mask another error

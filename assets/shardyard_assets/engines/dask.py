@@ -4,6 +4,7 @@ A Dask worker runs each task in a subprocess. Dask cannot stop a running thread,
 outlive builds, so they would keep using modules that the user has since edited.
 """
 
+import itertools
 import logging
 import os
 import pickle
@@ -13,7 +14,6 @@ import threading
 import uuid
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
 from typing import Any, TypeVar
 
 import distributed
@@ -28,6 +28,8 @@ R = TypeVar("R")
 _CONNECT_SECONDS = 20
 _processes: dict[tuple[str, int], tuple[WorkerProcess, Any]] = {}
 """On a Dask worker: each idle subprocess and its log file, by build and thread."""
+_slots: dict[str, Iterator[int]] = {}
+"""On a Dask worker: the numbers for each build's subprocesses, by which they pick their GPUs."""
 
 
 def run(
@@ -41,7 +43,7 @@ def run(
         pending = iter(enumerate(tasks))
 
         def submit(count: int) -> None:
-            for index, task in islice(pending, count):
+            for index, task in itertools.islice(pending, count):
                 arguments = (build, pickle.dumps(task), settings.time)
                 future = client.submit(_run_task, *arguments, key=f"{build}-{index}")
                 running[future] = index
@@ -108,7 +110,8 @@ def _run_task(build: str, task: bytes, timeout: int | None) -> tuple[Any, str, s
     owner = (build, threading.get_ident())
     if owner not in _processes:
         log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        _processes[owner] = WorkerProcess(threads=1, output=log.fileno()), log
+        slot = next(_slots.setdefault(build, itertools.count()))
+        _processes[owner] = WorkerProcess(threads=1, output=log.fileno(), slot=slot), log
     process, log = _processes.pop(owner)
 
     def cancelled() -> bool:
@@ -127,6 +130,7 @@ def _run_task(build: str, task: bytes, timeout: int | None) -> tuple[Any, str, s
 
 
 def _close_idle(build: str) -> None:
+    _slots.pop(build, None)
     for owner in [owner for owner in list(_processes) if owner[0] == build]:
         if found := _processes.pop(owner, None):
             found[0].close()

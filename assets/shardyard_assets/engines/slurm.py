@@ -16,6 +16,7 @@ import time
 import uuid
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,7 +59,7 @@ def run(
         )
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
     files = JobFolder(Path(settings.folder).absolute() / name)
-    count = min(len(tasks), settings.workers or _MAX_ARRAY_SIZE)
+    count = min(math.ceil(len(tasks) / _job_workers(settings)), settings.workers or _MAX_ARRAY_SIZE)
     assignments = [range(first, len(tasks), count) for first in range(count)]
     jobs: list[submitit.Job[None]] = []
     keep_logs = False
@@ -104,6 +105,11 @@ def sbatch_options(settings: EngineSettings) -> dict[str, Any]:
     return options | {"additional_parameters": {k.replace("-", "_"): v for k, v in extra.items()}}
 
 
+def _job_workers(settings: EngineSettings) -> int:
+    """A job runs one worker for each of its GPUs."""
+    return max(1, int((settings.gpus or "0").rpartition(":")[2]))
+
+
 def _submit(
     settings: EngineSettings, files: JobFolder, assignments: list[range]
 ) -> list[submitit.Job[None]]:
@@ -112,7 +118,8 @@ def _submit(
     try:
         # submitit would print Slurm's error as well as raise it.
         with _outside_this_allocation(), redirect_stderr(io.StringIO()):
-            return executor.map_array(run_job, [files] * len(assignments), assignments)
+            job = partial(run_job, files, workers=_job_workers(settings))
+            return executor.map_array(job, assignments)
     except FailedJobError as error:
         cause = " ".join(str(error).split())
         raise UsageError(f"Slurm refused the job. Check the `engine`. {cause}") from None

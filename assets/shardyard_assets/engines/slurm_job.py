@@ -2,6 +2,8 @@
 
 import pickle
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,26 +28,32 @@ class JobFolder:
         return self.path / f"{first_index}.progress"
 
 
-def run_job(files: JobFolder, assigned: range) -> None:
-    """Run the tasks whose indices are in `assigned`, and write their outcomes."""
+def run_job(files: JobFolder, assigned: range, workers: int = 1) -> None:
+    """Run the tasks whose indices are in `assigned`, `workers` at once, and write the outcomes."""
     # submitit ignores SIGTERM in order to checkpoint. We need not: finished shards are kept.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    done = 0
+    done, lock = 0, threading.Lock()
+    # A requeued job skips what it has finished.
+    pending = iter([index for index in assigned if not files.outcome(index).exists()])
 
     def count(more: int) -> None:
         nonlocal done
-        done += more
-        _write_atomically(files.progress(assigned[0]), b"%d" % done)
+        with lock:
+            done += more
+            _write_atomically(files.progress(assigned[0]), b"%d" % done)
 
-    # Tasks run in a subprocess, so that one that crashes does not take the others with it.
-    with closing(WorkerProcess(threads=usable_cpus())) as worker:
-        for index in assigned:
-            if not files.outcome(index).exists():  # a requeued job skips what it has finished
+    def work(slot: int) -> None:
+        # Tasks run in a subprocess, so that one that crashes does not take the others with it.
+        with closing(WorkerProcess(max(1, usable_cpus() // workers), slot=slot)) as worker:
+            for index in pending:
                 task = files.task(index).read_bytes()
                 with batched(count, every=5) as advance:
                     outcome = worker.run(task, advance, None, lambda: False)
                 _write_atomically(files.outcome(index), pickle.dumps(outcome))
+
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(work, range(workers)))
 
 
 def _write_atomically(path: Path, data: bytes) -> None:

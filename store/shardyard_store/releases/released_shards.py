@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile
+from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile, flat_values
 from shardyard_store.formats.tar.reader import TarReader, TarSample
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.io.arrow import map_table
@@ -115,10 +115,10 @@ class ReleasedShard:
         return _selected(base, read(self.file(LEFT_OUT_FILE)))
 
     def field_table(self, names: Sequence[str]) -> pa.Table:
-        """Return these fields of the shard's records. An array becomes the list of its values."""
+        """Return those of these fields that the records have. An array becomes a flat list."""
         with self.base.file(RECORDS_FILE).on_disk() as path:
-            table = map_table(path).select(names)
-        table = pa.table(dict(zip(names, (c.flatten()[0] for c in table.columns), strict=True)))
+            stored = map_table(path)
+        table = pa.table({n: flat_values(stored, n) for n in names if n in stored.column_names})
         selection = self.selection(read_verified)
         return table if selection is None else table.take(selection[ROW])
 

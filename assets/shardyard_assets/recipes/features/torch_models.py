@@ -26,6 +26,11 @@ class TorchModel:
         self._ragged = summary["ragged"]
         """These inputs are lists even in a batch where their shapes agree."""
         self._decodes_images = any(kind == IMAGE for kind, _ in summary["places"].values())
+        if params.kind == "transformers" and IMAGE in params.inputs and not self._decodes_images:
+            raise ModelError(
+                f"The model {params.model} needs images, and the parent's `image` is a field of "
+                "records. Use `module:callable`."
+            )
         self._model = load_model(params, base, summary["weights"], partial(Transformer, params))
         self._transformer = self._model.function if params.kind == "transformers" else None
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from shardyard.demo import vae
 from shardyard.demo.digits import write_digits
-from shardyard_loaders import Loader, Posteriors
+from shardyard_loaders import Images, Loader, Posteriors
 from tests.assets.inputs.downloads.server import Server
 from tests.helpers import write_classes, write_image
 from tests.loaders.conformance import check_conformance
@@ -193,3 +193,41 @@ def test_the_demo_trains_a_vae_whose_latents_tell_digits_apart(project):
     latents = batch["latent"].flatten(1)
     nearest = torch.cdist(latents, latents).fill_diagonal_(torch.inf).argmin(1)
     assert (batch["label"][nearest] == batch["label"]).float().mean() > 0.85
+
+
+def test_buckets_give_what_images_gives(project):
+    sizes = [(40, 20), (21, 40), (30, 29), (90, 20), (20, 33), (16, 16), (35, 16)]
+    for number, size in enumerate(sizes):
+        write_image(project.data / f"cat/{number}.png", size=size)
+    buckets = [[8, 16], [12, 12], [16, 8]]
+    result = build_both(project, buckets=buckets)
+    assert result.status == 0, result.err
+    images = Images("pets", store=project.store, buckets=buckets)
+    dataset = Posteriors("latents", store=project.store)
+    for key, record in records(project).items():
+        image, item = (each[int(key[-1])] for each in (images, dataset))
+        torch.testing.assert_close(record["mean"], image["image"] / 127.5 - 1, rtol=0, atol=0.02)
+        assert item["original_size"].tolist() == list(sizes[int(key[-1])])[::-1]
+        assert torch.equal(item["crop_top_left"], image["crop_top_left"])
+    batches = list(Loader(dataset, 4, workers=0, drop_last=False))
+    shapes = sorted(tuple(batch["latent"].shape) for batch in batches)
+    assert shapes == [(2, 3, 12, 12), (2, 3, 16, 8), (3, 3, 8, 16)]
+    assert all(b["crop_top_left"].shape == (len(b["key"]), 2) for b in batches)
+
+    write_image(project.data / "cat/7.png")
+    assert project.try_build().json["latents"]["computed"] == 1
+    assert Posteriors("latents", store=project.store)[3]["original_size"].tolist() == [20, 90]
+    assert "only one of them" in build_both(project, buckets=buckets, size=8).err
+    assert "same aspect ratio" in build_both(project, buckets=[[8, 8], [4, 4]]).err
+
+
+def test_a_split_without_labels_beside_one_with_them(project, tmp_path):
+    write_classes(project.data / "train", each=1, suffix="png")
+    write_image(project.data / "test/x.png")
+    splits = {"splits": ["train", "test"]}
+    result = build_both(project, PETS | {"source": "data/{split}"} | splits, splits)
+    assert result.status == 0, result.err
+    assert Posteriors("latents", "train", store=project.store)[1]["label"] == 1
+    assert set(Posteriors("latents", "test", store=project.store)[0]) == {"key", "latent"}
+    assert set(records(project, split="test")["x"]) == {"key", "latent", "mean", "logvar"}
+    assert project.run("export", "latents", tmp_path / "out").status == 0

@@ -84,7 +84,7 @@ def test_a_view_of_a_view_reads_the_base_and_keeps_the_columns(parents):
     assert found == [(KEYS[n], n, f"new {n}", -n / 2) for n in range(15, 24) if n != 20]
 
 
-@pytest.mark.parametrize("name", ["pets", "web", "words", "houses", "moves", "latents"])
+@pytest.mark.parametrize("name", ["pets", "web", "words", "houses", "moves", "latents", "hashes"])
 def test_every_kind_of_release_has_views(every_recipe, name):
     everything = keys(every_recipe, name)
     every_recipe.write_catalog(**DATASETS, view=view(name, where=f"key <> '{everything[1]}'"))

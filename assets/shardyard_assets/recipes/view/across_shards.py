@@ -32,6 +32,7 @@ from shardyard_assets.recipes.view.selection import (
     Selector,
 )
 from shardyard_assets.recipes.view.sql import Expression
+from shardyard_store.releases.released_shards import ReleasedShard
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection as Connection
@@ -43,6 +44,8 @@ _INDEX = "pieces.json"
 class AcrossShards:
     expressions: Sequence[Expression]
     parent_schema: pa.Schema
+    unread: Sequence[ReleasedShard]
+    """The shards of those of the parent's splits that the view does not read."""
     joins: Sequence[Join]
     dedupe: Dedupe | None
     access: SourceAccess
@@ -94,9 +97,10 @@ class AcrossShards:
         (folder / _INDEX).write_text(json.dumps({"digests": digests, "warnings": warnings}))
 
     def _join(self, connection: "Connection", pieces: "_Pieces") -> list[str]:
-        matcher = Matcher(connection, [(s.query.parent_split, s.parent) for s in pieces.selectors])
+        shards = [(each.query.parent_split, each.parent) for each in pieces.selectors]
+        matcher = Matcher(connection, shards, self.unread)
         for join in self.joins:
-            matcher.add(join, names_in(self.expressions))
+            matcher.add(join, names_in(self.expressions, join.alias))
         for number, table in enumerate(matcher.tables()):
             pieces.add(number, JOINED, table)
         return matcher.warnings

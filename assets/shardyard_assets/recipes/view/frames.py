@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardyard_assets.inputs.summary_cache import SummaryCache, Values
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE
@@ -54,7 +55,17 @@ def read_frame(shard: ReleasedShard, schema: pa.Schema) -> pa.Table:
         found = shard.field_table(fields)
         for name, values in zip(found.column_names, found.columns, strict=True):
             table = table.append_column(name, values)
-    return conform(table.select([n for n in table.column_names if n in schema.names]), schema)
+    table = table.select([name for name in table.column_names if name in schema.names])
+    return nan_as_null(conform(table, schema))
+
+
+def nan_as_null(table: pa.Table) -> pa.Table:
+    """In DuckDB, NaN is above every number, so a missing score would pass `score > 5`."""
+    for number, column in enumerate(table.schema):
+        if pa.types.is_floating(column.type):
+            values = table.column(number)
+            table = table.set_column(number, column, pc.if_else(pc.is_nan(values), None, values))
+    return table
 
 
 def in_canonical_form(table: pa.Table, rows: Sequence[int] | np.ndarray | None = None) -> pa.Table:

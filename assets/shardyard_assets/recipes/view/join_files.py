@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardyard_store.errors import SourceError, nearest_hint
 from shardyard_store.io.source_files import unreadable_error
@@ -15,6 +16,8 @@ from shardyard_store.io.text import decode_text
 _DELIMITERS = ",\t;|"
 _BLOCK_SIZE = 1 << 26
 """No row of a text file may be longer."""
+_ID = r"^\s*[+-]?(0[0-9xX]|[0-9]{19,}\s*$)"
+"""A cell that would lose its zeros or its last digits as a number."""
 
 
 class JoinFile:
@@ -93,15 +96,27 @@ def _read_csv(text: str) -> pa.Table:
 
     header = text.lstrip().partition("\n")[0]
     fitting = (each for each in _DELIMITERS if "key" in next(csv.reader([header], delimiter=each)))
-    return arrow_csv.read_csv(
-        io.BytesIO(text.encode()),
-        arrow_csv.ReadOptions(block_size=_BLOCK_SIZE),
-        arrow_csv.ParseOptions(delimiter=next(fitting, ","), newlines_in_values=True),
-        # A key keeps its leading zeros, and a caption may be the word "null".
-        arrow_csv.ConvertOptions(
-            column_types={"key": pa.string()}, null_values=[""], strings_can_be_null=True
-        ),
-    )
+    delimiter = next(fitting, ",")
+
+    def read(text_columns: Collection[str]) -> pa.Table:
+        types = dict.fromkeys(text_columns, pa.string())
+        return arrow_csv.read_csv(
+            io.BytesIO(text.encode()),
+            arrow_csv.ReadOptions(block_size=_BLOCK_SIZE),
+            arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+            # A caption may be the word "null".
+            arrow_csv.ConvertOptions(
+                column_types=types, null_values=[""], strings_can_be_null=True
+            ),
+        )
+
+    table = read(["key"])
+    numbers = [n for n, kind in enumerate(table.schema.types) if kind in (pa.int64(), pa.float64())]
+    cells = read(table.column_names) if numbers else table
+    for number in numbers:
+        if pc.any(pc.match_substring_regex(cells[number], _ID)).as_py():
+            table = table.set_column(number, cells.field(number), cells[number])
+    return table
 
 
 def _read_json_lines(text: str) -> pa.Table:

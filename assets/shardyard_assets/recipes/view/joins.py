@@ -17,7 +17,13 @@ from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.source_cache import require_unchanged
 from shardyard_assets.inputs.walking import source_file
 from shardyard_assets.recipes.view import sql
-from shardyard_assets.recipes.view.frames import in_canonical_form, only, read_frame, release_schema
+from shardyard_assets.recipes.view.frames import (
+    in_canonical_form,
+    nan_as_null,
+    only,
+    read_frame,
+    release_schema,
+)
 from shardyard_assets.recipes.view.join_files import JoinFile
 from shardyard_assets.recipes.view.sql import quoted
 from shardyard_store.errors import SourceError
@@ -33,6 +39,8 @@ if TYPE_CHECKING:
 _PARENT = '"$parent"'
 _SCOPE = "$scope"
 """In a joined table, the split of the parent in which a row's key is looked for; '' for all."""
+_IS_REPEAT = "$repeat"
+"""Whether a joined row is there already for another scope. A subquery must see it only once."""
 
 
 class Join(ABC):
@@ -49,8 +57,8 @@ class Join(ABC):
     def schema(self) -> pa.Schema: ...
 
     @abstractmethod
-    def tables(self, schema: pa.Schema) -> Iterator[tuple[str, pa.Table]]:
-        """Yield the rows in batches, each with the split of the parent that it is for, or ''."""
+    def tables(self, schema: pa.Schema) -> Iterator[tuple[list[str], pa.Table]]:
+        """Yield the rows in batches, each with the parent's splits that it is for, or ['']."""
 
 
 class DatasetJoin(Join):
@@ -67,12 +75,11 @@ class DatasetJoin(Join):
     def schema(self) -> pa.Schema:
         return release_schema(self._release, self._access.summaries)
 
-    def tables(self, schema: pa.Schema) -> Iterator[tuple[str, pa.Table]]:
+    def tables(self, schema: pa.Schema) -> Iterator[tuple[list[str], pa.Table]]:
         for split in self._release.manifest.splits:
             scopes = [scope for scope, splits in self._splits.items() if split in splits]
             for shard in shards_of(self._release, split) if scopes else ():
-                frame = read_frame(shard, schema)
-                yield from ((scope, frame) for scope in scopes)
+                yield scopes, read_frame(shard, schema)
 
 
 def _same_samples(wanted: Origin, origins: Mapping[str, Origin]) -> list[str]:
@@ -99,9 +106,10 @@ class FileJoin(Join):
     def schema(self) -> pa.Schema:
         return common_schema([file.schema for file in self._files])
 
-    def tables(self, schema: pa.Schema) -> Iterator[tuple[str, pa.Table]]:
+    def tables(self, schema: pa.Schema) -> Iterator[tuple[list[str], pa.Table]]:
         for file in self._files:
-            yield from (("", conform(table, schema)) for table in file.tables(schema.names))
+            for table in file.tables(schema.names):
+                yield [""], nan_as_null(conform(table, schema))
         for listed, digest in self._listed.items():
             require_unchanged(listed, digest)
 
@@ -110,9 +118,13 @@ class Matcher:
     """Loads the parent's keys and the joined tables into a database, and matches them there."""
 
     def __init__(
-        self, connection: "Connection", shards: Sequence[tuple[str, ReleasedShard]]
+        self,
+        connection: "Connection",
+        shards: Sequence[tuple[str, ReleasedShard]],
+        unread: Sequence[ReleasedShard],
     ) -> None:
-        """`shards` lists the parent's shards, each with the name of its split."""
+        """`shards` are those that the view reads, with their splits, and `unread` the others."""
+        self._unread = unread
         self._connection = connection
         self._count = len(shards)
         self._columns: list[str] = []
@@ -129,13 +141,16 @@ class Matcher:
         schema = only(join.schema, None if names is None else {*names, "split"})
         name, table = f"${join.alias}", quoted(f"${join.alias}")
         sql.append(self._connection, name, _with_scope(schema.empty_table(), ""))
-        for scope, rows in join.tables(schema):
-            sql.append(self._connection, name, _with_scope(rows, scope))
+        for scopes, rows in join.tables(schema):
+            for scope in scopes:
+                sql.append(self._connection, name, _with_scope(rows, scope, scope != scopes[0]))
         on = f"{table}.key = {_PARENT}.key"
         if isinstance(join, DatasetJoin):
             on += f' AND {table}."{_SCOPE}" = {_PARENT}.split'
             self._require_unique(join, table, f'key, "{_SCOPE}"')
-        elif "split" in schema.names and self._ambiguous_key(table):
+        elif "split" in schema.names and (
+            self._ambiguous_key(table) or self._is_also_unread(table)
+        ):
             on += f" AND CAST({table}.split AS VARCHAR) = {_PARENT}.split"
             self._require_unique(join, table, "key, split")
         else:
@@ -153,8 +168,8 @@ class Matcher:
             f"AS {quoted(join.alias)}"
         )
         self._joins.append(f"LEFT JOIN {table} ON {on}")
-        view = f"CREATE VIEW {quoted(join.alias)} AS SELECT {', '.join(used)} FROM {table}"
-        self._connection.execute(view)
+        once = f'SELECT {", ".join(used)} FROM {table} WHERE NOT "{_IS_REPEAT}"'
+        self._connection.execute(f"CREATE VIEW {quoted(join.alias)} AS {once}")
 
     def tables(self) -> Iterator[pa.Table]:
         """Yield a table for each shard, with a row for each sample and a struct for each alias."""
@@ -175,6 +190,15 @@ class Matcher:
         """Find a joined key that several samples have, which must then be in different splits."""
         joined = f"key IN (SELECT key FROM {table})"
         return self._first(f"FROM {_PARENT} WHERE {joined} GROUP BY key HAVING count(*) > 1")
+
+    def _is_also_unread(self, table: str) -> bool:
+        """Whether a joined key names both a sample of the view's and one of another split."""
+        if not self._unread:
+            return False
+        for shard in self._unread:
+            sql.append(self._connection, "$unread", shard.table(read_verified).select(["key"]))
+        both = f'FROM "$unread" SEMI JOIN {table} USING (key) SEMI JOIN {_PARENT} USING (key)'
+        return self._first(both) is not None
 
     def _check_matches(self, join: Join, table: str, on: str) -> None:
         unmatched = f"FROM {table} ANTI JOIN {_PARENT} ON {on}"
@@ -199,5 +223,6 @@ class Matcher:
         return None if key is None else str(key)
 
 
-def _with_scope(table: pa.Table, scope: str) -> pa.Table:
+def _with_scope(table: pa.Table, scope: str, is_repeat: bool = False) -> pa.Table:
+    table = table.append_column(_IS_REPEAT, pa.repeat(is_repeat, len(table)))
     return table.append_column(_SCOPE, pa.repeat(scope, len(table)))

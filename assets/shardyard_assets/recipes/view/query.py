@@ -115,9 +115,9 @@ def expressions_of(params: ViewParams, sources: Sequence[SplitSource]) -> list[E
     return [Expression(key, text) for key, text in keyed() if text]
 
 
-def names_in(expressions: Sequence[Expression]) -> set[str] | None:
-    """Return every name that may be a column, in lower case; or None if `*` stands for all."""
-    if any(each.has_star for each in expressions):
+def names_in(expressions: Sequence[Expression], table: str = SAMPLES) -> set[str] | None:
+    """Return every name that may be a column of `table`, in lower case; or None for all."""
+    if any(each.uses_whole(name) for each in expressions for name in (table, SAMPLES)):
         return None
     names = {part.lower() for each in expressions for parts in each.columns for part in parts}
     return names | {"media_hash"} if EXACT in names else names
@@ -155,6 +155,7 @@ def check_expressions(
     known = samples.names + [f"{alias}.{name}" for alias in joins for name in joins[alias].names]
     earlier = ["key"]
     for expression in expressions:
+        expression.require_known_tables(list(tables))
         query = f"SELECT {', '.join(earlier)}, ({expression.sql}\n) FROM {SAMPLES}"
         try:
             with sql.sql_errors(f"{expression} fails"):

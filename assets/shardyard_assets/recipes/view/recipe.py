@@ -76,7 +76,10 @@ class ViewRecipe(SelectingRecipe[ViewParams]):
             selectors += [Selector(shard, query, division) for shard in shards]
 
         joins = [self._join(alias, sources[0], origins, access) for alias in self.params.join]
-        work = AcrossShards(expressions, schema, joins, self.params.dedupe, access, run_tasks)
+        other_splits = (split for split in parent.manifest.splits if split not in origins)
+        unread = [shard for split in other_splits for shard in shards_of(parent, split)]
+        dedupe = self.params.dedupe
+        work = AcrossShards(expressions, schema, unread, joins, dedupe, access, run_tasks)
         settings = [self.revision, self.params.for_version(), list(map(asdict, divisions))]
         draws = [origin.draws for origin in origins.values()]
         selectors, warnings = work.complete(selectors, [parent.ref, settings, draws])

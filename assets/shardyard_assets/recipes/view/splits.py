@@ -66,9 +66,11 @@ class Division:
         """
         found = {f"$if{n}": rule.where for n, rule in enumerate(self.rules) if rule.where}
         if self.draws_shares:
-            group = (
-                f"coalesce(CAST(({self.group_by}\n) AS VARCHAR), key)" if self.group_by else "key"
-            )
+            group = "key"
+            if self.group_by:
+                # 7.0 is drawn as 7, since one new row can turn a column's integers into floats.
+                text = f"CAST(({self.group_by}\n) AS VARCHAR)"
+                group = rf"coalesce(regexp_replace({text}, '^(-?\d+)\.0+$', '\1'), key)"
             digits = f"left(md5('{earlier_draws}:' || {group}), {_DRAW_DIGITS})"
             found[_DRAW] = f"CAST('0x' || {digits} AS BIGINT)"
         return found

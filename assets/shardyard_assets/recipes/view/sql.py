@@ -26,6 +26,8 @@ _SETTINGS: dict[str, Any] = {
     "threads": 1,  # several would add floats, and break ties, in a varying order
 }
 _TABLE_FUNCTIONS = {"unnest", "range", "generate_series"}
+_UNMARKED_CLOCKS = {"current_localtime", "current_localtimestamp"}
+"""Functions that read the clock, although DuckDB lists them as consistent."""
 _DEPEND_ON_MACHINE = {"version", "getenv", "current_setting", "getvariable"}
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 """SQL's functions without parentheses, which are parsed as the names of columns."""
@@ -127,9 +129,11 @@ class Expression:
         """The names that it refers to, each split at its dots."""
         return [node["column_names"] for node in self._of_class("COLUMN_REF")]
 
-    @property
-    def has_star(self) -> bool:
-        return any(self._of_class("STAR"))
+    def uses_whole(self, table: str) -> bool:
+        """Whether it may use columns of `table` without naming them, as `to_json(table)` does."""
+        names = (".".join(parts).lower().removeprefix("samples.") for parts in self.columns)
+        natural = any(n.get("ref_type") == "NATURAL" or n.get("using_columns") for n in self.nodes)
+        return table.lower() in names or natural or any(self._of_class("STAR"))
 
     @property
     def spans_samples(self) -> bool:
@@ -146,7 +150,7 @@ class Expression:
                     raise self.error(f"calls {name}(), but can read only the parent and `join`.")
             elif (name := node.get("function_name", "").lower()) and name in _varying_functions():
                 culprit = f"{name}()"
-            elif name == "age" and len(node.get("children", node.get("arguments", ()))) == 1:
+            elif name == "age" and _argument_count(node) == 1:
                 culprit = "age() with one argument"
             elif (name := ".".join(node.get("column_names", ())).lower()) in _CLOCKS:
                 culprit = name
@@ -155,6 +159,19 @@ class Expression:
                     f"is not deterministic, as it uses {culprit}. For a random part of the "
                     "samples, give a split a `share`, or use md5(key). Write a date out."
                 )
+
+    def require_known_tables(self, known: Sequence[str]) -> None:
+        """Refuse any other table, such as a file, or DuckDB's own, which describe the machine."""
+        own = (each["key"] for n in self.nodes for each in n.get("cte_map", {}).get("map", ()))
+        folded = {name.lower() for name in (*known, *own)}
+        for node in self.nodes:
+            if node.get("type") == "BASE_TABLE":
+                name = ".".join(filter(None, (node.get("schema_name"), node["table_name"])))
+                if name.lower() not in folded:
+                    raise self.error(
+                        f"reads '{name}', but can read only the parent and `join`. "
+                        f"{nearest_hint(name, known)}"
+                    )
 
     def require_known_columns(self, known: Sequence[str]) -> None:
         """Name the first column that is not among `known`, and the nearest one that is."""
@@ -172,6 +189,11 @@ class Expression:
 
     def _of_class(self, name: str) -> Iterator[dict[str, Any]]:
         return (node for node in self.nodes if node.get("class") == name)
+
+
+def _argument_count(call: dict[str, Any]) -> int:
+    """In `x.f(y)`, the first argument is parsed as the function's schema."""
+    return len(call.get("children", call.get("arguments", ()))) + bool(call.get("schema"))
 
 
 def _shared_connection() -> "Connection":
@@ -210,7 +232,7 @@ def _varying_functions() -> frozenset[str]:
     """
     functions = _shared_connection().execute(query).fetchall()
     varying = {name for name, _, varies in functions if varies} - {"error"}
-    varying |= _DEPEND_ON_MACHINE | _CLOCKS
+    varying |= _DEPEND_ON_MACHINE | _CLOCKS | _UNMARKED_CLOCKS
     macros = [(name, set(re.findall(r"\w+", sql.lower()))) for name, sql, _ in functions if sql]
     while more := {name for name, words in macros if words & varying} - varying:
         varying |= more

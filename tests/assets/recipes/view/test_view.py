@@ -197,6 +197,10 @@ def test_keys_that_splits_share_are_matched_within_their_split(project):
     [
         ("n > (select avg(n) from samples)", lambda n: n >= 30),
         ("row_number() over (partition by word order by n desc) = 1", lambda n: n >= 53),
+        (
+            "n < (with few as (select n from samples where n < 4) select max(n) from few)",
+            lambda n: n < 3,
+        ),
         ("key not in (select key from scores)", lambda n: n < 5),
         ("scores.score >= max(scores.score) over () - 1", lambda n: 5 <= n <= 7),
     ],
@@ -206,6 +210,55 @@ def test_windows_and_subqueries_see_all_shards(parents, condition, expected):
     parents.build("view")
     assert keys(parents) == where(expected)
     assert len(left_out(parents)) == 60 - len(where(expected))
+
+
+def test_a_subquery_sees_a_joined_row_once_though_two_splits_look_it_up(parents):
+    halves = view(splits={"train": {}, "val": {"from": "train", "share": 0.5}})
+    counted = view("halves", join={"s": "scores"}, columns={"c": "(select count(*) from s)"})
+    parents.add(halves=halves, view=counted)
+    build(parents)
+    assert {row["c"] for row in rows(parents)} == {len(KEYS[5:])}
+
+
+def test_a_files_split_column_counts_though_the_view_reads_one_split(project):
+    for split in ("train", "val"):
+        base = write_records(project, "base", {"a": {"n": split}, "b": {"n": split}}, split=split)
+    (project.data / "new.csv").write_text("key,split,c\na,train,ours\nb,val,theirs\n")
+    joined = view(splits=["train"], join={"new": "data/new.csv"}, columns={"c": "new.c"})
+    project.write_catalog(base=base | {"splits": ["train", "val"]}, view=joined)
+    build(project)
+    assert [row["c"] for row in rows(project)] == ["ours", None]
+
+
+def test_an_alias_as_a_whole_has_all_of_its_columns(parents):
+    (parents.data / "new.csv").write_text("key,x\n059,1\n")
+    columns = {"whole": "to_json(new)::varchar", "one": "new['x']"}
+    parents.add(view=view(join={"new": "data/new.csv"}, columns=columns))
+    parents.build("view")
+    first = rows(parents)[0]
+    assert (json.loads(first["whole"]), first["one"]) == ({"key": "059", "x": 1}, 1)
+
+
+def test_nan_is_missing_and_not_the_highest_score(project):
+    scores = {"a": 9.0, "b": float("nan"), "c": 1.0}
+    base = write_records(project, "base", {key: {"score": x} for key, x in scores.items()})
+    (project.data / "s.csv").write_text(
+        "key,x\n" + "".join(f"{k},{x}\n" for k, x in scores.items())
+    )
+    columns = {"own": "score > 5", "joined": "s.x > 5"}
+    project.write_catalog(base=base, view=view(join={"s": "data/s.csv"}, columns=columns))
+    build(project)
+    found = [(row["own"], row["joined"]) for row in rows(project)]
+    assert found == [(True, True), (None, None), (False, False)]
+
+
+def test_ids_in_a_csv_keep_their_digits(parents):
+    long = "12345678901234567890123"
+    (parents.data / "new.csv").write_text(f"key,a,b,c\n059,007,{long},0.5\n058,8,1,0\n")
+    parents.add(view=view(join={"new": "data/new.csv"}, columns={x: f"new.{x}" for x in "abc"}))
+    parents.build("view")
+    found = [[row[x] for x in "abc"] for row in rows(parents)[:2]]
+    assert found == [["007", long, 0.5], ["8", "1", 0]]
 
 
 def drawn(text, earlier=0):
@@ -238,6 +291,16 @@ def test_a_group_stays_on_one_side_and_what_no_split_takes_is_counted(parents):
     chosen = [key for key, fields in BASE.items() if drawn(fields["word"]) < 0.5]
     assert keys(parents, split="val") == chosen != KEYS
     assert left_out(parents) == {key: "no split" for key in KEYS if key not in chosen}
+
+
+@pytest.mark.parametrize("spelling", ["{}", "{}.0"])
+def test_a_group_keeps_its_side_when_its_column_turns_to_floats(parents, spelling):
+    lines = (f"{key},{spelling.format(n)}\n" for n, key in enumerate(KEYS))
+    (parents.data / "new.csv").write_text("key,patient\n" + "".join(lines))
+    splits = {"val": {"from": "train", "share": 0.5, "group_by": "new.patient"}}
+    parents.add(view=view(splits=splits, join={"new": "data/new.csv"}))
+    parents.build("view")
+    assert keys(parents, split="val") == where(lambda n: drawn(n) < 0.5)
 
 
 def test_a_new_sample_rebuilds_its_shards_and_replaced_labels_are_counted(project):
@@ -286,6 +349,10 @@ def split(**settings):
         (view(columns={"id": "uuid()"}), "not deterministic"),
         (view(where="year(current_date) > n"), "not deterministic"),
         (view(where="ago(interval 1 day) is null"), "not deterministic"),
+        (view(where="year(current_localtimestamp()) > n"), "not deterministic"),
+        (view(columns={"d": "timestamp '2020-01-01'", "a": "d.age()"}), "age() with one argument"),
+        (view(where="n < (select count(*) from pg_settings)"), "reads 'pg_settings', but can"),
+        (view(where="key in (select key from smaples)"), "Did you mean 'samples'?"),
         (view(where="key in (select key from samples using sample 5)"), "not deterministic"),
         (view(where="key in (from read_csv('data/new.csv'))"), "can read only the parent"),
         (view(columns={"x": "unnest([1, 2])"}), "several rows for one sample"),

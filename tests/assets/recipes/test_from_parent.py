@@ -86,6 +86,13 @@ def test_images_keep_every_caption_unless_a_view_replaces_them(project):
     assert "json" not in project.samples("other")["a"]
 
 
+def test_images_keep_a_views_columns_for_which_json_has_no_type(project, pets):
+    pets["dogs"]["params"]["columns"] = {"day": "date '2020-01-02'", "raw": "'A'::blob"}
+    build_all(project, **pets, again={"recipe": "images", "from": "dogs"})
+    found = json.loads(project.samples("again")["dog/000"]["json"])
+    assert found == {"day": "2020-01-02", "raw": "41"}
+
+
 @pytest.mark.parametrize("recipe", ["images", "scenes"])
 def test_a_parent_with_no_tars_is_named(project, pets, recipe):
     sizes = {"recipe": "records", "from": "pets", "params": {"function": "functions:size"}}

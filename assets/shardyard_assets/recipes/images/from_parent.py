@@ -6,7 +6,7 @@ from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.recipes.images.sources.metadata import encode_metadata
+from shardyard_assets.recipes.images.sources.metadata import as_json, encode_metadata
 from shardyard_assets.recipes.images.sources.tar_captions import MULTILINE
 from shardyard_assets.recipes.tar_inputs import parent_tars
 from shardyard_store.errors import SampleError
@@ -55,7 +55,9 @@ def image_of(sample: Sample) -> tuple[bytes, str]:
 def metadata_of(sample: Sample) -> tuple[bytes, Any] | None:
     """The sample's `json` member and its value, with any columns that a view has added."""
     added: Mapping[str, Any] = {
-        name: value for name, value in sample.replaced.items() if name not in ("text", "label")
+        name: value.hex() if isinstance(value, bytes) else as_json(value)
+        for name, value in sample.replaced.items()
+        if name not in ("text", "label")
     }
     member = sample.members.get(METADATA_SUFFIX)
     value = {} if member is None else parse_metadata(member)

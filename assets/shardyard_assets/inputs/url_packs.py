@@ -6,13 +6,13 @@ that failed. Packs are numbered and never change. A killed build loses only the 
 
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import astuple
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.downloads.many_urls import Failure, Outcome, download_all
 from shardyard_assets.inputs.downloads.public_web import PublicWebClient, UrlPolicy
@@ -92,11 +92,17 @@ class UrlPacks:
         with open(folder / _INDEX, "rb") as index:
             for row in map(json.loads, index):
                 if "sha256" in row:
-                    self._known[row["url"]] = Packed(file, tuple(row["span"]), row["sha256"])
+                    if self._allows(row):
+                        self._known[row["url"]] = Packed(file, tuple(row["span"]), row["sha256"])
                 elif row["policy"] == self._policy_hash and not isinstance(
                     self._known.get(row["url"]), Packed
                 ):
                     self._known[row["url"]] = Failure(row["reason"], row["transient"])
+
+    def _allows(self, row: Mapping[str, Any]) -> bool:
+        """Whether a download is known to meet the policy. It may come from under a looser one."""
+        waived = set(row.get("waived", ()))
+        return row["span"][1] <= self._policy.max_size and waived <= set(self._policy.waived)
 
     def _write(self, outcomes: Iterator[tuple[str, Outcome]], folder: Path) -> str:
         """Write outcomes until the pack is full, and return a value that is unique to it."""
@@ -109,6 +115,7 @@ class UrlPacks:
                 else:
                     span = data.tell(), data.write(outcome)
                     row |= {"span": span, "sha256": hash_bytes(outcome)}
+                    row |= {"waived": self._policy.waived}
                 print(json.dumps(row), file=index)
                 if data.tell() > _MAX_PACK_BYTES or time.monotonic() > end:
                     break

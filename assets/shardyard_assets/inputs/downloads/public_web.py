@@ -39,6 +39,11 @@ class UrlPolicy:
     max_size: int
     respect_robots_tag: bool
 
+    @property
+    def waived(self) -> list[str]:
+        """The checks that a download is spared, and that its bytes cannot answer later."""
+        return ["address"] * self.allow_private + ["robots"] * (not self.respect_robots_tag)
+
 
 class PublicWebClient(Client):
     """Its errors are reasons for rejects: SampleError, or TransientError if a retry may succeed."""

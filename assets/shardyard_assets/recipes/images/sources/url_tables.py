@@ -38,7 +38,7 @@ def list_samples(request: SourceRequest) -> Listing:
             raise SourceError(f"The '{cell[0]}' is blank in {sample.origin}. Fill it in.")
     chosen, facts = choose_rows(request.split, Counter(splits), request.title)
     rows = [row for row, split in zip(rows, splits, strict=True) if split in (chosen, "")]
-    keys = _keys(rows, required=bool(options.key_column))
+    keys, warnings = _keys(rows, required=bool(options.key_column))
 
     policy = UrlPolicy(options.allow_private_urls, options.max_url_size, options.respect_robots_tag)
     packs = UrlPacks(request.access, request.split, policy)
@@ -52,7 +52,6 @@ def list_samples(request: SourceRequest) -> Listing:
             inputs.append(sample._replace(key=key, problem=found.reason))
         else:
             inputs.append(sample._replace(key=key, **found._asdict()))
-    warnings = []
     if failed := sum(is_transient(packs[url]) for url in set(urls)):
         warnings.append(
             f"{failed:,} of the URLs in '{request.split}' failed for a cause that may pass. "
@@ -102,16 +101,24 @@ def _rows(path: Path, request: SourceRequest) -> Iterator[_Row]:
         yield url, sample, columns.split_of({**dict.fromkeys(names), **row})
 
 
-def _keys(rows: list[_Row], *, required: bool) -> list[str]:
-    """The ids, if they are required or all present and unique; else a hash of each URL."""
+def _keys(rows: list[_Row], *, required: bool) -> tuple[list[str], list[str]]:
+    """Return the keys and warnings: the ids if they are required or usable, else URLs' hashes."""
     ids = [sample.key for _, sample, _ in rows]
     if required and (blank := next((sample for _, sample, _ in rows if not sample.key), None)):
         raise SourceError(f"The column that `key_column` names is blank in {blank.origin}.")
-    if required or (all(ids) and len(set(ids)) == len(ids)):
-        return keys_for(ids)
+    counts = Counter(ids)
+    flawed = next(
+        (sample for _, sample, _ in rows if not sample.key or counts[sample.key] > 1), None
+    )
+    if required or not flawed:
+        return keys_for(ids), []
     seen: Counter[str] = Counter()
     keys = []
     for url, _, _ in rows:
         seen[url] += 1
         keys.append(hash_json(url)[:20] + (f"-{seen[url]}" if seen[url] > 1 else ""))
-    return keys
+    warning = (
+        f"The id is {'repeated' if flawed.key else 'blank'} in {flawed.origin}, so every key is a "
+        "hash of its URL. To have the ids as keys, give each row its own."
+    )
+    return keys, [warning] if any(ids) else []

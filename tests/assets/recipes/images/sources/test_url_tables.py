@@ -146,6 +146,33 @@ def test_a_private_address_gets_no_request_until_it_is_allowed(project, web):
     assert len(project.samples()) == 2
 
 
+@pytest.mark.parametrize(
+    ("stricter", "cause"),
+    [
+        ({"respect_robots_tag": True}, "noai"),
+        ({"max_url_size": 10}, "max_url_size"),
+        ({"allow_private_urls": False}, "not public"),
+    ],
+)
+def test_a_stricter_setting_also_holds_for_earlier_downloads(project, web, stricter, cause):
+    web.answers["/0.png"] = (200, {"X-Robots-Tag": "noai"}, encoded(0))
+    loose = {"respect_robots_tag": False}
+    write_table(project, good(web, [0]), **loose)
+    project.build()
+    write_table(project, good(web, [0]), **loose | stricter)
+    assert project.try_build().status == 1
+    assert cause in reasons(project, web)["/0.png"]
+    web.requests.clear()
+    write_table(project, good(web, [0]), **loose)
+    project.build()
+    assert not web.requests
+
+
+def test_a_repeated_id_that_changes_every_key_is_a_warning(project, web):
+    write_table(project, good(web, range(3)), columns={"id": [7, 8, 8]})
+    assert "The id is repeated" in project.try_build().err
+
+
 def test_a_redirect_to_a_private_address_is_refused(project, web, monkeypatch):
     verdicts = iter([True, False])  # the first server stands for a public one
     monkeypatch.setattr(public_web, "is_public", lambda _: next(verdicts))

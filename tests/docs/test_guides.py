@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
 import runpy
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -12,10 +15,10 @@ import torch
 import webdataset
 import yaml
 
-from shardyard_loaders import Loader
+from shardyard_loaders import Loader, Records
 from shardyard_store.releases.release import open_release
 from tests.docs.pages import GUIDES, PAGES, blocks_of
-from tests.helpers import run_cli, write_classes
+from tests.helpers import REPOSITORY, run_cli, write_classes
 from tests.loaders.launching import torchrun
 
 
@@ -25,6 +28,7 @@ class Reader:
     def __init__(self):
         self.names = {"__name__": "__main__"}
         self.printed = []
+        self.servers = []
 
     def follow(self, page):
         for block in blocks_of(page):
@@ -50,6 +54,10 @@ class Reader:
         self.printed.append(result.out)
 
     def python(self, flag, code, *arguments):
+        if code == "&":
+            self.servers.append(subprocess.Popen([sys.executable, flag], stdout=subprocess.PIPE))
+            assert b"127.0.0.1" in self.servers[-1].stdout.readline()
+            return
         with mock.patch("sys.argv", [flag, *arguments]), mock.patch("sys.path", ["", *sys.path]):
             if flag == "-m":
                 runpy.run_module(code, run_name="__main__")
@@ -75,6 +83,9 @@ def reader(tmp_path, monkeypatch):
     torch.set_num_threads(1)  # on a busy machine, threads would spin on these tiny tensors
     sys.modules.pop("my_vae", None)
     yield (reader := Reader())
+    for server in reader.servers:
+        server.kill()
+        server.communicate()
     torch.set_num_threads(threads)
     sys.modules.pop("my_vae", None)
     for each in reader.names.values():
@@ -124,7 +135,25 @@ def converted(reader):
     assert Path("labelled/classnames.txt").read_text() == Path("out/classnames.txt").read_text()
 
 
+def curated(reader):
+    example = REPOSITORY / "examples/text_to_image/shardyard.yaml"
+    assert Path("shardyard.yaml").read_text() == example.read_text()
+    assert counts("web") == {"train": 190}
+    assert counts("clean") == counts("latents") == counts("states")
+    assert sum(counts("clean").values()) == 160
+    _, _, blurred, causes, _, trained, _ = reader.printed
+    assert len(re.findall(r"^  \d\d1 .*\dx\d", blurred, re.MULTILINE)) == 10
+    assert causes.split() == ["cause", "n", "duplicate", "10", "where", "20"]
+    losses = list(map(float, re.findall(r"loss (\S+)", trained)))
+    assert losses[-1] < 0.7 * losses[0]
+    assert "[(6, 10), (8, 8), (10, 6)]" in trained
+    report = reader.names["report"]["datasets"]
+    assert (report["latents"]["computed"], report["states"]["computed"]) == (0, 1)
+    assert len(Records("states").by_key("005")["hidden"]) == 3  # the words of the new caption
+
+
 OUTCOMES = {
+    "text-to-image": curated,
     "mix-image-tars": mixed,
     "scene-features": cached,
     "posteriors": dumped,
@@ -136,6 +165,9 @@ OUTCOMES = {
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda page: page.stem)
 def test_a_guide_leads_to_what_it_promises(reader, guide):
+    if (example := REPOSITORY / "examples" / guide.stem.replace("-", "_")).is_dir():
+        for file in example.glob("*.py"):
+            shutil.copy(file, ".")
     OUTCOMES[guide.stem](reader.follow(guide))
 
 

@@ -10,6 +10,7 @@ import torch
 import webdataset
 
 from shardyard_loaders import Records
+from tests.assets.previews.test_previews import look, write_walks
 from tests.assets.recipes.images.sources.building import snapshot
 from tests.assets.recipes.view.viewing import build, view, write_records
 from tests.every_recipe import with_every_recipe
@@ -137,3 +138,60 @@ def test_a_view_of_posteriors_is_a_dump_with_its_text(everything, tmp_path):
     saved = torch.load(files[0], weights_only=True)
     assert saved["text"] == first["text"] == "DOG/000"
     assert first["latent"] in [v.tolist() for v in saved.values() if torch.is_tensor(v)]
+
+
+MODELS = """
+import torch
+
+def halves():
+    return lambda batch: {"halves": torch.tensor([[0.5, -1.5]] * len(batch["key"]))}
+
+def pooling():
+    return lambda pixels: (pixels[:, :, ::4, ::4], pixels[:, :, ::4, ::4] * 0)
+"""
+
+
+def test_bfloat16_buckets_and_a_split_without_labels(project, tmp_path):
+    write_image(project.data / "train/cat/wide.jpg", (24, 16))
+    write_image(project.data / "train/dog/tall.jpg", (16, 24))
+    write_image(project.data / "test/unknown.jpg")
+    (project.root / "small_models.py").write_text(MODELS)
+    halves = {"model": "small_models:halves", "dtype": "bfloat16"}
+    buckets = {"encoder": "small_models:pooling", "buckets": [[8, 16], [16, 8]]}
+    project.write_catalog(
+        pets={"recipe": "images", "source": "data/{split}", "splits": ["test", "train"]},
+        halves={"recipe": "features", "from": "pets", "params": halves},
+        latents={"recipe": "posteriors", "from": "pets", "params": buckets},
+    )
+    build(project)
+    assert export(project, "halves", tmp_path / "a")["train"][0]["halves"] == [0.5, -1.5]
+    assert look(project, "halves").drawing.table.rows[0][2] == "-1.5 to 0.5, mean -0.5"
+    loaded = export(project, "latents", tmp_path / "b")
+    assert (list(loaded["test"]["label"]), list(loaded["train"]["label"])) == ([None], [0, 1])
+    assert [np.shape(each) for each in loaded["train"]["latent"]] == [(3, 2, 4), (3, 4, 2)]
+    [tall] = (tmp_path / "b/train").glob("*tall.pt")
+    assert torch.load(tall, weights_only=True)["original_size"].tolist() == [24, 16]
+    assert ["shape", "(3, 2, 4), (3, 4, 2)"] in look(project, "latents").drawing.table.rows
+    for name, sql, expected in [
+        ("halves", "select distinct halves from samples", [{"halves": [0.5, -1.5]}]),
+        ("latents", "select count(label) as n from samples", [{"n": 2}]),
+    ]:
+        assert json.loads(project.run("query", name, sql, "--json").out) == expected
+
+
+def test_a_recipes_own_files_are_copied_beside_its_sample_table(project, tmp_path):
+    write_walks(project)
+    project.write_catalog(it={"recipe": "own_walks:Lines", "source": "data"})
+    build(project)
+    for _ in range(2):  # the second export replaces the first
+        rows = export(project, "it", tmp_path / "out")["train"]
+    assert max(rows["position_y"]) == 16
+    [shard, *_] = project.release("it").split("train").shards
+    assert (
+        snapshot(tmp_path / "out/parquet/train-00000")
+        == {
+            name: project.shard_files("it", name=name)[0].read_bytes()
+            for name in shard.files.keys() - {"samples.arrow"}
+        }
+        != {}
+    )

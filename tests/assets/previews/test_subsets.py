@@ -1,5 +1,6 @@
 """Previews of views, and of the samples that `show --key` and `--where` find."""
 
+import json
 import re
 
 import numpy as np
@@ -12,6 +13,7 @@ from shardyard_assets.releases.querying import find_where
 from shardyard_store.formats.records import arrow_file
 from tests.assets.previews.test_previews import PAINTS, look, paint, where
 from tests.assets.recipes.view.viewing import build, view, write_records
+from tests.every_recipe import DATASETS, with_every_recipe
 from tests.helpers import Project
 
 
@@ -103,3 +105,13 @@ def test_a_search_of_features_shows_their_images(painted, tmp_path):
     assert colours(Image.open(tmp_path / "a.png").convert("RGB")) == {"red"}
     assert len(re.findall(r"this is red/\d +8x8 +250 +0.2", result.out)) == 10
     assert "Records(" in result.out
+
+
+def test_one_sample_of_any_recipe_is_drawn_by_its_key(project, tmp_path):
+    build(with_every_recipe(project))
+    for name in DATASETS:
+        sql = "select key from samples order by key desc limit 1"
+        [row] = json.loads(project.run("query", name, sql, "--json").out)
+        result = project.run("show", name, "--key", row["key"], "--output", tmp_path / "a.png")
+        assert result.status == 0, result.err
+        assert re.search(rf"Matches:\n.*\n  \w+ +{re.escape(row['key'])} +1\n", result.out), name

@@ -13,6 +13,7 @@ import xarray as xr
 
 from shardyard_loaders.storage.opening import Location, url_error
 from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.errors.messages import one_line
 from shardyard_store.formats.grids.file_types import only_fill_warning
 from shardyard_store.formats.grids.grid import ALL_CELLS, Cells, Floats, Grid, Mask, Targets
 from shardyard_store.formats.grids.metadata import ChannelInfo, Coordinate, static_table
@@ -86,7 +87,7 @@ class SourceStates:
         self._source = source
         self.title = source.title
         for warning in source.warnings():
-            warnings.warn(warning, stacklevel=2)
+            warnings.warn(one_line(warning), stacklevel=2)
         self._indices, self.times = period.pick(
             source.times, self.title, complete=source.complete()
         )
@@ -132,7 +133,7 @@ class SourceStates:
             if is_whole and source.holds_only_fill(field, time, channel):
                 name = self.grid.channels.names[channel]
                 warning = only_fill_warning(name, [source.times.key(time)], self.title)
-                warnings.warn(warning, stacklevel=2)
+                warnings.warn(one_line(warning), stacklevel=2)
             valid = self._normalize(field, time, channel, cells)
             if keep_nan:
                 field[~valid] = np.nan

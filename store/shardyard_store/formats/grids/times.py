@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardyard_store.errors import SourceError, UsageError
+from shardyard_store.errors.messages import one_line
 
 UNITS = "seconds since 1970-01-01 00:00:00"
 NO_CALENDAR = "none"
@@ -27,6 +28,10 @@ _DATE = re.compile(r"(-?\d{1,6})-(\d\d?)-(\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d)(
 _DURATION_UNITS = {"d": DAY, "h": 3600, "min": 60, "s": 1}
 # A step this many times the usual one is a gap. Months and leap days vary steps by less.
 _MAX_STEP_RATIO = 1.5
+
+
+def _warn(message: str) -> None:
+    warnings.warn(one_line(message), stacklevel=2)
 
 
 def parse_date(date: object) -> tuple[int, ...]:
@@ -129,7 +134,7 @@ class Times:
             )
 
     def between(
-        self, start: Date | None, end: Date | None, where: str, warn: Warn = warnings.warn
+        self, start: Date | None, end: Date | None, where: str, warn: Warn = _warn
     ) -> slice:
         """The slice of the times from `start` up to, but excluding, `end`.
 
@@ -221,7 +226,7 @@ class Period:
         self,
         record: Times,
         where: str,
-        warn: Warn = warnings.warn,
+        warn: Warn = _warn,
         complete: NDArray[np.bool_] | None = None,
     ) -> tuple[NDArray[np.intp], Times]:
         """Return the indices of the chosen times in `record`, and those times.

@@ -230,6 +230,16 @@ def test_a_static_field_may_be_stored_for_each_time_but_must_not_vary(project):
     assert "has no time. Name it under `static`" in told(project, 2)
 
 
+def test_a_new_static_field_is_a_change_that_packs_nothing(project):
+    set_up(project)
+    version = project.build()["version"]
+    set_up(project, None, static="orography")
+    plan = project.run("plan", "--json").json["era"]
+    assert (plan["state"], plan["stale"], plan["repairs"]) == ("changed", {}, [])
+    report = project.build()
+    assert (report["built"], report["version"] != version) == (0, True)
+
+
 def test_a_curvilinear_grid_keeps_its_coordinates(project):
     data = curved(RECORD)
     set_up(project, data, boundary=["insolation"])

@@ -26,8 +26,6 @@ _SETTINGS: dict[str, Any] = {
     "threads": 1,  # several would add floats, and break ties, in a varying order
 }
 _TABLE_FUNCTIONS = {"unnest", "range", "generate_series"}
-_UNMARKED_CLOCKS = {"current_localtime", "current_localtimestamp"}
-"""Functions that read the clock, although DuckDB lists them as consistent."""
 _DEPEND_ON_MACHINE = {"version", "getenv", "current_setting", "getvariable"}
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 """SQL's functions without parentheses, which are parsed as the names of columns."""
@@ -232,7 +230,7 @@ def _varying_functions() -> frozenset[str]:
     """
     functions = _shared_connection().execute(query).fetchall()
     varying = {name for name, _, varies in functions if varies} - {"error"}
-    varying |= _DEPEND_ON_MACHINE | _CLOCKS | _UNMARKED_CLOCKS
+    varying |= _DEPEND_ON_MACHINE | _CLOCKS
     macros = [(name, set(re.findall(r"\w+", sql.lower()))) for name, sql, _ in functions if sql]
     while more := {name for name, words in macros if words & varying} - varying:
         varying |= more

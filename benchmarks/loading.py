@@ -37,6 +37,10 @@ def states(sample, rng):
 """
 
 
+class Slices(TensorDataset):
+    """The cheapest dataset of a user's own: `Loader` calls a subclass's `__getitem__`."""
+
+
 class Augmented(Dataset[tuple[torch.Tensor, int]]):
     """Random crops and flips of 32-pixel images in memory, drawn from all three generators."""
 
@@ -123,6 +127,7 @@ def against_dataloader(workers: int, rounds: int) -> list[harness.Target]:
     tensors = TensorDataset(torch.randn(SAMPLES, 3, 32, 32), torch.arange(SAMPLES))
     cases: dict[str, tuple[Any, int]] = {
         "`TensorDataset`": (tensors, 128),
+        "rows of tensors, by `__getitem__`": (Slices(*tensors.tensors), 128),
         "32-pixel crops in memory": (Augmented(), 64),
         "JPEGs decoded by Pillow": (Photos(), 64 if workers else 16),
     }

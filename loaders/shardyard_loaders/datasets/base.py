@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 import torch.utils.data
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from shardyard_loaders.arguments import whole_number
 from shardyard_loaders.cache.remote_files import fetch_now, has_prefetched, use_prefetched
+from shardyard_loaders.datasets.collate import is_plain
 from shardyard_loaders.datasets.reader import Batch, BatchReader, Identity, Request, Wrapper
 from shardyard_loaders.datasets.tables import KeyIndex, table_of
 from shardyard_loaders.datasets.transforms import ItemTransform, draw_item_seed
@@ -23,6 +24,7 @@ from shardyard_loaders.datasets.wrappers.by_item import (
     Concatenated,
     Numbered,
     NumberedKeys,
+    TensorRows,
     foreign_columns,
 )
 from shardyard_loaders.datasets.wrappers.mapping import Mapped
@@ -153,7 +155,8 @@ def _description(dataset: Any) -> BatchReader:
     if isinstance(dataset, Dataset):
         # Both are public, so a user's subclass may have changed them.
         version = str(dataset.version)
-        if length <= dataset._reader.info.length:
+        # With its own items and another length, a subclass probably renumbers the samples.
+        if length == dataset._reader.info.length or _is_read_in_batches(dataset):
             return Wrapper(dataset._reader, version=version, length=length)
         return Wrapper(Numbered(kind, version, length), torch_collated=False)
     described: BatchReader
@@ -167,6 +170,8 @@ def _description(dataset: Any) -> BatchReader:
     else:
         own = getattr(dataset, "version", None)
         version = "" if own is None or callable(own) else str(own)
+        if _is_read_in_batches(dataset):
+            return TensorRows(kind, version, dataset)
         return Numbered(kind, version, length, partial(foreign_columns, dataset))
     return NumberedKeys(described) if described.info.torch_collated else described
 
@@ -175,6 +180,8 @@ def _is_read_in_batches(dataset: Any) -> bool:
     """Whether no code of the user's makes the items, so that a Shardyard reader can read them."""
     if type(dataset) is Subset:
         return _is_read_in_batches(dataset.dataset)
+    if type(dataset) is TensorDataset:
+        return all(map(is_plain, dataset.tensors))
     return (
         isinstance(dataset, Dataset)
         and len(dataset) <= dataset._reader.info.length
@@ -187,7 +194,11 @@ def _has_own_getitems(dataset: Any) -> bool:
     if type(dataset) is Subset:
         return _has_own_getitems(dataset.dataset)
     method = getattr(dataset, "__getitems__", None)
-    return callable(method) and not _is_ours(method)
+    if not callable(method) or _is_ours(method):
+        return False
+    # An inherited `__getitems__` may pass over a subclass's `__getitem__`, as that of Subset does.
+    names = {"__getitem__", "__getitems__"}
+    return "__getitems__" in next(vars(c) for c in type(dataset).__mro__ if names & vars(c).keys())
 
 
 def _is_ours(method: Any) -> bool:

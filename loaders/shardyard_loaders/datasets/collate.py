@@ -64,11 +64,21 @@ def collate_as_torch(items: Sequence[Any], buffers: Buffers) -> Any:
         ) from error
 
 
+def is_plain(value: object) -> bool:
+    """Whether this is a dense tensor on the CPU, which can be copied into a buffer without loss."""
+    return (
+        type(value) is torch.Tensor
+        and value.layout == torch.strided
+        and value.is_cpu
+        and not (value.is_nested or value.is_quantized or value.requires_grad)
+    )
+
+
 def _stack(buffers: Buffers, tensors: Sequence[torch.Tensor], *, collate_fn_map: Any) -> Any:
     first = tensors[0]
-    if first.layout == torch.strided and first.is_cpu and not first.is_nested:
+    if is_plain(first):
         kinds = {(type(each), each.dtype, each.requires_grad) for each in tensors}
-        if kinds == {(torch.Tensor, first.dtype, False)} and not first.is_quantized:
+        if len(kinds) == 1:
             out = buffers.empty((len(tensors), *first.shape), first.dtype)
             return torch.stack(tuple(tensors), out=out)
     return torch_collate.default_collate_fn_map[torch.Tensor](tensors)

@@ -1,18 +1,21 @@
 """Running a user's transform so that its result depends on the sample's seed alone."""
 
 import random
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from shardyard_loaders.datasets.reader import with_sample_location
-from shardyard_loaders.sampling.order import draw
+from shardyard_loaders.datasets.reader import Request, with_sample_location
+from shardyard_loaders.sampling.order import Seeds, draw, draw_many
 from shardyard_loaders.storage.base import Named
 from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.errors.messages import one_line
 
+T = TypeVar("T")
 ItemTransform = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 # Counters in a sample's random sequence, far above those that datasets use themselves.
@@ -20,39 +23,12 @@ ItemTransform = Callable[[dict[str, Any]], Mapping[str, Any]]
 _PYTHON, _NUMPY, _TORCH, _FUNCTIONS = range(1 << 62, (1 << 62) + 4)
 
 
-class GlobalGenerator(NamedTuple):
-    seed: Callable[[int], object]
-    """Seeds it from a sample's seed."""
-    state: Callable[[], object]
-    """Returns a value that changes with every draw."""
+class _Thread(threading.local):
+    disposable = False
+    """Whether nobody needs the present state of the global generators."""
 
 
-def _seed_python(seed: int) -> None:
-    random.seed(draw(seed, _PYTHON))
-
-
-def _seed_numpy(seed: int) -> None:
-    np.random.seed(draw(seed, _NUMPY) >> 32)
-
-
-def _seed_torch(seed: int) -> None:
-    torch.default_generator.manual_seed(draw(seed, _TORCH))  # torch.manual_seed seeds GPUs too
-
-
-def _numpy_state() -> object:
-    _, words, *position = np.random.get_state()
-    return np.asarray(words).tobytes(), position
-
-
-def _torch_state() -> bytes:
-    return torch.get_rng_state().numpy().tobytes()
-
-
-GENERATORS = PYTHON, NUMPY, TORCH = (
-    GlobalGenerator(_seed_python, random.getstate),
-    GlobalGenerator(_seed_numpy, _numpy_state),
-    GlobalGenerator(_seed_torch, _torch_state),
-)
+_thread = _Thread()
 
 
 @contextmanager
@@ -64,6 +40,13 @@ def isolated_generators(transform: object) -> Iterator[None]:
     """
     if transform is None:
         yield
+        return
+    if _thread.disposable:
+        _thread.disposable = False  # the user's code may index another dataset between two draws
+        try:
+            yield
+        finally:
+            _thread.disposable = True
         return
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     # Workers use one thread too. The rounding of a sum depends on the number of threads.
@@ -79,10 +62,37 @@ def isolated_generators(transform: object) -> Iterator[None]:
         torch.set_rng_state(cpu)
 
 
+def call_isolated(read: Callable[[Request], T], request: Request) -> T:
+    """Call a reader inside `isolated_generators`, and spare it from isolating them again."""
+    _thread.disposable = True
+    try:
+        return read(request)
+    finally:
+        _thread.disposable = False
+
+
 def seed_generators(seed: int) -> None:
     """Seed all the global generators. Use this inside `isolated_generators`."""
-    for generator in GENERATORS:
-        generator.seed(seed)
+    set_generator_seeds(draw(seed, _PYTHON), draw(seed, _NUMPY), draw(seed, _TORCH))
+
+
+def generator_seeds(seeds: Seeds) -> dict[int, list[int]]:
+    """Map each sample's seed to the values that `seed_generators` would set. This is faster."""
+    values = draw_many(seeds[:, None], np.array([_PYTHON, _NUMPY, _TORCH]))
+    return dict(zip(seeds.tolist(), values.tolist(), strict=True))
+
+
+def set_generator_seeds(python: int, numpy: int, cpu: int) -> None:
+    random.seed(python)
+    np.random.seed(numpy >> 32)
+    torch.default_generator.manual_seed(cpu)  # torch.manual_seed seeds GPUs too
+
+
+def generator_states() -> object:
+    """Return a value that changes with every draw from a global generator."""
+    _, words, *position = np.random.get_state()
+    cpu = torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), np.asarray(words).tobytes(), position, cpu
 
 
 def draw_item_seed(seed: int | None = None) -> int:
@@ -105,7 +115,8 @@ def call_seeded(transform: Callable[[Any], Any], value: Any, seed: int, sample: 
     try:
         return transform(value)
     except Exception as error:
-        error.add_note(f"The transform raised this on the key '{sample.key}' of {sample.shard}.")
+        note = f"The transform raised this on the key '{sample.key}' of {sample.shard}."
+        error.add_note(one_line(note))
         raise
 
 

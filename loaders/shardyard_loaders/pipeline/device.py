@@ -57,7 +57,7 @@ class Mover:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(copied)
             # Otherwise the side stream could reuse this memory while training still reads it.
-            map_tensors(partial(_record_stream, stream=stream), batch)
+            batch = map_tensors(partial(_hand_over, stream=stream), batch)
         return batch
 
     def close(self) -> None:
@@ -73,11 +73,22 @@ class Mover:
 
 
 def _copy_pinned(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if not _is_dense(tensor):
+        return tensor
+    if 0 in tensor.stride():  # pinning keeps the strides, and cannot write to those of `expand`
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
     # Pinning makes a copy, so the worker's buffer is free at once. torch reuses the pinned memory
     # only after the transfer from it has ended.
     return (tensor.pin_memory() if tensor.is_cpu else tensor).to(device, non_blocking=True)
 
 
-def _record_stream(tensor: torch.Tensor, stream: torch.cuda.Stream) -> torch.Tensor:
+def _hand_over(tensor: torch.Tensor, stream: torch.cuda.Stream) -> torch.Tensor:
+    if not _is_dense(tensor):
+        return tensor.to(stream.device)
     tensor.record_stream(stream)
     return tensor
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Only dense tensors have `record_stream`. Others are copied on the caller's stream."""
+    return tensor.layout == torch.strided and not tensor.is_nested

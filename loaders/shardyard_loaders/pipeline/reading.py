@@ -18,6 +18,7 @@ from shardyard_loaders.sampling.population import Population
 from shardyard_loaders.sampling.shares import Share
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
+from shardyard_store.errors.messages import one_line
 
 CollateFunction = Callable[[list[Any]], Any]
 
@@ -85,7 +86,8 @@ class ReadJob:
             try:
                 return self.collate_fn(list(map(self._with_source, items, sources)))
             except Exception as error:
-                error.add_note(f"collate_fn raised this on {self._describe_items(share, items)}.")
+                samples = self._describe_items(share, items)
+                error.add_note(one_line(f"collate_fn raised this on {samples}."))
                 raise
 
     def _collate_mixed(self, items: list[Any], sources: list[int], buffers: Buffers) -> Any:

@@ -2,11 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.reader import (
@@ -20,11 +22,12 @@ from shardyard_loaders.datasets.reader import (
     with_sample_location,
 )
 from shardyard_loaders.datasets.transforms import (
-    GENERATORS,
-    TORCH,
-    GlobalGenerator,
     draw_item_seed,
+    generator_seeds,
+    generator_states,
     isolated_generators,
+    seed_generators,
+    set_generator_seeds,
 )
 from shardyard_loaders.datasets.wrappers.selection import combined_version
 from shardyard_loaders.storage.base import Origin
@@ -38,21 +41,16 @@ FOREIGN = "torch:"
 class ByItem(Wrapper):
     """Takes its items from `dataset`, and all else from `inner`, which describes the same samples.
 
-    Seeding Python's and NumPy's generators takes longer than reading a small item. So a generator
-    is seeded only once the dataset has been seen to draw from it, and the batch in which that first
-    happens is read again. The items are the same as if all generators were always seeded.
-
     Args:
-        batched: Whether to call `__getitems__`. A dataset that draws gets one index at a time.
+        batched: Whether to call `__getitems__`. Once it has drawn a random number, it gets one
+            index at a time, so that each item can have its own seed.
     """
 
     def __init__(self, dataset: Any, inner: BatchReader, *, batched: bool) -> None:
         super().__init__(inner, functions=inner.info.functions + 1, max_inline_batch=0)
         self._dataset = dataset
         self._batched = batched
-        # torch's is the cheapest to seed, and code may read its seed without drawing from it.
-        self._seeded: set[int] = set() if batched else {GENERATORS.index(TORCH)}
-        """The positions in `GENERATORS` of those that are seeded for each item."""
+        self._takes_whole_batches = batched
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         items = self.items(request)
@@ -64,40 +62,36 @@ class ByItem(Wrapper):
 
     def items(self, request: Request) -> list[Any]:
         with isolated_generators(self._dataset):
-            while True:
-                watched = [n for n in range(len(GENERATORS)) if n not in self._seeded]
-                states = [GENERATORS[number].state() for number in watched]
-                skipped, failure = len(request.skipped), None
-                try:
-                    items = self._read_items(request, [GENERATORS[n] for n in self._seeded])
-                except Exception as error:  # it may come from a draw that was not seeded
-                    failure = error
-                changed = zip(watched, states, strict=True)
-                if drawn := {n for n, state in changed if GENERATORS[n].state() != state}:
-                    self._seeded = self._seeded | drawn | {GENERATORS.index(TORCH)}
-                    del request.skipped[skipped:]
-                elif failure:
-                    raise failure
-                else:
-                    return items
+            if self._takes_whole_batches and (items := self._read_whole(request)):
+                return items
+            return self._read_each(request)
 
     def ranges(self, request: Request) -> Iterable[Range]:
         # An indexed Shardyard dataset draws its own seed, which may decide the bytes that it reads.
         seeds = np.array(list(map(draw_item_seed, request.seeds.tolist())), np.uint64)
         return self.inner.ranges(Request(request.indices, seeds, None))
 
-    def _read_items(self, request: Request, generators: Sequence[GlobalGenerator]) -> list[Any]:
-        if self._batched and not generators:
-            try:
-                return self._call_getitems(request.indices.tolist())
-            except Exception:
-                pass  # reading one at a time finds the sample, and replaces it or names it
-        dataset, batched = self._dataset, self._batched
-        seeders = [generator.seed for generator in generators]
+    def _read_whole(self, request: Request) -> list[Any] | None:
+        """Call `__getitems__` once. Return None if it drew a random number, or failed."""
+        # With one fixed seed, code that reads a generator without advancing it repeats too.
+        seed_generators(0)
+        try:
+            items = self._call_getitems(request.indices.tolist())
+        except Exception:
+            items = None  # reading one at a time finds the sample, and replaces it or names it
+        if generator_states() != _states_of_seed_zero():
+            self._takes_whole_batches = False
+            return None
+        return items
+
+    def _read_each(self, request: Request) -> list[Any]:
+        dataset, batched, planned = self._dataset, self._batched, generator_seeds(request.seeds)
 
         def build(row: int, index: int, seed: int) -> Any:
-            for seeder in seeders:
-                seeder(seed)
+            if seed in planned:
+                set_generator_seeds(*planned[seed])
+            else:  # a substitute's
+                seed_generators(seed)
             try:
                 return self._call_getitems([index])[0] if batched else dataset[index]
             except SampleError as error:
@@ -122,6 +116,12 @@ class ByItem(Wrapper):
                 "a list with one item for each index, and collate them in a collate_fn."
             )
         return list(items)
+
+
+@cache
+def _states_of_seed_zero() -> object:
+    seed_generators(0)
+    return generator_states()
 
 
 class Description(BatchReader):
@@ -159,6 +159,25 @@ class Numbered(Description):
         keys = pa.array(np.arange(self.info.length)).cast(pa.large_string())
         others = self._columns(columns) if self._columns else {}
         return pa.table({"key": keys} | {n: each for n, each in others.items() if n != "key"})
+
+
+class TensorRows(Numbered):
+    """torch's `TensorDataset`. It runs no code of the user's, so a batch is gathered at once."""
+
+    def __init__(self, kind: str, version: str, dataset: Any) -> None:
+        super().__init__(kind, version, len(dataset), partial(foreign_columns, dataset))
+        self._tensors: Sequence[torch.Tensor] = dataset.tensors
+
+    def read(self, request: Request, buffers: Buffers) -> Any:
+        rows = torch.from_numpy(request.indices)
+        outputs = (buffers.empty((len(rows), *t.shape[1:]), t.dtype) for t in self._tensors)
+        return [
+            torch.index_select(tensor, 0, rows, out=output)
+            for tensor, output in zip(self._tensors, outputs, strict=True)
+        ]
+
+    def items(self, request: Request) -> list[Any]:
+        return [tuple(each[row] for each in self._tensors) for row in request.indices.tolist()]
 
 
 class Concatenated(Description):

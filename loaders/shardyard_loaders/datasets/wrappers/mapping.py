@@ -12,12 +12,14 @@ from shardyard_loaders.datasets.reader import (
 )
 from shardyard_loaders.datasets.transforms import (
     ItemTransform,
+    call_isolated,
     function_seed,
     isolated_generators,
     seed_generators,
 )
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.errors.messages import one_line
 
 
 class Mapped(Wrapper):
@@ -36,7 +38,7 @@ class Mapped(Wrapper):
 
     def items(self, request: Request) -> list[Any]:
         def build(row: int, index: int, seed: int) -> Batch:
-            [item] = self.inner.items(request.alone(index, seed))
+            [item] = call_isolated(self.inner.items, request.alone(index, seed))
             return self._apply(item, index, seed)
 
         with isolated_generators(self._function):
@@ -52,10 +54,11 @@ class Mapped(Wrapper):
         except SampleError as error:
             raise with_sample_location(error, self.origin(index)) from error
         except Exception as error:
-            error.add_note(
+            note = (
                 f"{self._title} raised this on the key '{key}' of "
                 f"{self.origin(index).shard}. To leave such a sample out, raise SkipSample."
             )
+            error.add_note(one_line(note))
             raise
         if not isinstance(result, Mapping):
             raise UsageError(

@@ -68,6 +68,7 @@ TENSORS = TensorDataset(torch.arange(22.0).view(11, 2), torch.arange(11))
     "make",
     [
         lambda: TENSORS,
+        lambda: TensorDataset(torch.rand(9000, 11).bfloat16().T, torch.arange(11) > 4),
         lambda: Items(mixed),
         lambda: Batched(mixed),
         lambda: Subset(TENSORS, torch.tensor([9, 1, 1, -1, 4])),
@@ -96,6 +97,59 @@ def test_a_rare_draw_is_seeded_as_if_every_item_drew(kind, generator):
         random.seed(), np.random.seed(), torch.seed()
         batch = reader.read(Request(np.array(indices), seeds, None), FreshBuffers())
         assert batch.tolist() == expected
+
+
+def from_numpy_s_state(index):
+    return np.random.default_rng([np.random.get_state()[1][0], index]).random()
+
+
+def in_a_fork(index):
+    with torch.random.fork_rng(devices=[]):
+        return torch.rand(()).item() + index
+
+
+def then_reseeded(index):
+    value = random.random()
+    random.seed(1)
+    return value
+
+
+@pytest.mark.parametrize("kind", [Items, Batched])
+@pytest.mark.parametrize("make", [from_numpy_s_state, in_a_fork, then_reseeded])
+def test_randomness_that_leaves_the_generator_as_it_was_repeats(kind, make):
+    runs = []
+    for seed in (1, 2):
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+        runs.append(torch.cat(batches(kind(make))).tolist())
+    assert runs[0] == runs[1]
+    assert len(set(runs[0])) == 11
+
+
+def test_each_item_is_read_once():
+    read = []
+    batches(Items(lambda index: read.append(index) or random.random() + np.random.rand()))
+    assert read == list(range(11))
+
+
+def test_an_inherited_getitems_does_not_hide_a_subclass_s_items():
+    class Negated(Batched):
+        def __getitem__(self, index):
+            return -index
+
+    assert batches(Negated(int))[0].tolist() == [0, -1, -2, -3]
+
+
+def test_a_shorter_subclass_does_not_take_the_labels_of_other_samples(tars):
+    class Odd(Images):
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            return super().__getitem__(2 * index + 1)
+
+    assert batches(Odd(tars))[0]["label"].tolist() == [1, 3, 5, 7]
+    with pytest.raises(UsageError, match="has no column 'label'"):
+        batches(Odd(tars), group_by="label")
 
 
 def test_getitems_gets_whole_batches():

@@ -164,3 +164,27 @@ def test_boxes_follow_a_crop(tmp_path):
         for left, top, right, bottom in boxes.tolist():
             painted[:, top:bottom, left:right] = 255
         assert torch.equal(painted, image)
+
+
+def test_a_chain_restores_the_generators_once_for_a_batch(tars, monkeypatch):
+    other = Images(tars, transform=lambda image: image)
+
+    def draws(item):
+        before = random.getstate()
+        other[0]
+        return item | {"undisturbed": before == random.getstate()}
+
+    assert all(next(iter(Loader(other.map(dict).map(draws), 4, workers=0)))["undisturbed"])
+    before, restored, restore = random.getstate(), [], random.setstate
+    monkeypatch.setattr(random, "setstate", lambda state: restored.append(restore(state)))
+    next(iter(Loader(other.map(dict).map(dict), 8, workers=0)))
+    assert len(restored) == 1
+    assert random.getstate() == before
+
+
+def test_a_note_escapes_the_key(tmp_path):
+    data.write_tars(tmp_path, [1], prefix="a\x1b[2J")
+    for dataset in (Images(tmp_path).map(lambda _: 1 / 0), Images(tmp_path, transform=len)):
+        with pytest.raises((ZeroDivisionError, TypeError)) as caught:
+            dataset[0]
+        assert r"'a\x1b[2J0000'" in caught.value.__notes__[0]

@@ -106,7 +106,7 @@ def one_change(folder: Path, count: int) -> list[harness.Target]:
         found = {}
         for name in ("texts", "hashes"):
             run = harness.measure(lambda name=name: build(folder, name).computed or 0)
-            print(f"{name}: the model saw {run.samples:,} samples, in {run.wall_seconds:.2f} s")
+            print(f"{name}: the model saw {run.samples:,}, in {run.wall_seconds:.2f} s")
             found[name] = run.samples
         return found
 
@@ -130,8 +130,8 @@ def one_change(folder: Path, count: int) -> list[harness.Target]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--images", type=int, default=96, help="0 leaves this comparison out")
-    parser.add_argument("--texts", type=int, default=512, help="0 leaves this comparison out")
+    parser.add_argument("--images", type=int, default=64, help="0 leaves this comparison out")
+    parser.add_argument("--texts", type=int, default=256, help="0 leaves this comparison out")
     parser.add_argument("--samples", type=int, default=10_000, help="of which one changes")
     given = parser.parse_args()
     torch.set_num_threads(1)  # idle OpenMP threads spin, which would count as work

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -169,3 +170,16 @@ def test_equal_keys_of_two_splits_are_not_confused(project):
     (project.data / "swap").rename(project.data / "val")
     assert computed(project, "features") == 0
     assert_as_if_fresh(project, "features")
+
+
+def test_results_are_carried_over_in_a_bucket(bucket, tmp_path):
+    project = Project(tmp_path / "project", store=f"{bucket.url}/store")
+    write_captioned(project.data, CAPTIONS)
+    (project.root / "pixels.py").write_text(PIXELS)
+    write_model(project, """{"all": [each / 2 for each in batch["image"]]}""")
+    assert build(project, dtype="bfloat16", more={"latents": LATENTS}).status == 0
+    write_image(project.data / "03.png", seed=1)
+    assert (computed(project, "features"), computed(project, "latents")) == (1, 1)
+    for key, record in records(project, "features").items():
+        pixels = torch.tensor(np.array(Image.open(project.data / f"{key}.png"))).permute(2, 0, 1)
+        torch.testing.assert_close(record["all"], (pixels / 2).bfloat16(), rtol=0, atol=0)

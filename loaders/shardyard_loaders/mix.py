@@ -1,7 +1,7 @@
 """Mixing several datasets in one loader."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -70,10 +70,11 @@ def _parse_source(name: object, given: Any) -> MixSource:
     if not isinstance(name, str) or not name:
         raise UsageError(f"The sources of a Mix are named by strings, not by {name!r}.")
     dataset, weight = given, None
-    # A list can be a dataset too, but not one whose first item is a Shardyard or torch dataset.
-    is_pair = isinstance(given, tuple) or (
-        isinstance(given, list) and len(given) == 2 and isinstance(given[0], Dataset)
-    )
+    # A list can be a dataset too, but not one that starts with a dataset.
+    is_pair = isinstance(given, tuple)
+    if isinstance(given, list) and len(given) == 2:
+        weighted = isinstance(given[0], Sized) and isinstance(given[1], Real)
+        is_pair = weighted or isinstance(given[0], Dataset)
     if is_pair and len(given) == 2:
         dataset, weight = given[0], checked_weight(name, given[1])
     try:

@@ -57,3 +57,8 @@ def test_wrong_sources_are_named(images, others):
             Mix(sources)
     with pytest.raises(ShardyardError, match="source 'b' has 10 samples"):
         Loader(Mix({"a": (images, 1), "b": (others, 1)}), 11)
+
+
+def test_a_list_pairs_any_dataset_with_its_weight():
+    [batch] = Loader(Mix({"a": [range(4), 1.0]}), 4, shuffle=False, workers=0)
+    assert batch.tolist() == [0, 1, 2, 3]

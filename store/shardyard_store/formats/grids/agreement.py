@@ -47,7 +47,7 @@ def require_same_grid(
             is_compared = True
             if one.ndim != other.ndim:  # vectors, and the same as a mesh
                 one, other = (_as_mesh(each, name == axes.latitude) for each in (one, other))
-            differing += [] if np.allclose(one, other, atol=1e-4, equal_nan=True) else [name]
+            differing += [] if _are_same_places(one, other) else [name]
     if differing:
         raise SourceError(
             f"{file} has another `{differing[0]}` than {first}. Nothing is regridded, so they "
@@ -163,6 +163,14 @@ def _labels(file: GridFile, field: Field) -> dict[str, Any]:
         if name in data.variables and not is_version_or_lead(name, data)
     }
     return labels | ({} if field.level is None else {"level": f"{field.level:g}"})
+
+
+def _are_same_places(one: Any, other: Any) -> bool:
+    """Whether two coordinates differ only by rounding, which is never a good part of a cell."""
+    steps = (np.abs(np.diff(one, axis=axis)) for axis in range(one.ndim))
+    cell = max((np.median(each[each > 0]) for each in steps if (each > 0).any()), default=np.inf)
+    is_shifted = (np.abs(one - other) > cell / 4).any()
+    return np.allclose(one, other, atol=1e-4, equal_nan=True) and not is_shifted
 
 
 def _as_mesh(values: Any, is_latitude: bool) -> Any:

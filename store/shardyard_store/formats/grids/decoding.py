@@ -4,6 +4,7 @@ xarray unpacks them, and masks `_FillValue` and `missing_value`. It leaves the r
 data, which is masked here as netCDF4 masks it: the valid range, and the type's default fill value.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,8 @@ class MissingData:
         self._marks = [each for each in map(self._as_stored, marks) if each is not None]
         self.ignored: list[str] = []
         """The attributes that do not fit the stored type, which netCDF4 also ignores."""
+        if "missing_value" in attributes and not self._is_usable(attributes):
+            self.ignored.append("missing_value")
         limits = {}
         for name in (name for name in _RANGE_ATTRIBUTES if name in attributes):
             # A computation drops the encoding, and leaves limits in the units of the packed data.
@@ -91,6 +94,15 @@ class MissingData:
         """Whether any of these numbers is the default fill value."""
         is_number = stored.dtype.kind in "fiu" and self._default_fill is not None
         return is_number and np.array(self._default_fill, self._stored_type) in stored
+
+    def _is_usable(self, attributes: Mapping[Any, Any]) -> bool:
+        """Whether the cells that `missing_value` means are masked, by it or by `_FillValue`."""
+        given = np.ravel(attributes["missing_value"])
+        if given.dtype.kind not in "fiu":
+            return False
+        fill = attributes.get("_FillValue", np.nan)
+        others = given[~np.isclose(given, fill) & ~np.isnan(given)]
+        return not others.size or self._as_stored(others) is not None
 
     def _outside(self, numbers: NDArray[Any]) -> NDArray[np.bool_]:
         outside = np.zeros(numbers.shape, bool)

@@ -269,7 +269,10 @@ def _decode_times(variable: xr.Variable, values: NDArray[Any]) -> Times:
         return Times(NO_CALENDAR, values.astype(np.int64))
     if values.dtype.kind != "O":
         calendar = variable.attrs.get("calendar", "standard").lower()
-        values = cftime.num2date(values, variable.attrs.get("units", ""), calendar)
+        units = variable.attrs.get("units", "")
+        if units.startswith("nanoseconds"):  # xarray writes them, and cftime has no such unit
+            values, units = values // 1000, units.replace("nano", "micro")
+        values = cftime.num2date(values, units, calendar)
     return Times.of_dates(values, values[0].calendar)
 
 

@@ -170,7 +170,7 @@ class Times:
         shortest, offsets = max(1, self.usual_step), self.seconds - self.seconds[0]
         if isinstance(given, int):
             if (offsets % shortest).any():  # as with months
-                return np.arange(0, len(self), given), 0
+                return np.flatnonzero(self._steps_from_first() % given == 0), 0
             return np.flatnonzero(offsets % (given * shortest) == 0), given * shortest
         self.require_calendar(f"the frequency {given}", where)
         unit = given.lstrip("0123456789")
@@ -184,6 +184,13 @@ class Times:
         if step < DAY and DAY % step == 0 and len(from_midnight):
             return from_midnight, step
         return np.flatnonzero(offsets % step == 0), step
+
+    def _steps_from_first(self) -> NDArray[np.int64]:
+        """How many steps each time is from the first, counting missing ones. Steps may vary."""
+        steps = np.diff(self.seconds)
+        single = steps[steps <= _MAX_STEP_RATIO * self.usual_step]
+        counts = np.rint(steps / (single.mean() if single.size else self.usual_step))
+        return np.cumsum([0, *np.maximum(counts, 1)], dtype=np.int64)
 
     def _seconds_at(self, name: str, date: Date, where: str, warn: Warn) -> int:
         if self.calendar == NO_CALENDAR:

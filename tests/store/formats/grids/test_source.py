@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from shardyard_store import ShardyardError
 from shardyard_store.formats.grids.selection import parse_select
 from shardyard_store.formats.grids.source import GridSource
+from shardyard_store.formats.grids.times import Period, Times
 from shardyard_store.formats.grids.units import same_units
 from tests import grids
 
@@ -215,6 +216,43 @@ def test_files_that_disagree_are_refused_by_name(tmp_path, first, second, channe
         opened(written(tmp_path, first, second), channel)
     assert "a.nc" in str(error.value)
     assert "b.nc" in str(error.value)
+
+
+@pytest.mark.parametrize(("origin", "cell"), [(5_400_000, 30), (300, 0.002)])
+def test_fine_grids_may_differ_by_rounding_but_not_by_a_cell(tmp_path, origin, cell):
+    x = origin + cell * np.arange(6.0)
+    early = EARLY.assign_coords(longitude=x)
+    rounded = written(tmp_path / "rounded", early, LATE.assign_coords(longitude=x.astype("f4")))
+    np.testing.assert_array_equal(values_of(opened(rounded, "t2m"))[:, 0], RECORD.t2m)
+    with refused("another `longitude`"):
+        opened(written(tmp_path, early, LATE.assign_coords(longitude=x + cell)), "t2m")
+
+
+@pytest.mark.parametrize(
+    ("missing", "fill", "warns"),
+    [(-999.9, None, True), ("-999", None, True), (1e20, 1e20, False), (np.nan, None, False)],
+)
+def test_a_missing_value_that_masks_nothing_is_named_in_a_warning(tmp_path, missing, fill, warns):
+    RECORD.to_netcdf(path := tmp_path / "a.nc", encoding={"t2m": {"_FillValue": fill}})
+    with netCDF4.Dataset(path, "a") as file:
+        file["t2m"].setncattr("missing_value", missing)
+    assert any("`missing_value` of 't2m'" in w for w in opened([path], "t2m").warnings()) == warns
+
+
+def test_times_may_be_in_nanoseconds(tmp_path):
+    encoding = {"time": {"units": "nanoseconds since 1970-01-01"}}
+    RECORD.to_netcdf(path := tmp_path / "a.nc", encoding=encoding)
+    assert opened([path], "t2m").times.keys() == list(np.datetime_as_string(RECORD.time, "s"))
+
+
+@pytest.mark.parametrize(
+    ("lost", "months", "runs"), [(4, [1, 4, 7, 10], [4]), (6, [1, 4, 10], [2, 1])]
+)
+def test_every_third_month_counts_the_missing_ones(lost, months, runs):
+    dates = [f"2021-{month:02}-15" for month in np.delete(np.arange(1, 13), lost)]
+    _, times = Period(frequency=3, gaps="skip").pick(Times.of_dates(dates, "standard"), "")
+    assert [date.month for date in times.dates()] == months
+    assert [len(run) for run in times.runs()] == runs
 
 
 def test_a_file_that_has_lost_its_packing_or_a_level_is_refused_by_name(tmp_path):

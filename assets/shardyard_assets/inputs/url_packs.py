@@ -14,7 +14,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardyard_assets.inputs.downloads.many_urls import Failure, Outcome, download_all
+from shardyard_assets.inputs.downloads.many_urls import Outcome, UrlFailure, download_all
 from shardyard_assets.inputs.downloads.public_web import PublicWebClient, UrlPolicy
 from shardyard_assets.inputs.listing import SourceFile
 from shardyard_assets.inputs.source_access import SourceAccess
@@ -40,12 +40,12 @@ class UrlPacks:
         self._split = split
         self._policy = policy
         self._policy_hash = hash_json(astuple(policy))[:12]
-        self._known: dict[str, Packed | Failure] = {}
+        self._known: dict[str, Packed | UrlFailure] = {}
         """By the hash of the URL, since a URL may hold a secret."""
         self._numbers = count()
         self._next = self._load_existing()
 
-    def __getitem__(self, url: str) -> Packed | Failure:
+    def __getitem__(self, url: str) -> Packed | UrlFailure:
         return self._known[_name(url)]
 
     def fetch(self, urls: Iterable[str], timeout: float, connections: int, per_host: int) -> None:
@@ -97,7 +97,7 @@ class UrlPacks:
                 elif row["policy"] == self._policy_hash and not isinstance(
                     self._known.get(row["url"]), Packed
                 ):
-                    self._known[row["url"]] = Failure(row["reason"], row["transient"])
+                    self._known[row["url"]] = UrlFailure(row["reason"], row["transient"])
 
     def _allows(self, row: Mapping[str, Any]) -> bool:
         """Whether a download is known to meet the policy. It may come from under a looser one."""
@@ -110,7 +110,7 @@ class UrlPacks:
         with open(folder / _DATA, "wb") as data, open(folder / _INDEX, "w") as index:
             for url, outcome in outcomes:
                 row: dict[str, object] = {"url": _name(url)}
-                if isinstance(outcome, Failure):
+                if isinstance(outcome, UrlFailure):
                     row |= outcome._asdict() | {"policy": self._policy_hash}
                 else:
                     span = data.tell(), data.write(outcome)
@@ -123,7 +123,7 @@ class UrlPacks:
 
 
 def is_transient(outcome: object) -> bool:
-    return isinstance(outcome, Failure) and outcome.transient
+    return isinstance(outcome, UrlFailure) and outcome.transient
 
 
 def _name(url: str) -> str:

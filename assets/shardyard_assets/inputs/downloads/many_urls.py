@@ -16,12 +16,12 @@ _BUDGET = Budget(attempts=2, seconds=0, first_pause=0.5, max_retry_after=10)
 _WATCH_SECONDS = 0.2
 
 
-class Failure(NamedTuple):
+class UrlFailure(NamedTuple):
     reason: str
     transient: bool
 
 
-Outcome = bytes | Failure
+Outcome = bytes | UrlFailure
 
 
 def download_all(
@@ -36,7 +36,7 @@ def download_all(
         try:
             waiting[Origin.of(url).host].append(url)
         except ValueError:
-            yield url, Failure("it is not a valid HTTP or HTTPS URL", transient=False)
+            yield url, UrlFailure("it is not a valid HTTP or HTTPS URL", transient=False)
     # A host stands in `turns` once for each further connection that it may have and can use.
     turns = deque(host for n in range(per_host) for host, own in waiting.items() if n < len(own))
     tasks: SimpleQueue[tuple[str, str] | None] = SimpleQueue()
@@ -80,9 +80,9 @@ def _download(url: str, client: PublicWebClient, stop: threading.Event) -> Outco
     try:
         return retry(lambda: client.download(url), lambda _: _BUDGET, stop)
     except GaveUpError as error:
-        return Failure(str(error.__context__), transient=True)
+        return UrlFailure(str(error.__context__), transient=True)
     except SampleError as error:
-        return Failure(str(error).rstrip("."), transient=False)
+        return UrlFailure(str(error).rstrip("."), transient=False)
 
 
 def _watch(client: PublicWebClient, stop: threading.Event) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from shardyard_assets.inputs.downloads.many_urls import Failure
+from shardyard_assets.inputs.downloads.many_urls import UrlFailure
 from shardyard_assets.inputs.downloads.public_web import UrlPolicy
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.split_names import choose_rows
@@ -48,7 +48,7 @@ def list_samples(request: SourceRequest) -> Listing:
     for (url, sample, _), key in zip(rows, keys, strict=True):
         if sample.problem:
             inputs.append(sample._replace(key=key))
-        elif isinstance(found := packs[url], Failure):
+        elif isinstance(found := packs[url], UrlFailure):
             inputs.append(sample._replace(key=key, problem=found.reason))
         else:
             inputs.append(sample._replace(key=key, **found._asdict()))

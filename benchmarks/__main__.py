@@ -24,6 +24,7 @@ BENCHMARKS = {
     "image_build": "--files 40000",
     "posteriors": "",
     "features": "",
+    "views": "",
     "loading": "",
     "featurising": "",
     "opening_scenes": "--rounds 1",

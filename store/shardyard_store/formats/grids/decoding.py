@@ -55,8 +55,8 @@ class MissingData:
             self.ignored.append("missing_value")
         limits = {}
         for name in (name for name in _RANGE_ATTRIBUTES if name in attributes):
-            # A computation drops the encoding, and leaves limits in the units of the packed data.
-            is_stale = "dtype" not in encoding and np.asarray(attributes[name]).dtype.itemsize < 4
+            # A computation drops the encoding, and leaves limits in the units from before it.
+            is_stale = "dtype" not in encoding
             if (limit := self._as_stored(attributes[name])) is None or is_stale:
                 self.ignored.append(name)
             else:

@@ -156,8 +156,8 @@ class GridSource:
             for attribute in variable.missing.ignored:
                 found.setdefault(
                     f"{name} {attribute}",
-                    f"The `{attribute}` of '{name}' in {file} does not fit the variable's type, so "
-                    "it is ignored, as netCDF4 ignores it.",
+                    f"The `{attribute}` of '{name}' in {file} does not fit the variable's type, or "
+                    "may predate a computation, so it is ignored.",
                 )
             if file.is_zarr and np.array_equal(file.whole[name].attrs.get("_FillValue", 1), 0):
                 found.setdefault(

@@ -456,3 +456,12 @@ def test_only_a_level_gets_a_levels_mask():
     for data in (ocean, ocean.assign(wetmask=turned)):
         mask = opened([data], "u_2", "ta_2", "so_2", "thetao@22.5", "thetao_1").mask()
         np.testing.assert_array_equal(mask, ocean.wetmask[[0, 0, 2, 2, 1]])
+
+
+def test_a_valid_range_from_before_a_computation_masks_nothing(tmp_path):
+    kelvin = RECORD[["t2m"]].astype("f4")
+    kelvin["t2m"] = kelvin["t2m"].assign_attrs(valid_range=np.array([150, 350], "f4"))
+    [path] = written(tmp_path, kelvin)
+    with xr.open_dataset(path) as data, xr.set_options(keep_attrs=True):
+        celsius = (data - np.float32(273.15)).load()
+    np.testing.assert_array_equal(values_of(opened([celsius], "t2m"))[:, 0], celsius["t2m"].values)

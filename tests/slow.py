@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 LISTING = Path(__file__).with_suffix(".txt")
 _TIMES = LISTING.parents[1] / ".pytest_cache/times.xml"
-_MAX_SECONDS = 1.0  # for all cases of one test function together
+_MAX_SECONDS = 0.7  # for all cases of one test function together
 
 
 def slow_tests():

@@ -55,8 +55,10 @@ def test_in_the_keys_of_tars(project):
 
 def test_in_the_traceback_of_a_function(project):
     write_samples(project.data / "0.tar", {NAME: {"txt": b"a"}})
-    (project.root / "own.py").write_text("def f(sample, rng): raise ValueError(sample['key'])")
-    params = {"function": "own:f"}
+    (project.root / "raises_its_key.py").write_text(
+        "def f(sample, rng): raise ValueError(sample['key'])"
+    )
+    params = {"function": "raises_its_key:f"}
     project.write_catalog(words={"recipe": "records", "source": "data", "params": params})
     assert_is_text(project.try_build(), project.run("status"))
 

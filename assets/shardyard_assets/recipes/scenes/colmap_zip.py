@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 
-from shardyard_store.errors import SampleError, needs_extra
+from shardyard_store.errors import SampleError
 from shardyard_store.formats.hoho.colmap import (
     MODEL_FILES,
     PosedImage,
@@ -31,8 +31,7 @@ def read_zipped_images(data: bytes) -> dict[int, PosedImage]:
 
 def _extract(data: bytes, stems: Sequence[str]) -> dict[str, bytes]:
     # Decompressing with zipfile would take an eighth of the time that a scene needs.
-    with needs_extra("build", "Featurising scenes"):
-        from imagecodecs import deflate_decode
+    from imagecodecs import deflate_decode
 
     files = {}
     try:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from shardyard_store.errors import SampleError, needs_extra
+from shardyard_store.errors import SampleError
 
 Ids = npt.NDArray[np.int16]
 PixelIndices = npt.NDArray[np.intp]
@@ -64,8 +64,7 @@ def read_depth(data: bytes, name: str) -> npt.NDArray[np.uint16]:
 
 
 def _decode(data: bytes, name: str) -> npt.NDArray[Any]:
-    with needs_extra("build", "Featurising scenes"):
-        from imagecodecs import png_decode  # nearly twice as fast as Pillow into an array
+    from imagecodecs import png_decode  # nearly twice as fast as Pillow into an array
 
     try:
         if not data.startswith(_SIGNATURE):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from shardyard_store.errors import SampleError, needs_extra
+from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.any_format import DEFAULT_OPTIONS, Pixels, decode_any
 from shardyard_store.formats.images.signatures import image_format, is_16_bit_png
 from shardyard_store.formats.npy import pixels_header
@@ -40,8 +40,7 @@ def encode_pixels(pixels: Pixels, encoding: Encoding) -> tuple[str, bytes]:
 
 
 def _encode_png(pixels: Pixels) -> bytes:
-    with needs_extra("build", "Encoding PNG"):
-        from imagecodecs import PNG, png_encode
+    from imagecodecs import PNG, png_encode
 
     pixels = np.ascontiguousarray(pixels)
     if (pixels[::8, ::8, 0] != pixels[::8, ::8, 1]).mean() > 0.5:

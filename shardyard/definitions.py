@@ -1,46 +1,67 @@
 """A catalog as Dagster definitions. Loading them neither imports torch nor reads a source."""
 
 import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import dagster as dg
 
-from shardyard_assets.catalog import DatasetEntry, load_catalog
+from shardyard_assets.catalog import Catalog, DatasetEntry, load_catalog
 from shardyard_assets.orchestration.assets import broken_asset, dataset_assets
 from shardyard_assets.orchestration.jobs import build_job, build_op, refresh_job, verify_job
+from shardyard_assets.orchestration.names import Names, checked_prefix
+from shardyard_assets.orchestration.specs import catalog_specs
 from shardyard_schedules.discovery import discovery_sensor
 from shardyard_schedules.schedules import refresh_schedule, verify_schedule
 from shardyard_schedules.webhook import webhook_sensor
-from shardyard_store.releases.store import NAME_PATTERN
+from shardyard_store.errors import UsageError, nearest_hint
 
 __all__ = ["defs", "load_definitions"]
 
 
-def load_definitions(catalog: str | os.PathLike[str] | None = None) -> dg.Definitions:
-    """Return the assets, jobs, sensors and schedules of every dataset in the catalog."""
-    loaded = load_catalog(catalog)
+def load_definitions(
+    catalog: str | os.PathLike[str] | None = None,
+    *,
+    key_prefix: str | Sequence[str] | None = None,
+    select: str | Sequence[str] | None = None,
+    translation: Callable[[dg.AssetSpec], dg.AssetSpec] | None = None,
+) -> dg.Definitions:
+    """Return the assets, jobs, sensors and schedules of the datasets in `select`, or of all.
+
+    `key_prefix` goes before each asset key, and into the names of groups, jobs and sensors.
+    `translation` is given each asset's spec, and returns the one to use.
+    """
+    whole, prefix = load_catalog(catalog), checked_prefix(key_prefix)
+    specs = catalog_specs(whole, prefix, translation)
+    loaded = whole if select is None else _selected(whole, select)
     loads = {name: partial(_reload, loaded.path, name) for name in loaded.datasets}
-    builds = {name: build_op(name, load) for name, load in loads.items()}
+    builds = {
+        name: build_op(specs[name].names, loads[name], dataset.traits.pool)
+        for name, dataset in loaded.datasets.items()
+    }
     assets, jobs, sensors, schedules = [], [], [], []
     for name, dataset in loaded.datasets.items():
-        load = loads[name]
-        assets += dataset_assets(dataset, load)
-        jobs.append(build_job(name, builds[name]))
-        sensors.append(discovery_sensor(name, load))
+        names, load = specs[name].names, loads[name]
+        assets += dataset_assets(dataset, specs[name], load)
+        jobs.append(build_job(names, builds[name]))
+        sensors.append(discovery_sensor(names, load))
         if dataset.schedule:
             family = loaded.with_descendants(name)
-            jobs.append(refresh_job(family, builds))
-            names = [each.name for each in family]
-            schedules.append(refresh_schedule(jobs[-1], dataset.schedule, loaded.path, names))
+            jobs.append(refresh_job(names, family, builds))
+            members = [names.of(each.name) for each in family]
+            schedules.append(refresh_schedule(jobs[-1], dataset.schedule, loaded.path, members))
         if dataset.verify:
-            jobs.append(verify_job(name, load))
+            jobs.append(verify_job(names, load))
             schedules.append(verify_schedule(jobs[-1], dataset.verify, load))
     for name, problem in loaded.broken.items():
-        if NAME_PATTERN.fullmatch(name):
-            assets.append(broken_asset(name, problem))
-    if loaded.webhook:
-        sensors.append(webhook_sensor(loaded.webhook, [*loaded.datasets, *loaded.broken]))
+        if name in specs:
+            assets.append(broken_asset(specs[name], problem))
+    if loaded.webhook and (select is None or loaded.datasets):
+        watched = [Names(name, prefix).qualified for name in (*loaded.datasets, *loaded.broken)]
+        sensor = _sensor_name("report_failures", prefix, None if select is None else loaded)
+        sensors.append(webhook_sensor(sensor, loaded.webhook, watched))
     return dg.Definitions(assets=assets, jobs=jobs, sensors=sensors, schedules=schedules)
 
 
@@ -49,6 +70,26 @@ def defs() -> dg.Definitions:
     """The target of `workspace.yaml`. It loads `SHARDYARD_CATALOG`, or `./shardyard.yaml`."""
     executor = dg.Definitions(executor=dg.in_process_executor)
     return dg.Definitions.merge(load_definitions(), executor)
+
+
+def _selected(catalog: Catalog, select: str | Sequence[str]) -> Catalog:
+    """The catalog with only the named entries, valid or not."""
+    names = [select] if isinstance(select, str) else select
+    known = [*catalog.datasets, *catalog.broken]
+    for name in names:
+        if name not in known:
+            raise UsageError(f"{catalog.path} has no dataset '{name}'. {nearest_hint(name, known)}")
+    return replace(
+        catalog,
+        datasets={name: each for name, each in catalog.datasets.items() if name in names},
+        broken={name: each for name, each in catalog.broken.items() if name in names},
+    )
+
+
+def _sensor_name(work: str, prefix: tuple[str, ...], selection: Catalog | None) -> str:
+    """The name of a sensor that serves many datasets, which differs between parts of a project."""
+    first = sorted(selection.datasets)[:1] if selection else []
+    return "_".join([work, *prefix, *first]).replace("-", "_")
 
 
 def _reload(catalog: Path, name: str) -> DatasetEntry:

@@ -24,7 +24,8 @@ from pydantic import BaseModel
 
 from shardyard import cli
 from shardyard_assets import convert
-from shardyard_assets.catalog.schema import CatalogSettings, DatasetSettings, Timing
+from shardyard_assets.catalog.schema import CatalogSettings, DatasetSettings
+from shardyard_assets.catalog.traits import Timing
 from shardyard_assets.recipes.registry import built_in_names, find_recipe
 
 REPOSITORY = Path(__file__).parents[1]

@@ -11,14 +11,13 @@ from shardyard_assets.planning.dry_run import shard_ids
 from shardyard_store.errors import ShardyardError
 
 
-def discovery_sensor(name: str, load: LoadEntry) -> dg.SensorDefinition:
+def discovery_sensor(names: Names, load: LoadEntry) -> dg.SensorDefinition:
     """Each dataset has its own sensor, so a slow or broken source does not delay the others."""
-    names = Names(name)
     listing = threading.Lock()
 
     @dg.sensor(
         name=f"discover_{names.group}",
-        description=f"Lists the source of `{name}`, and gives each of its shards a partition.",
+        description=f"Lists the source of `{names.dataset}`, and gives each shard a partition.",
         minimum_interval_seconds=60,
         default_status=dg.DefaultSensorStatus.RUNNING,
     )

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import dagster as dg
 
-from shardyard_assets.catalog.schema import Timing
-from shardyard_assets.orchestration.names import VERIFY_PREFIX
+from shardyard_assets.catalog.traits import Timing
+from shardyard_assets.orchestration.names import VERIFY_PREFIX, Names
 from shardyard_assets.orchestration.runs import datasets_of, unfinished_runs
 from shardyard_assets.orchestration.steps import LoadEntry
 from shardyard_schedules.staleness import Decision, check_staleness
@@ -18,15 +18,16 @@ _MAX_TAG_LENGTH = 300
 
 
 def refresh_schedule(
-    job: dg.JobDefinition, timing: Timing, catalog: Path, datasets: Sequence[str]
+    job: dg.JobDefinition, timing: Timing, catalog: Path, datasets: Sequence[Names]
 ) -> dg.ScheduleDefinition:
     """A schedule that runs `job` if any of `datasets`, which the job builds, is stale."""
 
     def conflicts(run: dg.DagsterRun) -> bool:
         builds = not run.job_name.startswith(VERIFY_PREFIX)
-        return builds and not set(datasets).isdisjoint(datasets_of(run))
+        return builds and not {each.qualified for each in datasets}.isdisjoint(datasets_of(run))
 
-    return _schedule(job, timing, conflicts, lambda: check_staleness(catalog, datasets))
+    names = [each.dataset for each in datasets]
+    return _schedule(job, timing, conflicts, lambda: check_staleness(catalog, names))
 
 
 def verify_schedule(

@@ -37,12 +37,12 @@ class _Cursor:
     """Delivery attempts for the next failure."""
 
 
-def webhook_sensor(webhook: Webhook, datasets: Collection[str]) -> dg.SensorDefinition:
+def webhook_sensor(name: str, webhook: Webhook, datasets: Collection[str]) -> dg.SensorDefinition:
     """Retries happen on later ticks, so ticks stay short and a brief outage loses no message."""
     loaded = time.time()
 
     @dg.sensor(
-        name="report_failures",
+        name=name,
         description="Calls the catalog's webhook for each run that fails.",
         minimum_interval_seconds=30,
         default_status=dg.DefaultSensorStatus.RUNNING,

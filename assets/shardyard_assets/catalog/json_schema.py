@@ -9,7 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from shardyard_assets.catalog.schema import CatalogSettings, DatasetSettings, Timing
+from shardyard_assets.catalog.schema import CatalogSettings, DatasetSettings
+from shardyard_assets.catalog.traits import Freshness, Timing
 from shardyard_assets.recipes.registry import built_in_names, find_recipe
 from shardyard_store.releases.store import NAME_PATTERN
 
@@ -34,6 +35,12 @@ _DESCRIPTIONS = {
     "revision": "Change it to rebuild every shard.",
     "schedule": "When to rebuild stale shards: a cron line, or cron and timezone.",
     "verify": "When to verify the checksums of the latest release.",
+    "auto": "Whether Dagster builds the dataset whenever its source or a parent changes.",
+    "description": "What the dataset is, in Markdown, for Dagster's UI.",
+    "owners": "Email addresses, or teams such as team:vision.",
+    "tags": "Tags for the dataset's assets in Dagster: names and values, or a list of names.",
+    "freshness": "The age at which Dagster calls the release overdue, or warn and fail.",
+    "pool": "The Dagster pool that limits how many builds run at once.",
 }
 
 
@@ -71,7 +78,7 @@ class _LenientSchema(GenerateJsonSchema):
 
 def catalog_schema() -> Schema:
     recipes = {name: find_recipe(name, Path()) for name in built_in_names()}
-    models: list[type[BaseModel]] = [CatalogSettings, DatasetSettings, Timing]
+    models: list[type[BaseModel]] = [CatalogSettings, DatasetSettings, Freshness, Timing]
     models += [model for recipe in recipes.values() for model in (recipe.Params, recipe.Split)]
     references, found = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(models)],
@@ -89,6 +96,8 @@ def catalog_schema() -> Schema:
         "splits": {"type": ["array", "object", "string"], "propertyNames": _NAME},
         "schedule": timing,
         "verify": timing,
+        "freshness": _any_of(_TEXT, reference_to[Freshness]),
+        "tags": {"type": ["array", "object", "string"]},
     }
     entry["allOf"] = [
         {

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,9 @@ from shardyard_assets.catalog.schema import (
     CatalogSettings,
     CheckSettings,
     DatasetSettings,
-    Timing,
-    Timings,
     checked_name,
 )
+from shardyard_assets.catalog.traits import Timing, Traits
 from shardyard_assets.catalog.webhook import Webhook, read_webhook
 from shardyard_assets.catalog.yaml_tree import Branch
 from shardyard_assets.engines import EngineSettings
@@ -47,8 +46,15 @@ class DatasetEntry:
     """`parents`, their parents, and so on."""
     offline: bool = False
     """Whether to use earlier downloads only, and make no network requests."""
-    schedule: Timing | None = None
-    verify: Timing | None = None
+    traits: Traits = field(default_factory=Traits)
+
+    @property
+    def schedule(self) -> Timing | None:
+        return self.traits.schedule
+
+    @property
+    def verify(self) -> Timing | None:
+        return self.traits.verify
 
 
 @dataclass(frozen=True)
@@ -135,9 +141,9 @@ def load_catalog(given: str | os.PathLike[str] | Mapping[str, Any] | None = None
             broken[name] = str(error)
     for name in list(datasets):
         try:
-            others = DatasetSettings.model_fields.keys() - Timings.model_fields.keys()
-            timings = branches[name].validate(Timings, skip=others)
-            datasets[name] = replace(datasets[name], **dict(timings))
+            others = DatasetSettings.model_fields.keys() - Traits.model_fields.keys()
+            traits = branches[name].validate(Traits, skip=others)
+            datasets[name] = replace(datasets[name], traits=traits)
         except UsageError as error:
             broken[name] = str(error)
             del datasets[name]
@@ -156,7 +162,7 @@ def _load_dataset(
     except ValueError as error:
         raise entry.error(f"'{name}' is not allowed: {error}.") from None
     base = entry.file.parent
-    settings = entry.validate(DatasetSettings, skip=["params", *Timings.model_fields])
+    settings = entry.validate(DatasetSettings, skip=["params", *Traits.model_fields])
     try:
         recipe_class = find_recipe(settings.recipe, base)
     except UsageError as error:

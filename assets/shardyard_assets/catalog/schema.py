@@ -3,9 +3,9 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator
 
-from shardyard_assets.catalog.cron import checked_cron, checked_timezone
+from shardyard_assets.catalog.traits import Traits
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.settings import Fraction, Location, Settings
 from shardyard_assets.user_code.references import Reference
@@ -51,31 +51,7 @@ def check_label(name: str) -> str:
     return re.sub(r"\W", "_", name.replace(":", "__"), flags=re.ASCII)
 
 
-class Timing(Settings):
-    """When a schedule runs. A plain string is taken as the cron line."""
-
-    cron: Annotated[str, AfterValidator(checked_cron)]
-    timezone: Annotated[str, AfterValidator(checked_timezone)] = "UTC"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_line(cls, given: object) -> object:
-        return given if isinstance(given, dict) else {"cron": checked_cron(str(given))}
-
-
-class Timings(Settings):
-    """A dataset's schedules.
-
-    They are validated separately, so a bad schedule does not break derived datasets.
-    """
-
-    model_config = ConfigDict(extra="ignore")
-
-    schedule: Timing | None = None
-    verify: Timing | None = None
-
-
-class DatasetSettings(Settings):
+class DatasetSettings(Traits):
     recipe: str
     source: Location | None = None
     splits: Annotated[dict[Name, dict[str, Any]], Field(min_length=1)] = {"train": {}}
@@ -85,8 +61,6 @@ class DatasetSettings(Settings):
     checks: CheckSettings = CheckSettings()
     revision: int | str = 0
     engine: EngineSettings | None = None
-    schedule: Any = None
-    verify: Any = None
 
     @field_validator("splits", mode="before")
     @classmethod

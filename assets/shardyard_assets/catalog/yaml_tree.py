@@ -94,7 +94,7 @@ class Branch:
         return self.children().get(key) or Branch(self.file, None, self.line, (*self.keys, key))
 
     def validate(self, model: type[M], *, skip: Collection[str] = ()) -> M:
-        """Validate this branch as a `model`, ignoring the values of the keys in `skip`."""
+        """Validate this branch as a `model`, leaving out the keys in `skip`."""
         as_text: set[Keys] = set()
         while True:
             value = {} if self.node is None else self._value((), as_text, skip)
@@ -120,13 +120,14 @@ class Branch:
             text = expand_variables(self.node.value, self.where)
             return text if self.node.style or path in as_text else _parse_scalar(text)
         values: dict[str | int, Any] = {
-            key: {} if key in skip else child._value((*path, key), as_text)
+            key: child._value((*path, key), as_text)
             for key, child in self.children().items()
+            if key not in skip
         }
         if isinstance(self.node, yaml.SequenceNode):
             return list(values.values())
         # A key with no value, such as a bare `params:`, means the default.
-        keeps_none = "splits" in path or "args" in path
+        keeps_none = "splits" in path or "args" in path or self.keys[2:] == ("tags",)
         return {key: value for key, value in values.items() if value is not None or keeps_none}
 
     def _to_usage_error(self, problem: ErrorDetails, model: type[BaseModel]) -> UsageError:

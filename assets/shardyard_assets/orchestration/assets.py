@@ -10,8 +10,8 @@ from shardyard_assets.catalog.schema import check_label
 from shardyard_assets.checks.release_checks import RELEASE_CHECKS
 from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.cleanup import RESOURCES, closed_with_run
-from shardyard_assets.orchestration.markdown import as_markdown
-from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS, Names, code_version
+from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS
+from shardyard_assets.orchestration.specs import DatasetSpecs
 from shardyard_store.hashing import hash_json
 
 # Starting a run takes seconds, and a partition within a run only hundredths of a second. The engine
@@ -19,10 +19,10 @@ from shardyard_store.hashing import hash_json
 _PARTITIONS_PER_RUN = 1000
 
 
-def dataset_assets(dataset: DatasetEntry, load: steps.LoadEntry) -> list[dg.AssetsDefinition]:
-    names = Names(dataset.name)
-    partitions = dg.DynamicPartitionsDefinition(name=names.partitions)
-    version = code_version(dataset)
+def dataset_assets(
+    dataset: DatasetEntry, specs: DatasetSpecs, load: steps.LoadEntry
+) -> list[dg.AssetsDefinition]:
+    names, partitions = specs.names, specs.built[0].partitions_def
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dg.PreviewWarning)
         partition_checks = [
@@ -36,44 +36,20 @@ def dataset_assets(dataset: DatasetEntry, load: steps.LoadEntry) -> list[dg.Asse
     # `raw` and `shards` share a step, since the worker that builds a shard also hashes its inputs.
     @dg.multi_asset(
         name=names.step("shards"),
-        group_name=names.group,
-        specs=[
-            dg.AssetSpec(
-                names.raw,
-                description="The source's files for each shard, with their checksums.",
-                deps=[Names(parent).release for parent in dataset.parents],
-                partitions_def=partitions,
-                skippable=True,
-            ),
-            dg.AssetSpec(
-                names.shards,
-                description=f"Checked shards, made by the `{dataset.recipe_name}` recipe.",
-                deps=[names.raw],
-                partitions_def=partitions,
-                code_version=version,
-                skippable=True,
-            ),
-        ],
+        specs=specs.built,
+        pool=dataset.traits.pool,
         check_specs=partition_checks,
         can_subset=True,
         required_resource_keys=set(RESOURCES),
         backfill_policy=dg.BackfillPolicy.multi_run(_PARTITIONS_PER_RUN),
     )
     def shards(context: dg.AssetExecutionContext) -> Iterator[object]:
-        yield from closed_with_run(context, steps.materialise_shards(context, dataset.name, load))
+        yield from closed_with_run(context, steps.materialise_shards(context, names, load))
 
     @dg.multi_asset(
         name=names.step("release"),
-        group_name=names.group,
-        specs=[
-            dg.AssetSpec(
-                names.release,
-                description=f"The version that loaders get for `{dataset.name}`.",
-                deps=[names.shards],
-                code_version=version,
-                skippable=True,
-            )
-        ],
+        specs=[specs.release],
+        pool=dataset.traits.pool,
         check_specs=[
             dg.AssetCheckSpec(name, asset=names.release, description=text)
             for name, text in (RELEASE_CHECKS | custom_checks).items()
@@ -83,20 +59,19 @@ def dataset_assets(dataset: DatasetEntry, load: steps.LoadEntry) -> list[dg.Asse
         backfill_policy=dg.BackfillPolicy.single_run(),
     )
     def release(context: dg.AssetExecutionContext) -> Iterator[object]:
-        yield from closed_with_run(context, steps.materialise_release(context, dataset.name, load))
+        yield from closed_with_run(context, steps.materialise_release(context, names, load))
 
     return list(dg.with_resources([shards, release], RESOURCES))
 
 
-def broken_asset(name: str, problem: str) -> dg.AssetsDefinition:
+def broken_asset(specs: DatasetSpecs, problem: str) -> dg.AssetsDefinition:
     """A placeholder for a dataset whose catalog entry is invalid, which shows the error."""
-    names = Names(name)
+    names = specs.names
 
     # The hash keeps step names unique: the error may be that `a-b` and `a_b` have the same name.
     @dg.multi_asset(
-        name=names.step(f"broken_{hash_json(name)[:8]}"),
-        group_name=names.group,
-        specs=[dg.AssetSpec(names.release, description=as_markdown(problem))],
+        name=names.step(f"broken_{hash_json(names.dataset)[:8]}"),
+        specs=[specs.release],
     )
     def broken() -> None:
         raise dg.Failure(f"{problem} Then reload the definitions.")

@@ -1,16 +1,12 @@
 """All uses of Dagster's private API. A test fails if one of these names moves."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 
 import dagster as dg
-import sqlalchemy
 from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData,
 )
 from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
-from dagster._core.storage.event_log.sqlite.sqlite_event_log import SqliteEventLogStorage
-from dagster._core.storage.sqlite import SQLITE_BUSY_TIMEOUT_SECONDS
 
 DATA_VERSION = "dagster/data_version"
 CODE_VERSION = "dagster/code_version"
@@ -47,40 +43,6 @@ def silent_output(asset: dg.AssetKey) -> dg.MaterializeResult[None]:
     return dg.MaterializeResult(
         asset_key=asset, metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True}
     )
-
-
-@contextmanager
-def kept_connections(instance: dg.DagsterInstance) -> Iterator[None]:
-    """Keep SQLite's event databases open. Each statement is still committed at once.
-
-    Dagster otherwise creates an engine, compiles the SQL and checkpoints the database for
-    each statement, which costs more than building a small shard does.
-    """
-    storage = instance.event_log_storage
-    if type(storage) is not SqliteEventLogStorage or "_connect" in vars(storage):
-        yield
-        return
-    engines: dict[str, sqlalchemy.Engine] = {}
-    connect_once = storage._connect
-
-    @contextmanager
-    def connect(shard: str) -> Iterator[sqlalchemy.Connection]:
-        if shard not in engines:
-            with connect_once(shard):  # creates the tables
-                engines[shard] = sqlalchemy.create_engine(
-                    storage.conn_string_for_shard(shard),
-                    connect_args={"timeout": SQLITE_BUSY_TIMEOUT_SECONDS},
-                )
-        with storage._db_lock, engines[shard].begin() as connection:
-            yield connection
-
-    vars(storage)["_connect"] = connect
-    try:
-        yield
-    finally:
-        del vars(storage)["_connect"]
-        for engine in engines.values():
-            engine.dispose()
 
 
 def green_partitions(

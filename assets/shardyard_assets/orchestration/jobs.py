@@ -17,8 +17,9 @@ from shardyard_store.errors import UsageError
 
 
 def build_op(
-    name: str,
+    names: Names,
     load: steps.LoadEntry,
+    pool: str | None,
     progress: Progress | None = None,
     on_report: Callable[[BuildReport], object] = lambda report: None,
 ) -> dg.OpDefinition:
@@ -28,25 +29,26 @@ def build_op(
     """
 
     @dg.op(
-        name=Names(name).step("build"),
+        name=names.step("build"),
         ins={"parent": dg.In(dg.Nothing)},
         out=dg.Out(dg.Nothing),
+        pool=pool,
         required_resource_keys=set(RESOURCES),
     )
     def build(context: dg.OpExecutionContext) -> Iterator[object]:
-        events = steps.build_and_release(context, name, load, progress, on_report)
+        events = steps.build_and_release(context, names, load, progress, on_report)
         yield from closed_with_run(context, events)
 
     return build
 
 
-def build_job(name: str, build: dg.OpDefinition) -> dg.JobDefinition:
-    description = f"Builds the stale shards of `{name}`, and publishes a release."
-    return _job(f"build_{Names(name).group}", description, [name], build)
+def build_job(names: Names, build: dg.OpDefinition) -> dg.JobDefinition:
+    description = f"Builds the stale shards of `{names.dataset}`, and publishes a release."
+    return _job(f"build_{names.group}", description, [names], build)
 
 
 def refresh_job(
-    family: Sequence[DatasetEntry], builds: Mapping[str, dg.OpDefinition]
+    names: Names, family: Sequence[DatasetEntry], builds: Mapping[str, dg.OpDefinition]
 ) -> dg.JobDefinition:
     """A job that builds a dataset and its descendants. A failed step skips only its descendants."""
     name = family[0].name
@@ -59,28 +61,26 @@ def refresh_job(
 
     description = f"Builds and publishes `{name}`, then each dataset derived from it."
     return _job(
-        f"refresh_{Names(name).group}", description, [each.name for each in family], compose
+        f"refresh_{names.group}", description, [names.of(each.name) for each in family], compose
     )
 
 
-def verify_job(name: str, load: steps.LoadEntry) -> dg.JobDefinition:
-    names = Names(name)
-
+def verify_job(names: Names, load: steps.LoadEntry) -> dg.JobDefinition:
     @dg.op(name=names.step("verify"))
     def verify(context: dg.OpExecutionContext) -> None:
-        steps.verify_latest(context, name, load)
+        steps.verify_latest(context, names, load)
 
-    description = f"Verifies the checksum of every file in the latest release of `{name}`."
-    return _job(f"{VERIFY_PREFIX}{names.group}", description, [name], verify)
+    description = f"Verifies the checksum of every file in the latest release of `{names.dataset}`."
+    return _job(f"{VERIFY_PREFIX}{names.group}", description, [names], verify)
 
 
 def _job(
-    name: str, description: str, datasets: Sequence[str], compose: Callable[[], object]
+    name: str, description: str, datasets: Sequence[Names], compose: Callable[[], object]
 ) -> dg.JobDefinition:
     @dg.job(
         name=name,
         description=description,
-        run_tags=dataset_tags(datasets),
+        run_tags=dataset_tags(each.qualified for each in datasets),
         resource_defs=RESOURCES,
         executor_def=dg.in_process_executor,
     )
@@ -93,7 +93,9 @@ def _job(
 def build_through_dagster(dataset: DatasetEntry, catalog: Path, progress: Progress) -> BuildReport:
     """Run the dataset's build job in this process, and record the run for the UI."""
     reports: list[BuildReport] = []
-    job = build_job(dataset.name, build_op(dataset.name, lambda: dataset, progress, reports.append))
+    names = Names(dataset.name)
+    build = build_op(names, lambda: dataset, dataset.traits.pool, progress, reports.append)
+    job = build_job(names, build)
     with open_instance(catalog) as instance:
         try:
             job.execute_in_process(

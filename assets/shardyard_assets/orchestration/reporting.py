@@ -45,14 +45,18 @@ class Reporter:
     """
 
     def __init__(
-        self, instance: dg.DagsterInstance, plan: Plan, assets: Collection[dg.AssetKey] | None
+        self,
+        instance: dg.DagsterInstance,
+        names: Names,
+        plan: Plan,
+        assets: Collection[dg.AssetKey] | None,
     ) -> None:
         """Only `assets` are reported as materialised; None means all three."""
         self._instance = instance
         self._dataset = dataset = plan.dataset
         self._parents = [*filter(None, [plan.parent]), *plan.joins.values()]
         self._previous_version = plan.latest
-        self._names = names = Names(dataset.name)
+        self._names = names
         self._assets = {names.raw, names.shards, names.release} if assets is None else assets
         self._stored = Store(dataset.store).dataset(dataset.name)
         self._code_version = code_version(dataset)
@@ -83,7 +87,7 @@ class Reporter:
                 "first": part.inputs[0].source,
                 "last": part.inputs[-1].source,
             }
-            parents = [Names(name).release for name in self._dataset.parents]
+            parents = [self._names.of(name).release for name in self._dataset.parents]
             yield self._materialised(asset, part.id, self._raw_version(content), parents, metadata)
         complete = _passed("complete")
         if missing := [each.source for each in part.inputs if each.problem and not each.file]:

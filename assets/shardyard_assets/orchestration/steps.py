@@ -8,7 +8,7 @@ import dagster as dg
 from shardyard_assets.building.build import Build, BuildReport
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.checks.release_checks import describe_reject
-from shardyard_assets.orchestration.internals import kept_connections, silent_output
+from shardyard_assets.orchestration.internals import silent_output
 from shardyard_assets.orchestration.names import PENDING, Names
 from shardyard_assets.orchestration.reporting import Event, Reporter
 from shardyard_assets.orchestration.runs import DATASETS_TAG, claimed
@@ -23,11 +23,11 @@ LoadEntry = Callable[[], DatasetEntry]
 """A function that reloads the dataset's entry from the catalog file."""
 
 
-def materialise_shards(context: dg.AssetExecutionContext, name: str, load: LoadEntry) -> Events:
+def materialise_shards(context: dg.AssetExecutionContext, names: Names, load: LoadEntry) -> Events:
     """Materialise `raw` and `shards`, or only run their checks, for the run's partitions."""
-    with _step(context, name) as stack:
+    with _step(context, names) as stack:
         dataset = load()
-        names, assets = Names(dataset.name), context.selected_asset_keys
+        assets = context.selected_asset_keys
         keys = set(context.partition_keys)
         build = Build(
             dataset, LineProgress(context.log.info), lambda _, key: key in keys or PENDING in keys
@@ -36,7 +36,7 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: LoadE
         _add_partitions(context.instance, names, [shard.part.id for shard in build.plan.shards])
         if gone := keys - {shard.part.id for shard in build.selected} - {PENDING}:
             context.log.warning(f"The source no longer has these shards: {sorted(gone)}")
-        reporter = Reporter(context.instance, build.plan, assets)
+        reporter = Reporter(context.instance, names, build.plan, assets)
         if names.shards in assets:
             failures = yield from _report_shards(build, reporter, context.log, ())
         else:
@@ -55,46 +55,45 @@ def materialise_shards(context: dg.AssetExecutionContext, name: str, load: LoadE
         yield from (silent_output(each) for each in (names.raw, names.shards) if each in assets)
 
 
-def materialise_release(context: dg.AssetExecutionContext, name: str, load: LoadEntry) -> Events:
-    with _step(context, name) as stack:
+def materialise_release(context: dg.AssetExecutionContext, names: Names, load: LoadEntry) -> Events:
+    with _step(context, names) as stack:
         dataset = load()
         # A parent's new release may have added shards since the backfill chose its partitions.
         catches_up = bool(dataset.parents) and "dagster/backfill" in context.run.tags
         build = Build(dataset, LineProgress(context.log.info), may_fetch=catches_up)
         stack.enter_context(build)
         ids = [shard.part.id for shard in build.plan.shards]
-        _add_partitions(context.instance, Names(dataset.name), ids)
+        _add_partitions(context.instance, names, ids)
         if catches_up:
-            reporter = Reporter(context.instance, build.plan, None)
+            reporter = Reporter(context.instance, names, build.plan, None)
             yield from _report_shards(build, reporter, context.log, set(build.records))
         candidate = build.check()
         report = build.release(candidate) if context.selected_asset_keys else None
-        yield from Reporter(context.instance, build.plan, None).release(candidate, report)
+        yield from Reporter(context.instance, names, build.plan, None).release(candidate, report)
         if report:
             _log_and_raise_errors(report, context.log)
             if report.published:
-                yield silent_output(Names(dataset.name).release)
+                yield silent_output(names.release)
 
 
 def build_and_release(
     context: dg.OpExecutionContext,
-    name: str,
+    names: Names,
     load: LoadEntry,
     progress: Progress | None,
     on_report: Callable[[BuildReport], object],
 ) -> Events:
     """Build the stale shards and publish, in one step. Current partitions get no new events."""
     instance = context.instance
-    with _step(context, name) as stack:
+    with _step(context, names) as stack:
         dataset = load()
-        names = Names(dataset.name)
         try:
             build = stack.enter_context(Build(dataset, progress or LineProgress(context.log.info)))
             ids = [shard.part.id for shard in build.plan.shards]
             _add_partitions(instance, names, ids)
             for key in set(instance.get_dynamic_partitions(names.partitions)) - set(ids):
                 instance.delete_dynamic_partition(names.partitions, key)
-            reporter = Reporter(instance, build.plan, None)
+            reporter = Reporter(instance, names, build.plan, None)
             reported = reporter.already_reported(build.records)
             yield from _report_shards(build, reporter, context.log, reported)
             candidate = build.check()
@@ -108,9 +107,9 @@ def build_and_release(
         _log_and_raise_errors(report, context.log)
 
 
-def verify_latest(context: dg.OpExecutionContext, name: str, load: LoadEntry) -> None:
-    with _step(context, name):
-        release = open_release(name, load().store)
+def verify_latest(context: dg.OpExecutionContext, names: Names, load: LoadEntry) -> None:
+    with _step(context, names):
+        release = open_release(names.dataset, load().store)
         report = verify_release(release, LineProgress(context.log.info))
         if not report.ok:
             raise dg.Failure(report.message)
@@ -119,7 +118,7 @@ def verify_latest(context: dg.OpExecutionContext, name: str, load: LoadEntry) ->
             "files": report.files,
             "bytes": report.bytes,
         }
-        context.log_event(dg.AssetObservation(Names(name).release, metadata=found))
+        context.log_event(dg.AssetObservation(names.release, metadata=found))
 
 
 def _add_partitions(instance: dg.DagsterInstance, names: Names, ids: Sequence[str]) -> None:
@@ -164,14 +163,13 @@ def _log_and_raise_errors(report: BuildReport, log: dg.DagsterLogManager) -> Non
 
 @contextmanager
 def _step(
-    context: dg.OpExecutionContext | dg.AssetExecutionContext, name: str
+    context: dg.OpExecutionContext | dg.AssetExecutionContext, names: Names
 ) -> Iterator[ExitStack]:
     """Wrap a step: claim its run, and turn Shardyard's errors into Dagster failures."""
     instance, is_our_job = context.instance, DATASETS_TAG in context.job_def.run_tags
     try:
         with (
-            claimed(instance, context.run.run_id, name, whole_run=is_our_job),
-            kept_connections(instance),
+            claimed(instance, context.run.run_id, names.qualified, whole_run=is_our_job),
             ExitStack() as stack,
         ):
             yield stack

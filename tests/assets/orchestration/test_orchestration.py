@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from unittest import mock
 
 import dagster as dg
 import pytest
@@ -216,18 +215,3 @@ def test_a_teams_own_step_after_ours_is_not_taken_for_dead(project, instance, mo
     assets = [*load_definitions(project.catalog).assets, model]
     result = dg.materialize(assets, selection=[RELEASE, model.key], instance=instance)
     assert result.is_node_success("model")
-
-
-def test_a_step_keeps_its_connections_and_commits_each_event(project, instance):
-    from dagster._core.storage.event_log.sqlite import sqlite_event_log
-
-    made = mock.patch.object(
-        sqlite_event_log, "create_engine", wraps=sqlite_event_log.create_engine
-    )
-    with internals.kept_connections(instance):
-        with made as create_engine:
-            for key in "abc":
-                instance.report_runless_asset_event(dg.AssetMaterialization(RAW, partition=key))
-        assert 0 < create_engine.call_count <= 2  # the run's database, and the index
-        with open_instance(project.catalog) as other:
-            assert other.get_materialized_partitions(RAW) == set("abc")

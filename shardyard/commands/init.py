@@ -6,7 +6,9 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from decimal import ROUND_UP, Context
 from itertools import count
+from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -150,7 +152,15 @@ def _guess(source: Path, given: Mapping[str, Any], base: Path) -> Guess:
             hint = " `init` takes a parameter as --param NAME=VALUE." * names_param
             raise UsageError(access.shown(str(error)) + hint) from error
         _report(trial, source, access.shown)
-        return final(trial.guess)
+        return final(replace(trial.guess, max_rejected=_max_rejected(trial)))
+
+
+def _max_rejected(trial: Trial) -> float:
+    """The share of rejects that a build needs to be allowed, rounded up to two digits."""
+    if not trial.rejects:
+        return trial.guess.max_rejected
+    total = sum(split.count for split in trial.splits.values())
+    return float(Context(2, ROUND_UP).divide(ceil(trial.expected_rejects), total))
 
 
 def _report(trial: Trial, source: Path, shown: Callable[[str], str]) -> None:
@@ -171,9 +181,12 @@ def _report(trial: Trial, source: Path, shown: Callable[[str], str]) -> None:
         say(f"  Passed over: {some_of(set(trial.passed_over))}")
     if trial.rejects:
         warnings.append(
-            f"At least {counted(len(trial.rejects), 'sample')} will be rejected, such as "
-            f"{trial.rejects[0]}. Fix or remove them, or set `checks: {{max_rejected: ...}}`."
+            f"{'At least ' * bool(trial.untried)}{counted(len(trial.rejects), 'sample')} will be "
+            f"rejected, such as {trial.rejects[0].removesuffix('.')}. The entry's `max_rejected` "
+            "allows for that. To lose none, fix them and remove that key."
         )
+    if trial.untried:
+        say(f"  Not decoded yet: {counted(trial.untried, 'sample')}. The build checks them all.")
     for warning in dict.fromkeys(warnings):
         say_error(shown(warning), "warning")
 
@@ -220,6 +233,8 @@ def _lines(name: str, guess: Guess) -> list[str]:
     guessed = [line for line in guess.param_lines if line.partition(":")[0] not in guess.params]
     if params := guessed + param_lines(guess.params):
         lines += ["  params:", *(f"    {line}" for line in params)]
+    if guess.max_rejected:
+        lines.append(f"  checks: {{max_rejected: {guess.max_rejected}}}")
     return lines
 
 

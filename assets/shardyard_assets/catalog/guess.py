@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from shardyard_assets.inputs.split_names import plain_name, split_in_name
 from shardyard_assets.recipes.grid.guess import guess_grid
 from shardyard_assets.recipes.images.guess import Reading, readings_of
+from shardyard_assets.recipes.images.guess_urls import FAILING_URLS
 from shardyard_assets.recipes.images.sources.folder_names import short_name, split_kind
 from shardyard_assets.recipes.images.sources.request import SourceOptions
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
@@ -32,6 +33,7 @@ class Guess:
     warnings: tuple[str, ...] = ()
     files: Mapping[str, str] = field(default_factory=dict)
     """The paths of the source's files by name, so that those which are left out can be named."""
+    max_rejected: float = 0
 
     def with_paths(self, rewrite: Callable[[str], str]) -> Self:
         """Rewrite the sources, and the parameters that are a `Path`."""
@@ -72,7 +74,8 @@ def _images(reading: Reading, path: Path) -> Guess:
     if len(set(map(short_name, splits))) == len(splits):
         splits = {short_name(name): source for name, source in splits.items()}
     named, params = _named(splits), dict(reading.params)
-    return Guess("images", named, params, warnings=reading.warnings, files=reading.files)
+    guess = Guess("images", named, params, warnings=reading.warnings, files=reading.files)
+    return replace(guess, max_rejected=FAILING_URLS) if "url_column" in params else guess
 
 
 def _are_alike(first: str, second: str) -> bool:

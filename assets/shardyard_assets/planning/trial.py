@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -21,8 +22,9 @@ from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_store.errors import SourceError
 
-_PROBES = (4, 100)
-"""How many of a split's samples are built: a few, and more if all of those are rejected."""
+_MAX_PROBES = 2_000
+"""How many of a split's samples are built. Fewer are, if they exceed `_MAX_PROBED_BYTES`."""
+_MAX_PROBED_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,10 @@ class Trial:
     classes: Sequence[str] = ()
     rejects: Sequence[str] = ()
     """Each reject that is known before the build, with its reason."""
+    untried: int = 0
+    """How many samples were not built, and so may yet be rejected."""
+    expected_rejects: float = 0
+    """The known rejects, and twice as many of the untried samples as the tried ones suggest."""
     passed_over: Sequence[str] = ()
     warnings: Sequence[str] = ()
     inferred: Mapping[str, str] = field(default_factory=dict)
@@ -127,11 +133,15 @@ def _try(guess: Guess, dataset: DatasetEntry, access: SampledAccess) -> Trial:
         return trial
     summaries = {split: [recipe.summarise(each)] for split, each in inputs.items()}
     summary = recipe.merge(summaries, layout.facts)
-    splits, rejects = {}, []
+    splits, rejects, untried, expected = {}, [], 0, 0.0
     for split, each in inputs.items():
         own = recipe.summary_for(split, summary)
         reasons = {x.source: reason for x in each if (reason := _known_reason(x, own["task"]))}
-        reasons |= _build_some(dataset, guess, split, own, each, access)
+        tried, found = _build_some(dataset, guess, split, own, each, access)
+        rest = len(each) - len(reasons) - tried
+        reasons |= found
+        untried += rest
+        expected += len(reasons) + min(1, 2 * len(found) / max(tried, 1)) * rest
         rejects += [f"{split}, {source}: {reason}" for source, reason in reasons.items()]
         folder = _image_folder(guess.splits[split], each)
         splits[split] = FoundSplit(len(each), own["task"], folder, access.read_in_part.get(split))
@@ -141,6 +151,8 @@ def _try(guess: Guess, dataset: DatasetEntry, access: SampledAccess) -> Trial:
         splits=splits,
         classes=summary["classes"],
         rejects=rejects,
+        untried=untried,
+        expected_rejects=expected,
         warnings=warnings,
         inferred=_inferred(summary["task"], layout.facts),
     )
@@ -176,26 +188,26 @@ def _build_some(
     summary: Mapping[str, Any],
     inputs: Sequence[Input],
     access: SampledAccess,
-) -> dict[str, str]:
-    """Build a few samples, and return the reasons of those rejected. Raise if all are."""
+) -> tuple[int, dict[str, str]]:
+    """Build evenly spread samples. Return their count, and the reasons of those rejected.
+
+    Raise if all are rejected.
+    """
     usable = [x for x in inputs if not _known_reason(x, summary["task"])]
     if not usable:
         raise _all_rejected(
             split, guess, inputs[0].source, _known_reason(inputs[0], summary["task"])
         )
-    readable = [x for x in usable if not (x.file and x.file.path in access.sparse)]
+    if not (readable := [x for x in usable if not (x.file and x.file.path in access.sparse)]):
+        return 0, {}
+    excess = max(len(readable) / _MAX_PROBES, sum(x.size for x in readable) / _MAX_PROBED_BYTES)
     suffixes = {os.path.splitext(x.source)[1].lower(): x for x in readable if is_image(x.source)}
-    each_format = suffixes.values()
-    for count in _PROBES if readable else ():
-        with TemporaryDirectory() as folder:
-            spread = readable[:: -(-len(readable) // count)]
-            probes = list({x.key: x for x in (*spread, *each_format)}.values())
-            job = ShardJob(probes, summary, Path(folder), lambda count: None)
-            if dataset.recipe.build(job).num_rows:
-                return {each.source: each.reason for each in job.rejects}
-    if readable:
-        raise _all_rejected(split, guess, job.rejects[0].source, job.rejects[0].reason)
-    return {}
+    probes = list({x.key: x for x in (*readable[:: ceil(excess)], *suffixes.values())}.values())
+    with TemporaryDirectory() as folder:
+        job = ShardJob(probes, summary, Path(folder), lambda count: None)
+        if not dataset.recipe.build(job).num_rows:
+            raise _all_rejected(split, guess, job.rejects[0].source, job.rejects[0].reason)
+    return len(probes), {each.source: each.reason for each in job.rejects}
 
 
 def _all_rejected(split: str, guess: Guess, source: str, reason: str) -> SourceError:

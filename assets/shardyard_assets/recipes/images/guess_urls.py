@@ -29,6 +29,8 @@ from shardyard_store.errors import SourceError
 
 _URL = re.compile(r"\s*https?://", re.IGNORECASE)
 _USUAL = re.compile(r"((image|img|photo|original)+(url|link)?|url|link)s?")
+FAILING_URLS = 0.2
+"""The `max_rejected` that a table of URLs starts with."""
 _SUFFIXES = (".parquet", *listings.SUFFIXES, ".json")
 
 
@@ -60,8 +62,8 @@ def url_tables(request: SourceRequest, source: str) -> UrlTables | None:
     if header := _header_options(first, request).get("header"):
         params["header"] = header
     warnings.append(
-        "Some URLs usually fail, and each is a reject. Set `checks: {max_rejected: ...}` to the "
-        "share that you accept."
+        f"Some URLs usually fail, and each is a reject. The entry allows {FAILING_URLS:.0%}: set "
+        "`max_rejected` to the share that you accept."
     )
     return UrlTables(_splits(tables, names, request, source), params, tuple(warnings))
 

@@ -364,6 +364,23 @@ def test_an_image_of_each_format_is_tried(project):
     assert "4x.heic: the image is HEIC" in project.run("init", project.data).err
 
 
+def test_an_entry_with_some_bad_files_builds(project):
+    write_tree(project.data, "{10..39}.jpg", **{"17x.jpg": "<html>"})
+    assert (
+        "1 sample will be rejected, such as train, 17x.jpg" in project.run("init", project.data).err
+    )
+    [entry] = yaml.safe_load(project.catalog.read_text())["datasets"].values()
+    assert entry["checks"] == {"max_rejected": 0.033}  # 1 of 31
+    assert "1 rejected" in project.run("build").out
+
+
+def test_samples_that_were_not_tried_are_counted_and_allowed_for(project, monkeypatch):
+    monkeypatch.setattr("shardyard_assets.planning.trial._MAX_PROBES", 10)
+    write_tree(project.data, "{10..46}.jpg", **{"00.jpg": "<html>", "01.jpg": "?", "99.png": ""})
+    assert "Not decoded yet: 28 samples" in project.run("init", project.data).out
+    assert "3 rejected" in project.run("build").out
+
+
 @pytest.mark.parametrize("suffix", ["parquet", "csv"])
 def test_tables_of_urls_are_proposed_without_a_download(project, suffix):
     server = Server()

@@ -11,6 +11,7 @@ import torch
 from shardyard_assets.engines.worker_process import worker_slot
 from shardyard_assets.recipes.model_step.batches import ModelError
 from shardyard_assets.recipes.model_step.params import ModelParams
+from shardyard_assets.recipes.model_step.precision import full_precision
 from shardyard_assets.recipes.model_step.weights import verified_weights
 from shardyard_assets.user_code.references import code_hashes, describe_error, load_object
 from shardyard_store.errors import ShardyardError
@@ -40,9 +41,7 @@ class LoadedModel:
         An error names no sample, so that all shards fail with the same message.
         """
         try:
-            # TF32 and auto-tuned kernels would make a result depend on its batch and its GPU.
-            exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-            with torch.no_grad(), exact:
+            with torch.no_grad(), full_precision():
                 return self.function(make_batch())
         except Exception as error:
             subject = f"The {self.params.noun} {self.params.reference}"

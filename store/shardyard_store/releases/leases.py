@@ -6,12 +6,13 @@ least one of them sees the other. `gc` then skips that part of the store, and a 
 clock matters.
 """
 
+import logging
 import os
 import re
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -32,6 +33,8 @@ Kind = Literal["use", "gc"]
 LIFETIMES: dict[str, float] = {"use": 600, "gc": 120}
 """Seconds from the last renewal to expiry. Builds wait for `gc`, so its lease is short."""
 
+_QUIET_WAIT = 2.0
+_MAX_WAIT = 3600.0
 _FOLDER = "leases"
 _NAME = re.compile(rf"{_FOLDER}/(use|gc)\.([\w-]+)\.([^./]+\.\d+)\.([0-9a-f]{{8}})[0-9a-f]+")
 
@@ -116,10 +119,17 @@ class _LeaseFiles:
             found = holders(self._folder)
             if own := [each.modified for each in found if each.name in self._names]:
                 now = min(own)
+                self._redate(each for each in found if each.modified > now + LIFETIMES[each.kind])
                 opposing = (h for h in found if h.kind != self._kind and h.scope in self._scopes)
                 return now, [each for each in opposing if each.is_live(now)]
             self.renew()
         raise StoreError(f"{self._folder} does not list the files that were just written to it.")
+
+    def _redate(self, ahead: Iterable[Holder]) -> None:
+        """Give leases that are dated ahead the current time, so that a dead one expires."""
+        for each in ahead:
+            with suppress(StoreError):
+                _touch(self._folder, each.name)
 
     def _keep_renewing(self) -> None:
         while not self._closed.wait(LIFETIMES[self._kind] / 10):
@@ -131,6 +141,7 @@ class Lease:
     """A writer's lease, during which `gc` removes nothing from its scopes. Writers may overlap."""
 
     def __init__(self, folder: Folder, *scopes: str) -> None:
+        self._folder = folder
         self._files = _LeaseFiles(folder, "use", scopes)
 
     def __enter__(self) -> Self:
@@ -157,8 +168,21 @@ class Lease:
         return False
 
     def _wait_for_gc(self) -> None:
-        pause = 0.05
-        while self._files.opposing_holders()[1]:
+        pause, start, reported = 0.05, time.monotonic(), ""
+        while found := self._files.opposing_holders()[1]:
+            holder, waited = found[0], time.monotonic() - start
+            host, _, pid = holder.process.partition(".")
+            gc = f"`gc` of '{holder.scope}' (process {pid} on {host.rpartition('-')[0]})"
+            file = self._folder.where(holder.name)
+            if waited > _MAX_WAIT:
+                raise StoreError(
+                    f"Waited an hour for {gc}. Try again later, or stop it and delete {file}."
+                )
+            if waited > _QUIET_WAIT and reported != file:
+                reported = file
+                logging.getLogger("shardyard").warning(
+                    f"Waiting for {gc}. If that was killed, {file} expires in a few minutes."
+                )
             time.sleep(pause)
             pause = min(2 * pause, 2)
 

@@ -6,6 +6,7 @@ from typing import Literal
 import pyarrow as pa
 
 from shardyard_store.errors import MissingError, StoreError
+from shardyard_store.io.network_disk import map_file
 
 
 def table_to_bytes(table: pa.Table) -> bytes:
@@ -17,9 +18,14 @@ def table_to_bytes(table: pa.Table) -> bytes:
     return data
 
 
-def map_table(path: str | os.PathLike[str]) -> pa.Table:
-    """Memory-map a table. The mapping lives as long as the table, and keeps no file open."""
+def map_table(path: str | os.PathLike[str], *, removable: bool = False) -> pa.Table:
+    """Memory-map a table. The mapping lives as long as the table, and keeps no file open.
+
+    Pass `removable` if `gc` may remove the file meanwhile. On NFS it is then read, not mapped.
+    """
     try:
+        if removable:
+            return pa.ipc.open_file(map_file(path)).read_all()
         with pa.memory_map(os.fspath(path)) as file:
             return pa.ipc.open_file(file).read_all()
     except FileNotFoundError as error:

@@ -20,6 +20,7 @@ from shardyard_store.hashing import hash_json
 from shardyard_store.io.arrow import map_table
 from shardyard_store.io.folder import CHUNK_SIZE, Entry, Folder
 from shardyard_store.io.locate import cache_folder
+from shardyard_store.io.network_disk import looking_again
 from shardyard_store.io.processes import has_ended, this_process
 
 _SCRATCH = "scratch"
@@ -48,7 +49,7 @@ class LocalFolder(Folder):
 
     def read(self, name: str) -> bytes | None:
         with self.translate_errors("read"), suppress(FileNotFoundError):
-            return self.path(name).read_bytes()
+            return looking_again(Path.read_bytes, self.path(name))
         return None
 
     def read_range(self, name: str, offset: int, size: int) -> bytes:
@@ -68,18 +69,18 @@ class LocalFolder(Folder):
 
     def size(self, name: str) -> int | None:
         with self.translate_errors("read"), suppress(FileNotFoundError):
-            return os.stat(f"{self.root}/{name}").st_size
+            return looking_again(os.stat, f"{self.root}/{name}").st_size
         return None
 
     def names(self, folder: str) -> list[str]:
         with self.translate_errors("read"), suppress(FileNotFoundError):
-            return sorted(os.listdir(self.path(folder)))
+            return sorted(looking_again(os.listdir, self.path(folder)))
         return []
 
     def walk(self, folder: str) -> Iterator[Entry]:
         found: list[os.DirEntry[str]] = []
         with self.translate_errors("read"), suppress(FileNotFoundError):
-            found = list(os.scandir(self.path(folder)))
+            found = looking_again(lambda path: list(os.scandir(path)), self.path(folder))
         for each in found:
             name = f"{folder}/{each.name}".lstrip("/")
             if each.is_dir(follow_symlinks=False):
@@ -164,9 +165,11 @@ class LocalFolder(Folder):
     def _open(self, name: str) -> Iterator[BinaryIO]:
         with self.translate_errors("read"):
             try:
-                with open(self.path(name), "rb") as file:
+                with looking_again(lambda path: path.open("rb"), self.path(name)) as file:
                     yield file
-            except FileNotFoundError:
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
                 raise MissingError(self.where(name)) from None
 
     def _is_own_path(self, name: str) -> bool:

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from shardyard_assets.catalog import DatasetEntry, load_catalog
 from shardyard_assets.engines import Failure
-from shardyard_assets.engines.worker_process import WorkerProcess, usable_cpus
+from shardyard_assets.engines.worker_process import WorkerProcess
 from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.progress import Advance, Progress
 from shardyard_assets.releases.outlook import Outlook, outlook
 from shardyard_store.errors import ShardyardError
+from shardyard_store.io.processes import available_cpus
 from shardyard_store.releases.store import Store
 
 
@@ -72,7 +73,7 @@ def check_staleness(catalog: Path, names: Sequence[str]) -> Decision:
     def is_late() -> bool:
         return time.monotonic() > deadline
 
-    with closing(WorkerProcess(usable_cpus())) as worker:
+    with closing(WorkerProcess(available_cpus())) as worker:
         task = pickle.dumps(StalenessCheck(catalog, names))
         outcome: Decision | Failure = worker.run(task, lambda count: None, None, is_late)
     if not isinstance(outcome, Failure):

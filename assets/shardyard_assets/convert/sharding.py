@@ -8,12 +8,12 @@ from itertools import chain
 from numbers import Real
 from typing import TypeVar
 
-from shardyard_assets.engines.worker_process import usable_cpus
 from shardyard_assets.export.clip_layout import ClipFolder, ClipMetadata
 from shardyard_assets.progress import Advance
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.errors.messages import as_lines
 from shardyard_store.formats.tar.writer import TarWriter
+from shardyard_store.io.processes import available_cpus
 
 T = TypeVar("T")
 Members = Mapping[str, bytes]
@@ -71,7 +71,7 @@ def run_in_order(jobs: Iterable[T | Callable[[], T]]) -> Iterator[T]:
 
     Callables run a few jobs ahead, in a thread for each CPU. The image codecs release the GIL.
     """
-    workers = usable_cpus()
+    workers = available_cpus()
     pending: deque[Future[T] | T] = deque()
 
     def oldest() -> T:

@@ -19,9 +19,10 @@ from typing import Any, TypeVar
 import distributed
 
 from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
-from shardyard_assets.engines.worker_process import WorkerProcess, usable_cpus
+from shardyard_assets.engines.worker_process import WorkerProcess
 from shardyard_assets.progress import Advance, batched
 from shardyard_store.errors import ShardyardError
+from shardyard_store.io.processes import available_cpus
 
 R = TypeVar("R")
 
@@ -66,7 +67,7 @@ def _client(settings: EngineSettings, tasks: int) -> Iterator[distributed.Client
         cluster = settings.address or stack.enter_context(
             # The workers only wait for our subprocesses, so threads are enough.
             distributed.LocalCluster(
-                n_workers=max(1, min(settings.workers or usable_cpus(), tasks)),
+                n_workers=max(1, min(settings.workers or available_cpus(), tasks)),
                 threads_per_worker=1,
                 processes=False,
                 host="127.0.0.1",

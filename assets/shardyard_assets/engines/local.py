@@ -8,8 +8,9 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
-from shardyard_assets.engines.worker_process import WorkerProcess, usable_cpus
+from shardyard_assets.engines.worker_process import WorkerProcess
 from shardyard_assets.progress import Advance
+from shardyard_store.io.processes import available_cpus
 
 R = TypeVar("R")
 
@@ -17,8 +18,8 @@ R = TypeVar("R")
 def run(
     settings: EngineSettings, tasks: Sequence[Task[R]], advance: Advance
 ) -> Generator[tuple[int, R | Failure], None, None]:
-    count = max(1, min(settings.workers or usable_cpus(), len(tasks)))
-    threads = max(1, usable_cpus() // count)
+    count = max(1, min(settings.workers or available_cpus(), len(tasks)))
+    threads = max(1, available_cpus() // count)
     workers = [WorkerProcess(threads, slot=slot) for slot in range(count)]
     idle: SimpleQueue[WorkerProcess] = SimpleQueue()
     for worker in workers:

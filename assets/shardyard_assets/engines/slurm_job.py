@@ -8,8 +8,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.engines.worker_process import WorkerProcess, usable_cpus
+from shardyard_assets.engines.worker_process import WorkerProcess
 from shardyard_assets.progress import batched
+from shardyard_store.io.processes import available_cpus
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def run_job(files: JobFolder, assigned: range, workers: int = 1) -> None:
 
     def work(slot: int) -> None:
         # Tasks run in a subprocess, so that one that crashes does not take the others with it.
-        with closing(WorkerProcess(max(1, usable_cpus() // workers), slot=slot)) as worker:
+        with closing(WorkerProcess(max(1, available_cpus() // workers), slot=slot)) as worker:
             for index in pending:
                 task = files.task(index).read_bytes()
                 with batched(count, every=5) as advance:

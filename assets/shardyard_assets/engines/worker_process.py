@@ -91,12 +91,6 @@ def worker_slot() -> int:
     return int(os.environ.get(_SLOT_VARIABLE, 0))
 
 
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def _cause_of_death(status: int) -> str:
     if status == -signal.SIGKILL:
         return "was killed (SIGKILL), perhaps because it ran out of memory"

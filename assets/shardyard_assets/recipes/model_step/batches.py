@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from shardyard_assets.engines.worker_process import usable_cpus
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.model_step.samples import ModelInput, Values
 from shardyard_store.errors import SampleError, ShardyardError
+from shardyard_store.io.processes import available_cpus
 
 S = TypeVar("S", bound=ModelInput)
 
@@ -152,4 +152,4 @@ def _size(result: Values) -> int:
 def _decoding_threads() -> int:
     """The worker's share of the CPUs, which an engine passes as its thread limit."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, int(limit)) if limit.isdigit() else usable_cpus()
+    return max(1, int(limit)) if limit.isdigit() else available_cpus()

@@ -227,7 +227,7 @@ def test_weights_that_change_after_the_plan_are_not_used(project, model, monkeyp
 def test_each_worker_has_a_slot_and_loads_once(project, model, monkeypatch):
     # Stands for a machine with two GPUs and one CPU: the number of workers follows the former.
     monkeypatch.setattr(PosteriorsRecipe, "gpus", lambda _: 2)
-    monkeypatch.setattr("shardyard_assets.engines.local.usable_cpus", lambda: 1)
+    monkeypatch.setattr("shardyard_assets.engines.local.available_cpus", lambda: 1)
     result = set_motion(project, max_count=1, device="cpu").run("build", "--no-dagster")
     assert result.status == 0, result.err
     assert sorted(slot for _, slot, event in calls(project) if event == "load") == ["0", "1"]

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import TypeVar
 
 import pyarrow as pa
@@ -27,7 +28,7 @@ def looking_again(call: Callable[[P], R], path: P) -> R:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ESTALE):
             raise
-    _revalidate(os.path.dirname(os.path.abspath(os.fspath(path))))
+    _revalidate(Path(path).absolute().parent)
     return call(path)
 
 
@@ -42,13 +43,13 @@ def map_file(path: str | os.PathLike[str]) -> pa.Buffer:
         return file.read_buffer()
 
 
-def _revalidate(folder: str) -> None:
+def _revalidate(folder: Path) -> None:
     """Open a folder, which makes an NFS client drop its cached lookups if the folder changed."""
     try:
         os.close(os.open(folder, os.O_RDONLY))
     except OSError:
-        if folder != (parent := os.path.dirname(folder)):  # the folder may be new, too
-            _revalidate(parent)
+        if folder != folder.parent:  # the folder may be new, too
+            _revalidate(folder.parent)
             with suppress(OSError):
                 os.close(os.open(folder, os.O_RDONLY))
 

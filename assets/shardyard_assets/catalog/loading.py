@@ -141,7 +141,9 @@ def load_catalog(given: str | os.PathLike[str] | Mapping[str, Any] | None = None
             broken[name] = str(error)
     for name in list(datasets):
         try:
-            others = DatasetSettings.model_fields.keys() - Traits.model_fields.keys()
+            others = [
+                str(key) for key in branches[name].children() if key not in Traits.model_fields
+            ]
             traits = branches[name].validate(Traits, skip=others)
             datasets[name] = replace(datasets[name], traits=traits)
         except UsageError as error:

@@ -23,6 +23,7 @@ def publish(
         rejects={} if manifest else candidate.rejects,
         basis=basis,
         planned_on=planned_on,
+        reusable=candidate.reusable,
     )
     if manifest is None:
         with suppress(StoreError):  # the checks already report a full or read-only store

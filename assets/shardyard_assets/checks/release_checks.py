@@ -3,16 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
-from itertools import combinations
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardyard_assets.catalog.schema import Strictness
+from shardyard_assets.checks.repeats import Repeats
 from shardyard_assets.messages import MAX_LISTED, listed
-from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
-from shardyard_assets.recipes.view import sql
+from shardyard_assets.recipes.split_tables import SplitTable
 from shardyard_store.errors import ShardyardError
 from shardyard_store.errors.messages import as_lines, quoted
 from shardyard_store.releases.manifest import Check, Split
@@ -28,8 +25,6 @@ RELEASE_CHECKS = {
     "not_shrunk": "No split has lost more of its samples than `max_shrink` allows.",
     "recipe_checks": "The recipe finds nothing wrong across the shards.",
 }
-_WORTH_HASHING = 100_000
-"""Below this many values, starting DuckDB costs more than it saves."""
 
 
 def all_shards_present(total: int, absent: Mapping[str, str]) -> Check:
@@ -59,15 +54,14 @@ def _exceeds(part: int, whole: int, share: float) -> bool:
 def rejects_within_budget(
     rejects: Mapping[str, Sequence[Reject]], samples: int, max_rejected: float
 ) -> Check:
-    lines = [describe_reject(split, each) for split, found in rejects.items() for each in found]
-    if not lines:
+    if not (count := sum(map(len, rejects.values()))):
         return _passed("rejects_within_budget", "No sample is rejected.")
-    total = samples + len(lines)
-    share = f"{len(lines):,} of {total:,} samples {'are' if lines[1:] else 'is'} rejected"
-    if not over_budget(len(lines), samples, max_rejected):
+    share = f"{count:,} of {samples + count:,} samples {'are' if count > 1 else 'is'} rejected"
+    if not over_budget(count, samples, max_rejected):
         return _passed("rejects_within_budget", f"{share}; max_rejected is {max_rejected:g}.")
+    lines = [describe_reject(split, r) for split in rejects for r in rejects[split][:MAX_LISTED]]
     message = as_lines(
-        listed(f"{share}, and max_rejected is {max_rejected:g}.", lines),
+        listed(f"{share}, and max_rejected is {max_rejected:g}.", lines, count),
         "Fix or remove them, or raise `checks: {max_rejected: ...}` in the catalog.",
     )
     raised = (each for found in rejects.values() for each in found if each.traceback)
@@ -95,57 +89,51 @@ def not_empty(splits: Mapping[str, Split], *, is_view: bool) -> Check:
     return _passed("not_empty")
 
 
-def keys_unique(tables: Mapping[str, pa.Table]) -> Check:
+def keys_unique(splits: Mapping[str, SplitTable], find: Callable[[], Repeats]) -> Check:
+    if not (repeated := find().keys).count:
+        return _passed("keys_unique")
     lines = []
-    for split, table in tables.items():
-        repeated = _repeated(_large_strings(table, "key"))
-        sources: dict[str, list[str]] = {}
-        for row in _rows_with(table, "key", repeated).to_pylist():
-            sources.setdefault(row["key"], []).append(row["source"])
-        lines += [f"{split}: '{key}' is in {' and '.join(at)}" for key, at in sources.items()]
-    if lines:
-        message = listed(f"Keys must be unique in a split, and {len(lines):,} repeat.", lines)
-        return Check(name="keys_unique", outcome="failed", message=message)
-    return _passed("keys_unique")
+    for split, rows in repeated.first:
+        [key] = splits[split].values("key", rows[:1])
+        lines.append(f"{split}: '{key}' is in {' and '.join(splits[split].values('source', rows))}")
+    heading = f"Keys must be unique in a split, and {repeated.count:,} repeat."
+    message = listed(heading, lines, repeated.count)
+    return Check(name="keys_unique", outcome="failed", message=message)
 
 
-def leakage(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
+def leakage(
+    splits: Mapping[str, SplitTable], find: Callable[[], Repeats], mode: Strictness
+) -> Check:
     if mode == "off":
         return _passed("leakage", "Not looked for, since leakage is off.")
-    tables = {split: _with_comparison_hash(table) for split, table in tables.items()}
-    lines, total = [], 0
-    for first, second in combinations(sorted(tables, key=lambda name: len(tables[name])), 2):
-        theirs = _rows_with(tables[second], "content_hash", tables[first]["content_hash"])
-        ours = _rows_with(tables[first], "content_hash", theirs["content_hash"])
-        total += len(ours)
-        for row in ours[:MAX_LISTED].to_pylist():
-            match = theirs["key"][pc.index(theirs["content_hash"], row["content_hash"]).as_py()]
-            lines.append(f"'{row['key']}' in {first} equals '{match}' in {second}")
-    if not total:
+    leaks = find().leaks
+    if not (total := sum(each.count for each in leaks.values())):
         return _passed("leakage")
+    shown = [(pair, rows) for pair, each in leaks.items() for rows in each.first][:MAX_LISTED]
+    lines = []
+    for (first, second), (row, match) in shown:
+        [ours], [theirs] = splits[first].values("key", [row]), splits[second].values("key", [match])
+        lines.append(f"'{ours}' in {first} equals '{theirs}' in {second}")
     message = listed(f"Splits share content in {total:,} of their samples.", lines, total)
     return _failed_or_warned("leakage", mode, message)
 
 
-def duplicates(tables: Mapping[str, pa.Table], mode: Strictness) -> Check:
+def duplicates(
+    splits: Mapping[str, SplitTable], find: Callable[[], Repeats], mode: Strictness
+) -> Check:
     if mode == "off":
         return _passed("duplicates", "Not looked for, since duplicates is off.")
-    lines, groups, copies = [], 0, 0
-    for split, table in tables.items():
-        table = _with_comparison_hash(table)
-        repeated = _repeated(table["content_hash"])
-        rows = _rows_with(table, "content_hash", repeated)
-        groups += len(repeated)
-        copies += len(rows) - len(repeated)
-        for content in repeated[:MAX_LISTED]:
-            keys = rows["key"].filter(pc.equal(rows["content_hash"], content))
-            more = f" and {len(keys) - 2:,} more" if len(keys) > 2 else ""
-            lines.append(f"{split}: '{keys[0]}' equals '{keys[1]}'{more}")
-    if not groups:
+    if not (groups := find().contents).count:
         return _passed("duplicates")
-    repeat = "samples repeat" if copies > 1 else "sample repeats"
+    lines = []
+    for split, rows in groups.first:
+        keys = splits[split].values("key", rows[:2])
+        more = f" and {len(rows) - 2:,} more" if len(rows) > 2 else ""
+        lines.append(f"{split}: '{keys[0]}' equals '{keys[1]}'{more}")
+    repeat = "samples repeat" if groups.copies > 1 else "sample repeats"
+    heading = f"{groups.copies:,} {repeat} the content of another in the same split."
     message = as_lines(
-        listed(f"{copies:,} {repeat} the content of another in the same split.", lines, groups),
+        listed(heading, lines, groups.count),
         "Remove the copies, or set `checks: {duplicates: off}` in the catalog.",
     )
     return _failed_or_warned("duplicates", mode, message)
@@ -201,31 +189,3 @@ def _passed(name: str, message: str = "") -> Check:
 
 def _failed_or_warned(name: str, mode: Strictness, message: str) -> Check:
     return Check(name=name, outcome="failed" if mode == "error" else "warned", message=message)
-
-
-def _large_strings(table: pa.Table, column: str) -> pa.ChunkedArray:
-    """Cast a column to large strings. A plain string array holds 2 GB, or 33 million hashes."""
-    return table[column].cast(pa.large_string())
-
-
-def _repeated(values: pa.ChunkedArray) -> pa.Array:
-    if len(values) > _WORTH_HASHING:
-        # Sorting hashes is several times faster than counting, and leaves few values to count.
-        hashes = sql.run("SELECT hash(v) AS h FROM t", t=pa.table({"v": values}))["h"].to_numpy()
-        ordered = np.sort(hashes)
-        values = values.filter(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
-    counts = pc.value_counts(values)
-    return counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-
-
-def _with_comparison_hash(table: pa.Table) -> pa.Table:
-    """Return keys, sources and a `content_hash` that is the media hash where there is one."""
-    same = _large_strings(table, "content_hash")
-    if MEDIA_HASH in table.column_names:
-        same = pc.coalesce(_large_strings(table, MEDIA_HASH), same)
-    return table.select(["key", "source"]).append_column("content_hash", same)
-
-
-def _rows_with(table: pa.Table, column: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
-    wanted = pc.is_in(_large_strings(table, column), value_set=values)
-    return table.select(["key", "source", "content_hash"]).filter(wanted)

@@ -5,29 +5,40 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import pyarrow as pa
 import pyarrow.compute as pc
+
+from shardyard_assets.recipes.split_tables import SplitTable
 
 _MAX_CLASSES = 100_000
 
 
-def class_counts(tables: Mapping[str, pa.Table]) -> dict[str, Any]:
+def class_counts(splits: Mapping[str, SplitTable]) -> dict[str, Any]:
     """The manifest table `class_counts`: for each split, the number of samples in each class.
 
     It is counted from the `label` or `labels` column. The result is empty if there are no labels,
     or if they are negative or too large to be class numbers.
     """
-    labels = {split: _labels(table) for split, table in tables.items()}
-    found = [each for each in labels.values() if len(each)]
-    if not found or any(each.min() < 0 or each.max() >= _MAX_CLASSES for each in found):
+    counts = {}
+    for name, split in splits.items():
+        if (found := _count(split)) is None:
+            return {}
+        counts[name] = found
+    if not (classes := max(map(len, counts.values()), default=0)):
         return {}
-    classes = 1 + max(each.max() for each in found)
-    return {
-        "class_counts": {s: np.bincount(v, minlength=classes).tolist() for s, v in labels.items()}
-    }
+    padded = {name: np.pad(each, (0, classes - len(each))) for name, each in counts.items()}
+    return {"class_counts": {name: each.tolist() for name, each in padded.items()}}
 
 
-def _labels(table: pa.Table) -> npt.NDArray[np.int64]:
-    if "labels" in table.schema.names:
-        return np.asarray(pc.list_flatten(table["labels"]), np.int64)
-    return np.asarray(table["label"].drop_null() if "label" in table.schema.names else [], np.int64)
+def _count(split: SplitTable) -> npt.NDArray[np.int64] | None:
+    """Count up to the split's highest label. None if any label is no class number."""
+    counts = np.zeros(_MAX_CLASSES, np.int64)
+    column = "labels" if "labels" in split.schema.names else "label"
+    for table in split if column in split.schema.names else ():
+        if column not in table.column_names or table[column].null_count == len(table):
+            continue
+        values = pc.list_flatten(table[column]) if column == "labels" else table[column].drop_null()
+        labels = np.asarray(values, np.int64)
+        if ((labels < 0) | (labels >= _MAX_CLASSES)).any():
+            return None
+        np.add.at(counts, labels, 1)
+    return np.trim_zeros(counts, "b")

@@ -176,3 +176,5 @@ class LastBuild(Document):
     """Hashes of the build's inputs and settings. Empty if some shard could not be built."""
     planned_on: str | None = None
     """The version that `latest` pointed at when the build was planned."""
+    reusable: dict[str, str] = {}
+    """For each result that the next build may take over, a hash of it and of all that it read."""

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from pydantic import BeforeValidator, FiniteFloat, TypeAdapter
 
 from shardyard_assets.recipes.interface import Params
+from shardyard_assets.recipes.split_tables import SplitTable, all_shards
 from shardyard_store.formats.images.any_format import DecodeOptions
 from shardyard_store.formats.images.depth import PixelRange
 
@@ -42,11 +43,12 @@ def with_guesses(table: pa.Table, assumed_max: Sequence[int | None]) -> pa.Table
     return table.append_column(ASSUMED_MAX, pa.array(assumed_max, pa.int32()))
 
 
-def guess_warnings(tables: Mapping[str, pa.Table]) -> list[str]:
+def guess_warnings(splits: Mapping[str, SplitTable]) -> list[str]:
     """One warning that counts the guessed ranges in all splits, and names an image of each."""
     counts: dict[int, int] = {}
     examples: dict[int, str] = {}
-    for table in (each for each in tables.values() if ASSUMED_MAX in each.schema.names):
+    shards = all_shards(each for each in splits.values() if ASSUMED_MAX in each.schema.names)
+    for table in (each for each in shards if ASSUMED_MAX in each.schema.names):
         for found in pc.value_counts(table[ASSUMED_MAX].drop_null()).to_pylist():
             white = found["values"]
             counts[white] = counts.get(white, 0) + found["counts"]

@@ -39,6 +39,7 @@ from shardyard_assets.recipes.images.summary import (
 from shardyard_assets.recipes.interface import Recipe
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.source_text import SourceText
+from shardyard_assets.recipes.split_tables import SplitTable, by_shard
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.encoding import RAW_SUFFIX
 from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE, TarIndex
@@ -145,7 +146,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
             if any("captions" in x.schema.names for x in annotated.values())
             else "labels"
         )
-        return guess_warnings(tables) + [
+        return guess_warnings(by_shard(tables)) + [
             f"The split '{split}' has no {what}, and is published without them."
             for split in tables
             if annotated and split not in annotated
@@ -244,7 +245,8 @@ def _metadata(item: Input, job: ShardJob) -> tuple[bytes, Any] | None:
     return read_metadata(item, job) if has_metadata(item) else None
 
 
-def _annotated(tables: Mapping[str, pa.Table]) -> dict[str, pa.Table]:
+def _annotated(tables: Mapping[str, pa.Table]) -> dict[str, SplitTable]:
     """The tables of the splits that have labels or captions."""
     names = {name for columns in COLUMNS.values() for name in columns}
-    return {split: table for split, table in tables.items() if names & {*table.schema.names}}
+    splits = by_shard(tables)
+    return {split: table for split, table in splits.items() if names & {*table.schema.names}}

@@ -1,6 +1,7 @@
 """The sample table of posteriors, its checks, and the latent statistics computed from it."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 
 from shardyard_assets.recipes.interface import SchemaError
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
+from shardyard_assets.recipes.split_tables import SplitTable, all_shards
 from shardyard_store.formats.posteriors.record import Floats, Posterior
 
 if TYPE_CHECKING:
@@ -108,41 +110,49 @@ def shard_schema(params: PosteriorsParams, *, captioned: bool) -> "DataFrameSche
     )
 
 
-def check_release(tables: Mapping[str, pa.Table], params: PosteriorsParams) -> list[str]:
+def check_release(splits: Mapping[str, SplitTable], params: PosteriorsParams) -> list[str]:
     """Run the checks that need all shards, and return the warnings.
 
     `logvar_range` is checked again, because it may have been narrowed since the shards were built.
     """
-    samples = pa.concat_tables(tables.values())
-    if not len(samples):
+    if not (samples := sum(split.samples for split in splits.values())):
         return []
-    usual = pc.mode(samples["channels"])[0]["mode"]
-    if row := _first_row(samples, pc.not_equal(samples["channels"], usual)):
+    low, high = params.logvar_range
+    channels: Counter[int] = Counter()
+    outside: dict[str, dict[str, Any]] = {"logvar_min": {}, "logvar_max": {}}
+    clamped, without = 0, 0
+    for table in all_shards(splits.values()):
+        channels.update(table["channels"].to_numpy().tolist())
+        for name, row in outside.items():
+            outside[name] = row or _first_row(table, _outside(table[name], low, high))
+        clamped += pc.sum(table["clamped"]).as_py() or 0
+        without += table["logvar_min"].null_count
+    usual = max(sorted(channels), key=channels.__getitem__)
+    if len(channels) > 1:
+        row = _first_match(splits, pc.field("channels") != usual)
         raise SchemaError(
             f"'{row['key']}' has {row['channels']} channels, and most samples have {usual}. "
             f"There must be one channel count: {_CHANNELS_HINT}."
         )
-    low, high = params.logvar_range
-    for name in ("logvar_min", "logvar_max"):
-        if row := _first_row(samples, _outside(samples[name], low, high)):
+    for name, row in outside.items():
+        if row:
             raise SchemaError(
                 f"The log-variance of '{row['key']}' reaches {row[name]:g}, which is outside "
                 f"{low:g}..{high:g}: {_LOGVAR_HINT}."
             )
     warnings = []
-    if clamped := pc.sum(samples["clamped"]).as_py():
+    if clamped:
         warnings.append(
-            f"In {clamped:,} of {len(samples):,} files, m_len is above the stored steps. "
+            f"In {clamped:,} of {samples:,} files, m_len is above the stored steps. "
             "`lengths` is clamped to them, and `frames` keeps m_len."
         )
-    if 0 < (without := samples["logvar_min"].null_count) < len(samples):
-        row = _first_row(samples, pc.is_null(samples["logvar_min"]))
+    if 0 < without < samples:
+        row = _first_match(splits, pc.field("logvar_min").is_null())
         warnings.append(
-            f"{without:,} of {len(samples):,} samples, such as {row['source']}, have no 'mean' "
+            f"{without:,} of {samples:,} samples, such as {row['source']}, have no 'mean' "
             "and 'logvar', so the release cannot be resampled."
         )
-    basis = _statistics_samples(tables)
-    means, draws = (_pooled(basis, name) for name in ("mean", "latent"))
+    means, draws = (_pooled(_statistics_splits(splits), name) for name in ("mean", "latent"))
     if collapsed := np.flatnonzero(means.std <= _COLLAPSE_RATIO * draws.std).tolist():
         shown = ", ".join(map(str, collapsed[:10])) + (", ..." if collapsed[10:] else "")
         warnings.append(
@@ -152,13 +162,14 @@ def check_release(tables: Mapping[str, pa.Table], params: PosteriorsParams) -> l
     return warnings
 
 
-def latent_statistics(tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-    draws = _pooled(_statistics_samples(tables), "latent")
+def latent_statistics(splits: Mapping[str, SplitTable]) -> dict[str, Any]:
+    draws = _pooled(_statistics_splits(splits), "latent")
+    without = sum(table["logvar_min"].null_count for table in all_shards(splits.values()))
     return {
         "channels": len(draws.mean),
         "mean": draws.mean.tolist(),
         "std": draws.std.tolist(),
-        "without_moments": sum(table["logvar_min"].null_count for table in tables.values()),
+        "without_moments": without,
     }
 
 
@@ -168,23 +179,46 @@ class _Pooled:
     std: npt.NDArray[np.float64]
 
 
-def _pooled(table: pa.Table, name: str) -> _Pooled:
+def _pooled(splits: Sequence[SplitTable], name: str) -> _Pooled:
     """Each channel's mean and deviation over all valid steps, pooled from the samples' own."""
-    means, variances = (
-        pc.list_flatten(table[f"{name}_{each}"]).to_numpy().reshape(len(table), -1)
-        for each in ("mean", "variance")
-    )
-    weights = table["length"].to_numpy().astype(np.float64)
-    mean = np.average(means, 0, weights)
-    return _Pooled(mean, np.sqrt(np.average(variances + (means - mean) ** 2, 0, weights)))
+
+    def shards() -> Iterator[tuple[Floats, Floats, npt.NDArray[np.float64]]]:
+        for table in all_shards(splits):
+            means, variances = (
+                pc.list_flatten(table[f"{name}_{each}"]).to_numpy().reshape(len(table), -1)
+                for each in ("mean", "variance")
+            )
+            yield means, variances, table["length"].to_numpy().astype(np.float64)
+
+    mean = _average((means, weights) for means, _, weights in shards())
+    spread = ((variances + (means - mean) ** 2, weights) for means, variances, weights in shards())
+    return _Pooled(mean, np.sqrt(_average(spread)))
 
 
-def _statistics_samples(tables: Mapping[str, pa.Table]) -> pa.Table:
-    """The samples to take statistics from: `train`, or all if there is no such split.
+def _average(parts: Iterable[tuple[Floats, npt.NDArray[np.float64]]]) -> npt.NDArray[np.float64]:
+    """Give `np.average` of all the parts' rows to the last bit, since it enters the version.
+
+    NumPy adds rows in turn, so a running sum can stand for those so far. It adds a single column
+    pairwise, so with one channel every term is kept.
+    """
+    terms: list[npt.NDArray[np.float64]] = []
+    total = 0.0
+    for values, weights in parts:
+        terms.append(values * weights[:, None])
+        total += weights.sum()
+        if values.shape[1] > 1:
+            terms = [np.concatenate(terms).sum(0, keepdims=True)]
+    average: npt.NDArray[np.float64] = np.concatenate(terms).sum(0) / total
+    return average
+
+
+def _statistics_splits(splits: Mapping[str, SplitTable]) -> list[SplitTable]:
+    """The splits to take statistics from: `train`, or all if there is no such split.
 
     Training normalises with these statistics, so the other splits must not leak into them.
     """
-    return tables["train"] if len(tables.get("train", ())) else pa.concat_tables(tables.values())
+    train = splits.get("train")
+    return [train] if train and train.samples else list(splits.values())
 
 
 def _by_step(values: Floats) -> Floats:
@@ -199,3 +233,8 @@ def _outside(values: pa.ChunkedArray, low: float, high: float) -> pa.ChunkedArra
 def _first_row(table: pa.Table, where: pa.ChunkedArray) -> dict[str, Any]:
     index = pc.index(where, True).as_py()
     return {} if index < 0 else dict(table.slice(index, 1).to_pylist()[0])
+
+
+def _first_match(splits: Mapping[str, SplitTable], where: pc.Expression) -> dict[str, Any]:
+    found = (table.filter(where)[:1].to_pylist() for table in all_shards(splits.values()))
+    return next(dict(rows[0]) for rows in found if rows)

@@ -26,6 +26,7 @@ from shardyard_assets.recipes.posteriors.params import IMAGE_PARAMS, MOTION_PARA
 from shardyard_assets.recipes.posteriors.samples import EncoderInput
 from shardyard_assets.recipes.records.base import Record, release_fields
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
+from shardyard_assets.recipes.split_tables import SplitTable, by_shard
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.formats.posteriors import dump
 from shardyard_store.formats.posteriors.record import (
@@ -131,20 +132,22 @@ class PosteriorsRecipe(ModelRecipe[PosteriorsParams, EncoderInput]):
         return checks.shard_schema(self.params, captioned=captioned)
 
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
-        warnings = checks.check_release(tables, self.params)
-        fields = _release_fields(tables)
+        splits = by_shard(tables)
+        warnings = checks.check_release(splits, self.params)
+        fields = _merged_fields(_fields_by_split(splits))
         if fields and not {"length", "bucket"} & fields.keys() and not fields["latent"].stacks:
             raise SchemaError(_SIZES_DIFFER)
         return warnings
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-        fields = _release_fields(tables)
+        splits = by_shard(tables)
+        fields = _merged_fields(own := _fields_by_split(splits))
         kept = _summary_subset(summary, _IN_RELEASE) | {"fields": fields_to_json(fields)}
-        if lacking := _lacking_fields(fields, tables):
+        if lacking := _lacking_fields(fields, own):
             kept[LACKING] = lacking
         if self.params.buckets:
             kept["buckets"] = [list(each) for each in self.params.buckets]
-        return kept | {"latents": checks.latent_statistics(tables)} | class_counts(tables)
+        return kept | {"latents": checks.latent_statistics(splits)} | class_counts(splits)
 
     def _list_files(self, source: SplitSource, access: SourceAccess) -> tuple[str, Listing]:
         root, paths = access.paths(source)
@@ -199,20 +202,22 @@ class PosteriorsRecipe(ModelRecipe[PosteriorsParams, EncoderInput]):
             return values.astype(self.params.dtype, copy=False)
 
 
-def _release_fields(tables: Mapping[str, pa.Table]) -> Fields:
+def _fields_by_split(splits: Mapping[str, SplitTable]) -> dict[str, Fields]:
+    return {split: release_fields({split: table}) for split, table in splits.items()}
+
+
+def _merged_fields(by_split: Mapping[str, Fields]) -> Fields:
     """Merge the fields of all splits, of which some may have no labels or captions."""
-    by_split = {split: release_fields({split: table}) for split, table in tables.items()}
     found = {name: field for each in by_split.values() for name, field in each.items()}
     optional = {name: field for name, field in found.items() if name in ANNOTATION_FIELDS}
-    joined, first = found, next(iter(tables))
+    joined, first = found, next(iter(by_split))
     for split, fields in by_split.items():
         if fields:
             joined = join_fields(joined, optional | fields, f"'{first}'", f"'{split}'")
     return joined
 
 
-def _lacking_fields(fields: Fields, tables: Mapping[str, pa.Table]) -> dict[str, list[str]]:
-    own = {split: release_fields({split: table}) for split, table in tables.items()}
+def _lacking_fields(fields: Fields, own: Mapping[str, Fields]) -> dict[str, list[str]]:
     lacking = {split: sorted(fields.keys() - each.keys()) for split, each in own.items() if each}
     return {split: names for split, names in lacking.items() if names}
 

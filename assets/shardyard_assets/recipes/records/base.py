@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shardyard_assets.recipes.interface import P, Recipe, SchemaError
 from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.recipes.split_tables import SplitTable, by_shard
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile, RecordWriter
 from shardyard_store.formats.records.fields import (
     FieldError,
@@ -84,25 +85,25 @@ class RecordRecipe(Recipe[P]):
         return file.keys()
 
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
-        release_fields(tables)
+        release_fields(by_shard(tables))
         return ()
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-        return {**summary, "fields": fields_to_json(release_fields(tables))}
+        return {**summary, "fields": fields_to_json(release_fields(by_shard(tables)))}
 
 
-def shard_fields(tables: Mapping[str, pa.Table]) -> Iterator[tuple[str, Fields]]:
+def _shard_fields(splits: Mapping[str, SplitTable]) -> Iterator[tuple[str, Fields]]:
     """Yield a description of each shard's first record, for errors, and the shard's fields."""
-    for split, table in tables.items():
-        for batch in table.to_batches():
-            for row in batch.slice(0, 1).to_pylist():
+    for split, tables in splits.items():
+        for table in tables:
+            for row in table.select(["key", "source", "fields"])[:1].to_pylist():
                 name = f"'{row['key']}' ({split}, {row['source']})"
                 yield name, fields_from_json(row["fields"])
 
 
-def release_fields(tables: Mapping[str, pa.Table]) -> Fields:
+def release_fields(splits: Mapping[str, SplitTable]) -> Fields:
     """Merge the fields of all splits, so that a field that is ragged in one is ragged in all."""
-    shards = shard_fields(tables)
+    shards = _shard_fields(splits)
     first, joined = next(shards, ("", {}))
     for name, fields in shards:
         joined = join_fields(joined, fields, first, name)

@@ -19,6 +19,7 @@ from shardyard_assets.recipes.scenes.featuriser import Featurised, featurise
 from shardyard_assets.recipes.scenes.listing import list_scenes
 from shardyard_assets.recipes.scenes.matching import match_exactly, match_views
 from shardyard_assets.recipes.scenes.params import ScenesParams
+from shardyard_assets.recipes.split_tables import SplitTable, all_shards, by_shard
 from shardyard_assets.recipes.tar_inputs import checked_listing, parent_tars, samples_of
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.hoho.legacy import read_legacy_shard
@@ -101,19 +102,21 @@ class ScenesRecipe(RecordRecipe[ScenesParams]):
 
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
         super().check(tables)
-        scenes = pa.concat_tables(tables.values(), promote_options="default")
-        for name, field in _SIZE_FIELDS.items() if len(scenes) else ():
+        splits = by_shard(tables)
+        if (first := next(all_shards(splits.values()), None)) is None:
+            return []
+        for name, field in _SIZE_FIELDS.items():
             stated = getattr(self.params, name)
-            size, wanted = scenes[name][0].as_py(), f"that of '{scenes['key'][0]}'"
+            size, wanted = first[name][0].as_py(), f"that of '{first['key'][0]}'"
             if name in self.params.model_fields_set:
                 size, wanted = stated, f"`{name}`"
-            for row in scenes.filter(pc.field(name) != size).slice(0, 1).to_pylist():
+            if row := _matching(splits, name, pc.field(name) != size)[1]:
                 raise SourceError(
                     f"The field '{field}' of '{row['key']}' in {row['source']} has the length "
                     f"{row[name]}, and {wanted} is {size}. Legacy shards are imported as they are: "
                     "keep those of one size, or build from the tars."
                 )
-        return [*_scene_warnings(scenes), *_missing_tar_warnings(tables)]
+        return [*_scene_warnings(splits), *_missing_tar_warnings(splits)]
 
     def _featurised(self, tar: Input, job: ShardJob) -> Iterator[Record]:
         for sample in samples_of(tar, job):
@@ -162,14 +165,26 @@ def _record(featurised: Featurised, source: Input, content: str) -> Record:
     return Record(scene_key(scene["order_id"]), source.source, content, scene, columns)
 
 
-def _scene_warnings(scenes: pa.Table) -> Iterator[str]:
+def _matching(
+    splits: Mapping[str, SplitTable], column: str, condition: pc.Expression
+) -> tuple[int, dict[str, Any]]:
+    """Count the scenes that meet a condition on `column`, and return the first one's row."""
+    count, first = 0, dict[str, Any]()
+    for table in all_shards(each for each in splits.values() if column in each.schema.names):
+        if column in table.column_names and len(found := table.filter(condition)):
+            count, first = count + len(found), first or found[:1].to_pylist()[0]
+    return count, first
+
+
+def _scene_warnings(splits: Mapping[str, SplitTable]) -> Iterator[str]:
     """Warn of scenes with too many vertices, no wireframe, or views that cannot be used."""
-    if _UNMATCHED in scenes.column_names:
-        unmatched = scenes.filter(pc.field(_UNMATCHED).is_valid())
+    scenes = sum(split.samples for split in splits.values())
+    count, first = _matching(splits, _UNMATCHED, pc.field(_UNMATCHED).is_valid())
+    if count:
         yield (
-            f"No view matches an image of COLMAP's in {len(unmatched):,} of {len(scenes):,} "
-            f"scenes, so COLMAP's points have no labels there. '{unmatched['key'][0]}' has "
-            f"{unmatched[_UNMATCHED][0]}. An image's name must contain its view's id."
+            f"No view matches an image of COLMAP's in {count:,} of {scenes:,} "
+            f"scenes, so COLMAP's points have no labels there. '{first['key']}' has "
+            f"{first[_UNMATCHED]}. An image's name must contain its view's id."
         )
     vertices = pc.field("n_gt_verts")
     for condition, message in (
@@ -177,14 +192,15 @@ def _scene_warnings(scenes: pa.Table) -> Iterator[str]:
         (vertices == 0, "The wireframe is empty"),
         (pc.field("skipped_views") > 0, "Views that have no camera are left out"),
     ):
-        if keys := scenes.filter(condition)["key"].to_pylist():
-            yield f"{message} in {len(keys):,} of {len(scenes):,} scenes, such as '{keys[0]}'."
+        count, first = _matching(splits, "key", condition)
+        if count:
+            yield f"{message} in {count:,} of {scenes:,} scenes, such as '{first['key']}'."
 
 
-def _missing_tar_warnings(tables: Mapping[str, pa.Table]) -> Iterator[str]:
+def _missing_tar_warnings(splits: Mapping[str, SplitTable]) -> Iterator[str]:
     """Warn of splits whose tars' numbers have gaps."""
-    for split, table in tables.items():
-        names = pc.unique(table["source"]).to_pylist()
+    for split, tables in splits.items():
+        names = {name for table in tables for name in pc.unique(table["source"]).to_pylist()}
         numbers = {int(m[1]) for name in names if (m := re.search(r"dataset-(\d+)\.tar", name))}
         if gaps := [number - 1 for number in numbers if number and number - 1 not in numbers]:
             yield (

@@ -14,6 +14,7 @@ from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.images.decode_params import DecodeParams, guess_warnings
 from shardyard_assets.recipes.interface import Recipe
 from shardyard_assets.recipes.job import ShardJob, file_of
+from shardyard_assets.recipes.split_tables import by_shard
 from shardyard_assets.recipes.tar_inputs import checked_listing
 from shardyard_assets.recipes.tars.checks import check_sample, usual_members
 from shardyard_assets.recipes.tars.redecoding import corrected_member
@@ -82,10 +83,10 @@ class TarsRecipe(Recipe[TarsParams]):
         return corrected_member(inputs[0], record, access, prefixed=self.params.prefix_keys)
 
     def check(self, tables: Mapping[str, pa.Table]) -> Sequence[str]:
-        return guess_warnings(tables)
+        return guess_warnings(by_shard(tables))
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-        return {"classes": self.params.classes or []} | class_counts(tables)
+        return {"classes": self.params.classes or []} | class_counts(by_shard(tables))
 
     def _index(self, tar: Input, job: ShardJob) -> pa.Table:
         source = file_of(tar)

@@ -12,6 +12,7 @@ from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.interface import Prepared, RunTasks, SelectingRecipe
 from shardyard_assets.recipes.job import ShardJob
+from shardyard_assets.recipes.split_tables import by_shard
 from shardyard_assets.recipes.view.across_shards import AcrossShards
 from shardyard_assets.recipes.view.frames import only, release_schema
 from shardyard_assets.recipes.view.joins import DatasetJoin, FileJoin, Join
@@ -124,7 +125,7 @@ class ViewRecipe(SelectingRecipe[ViewParams]):
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:
         found = {name: table for name, table in summary["tables"].items() if name != "class_counts"}
-        found |= class_counts(tables)
+        found |= class_counts(by_shard(tables))
         if "label" in self.params.columns and found.get("classes"):
             counts = found.get("class_counts", {}).values()
             if not counts or max(map(len, counts)) > len(found["classes"]):

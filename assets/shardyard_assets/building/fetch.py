@@ -32,14 +32,19 @@ def fetch_dataset(dataset: DatasetEntry, progress: Progress) -> FetchReport:
             for location in dataset.recipe.other_sources():
                 access.paths(replace(dataset.splits[0], source=location, parent=None))
             parts = lay_out(dataset, access).parts
-            inputs = access.with_digests([each for part in parts for each in part.inputs])
+            remote = [
+                each.remote
+                for part in parts
+                for each in access.with_digests(part.inputs)
+                if each.remote
+            ]
             record_use(stored, access, None)
-            access.downloads.fetch([each.remote for each in inputs if each.remote])
+            access.downloads.fetch(remote)
             access.cache.save()
     except (SourceError, StoreError) as error:
         return FetchReport(failed=1, error=str(error))
     sizes = access.downloads.new_sizes
     causes = list(map(str, access.downloads.failures.values()))
-    heading = f"{len(causes):,} of {len(inputs):,} downloads failed."
+    heading = f"{len(causes):,} of {sum(len(p.inputs) for p in parts):,} downloads failed."
     error_text = listed(heading, causes) if causes else ""
     return FetchReport(len(sizes), sum(sizes), len(causes), error_text)

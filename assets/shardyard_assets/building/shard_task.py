@@ -50,7 +50,7 @@ class ShardTask:
     def run(self, advance: Advance) -> BuiltShard:
         """Build the shard in a scratch folder, check it, and only then add it to the store."""
         start = time.perf_counter()
-        inputs = self.part.inputs
+        inputs = list(self.part.inputs)
         recipe_class = find_recipe(self.method.recipe, self.base)
         recipe = recipe_class(recipe_class.Params.model_validate(self.params), self.base)
         summary = ArrayFiles.of_releases(self.stored).load(self.summary)

@@ -124,7 +124,7 @@ class ShardBuilder:
             )
             for shard, part in zip(stale, parts, strict=True)
         ]
-        wait_until_settled([file for task in tasks for file in whole_files(task.part.inputs)])
+        wait_until_settled(file for task in tasks for file in whole_files(task.part.inputs))
         total = sum(len(task.part.inputs) for task in tasks)
         engine = dataset.engine
         if engine.kind in ("local", "dask") and not engine.workers:
@@ -141,9 +141,11 @@ class ShardBuilder:
                         self.records.pop(part.id, None)
                         yield ShardResult(part, failure=outcome, reason=reason)
                         continue
-                    for each, digest in zip(part.inputs, outcome.digests, strict=True):
-                        if each.file and digest and not each.digest:
-                            self._cache.learn(each.file, digest)
+                    self._cache.learn_all(
+                        (each.file, digest)
+                        for each, digest in zip(part.inputs, outcome.digests, strict=True)
+                        if each.file and digest and not each.digest
+                    )
                     self.records[part.id] = outcome.record
                     self._repaired([outcome.record.shard.mark])
                     self.built.add(part.id)

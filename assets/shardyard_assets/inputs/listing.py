@@ -51,6 +51,7 @@ class ParentShard(ReleasedShard):
 
 
 # SourceFile and Input are tuples, the fastest to create and pickle, since there may be millions.
+# Their `__reduce__` lets pickle load them without calling Python code.
 class SourceFile(NamedTuple):
     """A file's path, size and times at the moment it was listed."""
 
@@ -66,6 +67,9 @@ class SourceFile(NamedTuple):
         if not stat.S_ISREG(found.st_mode):
             raise OSError(0, "Not a regular file", os.fspath(path))
         return cls(os.fspath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple.__new__, (SourceFile, self[:])
 
 
 class Input(NamedTuple):
@@ -101,12 +105,20 @@ class Input(NamedTuple):
             return self.remote.size or 0
         return self.span[1] if self.span else self.file.size if self.file else 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple.__new__, (Input, self[:])
+
 
 @dataclass(frozen=True)
 class Listing:
-    inputs: list[Input]
-    passed_over: list[str] = field(default_factory=list)
+    inputs: Sequence[Input]
+    """A list; or a `SpillList`, if there is an input for each sample."""
+    passed_over: Sequence[str] = field(default_factory=list)
     """Files that are not samples. The build reports them, so that none is dropped silently."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Metadata about the whole split, such as its class names, for the recipe's `merge`."""
     warnings: Sequence[str] = ()
+
+
+WARN_IF_ALL = "warn_if_all"
+"""The fact that holds a warning which is given only if every split's listing has it."""

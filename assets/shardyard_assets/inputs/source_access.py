@@ -140,10 +140,15 @@ class SourceAccess:
 
     def with_digests(self, inputs: Sequence[Input]) -> list[Input]:
         """Fill in the inputs' hashes that are known without reading or downloading anything."""
-        return [
-            each._replace(digest=digest) if (digest := self._known_digest(each)) else each
-            for each in inputs
-        ]
+        filled = list(inputs)
+        unknown = {n: x for n, x in enumerate(filled) if not x.digest and not x.problem}
+        files = {n: each.file for n, each in unknown.items() if each.file}
+        digests = dict(zip(files, self.cache.all_known(list(files.values())), strict=True))
+        digests |= {n: self.downloads.digest(x.remote) for n, x in unknown.items() if x.remote}
+        for n, digest in digests.items():
+            if digest:
+                filled[n] = filled[n]._replace(digest=digest)
+        return filled
 
     def downloaded(self, inputs: Sequence[Input]) -> list[Input]:
         """Replace remote inputs with their downloads, after `downloads.fetch`.
@@ -176,13 +181,6 @@ class SourceAccess:
                 and folder.size(name) != file.size
             ):
                 folder.put(Path(file.path), name)
-
-    def _known_digest(self, item: Input) -> str:
-        if item.digest or item.problem:
-            return ""
-        if item.remote:
-            return self.downloads.digest(item.remote)
-        return self.cache.known(item.file) if item.file else ""
 
     def remote(self, source: SplitSource) -> RemoteListing | None:
         """List the files of a source at a URL, or of a file of URLs. None for any other source."""

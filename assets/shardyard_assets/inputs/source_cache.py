@@ -3,33 +3,27 @@
 It only saves time: if it is lost, the files are read again.
 """
 
+import hashlib
 import json
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
-import pyarrow as pa
-
+from shardyard_assets.inputs.file_hashes import FileHashes
 from shardyard_assets.inputs.listing import SourceFile
+from shardyard_assets.inputs.spilling import SpillList, batches
 from shardyard_assets.progress import Progress
-from shardyard_store.errors import ChecksumError, StoreError
-from shardyard_store.hashing import hash_bytes, hash_file, hash_json
-from shardyard_store.io.arrow import map_table, table_to_bytes
+from shardyard_store.errors import ChecksumError
+from shardyard_store.hashing import hash_file, hash_json
 from shardyard_store.io.source_files import unreadable_error
 from shardyard_store.releases.store import StoredDataset
 
-_SCHEMA = pa.schema(
-    {
-        "path": pa.large_binary(),
-        "size": pa.int64(),
-        "modified": pa.int64(),
-        "changed": pa.int64(),
-        "digest": pa.large_string(),
-    }
-)
 _THREADS = 8
+_FILES_AT_ONCE = 4096
+_ROWS_PER_LINE = 256
 
 
 class SourceCache:
@@ -37,19 +31,23 @@ class SourceCache:
         self._folder = stored.work
         self._prefix = f"{stored.prefix}/sources"
         self._progress = progress
-        self._digests = self._load()
-        self._new_digests: dict[SourceFile, str] = {}
-        self._parsed: dict[str, bytes] = {}
-        self._used: set[SourceFile] = set()
+        self._hashes = FileHashes(self._folder, f"{self._prefix}/hashes.arrow")
+        self._unsaved: dict[str, tuple[bytes, Sequence[bytes]]] = {}
+        """The checksum and the lines of each new entry."""
+        self._lines: SpillList[bytes] = SpillList(large_rows=True)
 
     def known(self, file: SourceFile) -> str:
         """The file's cached hash, or '' if it has none."""
-        self._used.add(file)
-        return self._digests.get(file, "")
+        return self.all_known([file])[0]
+
+    def all_known(self, files: Sequence[SourceFile]) -> list[str]:
+        return self._hashes.look_up(files)
 
     def learn(self, file: SourceFile, digest: str) -> None:
-        if self._digests.get(file) != digest:
-            self._digests[file] = self._new_digests[file] = digest
+        self.learn_all([(file, digest)])
+
+    def learn_all(self, hashed: Iterable[tuple[SourceFile, str]]) -> None:
+        self._hashes.add(hashed)
 
     def digest(self, file: SourceFile) -> str:
         self.hash_all([file])
@@ -57,19 +55,23 @@ class SourceCache:
 
     def hash_all(self, files: Iterable[SourceFile]) -> None:
         """Hash and cache those of `files` that have no cached hash."""
-        unknown = [file for file in dict.fromkeys(files) if not self.known(file)]
+        unknown = SpillList(
+            file
+            for batch in map(list, map(dict.fromkeys, batches(files, _FILES_AT_ONCE)))
+            for file, digest in zip(batch, self.all_known(batch), strict=True)
+            if not digest
+        )
         if not unknown:
             return
         wait_until_settled(unknown)
         step = min(256, -(-len(unknown) // _THREADS))
-        runs = [unknown[start : start + step] for start in range(0, len(unknown), step)]
         pool = ThreadPoolExecutor(_THREADS)
         try:
             with self._progress.stage("hashing", len(unknown), "files") as advance:
-                for run, digests in zip(runs, pool.map(_hash_files, runs), strict=True):
-                    for file, digest in zip(run, digests, strict=True):
-                        self.learn(file, digest)
-                    advance(len(run))
+                for runs in batches(batches(unknown, step), 4 * _THREADS):
+                    for run, digests in zip(runs, pool.map(_hash_files, runs), strict=True):
+                        self.learn_all(zip(run, digests, strict=True))
+                        advance(len(run))
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -78,46 +80,57 @@ class SourceCache:
 
         `variant` is the rest of the cache key: the parser's name, its revision and its arguments.
         """
-        name = f"{self._prefix}/parsed/{hash_json([self.digest(file), variant])}.json"
-        data = self._parsed.get(name) or self._folder.read(name) or b""
-        checksum, _, body = data.partition(b"\n")
-        if checksum != b'"%s"' % hash_bytes(body).encode():
-            body = json.dumps(parse()).encode()
-            require_unchanged(file, self.digest(file))
-            self._parsed[name] = b'"%s"\n%s' % (hash_bytes(body).encode(), body)
-        return json.loads(body)
+        [value] = self._entry(file, lambda: [parse()], variant)
+        return value
+
+    def parsed_rows(
+        self, file: SourceFile, parse: Callable[[], Iterable[Any]], *variant: object
+    ) -> Sequence[Any]:
+        """Like `parsed`, for a parser that yields any number of rows."""
+        lines = self._entry(file, lambda: batches(parse(), _ROWS_PER_LINE), ("rows", *variant))
+        return SpillList(chain.from_iterable(lines))
 
     def save(self) -> None:
         """Write the new entries, and drop the hashes of files that are no longer in the source."""
-        while self._parsed:
-            self._folder.write(*self._parsed.popitem())
-        if not self._new_digests:
-            return
-        # Another build may have saved hashes in the meantime.
-        merged = self._load() | self._new_digests
-        rows = [
-            (file.path.encode(errors="surrogateescape"), *file[1:], digest)
-            for file, digest in merged.items()
-            if file in self._used
-        ]
-        columns = [list(column) for column in zip(*rows, strict=True)] or [[]] * len(_SCHEMA)
-        table = pa.table(columns, schema=_SCHEMA)
-        self._folder.write(f"{self._prefix}/hashes.arrow", table_to_bytes(table))
-        self._new_digests.clear()
+        while self._unsaved:
+            name, (checksum, lines) = self._unsaved.popitem()
+            with self._folder.scratch() as scratch:
+                with open(scratch / "entry", "wb") as draft:
+                    draft.writelines(chain([checksum], lines))
+                self._folder.adopt(scratch / "entry", name)
+        self._hashes.save()
 
-    def _load(self) -> dict[SourceFile, str]:
-        with suppress(StoreError, pa.ArrowException, KeyError):
-            table = map_table(self._folder.path(f"{self._prefix}/hashes.arrow"))
-            table.validate(full=True)
-            columns = (table[name].to_pylist() for name in _SCHEMA.names)
-            return {
-                SourceFile(path.decode(errors="surrogateescape"), size, modified, changed): digest
-                for path, size, modified, changed, digest in zip(*columns, strict=True)
-            }
-        return {}
+    def _entry(
+        self, file: SourceFile, parse: Callable[[], Iterable[Any]], variant: object
+    ) -> Iterator[Any]:
+        """Yield an entry's values. Its file has a checksum, and then a line for each value."""
+        name = f"{self._prefix}/parsed/{hash_json([self.digest(file), variant])}.json"
+        with (
+            self._folder.translate_errors("read"),
+            suppress(FileNotFoundError),
+            open(self._folder.path(name), "rb") as saved,
+        ):
+            checksum, start = saved.readline(), saved.tell()
+            if checksum == _first_line(hashlib.file_digest(saved, "sha256")):
+                saved.seek(start)
+                yield from map(json.loads, saved)
+                return
+        if name not in self._unsaved:
+            # A parser may use the cache itself, so its lines are collected apart.
+            lines = SpillList((json.dumps(x).encode() + b"\n" for x in parse()), large_rows=True)
+            require_unchanged(file, self.digest(file))
+            body = hashlib.sha256()
+            for line in lines:
+                body.update(line)
+            self._unsaved[name] = _first_line(body), self._lines.add(lines)
+        yield from map(json.loads, self._unsaved[name][1])
 
 
-def wait_until_settled(files: Sequence[SourceFile]) -> None:
+def _first_line(body: "hashlib._Hash") -> bytes:
+    return b'"%s"\n' % body.hexdigest().encode()
+
+
+def wait_until_settled(files: Iterable[SourceFile]) -> None:
     """Wait until the file system's clock has advanced past the last change to any of `files`.
 
     A second write within the same clock tick leaves the file's times unchanged, so a hash taken

@@ -1,13 +1,15 @@
 """Sources that must be unpacked before they can be listed. The store keeps the result."""
 
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from shardyard_assets.inputs.spilling import spill_sorted
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.processes import has_ended, this_process
@@ -100,9 +102,21 @@ class Unpacked:
 
 def _inventory(folder: Path) -> str:
     """A hash of the folder's file names and sizes, so that a purged file is unpacked again."""
-    sizes = {
-        f"{root.removeprefix(str(folder))}/{name}": os.lstat(f"{root}/{name}").st_size
-        for root, _, names in os.walk(folder)
-        for name in names
-    }
-    return hash_json([folder.is_dir(), sizes])
+    # It is `hash_json([folder.is_dir(), dict(sizes)])`, computed a file at a time.
+    digest = hashlib.sha256(b"[%s,{" % json.dumps(folder.is_dir()).encode())
+    for number, (name, size) in enumerate(spill_sorted(_sizes(str(folder)))):
+        digest.update(f"{',' * bool(number)}{json.dumps(name)}:{size}".encode())
+    digest.update(b"}]")
+    return digest.hexdigest()
+
+
+def _sizes(top: str) -> Iterator[tuple[str, int]]:
+    """Yield each file's name and size. `os.walk` would hold all the names of a folder."""
+    pending = [top]
+    while pending:
+        with suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+                else:
+                    yield entry.path.removeprefix(top), entry.stat(follow_symlinks=False).st_size

@@ -6,7 +6,7 @@ that failed. Packs are numbered and never change. A killed build loses only the 
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import astuple
 from functools import partial
@@ -18,6 +18,7 @@ from shardyard_assets.inputs.downloads.many_urls import Outcome, UrlFailure, dow
 from shardyard_assets.inputs.downloads.public_web import PublicWebClient, UrlPolicy
 from shardyard_assets.inputs.listing import SourceFile
 from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.spilling import SpillDict, SpillList, batches, distinct
 from shardyard_assets.inputs.unpacking import PendingError
 from shardyard_assets.inputs.walking import source_file
 from shardyard_store.errors import SourceError
@@ -26,6 +27,8 @@ from shardyard_store.hashing import hash_bytes, hash_json
 _DATA, _INDEX = "data.bin", "index.jsonl"
 _MAX_PACK_BYTES = 1 << 30
 _MAX_PACK_SECONDS = 60
+_URLS_AT_ONCE = 100_000
+"""Enough for many hosts to take turns, and for the wait for the slowest to matter little."""
 
 
 class Packed(NamedTuple):
@@ -40,7 +43,7 @@ class UrlPacks:
         self._split = split
         self._policy = policy
         self._policy_hash = hash_json(astuple(policy))[:12]
-        self._known: dict[str, Packed | UrlFailure] = {}
+        self._known: SpillDict[Packed | UrlFailure] = SpillDict()
         """By the hash of the URL, since a URL may hold a secret."""
         self._numbers = count()
         self._next = self._load_existing()
@@ -50,26 +53,34 @@ class UrlPacks:
 
     def fetch(self, urls: Iterable[str], timeout: float, connections: int, per_host: int) -> None:
         """Download the URLs that are new or failed transiently. A plan only requires the new."""
-        known = {url: self._known.get(_name(url)) for url in urls}
-        if not self._access.may_download:
-            if new := sum(each is None for each in known.values()):
-                error = SourceError if self._access.may_fetch else PendingError
-                raise error(f"{new:,} of its URLs must be downloaded first, by a build online.")
+        may_download, known = self._access.may_download, self._known
+
+        def is_wanted(url: str) -> bool:
+            return (found := known.get(_name(url))) is None or (
+                may_download and is_transient(found)
+            )
+
+        if not (wanted := distinct(SpillList(filter(is_wanted, urls)))):
             return
-        wanted = [url for url, each in known.items() if each is None or is_transient(each)]
-        if not wanted:
-            return
-        client = PublicWebClient(self._policy, timeout, per_host)
+        if not may_download:
+            error = SourceError if self._access.may_fetch else PendingError
+            raise error(f"{len(wanted):,} of its URLs must be downloaded first, by a build online.")
+
+        def download() -> Generator[tuple[str, Outcome], None, None]:
+            for batch in batches(wanted, _URLS_AT_ONCE):
+                client = PublicWebClient(self._policy, timeout, per_host)
+                yield from download_all(batch, client, connections, per_host)
+
         with (
             self._access.progress.stage("downloading", len(wanted), "URLs") as advance,
-            closing(download_all(wanted, client, connections, per_host)) as outcomes,
+            closing(download()) as outcomes,
         ):
 
             def changes() -> Iterator[tuple[str, Outcome]]:
                 for url, outcome in outcomes:
                     advance(1)
                     # Keep the first cause of a transient failure, or its shard would be rebuilt.
-                    if not (known[url] and is_transient(outcome)):
+                    if not (is_transient(outcome) and _name(url) in known):
                         yield url, outcome
 
             pending = changes()

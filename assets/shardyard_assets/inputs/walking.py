@@ -2,13 +2,13 @@
 
 import os
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, SourceFile
+from shardyard_assets.inputs.spilling import SpillList, repeated, spill_sorted
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.writer import safe_key
 from shardyard_store.io.lfs import POINTER, is_pointer_file, refuse_pointer
@@ -30,12 +30,12 @@ _SYSTEM_FILES = frozenset(
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tree:
     """The files and folders below a folder, as relative names with forward slashes."""
 
-    files: list[str] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)
+    files: Sequence[str]
+    folders: Sequence[str]
 
 
 def is_hidden(name: str) -> bool:
@@ -49,21 +49,32 @@ def is_image(name: str) -> bool:
 
 def visible(folder: Path) -> list[Path]:
     """The sorted entries of `folder`, without hidden files and stores. Empty for a non-folder."""
+    return [folder / name for name in sorted(entry.name for entry in visible_entries(folder))]
+
+
+def visible_entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """Like `visible`, but one at a time and in any order, for a folder that may be huge."""
     try:
-        return [
-            folder / name
-            for name in sorted(os.listdir(folder))
-            if not is_hidden(name) and not _is_store(folder / name)
-        ]
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                may_be_folder = entry.is_symlink() or entry.is_dir()
+                if not is_hidden(entry.name) and not (may_be_folder and _is_store(entry.path)):
+                    yield entry
     except (FileNotFoundError, NotADirectoryError):
-        return []
+        return
     except OSError as error:
         raise unreadable_error(folder, error) from error
 
 
 def walk(root: Path) -> Tree:
     """List everything visible below `root`, following links. An unreadable folder is an error."""
-    tree = Tree()
+    folders: SpillList[str] = SpillList()
+    files = spill_sorted(_files_below(root, folders))
+    return Tree(files, spill_sorted(folders))
+
+
+def _files_below(root: Path, folders: SpillList[str]) -> Iterator[str]:
+    """Yield the files in any order, and append the folders to `folders`."""
     pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
     while pending:
         prefix, ancestors = pending.pop()
@@ -79,18 +90,15 @@ def walk(root: Path) -> Tree:
                     if entry.is_dir():
                         if _is_store(entry.path):
                             continue
-                        tree.folders.append(prefix + entry.name)
+                        folders.append(prefix + entry.name)
                         lineage = (*ancestors, (found.st_dev, found.st_ino))
                         pending.append((f"{prefix}{entry.name}/", lineage))
                     elif entry.is_symlink() and not entry.is_file() and "." not in entry.name:
                         raise SourceError(f"{entry.path} is a broken link. Fix or remove it.")
                     else:
-                        tree.files.append(prefix + entry.name)
+                        yield prefix + entry.name
         except OSError as error:
             raise unreadable_error(folder, error) from error
-    tree.files.sort()
-    tree.folders.sort()
-    return tree
 
 
 def _is_store(path: str | Path) -> bool:
@@ -106,14 +114,13 @@ def normalize_name(name: str) -> str:
     return unicodedata.normalize("NFC", valid)
 
 
-def keys_for(names: Sequence[str]) -> list[str]:
+def keys_for(names: Sequence[str]) -> Iterator[str]:
     """A key for each file name: the name without its suffix, unless two keys would be equal."""
-    stems = [normalize_name(name[: name.rfind(".")] if is_image(name) else name) for name in names]
-    counts = Counter(stems)
-    return [
-        safe_key(stem if counts[stem] == 1 else name)
-        for stem, name in zip(stems, names, strict=True)
-    ]
+    stems = SpillList(normalize_name(x[: x.rfind(".")] if is_image(x) else x) for x in names)
+    shared = repeated(stems)
+    return (
+        safe_key(name if stem in shared else stem) for stem, name in zip(stems, names, strict=True)
+    )
 
 
 def file_input(

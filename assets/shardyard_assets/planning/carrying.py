@@ -1,13 +1,14 @@
 """Finding the shards of the latest release from which a model's results may be carried over."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
-
-import pyarrow as pa
+from itertools import chain, groupby, product
+from operator import itemgetter
+from typing import Any, TypeVar
 
 from shardyard_assets.inputs.listing import Input
+from shardyard_assets.inputs.spilling import spill_sorted
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan, PlannedShard
 from shardyard_assets.recipes.model_step.earlier import EarlierShard
@@ -17,6 +18,10 @@ from shardyard_store.hashing import hash_json
 from shardyard_store.releases.release import Release, open_release, read_release
 from shardyard_store.releases.released_shards import ReleasedShard, shards_of
 from shardyard_store.releases.store import StoredDataset
+
+T = TypeVar("T")
+
+_TABLES_AT_ONCE = 16
 
 
 def model_recipe(plan: Plan) -> ModelRecipe[Any, Any] | None:
@@ -39,12 +44,17 @@ def with_earlier_results(
         return parts
     # A motion clip gives several samples, whose keys only a worker knows.
     column = "key" if plan.parent else "source"
-    old = stored.folder.map(lambda each: _names(each.own, column), earlier)
-    new = stored.folder.map(lambda part: _input_names(part.inputs), parts)
-    pairs = _numbered(new, "new").join(_numbered(old, "old"), "name", join_type="inner")
+    old = _numbered(earlier, lambda each: _names(each.own, column), stored, is_new=False)
+    new = _numbered(parts, lambda part: _input_names(part.inputs), stored, is_new=True)
+    pairs: set[tuple[int, int]] = set()
+    for _, rows in groupby(spill_sorted(chain(old, new)), itemgetter(0)):
+        numbers: tuple[set[int], set[int]] = set(), set()
+        for _, is_new, number in rows:
+            numbers[is_new].add(number)
+        pairs.update(product(*numbers))
     found: dict[int, list[EarlierShard]] = {}
-    for pair in pairs.group_by(["new", "old"]).aggregate([]).sort_by("old").to_pylist():
-        found.setdefault(pair["new"], []).append(earlier[pair["old"]])
+    for old_number, new_number in sorted(pairs):
+        found.setdefault(new_number, []).append(earlier[old_number])
     return [
         replace(part, inputs=[part.inputs[0]._replace(locator=found.get(n)), *part.inputs[1:]])
         for n, part in enumerate(parts)
@@ -108,24 +118,22 @@ def _all_shards(release: Release) -> Iterator[ReleasedShard]:
     return (shard for split in release.manifest.splits for shard in shards_of(release, split))
 
 
-def _names(shard: ReleasedShard, column: str) -> list[pa.Array]:
+def _names(shard: ReleasedShard, column: str) -> list[str]:
     with suppress(StoreError):  # a worker reports a damaged parent
-        return list(shard.stored_table()[column].cast(pa.large_string()).chunks)
+        return list(shard.stored_table()[column].to_pylist())
     return []
 
 
-def _input_names(inputs: Sequence[Input]) -> list[pa.Array]:
+def _input_names(inputs: Sequence[Input]) -> list[str]:
     if not inputs[0].parent:
-        return [pa.array([each.source for each in inputs], pa.large_string())]
-    return [chunk for each in inputs if each.parent for chunk in _names(each.parent, "key")]
+        return [each.source for each in inputs]
+    return [name for each in inputs if each.parent for name in _names(each.parent, "key")]
 
 
-def _numbered(names: Sequence[Sequence[pa.Array]], column: str) -> pa.Table:
-    """A table of all names, each with the number of its shard."""
-    schema = pa.schema({"name": pa.large_string(), column: pa.int64()})
-    batches = [
-        pa.record_batch([chunk, pa.repeat(number, len(chunk))], schema)
-        for number, chunks in enumerate(names)
-        for chunk in chunks
-    ]
-    return pa.Table.from_batches(batches, schema)
+def _numbered(
+    shards: Sequence[T], names_of: Callable[[T], list[str]], stored: StoredDataset, *, is_new: bool
+) -> Iterator[tuple[str, bool, int]]:
+    """Yield all names, each with the number of its shard."""
+    for start in range(0, len(shards), _TABLES_AT_ONCE):
+        names = stored.folder.map(names_of, shards[start : start + _TABLES_AT_ONCE])
+        yield from ((x, is_new, n) for n, each in enumerate(names, start) for x in each)

@@ -1,15 +1,16 @@
 """Listing a dataset's splits, and grouping their inputs into shards."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import combinations, pairwise
 from operator import attrgetter
 from typing import Any
 
 from shardyard_assets.catalog import DatasetEntry
-from shardyard_assets.inputs.listing import Input, SplitSource
+from shardyard_assets.inputs.listing import WARN_IF_ALL, Input, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.spilling import SpillList, is_spilled, spill_sorted
 from shardyard_assets.inputs.split_names import unread_row_warnings
 from shardyard_assets.recipes.boundaries import shard_id
 from shardyard_assets.recipes.source_text import ASSUMED_ENCODINGS, encoding_warnings
@@ -24,12 +25,13 @@ class Part:
     id: str
     split: str
     inputs: Sequence[Input]
+    """Those of a large source lie on disk, and are read at each pass or when they are pickled."""
 
 
 @dataclass(frozen=True)
 class Layout:
     parts: list[Part]
-    passed_over: list[str]
+    passed_over: Sequence[str]
     facts: dict[str, Mapping[str, Any]]
     warnings: list[str]
     view: View | None = None
@@ -39,35 +41,59 @@ class Layout:
 def lay_out(dataset: DatasetEntry, access: SourceAccess) -> Layout:
     """List and group every split. A split that cannot be listed, or is empty, is an error."""
     parts: list[Part] = []
-    passed_over: list[str] = []
+    passed_over: SpillList[str] = SpillList()
     warnings: list[str] = []
+    shared: set[str] = set()
     assumed_encodings: dict[str, str] = {}
     facts: dict[str, Mapping[str, Any]] = {}
-    listed: list[tuple[SplitSource, list[Input]]] = []
+    listed: list[tuple[SplitSource, Sequence[Input]]] = []
     for source in dataset.splits:
         listing = dataset.recipe.list_inputs(source, access)
-        inputs = sorted(listing.inputs, key=attrgetter("key"))
+        inputs = _by_key(listing.inputs, source)
         if not inputs:
             raise SourceError(f"{source.location} holds nothing for the split '{source.split}'.")
-        for first, second in pairwise(inputs):
-            if first.key == second.key:
-                raise SourceError(
-                    f"{source.location}: {first.origin or first.source} and "
-                    f"{second.origin or second.source} have the same key, '{first.key}'. "
-                    "Rename or remove one of them."
-                )
         if inputs[0].parent:
-            inputs.sort(key=lambda each: each.parent.position if each.parent else 0)
+            inputs = sorted(inputs, key=lambda each: each.parent.position if each.parent else 0)
         listed.append((source, inputs))
         for group in dataset.recipe.group(inputs):
             parts.append(Part(shard_id(source.split, group[0].key), source.split, group))
-        passed_over += listing.passed_over
+        passed_over.extend(listing.passed_over)
         warnings += listing.warnings
         facts[source.split] = split_facts = dict(listing.facts)
+        shared.add(split_facts.pop(WARN_IF_ALL, ""))
         assumed_encodings |= split_facts.pop(ASSUMED_ENCODINGS, {})
     _require_distinct_splits(listed)
+    if len(shared) == 1:
+        warnings += filter(None, shared)
     warnings += unread_row_warnings(facts.values()) + encoding_warnings(assumed_encodings)
     return Layout(parts, passed_over, facts, warnings)
+
+
+def with_inputs(
+    parts: Iterable[Part], change: Callable[[Sequence[Input]], Sequence[Input]]
+) -> list[Part]:
+    """Change the inputs of one part at a time. Those that came from disk go back there."""
+    spilled: SpillList[Input] = SpillList()
+    return [
+        replace(part, inputs=spilled.add(inputs) if is_spilled(part.inputs) else inputs)
+        for part in parts
+        for inputs in [change(part.inputs)]
+    ]
+
+
+def _by_key(inputs: Sequence[Input], source: SplitSource) -> Sequence[Input]:
+    """Sort a split's inputs, whose keys must differ."""
+    if is_spilled(inputs) and all(first.key < second.key for first, second in pairwise(inputs)):
+        return inputs
+    inputs = spill_sorted(inputs, key=attrgetter("key"))
+    for first, second in pairwise(inputs):
+        if first.key == second.key:
+            raise SourceError(
+                f"{source.location}: {first.origin or first.source} and "
+                f"{second.origin or second.source} have the same key, '{first.key}'. "
+                "Rename or remove one of them."
+            )
+    return inputs
 
 
 def _require_distinct_splits(listed: Sequence[tuple[SplitSource, Sequence[Input]]]) -> None:

@@ -1,16 +1,17 @@
 """The plan: which shards are current, and why each of the others is stale."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.listing import Input, SourceFile
+from shardyard_assets.inputs.remote_file import RemoteFile
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.planning.corrections import correction
 from shardyard_assets.planning.fingerprint import Method, fingerprint, what_changed
-from shardyard_assets.planning.layout import Part, lay_out
+from shardyard_assets.planning.layout import Part, lay_out, with_inputs
 from shardyard_assets.planning.summarising import summarise
 from shardyard_assets.recipes.registry import code_of
 from shardyard_store.releases.arrays import ArrayFiles
@@ -39,7 +40,7 @@ class Plan:
     dataset: DatasetEntry
     shards: list[PlannedShard]
     summary: dict[str, Any]
-    passed_over: list[str]
+    passed_over: Sequence[str]
     latest: str | None
     """The version that `latest` pointed to before the sources were listed."""
     released: dict[str, str]
@@ -84,14 +85,20 @@ def make_plan(
         for index, p in enumerate(layout.parts)
         if p.id in built and (not only or only(index, p.id))
     ]
-    access.cache.hash_all(file for inputs in compared for file in whole_files(inputs))
-    access.downloads.probe([each.remote for inputs in compared for each in inputs if each.remote])
+    remote: list[RemoteFile] = []
+
+    def local_files(inputs: list[Input]) -> Iterator[SourceFile]:
+        remote.extend(each.remote for each in inputs if each.remote)
+        return whole_files(inputs)
+
+    access.cache.hash_all(file for inputs in compared for file in local_files(list(inputs)))
+    access.downloads.probe(remote)
     params = recipe.params.for_fingerprint()
     wanted = []
-    for part in layout.parts:
-        needs = recipe.depends_on(part.inputs, recipe.summary_for(part.split, summary))
+    for part in with_inputs(layout.parts, access.with_digests):
+        needs = recipe.depends_on(list(part.inputs), recipe.summary_for(part.split, summary))
         method = Method(dataset.recipe_name, recipe.revision, dataset.revision, params, code, needs)
-        wanted.append((replace(part, inputs=access.with_digests(part.inputs)), method))
+        wanted.append((part, method))
     damaged = stored.damaged()
     known = [(part, method) for part, method in wanted if part.id in built]
     found = find_records(known, stored, damaged, released, recipe.unit)
@@ -102,9 +109,9 @@ def make_plan(
         if record and (fix := correction(recipe, part.inputs, record, access, may_read=selected)):
             record, reason = None, fix
         unknown = (each.remote for each in part.inputs if each.remote and not each.digest)
-        if part.id in built and (remote := next(unknown, None)):
-            failure = access.downloads.failures.get(remote.identity)
-            reason = str(failure or f"{remote.shown} has changed, or is not downloaded")
+        if part.id in built and (remote or not selected) and (url := next(unknown, None)):
+            failure = access.downloads.failures.get(url.identity)
+            reason = str(failure or f"{url.shown} has changed, or is not downloaded")
         shards.append(PlannedShard(part, method, record, reason))
     return Plan(
         dataset=dataset,
@@ -121,7 +128,7 @@ def make_plan(
     )
 
 
-def whole_files(inputs: Sequence[Input]) -> Iterator[SourceFile]:
+def whole_files(inputs: Iterable[Input]) -> Iterator[SourceFile]:
     """The files of those inputs that have no hash yet, so that the build must compute it."""
     return (each.file for each in inputs if each.file and not each.digest and not each.problem)
 
@@ -150,7 +157,8 @@ def find_records(
 def _find_record(
     part: Part, method: Method, stored: StoredDataset, released: Mapping[str, str], unit: str
 ) -> tuple[ShardRecord | None, str]:
-    made_from = method.made_from(part.inputs, [each.digest for each in part.inputs])
+    inputs = list(part.inputs)
+    made_from = method.made_from(inputs, [each.digest for each in inputs])
     try:
         record = stored.record(part.id, fingerprint(made_from))
     except DamagedError:

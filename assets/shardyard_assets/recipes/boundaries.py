@@ -1,32 +1,37 @@
 """Shard boundaries that stay in place when samples are added or removed."""
 
 import hashlib
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterable
+from itertools import pairwise
 
 
 def stable_runs(
-    keys: Sequence[str], sizes: Sequence[int], max_count: int, max_size: int
+    keys: Iterable[str], sizes: Iterable[int], max_count: int, max_size: int
 ) -> list[slice]:
     """Cut sorted `keys` into runs within both limits. An oversized sample gets a run of its own.
 
     A run over a limit is cut before the key with the smallest hash. A cut therefore depends on the
     nearby keys and not on a count from the start, so a new key changes only the runs around it.
+
+    So a key starts a run if a limit is exceeded between the nearest keys with smaller hashes on its
+    two sides. One pass finds those, with a stack of the keys that still lack the second.
     """
-    hashes = np.frombuffer(b"".join(map(_hash, keys)), dtype=">u8").astype(np.uint64)
-    ends = np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
-    runs = []
-    pending = [(0, len(keys))] if keys else []
-    while pending:
-        start, stop = pending.pop()
-        count = stop - start
-        if count == 1 or (count <= max_count and ends[stop] - ends[start] <= max_size):
-            runs.append(slice(start, stop))
-        else:
-            cut = start + 1 + int(hashes[start + 1 : stop].argmin())
-            pending += [(cut, stop), (start, cut)]
-    return runs
+    cuts, count, total = [], 0, 0
+    stack = [(b"", 0, 0)]  # a key's hash, its index, and the size of all keys before it
+
+    def close(smaller: bytes) -> None:
+        while stack[-1][0] > smaller:
+            (_, index, _), (_, start, before) = stack.pop(), stack[-1]
+            if count - start > max_count or total - before > max_size:
+                cuts.append(index)
+
+    for key, size in zip(keys, sizes, strict=True):
+        if count:
+            close(hashed := _hash(key))
+            stack.append((hashed, count, total))
+        count, total = count + 1, total + size
+    close(b"")
+    return [slice(start, stop) for start, stop in pairwise([0, *sorted(cuts), count]) if count]
 
 
 def shard_id(split: str, first_key: str) -> str:

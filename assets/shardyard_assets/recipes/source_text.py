@@ -1,9 +1,10 @@
 """Reading a source's text with the dataset's `encoding`, and tracking text that is not Unicode."""
 
 import codecs
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from pydantic import AfterValidator
 
 from shardyard_assets.inputs.listing import Listing, SourceFile
 from shardyard_assets.inputs.source_cache import SourceCache, require_unchanged
+from shardyard_assets.inputs.spilling import SpillDict, spill_sorted
 from shardyard_assets.inputs.walking import normalize_name, read_bytes, source_file
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_store.errors import SourceError
@@ -75,12 +77,7 @@ class SourceText:
         """
 
         def read() -> tuple[Any, str | None]:
-            data = read_bytes(path)
-            try:
-                text, legacy_encoding = decode(data, self.encoding)
-            except ValueError as error:
-                raise SourceError(f"Cannot read {path}: {error}, or {SET_ENCODING}.") from error
-            del data  # a caption file can have hundreds of megabytes
+            text, legacy_encoding = self._decoded(path)
             return parse(text), legacy_encoding
 
         value, legacy_encoding = self._cache.parsed(
@@ -90,27 +87,49 @@ class SourceText:
             self.note(str(path), legacy_encoding)
         return value
 
+    def parsed_rows(
+        self, path: Path, parse: Callable[[str], Iterable[Any]], *variant: object, warn: bool = True
+    ) -> Sequence[Any]:
+        """Like `parsed`, for a parser that yields any number of rows."""
+
+        def read() -> Iterable[Any]:
+            text, legacy_encoding = self._decoded(path)
+            return chain([legacy_encoding], parse(text))
+
+        rows = self._cache.parsed_rows(source_file(path), read, "text", self.encoding, *variant)
+        if rows[0] and warn:
+            self.note(str(path), rows[0])
+        return rows[1:]
+
     def parsed_many(
         self, files: Mapping[str, SourceFile], parse: Callable[[str], Any], *variant: object
-    ) -> dict[str, ParsedFile]:
+    ) -> Mapping[str, ParsedFile]:
         """Parse many small files, given by their relative names. A bad file raises no error.
 
         There may be millions, so files with neighbouring names share one cache entry.
         """
-        cache, names = self._cache, sorted(files)
-        cache.hash_all(files.values())
-        rows = []
-        sizes = [0] * len(names)
-        for run in stable_runs(list(map(normalize_name, names)), sizes, _FILES_PER_CACHE_ENTRY, 1):
-            batch = [files[name] for name in names[run]]
-            content = hash_json(list(map(cache.known, batch)))
+        cache, named = self._cache, spill_sorted(files.items())
+        cache.hash_all(file for _, file in named)
+        results: SpillDict[ParsedFile] = SpillDict()
+        keys = (normalize_name(name) for name, _ in named)
+        for run in stable_runs(keys, repeat(0, len(named)), _FILES_PER_CACHE_ENTRY, 1):
+            names, batch = zip(*named[run], strict=True)
+            content = hash_json(cache.all_known(batch))
             read = partial(self._read_batch, batch, parse)
-            rows += cache.parsed(batch[0], read, "texts", self.encoding, content, *variant)
-        results = dict(zip(names, map(ParsedFile._make, rows), strict=True))
-        for name, result in results.items():
-            if result.error or result.legacy_encoding:
-                self.note(files[name].path, result.legacy_encoding or "")
+            rows = cache.parsed(batch[0], read, "texts", self.encoding, content, *variant)
+            parsed = list(map(ParsedFile._make, rows))
+            results.update(zip(names, parsed, strict=True))
+            for file, result in zip(batch, parsed, strict=True):
+                if result.error or result.legacy_encoding:
+                    self.note(file.path, result.legacy_encoding or "")
         return results
+
+    def _decoded(self, path: Path) -> tuple[str, str | None]:
+        data = read_bytes(path)
+        try:
+            return decode(data, self.encoding)
+        except ValueError as error:
+            raise SourceError(f"Cannot read {path}: {error}, or {SET_ENCODING}.") from error
 
     def _read_batch(
         self, files: Sequence[SourceFile], parse: Callable[[str], Any]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -101,9 +102,10 @@ class ImagesRecipe(Recipe[ImagesParams]):
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         if inputs and inputs[0].parent:
             return super().group(inputs)
-        keys, sizes = [each.key for each in inputs], [each.size for each in inputs]
-        if self.params.image_format == "raw" and (frame := self.params.frame):
-            sizes = [3 * frame[0] * frame[1]] * len(inputs)
+        one, other = tee(inputs)
+        keys = (each.key for each in one)
+        frame = self.params.frame if self.params.image_format == "raw" else None
+        sizes = (3 * frame[0] * frame[1] if frame else each.size for each in other)
         runs = stable_runs(keys, sizes, self.params.max_count, self.params.max_size)
         return [inputs[run] for run in runs]
 

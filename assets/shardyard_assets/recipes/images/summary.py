@@ -9,6 +9,7 @@ from shardyard_assets.recipes.images.sources.columns import AmbiguousColumnError
 from shardyard_assets.recipes.images.sources.labels import (
     MISSING_VALUE,
     Label,
+    fields_of,
     is_placeholder,
     labels_of,
 )
@@ -29,8 +30,7 @@ class LabelSummary:
 
     @classmethod
     def of(cls, inputs: Sequence[Input]) -> "LabelSummary":
-        # The samples of a class folder share one mapping, so look at each mapping only once.
-        distinct = {id(each.fields): each.fields for each in inputs}.values()
+        distinct = list(fields_of(inputs))
         return cls(
             frozenset(
                 name

@@ -4,13 +4,15 @@ import os
 import posixpath
 import tarfile
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.patterns import is_pattern, match_local
+from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.inputs.split_names import canonical_split
-from shardyard_assets.inputs.walking import normalize_name, source_file, visible
+from shardyard_assets.inputs.walking import normalize_name, source_file, visible_entries
 from shardyard_assets.recipes.images.sources import extraction, tars
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
@@ -78,7 +80,9 @@ def unpacked(request: SourceRequest) -> SourceRequest:
             )
     folder = top  # a single folder often wraps an archive's content
     while (
-        len(only := visible(folder)) == 1 and only[0].is_dir() and not canonical_split(only[0].name)
+        len(only := list(map(Path, islice(visible_entries(folder), 2)))) == 1
+        and only[0].is_dir()
+        and not canonical_split(only[0].name)
     ):
         folder = only[0]
     return replace(inner, root=folder.parent, paths=(folder,), pick_split=True)
@@ -99,7 +103,8 @@ def _inspect(archive: Path, request: SourceRequest) -> _Inspection:
     named = tars.named_members(request.options)
 
     def read() -> _Inspection:
-        names, has_legacy_names, unclear_name = [], False, ""
+        names: SpillList[str] = SpillList()
+        has_legacy_names, unclear_name = False, ""
         try:
             for member in extraction.members(archive, extraction.UnpackBudget(request)):
                 names.append(member.name)

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shardyard_assets.inputs.listing import Input, Listing, SourceFile
 from shardyard_assets.inputs.source_cache import require_unchanged
+from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.inputs.split_names import split_in_cell
 from shardyard_assets.inputs.walking import file_input, source_file
 from shardyard_assets.recipes.images.sources.columns import (
@@ -40,9 +41,9 @@ _BATCH_ROWS = 64
 
 
 def list_samples(request: SourceRequest) -> Listing:
-    inputs: list[Input] = []
-    fallback_keys: list[str] = []
-    splits: list[Sequence[str] | None] = []
+    inputs: SpillList[Input] = SpillList()
+    fallback_keys: SpillList[str] = SpillList()
+    splits: SpillList[Sequence[str] | None] = SpillList()
     classes, columns = [], []
     options = request.options
     for path in request.paths:
@@ -50,10 +51,10 @@ def list_samples(request: SourceRequest) -> Listing:
         digest = request.access.cache.digest(file := source_file(path))
         read = partial(_read, file, digest, options)
         part = spooled(request, name, [digest, options.for_columns()], read, again=False)
-        inputs += _with_external_images(path, part.inputs, request)
+        inputs.extend(_with_external_images(path, part.inputs, request))
         stem = name.removesuffix(path.suffix)
-        fallback_keys += (f"{stem}/{number:09d}" for number in range(len(part.inputs)))
-        splits += part.splits
+        fallback_keys.extend(f"{stem}/{number:09d}" for number in range(len(part.inputs)))
+        splits.extend(part.splits)
         classes.append(part.facts["classes"])
         columns.append(part.facts.get("columns", {}))
         if classes[-1] != classes[0]:
@@ -86,17 +87,20 @@ def first_rows(path: Path) -> list[dict[str, Any]]:
         raise _damaged(path, error) from error
 
 
-def read_parquet(path: Path) -> pa.Table:
+def read_parquet(path: Path) -> tuple[list[str], Iterator[dict[str, Any]]]:
+    """The column names, and the rows."""
     try:
         schema, batches = _open(path)
-        return pa.Table.from_batches(batches, schema)
+        return schema.names, _rows(path, batches)
     except (OSError, pa.ArrowException) as error:
         raise _damaged(path, error) from error
 
 
-def _with_external_images(path: Path, inputs: list[Input], request: SourceRequest) -> list[Input]:
+def _with_external_images(
+    path: Path, inputs: Sequence[Input], request: SourceRequest
+) -> Iterable[Input]:
     """Find the files of the rows that hold only a name. They are looked up on every build."""
-    names = [each.fields["file"] for each in inputs if "file" in each.fields]
+    names = SpillList(each.fields["file"] for each in inputs if "file" in each.fields)
     if not names:
         return inputs
     folders = [top / name for top in (path.parent, path.parent.parent) for name in ("", "images")]
@@ -110,7 +114,7 @@ def _with_external_images(path: Path, inputs: list[Input], request: SourceReques
         located = file_input(sample.key, folder, fields.pop("file"), fields, sample.origin)
         return confined_to_archive(located._replace(locator=sample.locator), request)
 
-    return [found(each) if "file" in each.fields else each for each in inputs]
+    return (found(each) if "file" in each.fields else each for each in inputs)
 
 
 def _read(file: SourceFile, digest: str, options: SourceOptions) -> Contents:

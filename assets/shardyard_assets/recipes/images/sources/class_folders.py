@@ -1,9 +1,11 @@
 """Sources with a folder for each class, whose images may be at any depth below it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 
-from shardyard_assets.inputs.listing import Listing
+from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.spilling import SpillList, spill_sorted
 from shardyard_assets.inputs.walking import file_input, is_image, keys_for, normalize_name
 from shardyard_assets.recipes.images.sources import folder_names
 from shardyard_assets.recipes.images.sources.folder_names import some_of
@@ -15,9 +17,8 @@ def list_samples(request: SourceRequest, level: int = 1) -> Listing:
     """List the images. A class is a folder `level` steps below the source."""
     root = request.folder
     files, folders = request.contents
-    names = [name for name in files if is_image(name)]
-    class_of = [_folder_at(level, name) for name in names]
-    classes = set(class_of) - {""}
+    names = request.images
+    classes = {_folder_at(level, name) for name in names} - {""}
     others = {_folder_at(level, f"{name}/") for name in folders} - classes - {""}
     filled = {_folder_at(level, name) for name in files} if others else set()
     if empty := sorted(
@@ -28,28 +29,35 @@ def list_samples(request: SourceRequest, level: int = 1) -> Listing:
             f"The class folder {root / path} holds no images. Add some, or remove the folder."
         )
     labels = {folder: {"label": normalize_name(folder)} for folder in classes}
-    inputs = []
-    for key, name, folder in zip(keys_for(names), names, class_of, strict=True):
-        sample = file_input(key, root, name, labels.get(folder, {}))
-        inputs.append(sample if folder else sample._replace(problem="it lies in no class folder"))
+
+    def sample(key: str, name: str) -> Input:
+        if folder := _folder_at(level, name):
+            return file_input(key, root, name, labels[folder])
+        return file_input(key, root, name, {})._replace(problem="it lies in no class folder")
+
+    inputs = SpillList(map(sample, keys_for(names), names))
     warnings = [] if request.options.class_level else list(_doubts(root, names))
     if not request.unpacked_to and (raw := [x for x in classes if not _is_unicode(x)]):
         warnings.append(
             f"The name of the class folder {root / normalize_name(min(raw))} is not Unicode, so "
             "its bytes are kept as escapes. Rename it, or name its archive as the source."
         )
-    passed_over = [normalize_name(name) for name in files if not is_image(name)]
+    passed_over = SpillList(normalize_name(name) for name in files if not is_image(name))
     return Listing(inputs, passed_over, warnings=warnings)
 
 
-def files_by_folder(names: Sequence[str]) -> dict[str, list[str]]:
+def files_by_folder(names: Sequence[str]) -> dict[str, Sequence[str]]:
     """Group relative names by their top folder, which is removed from them."""
-    groups: dict[str, list[str]] = {}
-    for name in names:
-        folder, slash, rest = name.partition("/")
-        if slash:
-            groups.setdefault(folder, []).append(rest)
-    return groups
+
+    def top(name: str) -> str:
+        return name[: name.find("/") + 1]
+
+    rests: SpillList[str] = SpillList()
+    return {
+        folder[:-1]: rests.add(name.removeprefix(folder) for name in below)
+        for folder, below in groupby(spill_sorted(names, key=top), top)
+        if folder
+    }
 
 
 def shared_subfolders(groups: Mapping[str, Sequence[str]]) -> set[str]:

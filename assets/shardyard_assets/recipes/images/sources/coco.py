@@ -22,7 +22,7 @@ def caption_files(root: Path) -> dict[str, Path]:
 
 
 def list_samples(request: SourceRequest) -> Listing:
-    inputs = []
+    inputs: list[Input] = []
     for path in request.paths:
         images, orphans = request.text.parsed(path, partial(_parse, path), "coco", 3)
         listed = [

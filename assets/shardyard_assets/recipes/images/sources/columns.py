@@ -140,9 +140,9 @@ class Columns:
             fields["captions"] = [text for cell in cells for text in _captions(cell)]
         return fields
 
-    def restore_types(self, rows: Sequence[dict[str, Any]]) -> None:
-        """Convert a CSV's metadata from text to numbers, in place."""
-        metadata.restore_types(rows, (name for name in self.others if name != self.split))
+    @property
+    def metadata_names(self) -> list[str]:
+        return [name for name in self.others if name != self.split]
 
     def split_of(self, row: Mapping[str, Any]) -> tuple[str, str] | None:
         return (self.split, split_in_cell(to_python(row[self.split]))) if self.split else None

@@ -4,18 +4,19 @@
 """
 
 import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.inputs.walking import IMAGE_SUFFIXES, is_image
 from shardyard_assets.recipes.images.sources.columns import normalized_name, role_of
 from shardyard_store.errors import SourceError
 
 _SEPARATORS = ",\t;|"
 _MAX_HEADER_LINE = 50
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _IMAGE_SUFFIX = "(?:" + "|".join(map(re.escape, sorted(IMAGE_SUFFIXES))) + ")"
 
 
@@ -36,7 +37,7 @@ class _Header(NamedTuple):
 
 def read_delimited(
     text: str, path: Path, image_column: str | None, names: Sequence[str] | None = None
-) -> tuple[list[str], list[tuple[str, dict[str, str]]]]:
+) -> tuple[list[str], Sequence[tuple[str, dict[str, str]]]]:
     """Return the column names, and each row's position (`line 3`) with its cells by column.
 
     `names` are those of the columns if the file has no header row.
@@ -44,7 +45,7 @@ def read_delimited(
     lines = lines_of(text)
     candidates = (each for s in _SEPARATORS for each in _possible_headers(lines, s, image_column))
     if header := max(candidates, key=lambda each: each[:4], default=None):
-        del lines[: header.line - 1]  # a title may hold unbalanced quotes
+        lines = lines[header.line - 1 :]  # a title may hold unbalanced quotes
     elif names:
         separator, lines = with_separator(lines)
         header = _Header(True, 0, 1, len(names), separator, list(names))
@@ -65,11 +66,12 @@ def read_delimited(
         return header.names, _rows(lines, header, path, quoted=False)
 
 
-def lines_of(text: str) -> list[str]:
-    return io.StringIO(text.removesuffix("\x1a"), newline="").readlines()
+def lines_of(text: str) -> Sequence[str]:
+    """The lines with their ends. `io.StringIO` would copy the text, at four bytes a character."""
+    return SpillList(x[0] for x in _LINE.finditer(text, 0, len(text) - text.endswith("\x1a")))
 
 
-def with_separator(lines: list[str]) -> tuple[str, list[str]]:
+def with_separator(lines: Sequence[str]) -> tuple[str, Sequence[str]]:
     """Find the separator without a header's help: the one that the most lines hold.
 
     If most hold none, spaces separate the cells, and the lines are returned with tabs for them.
@@ -82,11 +84,11 @@ def with_separator(lines: list[str]) -> tuple[str, list[str]]:
     cell = re.compile(
         rf"^\D.*?{_IMAGE_SUFFIX}(?=\s|$)|\S+", re.IGNORECASE
     )  # a name may hold spaces
-    return "\t", ["\t".join(cell.findall(line.strip())) + "\n" for line in lines]
+    return "\t", SpillList("\t".join(cell.findall(line.strip())) + "\n" for line in lines)
 
 
 def _possible_headers(
-    lines: list[str], separator: str, image_column: str | None
+    lines: Sequence[str], separator: str, image_column: str | None
 ) -> Iterator[_Header]:
     """Yield the rows with known column names, and the last row before the first image."""
     previous = None
@@ -115,8 +117,8 @@ def _possible_headers(
 
 
 def _rows(
-    lines: list[str], header: _Header, path: Path, *, quoted: bool
-) -> list[tuple[str, dict[str, str]]]:
+    lines: Iterable[str], header: _Header, path: Path, *, quoted: bool
+) -> Sequence[tuple[str, dict[str, str]]]:
     names, separator = header.names, header.separator
     escaped = re.escape(separator)
     # A cell that holds another image's row: two stray quotes have paired up across lines.
@@ -125,7 +127,7 @@ def _rows(
     )
     if quoted:  # the strict parser refuses spaces after a closing quote
         padding = re.compile(rf'" +(?={escaped}|[\r\n]*$)')
-        lines = [line if '""' in line else padding.sub('"', line) for line in lines]
+        lines = (line if '""' in line else padding.sub('"', line) for line in lines)
     reader = csv.reader(
         lines,
         delimiter=separator,
@@ -133,7 +135,8 @@ def _rows(
         strict=True,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
-    rows, number = [], header.line
+    rows: SpillList[tuple[str, dict[str, str]]] = SpillList()
+    number = header.line
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]

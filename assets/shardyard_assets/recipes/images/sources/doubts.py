@@ -1,17 +1,21 @@
 """Warnings about a source that can be read as the catalog says, but may be meant otherwise."""
 
+import heapq
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
-from shardyard_assets.inputs.listing import Listing, SplitSource
+from shardyard_assets.inputs.listing import WARN_IF_ALL, Listing, SplitSource
+from shardyard_assets.inputs.spilling import SpillList, distinct
 from shardyard_assets.inputs.split_names import split_in_name
-from shardyard_assets.inputs.walking import source_file, visible
+from shardyard_assets.inputs.walking import source_file, visible_entries
 from shardyard_assets.recipes.images.sources import folder_layout, folder_names, listings
 from shardyard_assets.recipes.images.sources.folder_names import some_of, split_kind
-from shardyard_assets.recipes.images.sources.labels import labels_of
+from shardyard_assets.recipes.images.sources.labels import fields_of, labels_of
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_store.errors import SourceError
 from shardyard_store.io.lfs import POINTER, is_pointer_file
@@ -39,8 +43,9 @@ def about_samples(source: SplitSource, options: SourceOptions, listing: Listing)
                 f"Test or validation images enter '{source.split}': {count:,} of those in "
                 f"{source.location} lie in {some_of(held_out)}. Give each split its own `source`."
             )
-    distinct = {id(each.fields): each.fields for each in listing.inputs}.values()
-    labels = {label for fields in distinct for label in labels_of(fields) if isinstance(label, str)}
+    labels = {
+        x for each in fields_of(listing.inputs) for x in labels_of(each) if isinstance(x, str)
+    }
     if lost := set(filter(_LOST_CHARACTERS.search, labels)):
         yield (
             f"Labels in {source.location} have lost characters to an encoding that lacks them, so "
@@ -106,12 +111,30 @@ def unused_key_column(request: SourceRequest) -> Iterator[str]:
         )
 
 
-def each_kind_first(names: Sequence[str]) -> list[str]:
+def with_unused_label_column(bare: Listing, listing: Listing, request: SourceRequest) -> Listing:
+    """Note a `label_column` that labels no image. `bare` is the listing without JSON files."""
+
+    def has_labels(each: Listing) -> bool:
+        return any(map(labels_of, fields_of(each.inputs)))
+
+    if not (name := request.options.label_column) or has_labels(listing) > has_labels(bare):
+        return listing
+    warning = (
+        f"`label_column` is '{name}', but no label is read from such a column. Name the table "
+        "that has it as the `source`, or remove it from the dataset's `params`."
+    )
+    return replace(listing, facts={**listing.facts, WARN_IF_ALL: warning})
+
+
+def each_kind_first(names: Sequence[str]) -> Sequence[str]:
     """Order skipped files so that the few that a warning names are of the rarest suffixes."""
-    suffixes = [name.rpartition(".")[2].lower() for name in names]
-    counts, first = Counter(suffixes), dict(zip(suffixes[::-1], names[::-1], strict=True))
+    counts: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    for name in names:
+        counts[suffix := name.rpartition(".")[2].lower()] += 1
+        first.setdefault(suffix, name)
     leading = [first[suffix] for suffix in sorted(first, key=lambda x: (counts[x], first[x]))]
-    return list(dict.fromkeys([*leading, *names]))
+    return distinct(SpillList(chain(leading, names)))
 
 
 def _tables_near(request: SourceRequest) -> list[Path]:
@@ -124,11 +147,12 @@ def _tables_near(request: SourceRequest) -> list[Path]:
     tables = []
     for folder in folders:
         with suppress(SourceError):
-            tables += [
-                path
-                for path in visible(folder)
-                if path.suffix.lower() in _TABLES
-                and not folder_layout.is_submission(path.name)
-                and split_kind(path.stem) in (None, split_kind(request.split))
-            ][:_MAX_TABLES]
+            names = (x.name for x in visible_entries(folder) if x.name.lower().endswith(_TABLES))
+            likely = (
+                name
+                for name in names
+                if not folder_layout.is_submission(name)
+                and split_kind(name.rpartition(".")[0]) in (None, split_kind(request.split))
+            )
+            tables += [folder / name for name in heapq.nsmallest(_MAX_TABLES, likely)]
     return tables

@@ -208,6 +208,7 @@ def _tar_members(archive: Path, encoding: str | None) -> Iterator[ArchiveMember]
         tarfile.open(fileobj=file, mode="r:", encoding=encoding, errors=errors) as opened,
     ):
         while info := opened.next():
+            opened.members.clear()  # type: ignore[attr-defined]  # it would keep every header
             name = _safe_name(archive, info.name)
             is_unicode = not _UNDECODED_BYTE.search(name)
             if info.issym() or info.islnk():

@@ -1,9 +1,11 @@
 """Sources of images without class folders, each optionally with a file of captions beside it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 
 from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.spilling import SpillDict, SpillList
 from shardyard_assets.inputs.walking import (
     file_input,
     is_image,
@@ -28,28 +30,29 @@ _NOT_A_CAPTION = re.compile(r"(readme|licen[cs]e|notes?|sources|classes|classnam
 def list_samples(request: SourceRequest) -> Listing:
     root = request.folder
     files, _ = request.contents
-    names = [name for name in files if is_image(name)]
-    caption_of = {} if request.options.task == "none" else caption_files(request)
-    texts = {name: source_file(root / name) for name in caption_of.values()}
+    names = request.images
+    beside = () if request.options.task == "none" else caption_files(request)
+    texts = SpillDict((name, source_file(root / name)) for name in beside if name)
     captions = request.text.parsed_many(texts, captions_in, "captions", 1)
-    whole = whole_texts({n: texts[n] for n in texts if len(captions[n].value or ()) > 1}, request)
-    inputs = []
-    for key, name in zip(keys_for(names), names, strict=True):
+    whole = whole_texts(((n, texts[n]) for n in texts if len(captions[n].value or ()) > 1), request)
+    inputs: SpillList[Input] = SpillList()
+    for key, name, text in zip_longest(keys_for(names), names, beside, fillvalue=""):
         fields, problem = {}, ""
-        if name in caption_of:
-            if (parsed := captions[caption_of[name]]).error:
+        if text:
+            if (parsed := captions[text]).error:
                 problem = undecodable_caption(parsed.error)
             else:
                 fields = {"captions": parsed.value}
-            if caption_of[name] in whole:
-                fields = with_whole_caption(fields, whole[caption_of[name]])
+            if text in whole:
+                fields = with_whole_caption(fields, whole[text])
         sample = file_input(key, root, name, fields)
-        inputs.append(sample._replace(problem=sample.problem or problem))
-    passed_over = []
+        inputs.append(sample._replace(problem=sample.problem or problem) if problem else sample)
+    passed_over: SpillList[str] = SpillList()
     suffixes = tuple({name[name.rfind(".") :].lower() for name in texts})
-    stems = {spelling for name in names for spelling in spellings(name)} if texts else set()
-    others = (name for name in files if name not in captions)
-    for name in (normalize_name(name) for name in others if not is_image(name)):
+    stems = SpillDict(
+        (x, None) for n in (names if {*suffixes} - {".txt"} else ()) for x in spellings(n)
+    )
+    for name in (normalize_name(x) for x in files if not is_image(x) and x not in captions):
         is_orphan = name.lower().endswith(suffixes) and not (
             stem_of(name) in stems and not name.lower().endswith(".txt")
         )
@@ -60,23 +63,21 @@ def list_samples(request: SourceRequest) -> Listing:
     return Listing(inputs, passed_over, warnings=list(_doubts(request, names, captions)))
 
 
-def caption_files(request: SourceRequest) -> dict[str, str]:
-    """Map each image to its caption file: `a.jpg` to `a.jpg.txt`, `a.txt` or `a.caption`.
+def caption_files(request: SourceRequest) -> Sequence[str]:
+    """Each image's caption file, as by `files_beside`: `a.jpg.txt`, `a.txt` or `a.caption`.
 
     `caption_column` names another suffix, or chooses between the two.
     """
     named = request.options.caption_column
-    if named and (found := files_beside(request, f".{named.lower().removeprefix('.')}")):
+    if named and any(found := files_beside(request, f".{named.lower().removeprefix('.')}")):
         return found
-    found = {}
-    for suffix in reversed(_SUFFIXES):
-        found |= files_beside(request, suffix)
-    return found
+    each_kind = (files_beside(request, suffix) for suffix in _SUFFIXES)
+    return SpillList(first or second for first, second in zip_longest(*each_kind, fillvalue=""))
 
 
 def is_captioned(request: SourceRequest) -> bool:
     """Whether most images have a caption file, in which case their folders are no classes."""
-    return 2 * len(caption_files(request)) > sum(map(is_image, request.contents[0]))
+    return 2 * sum(map(bool, caption_files(request))) > len(request.images)
 
 
 def captions_in(text: str) -> list[str]:
@@ -90,12 +91,14 @@ def undecodable_caption(cause: object) -> str:
 
 
 def _doubts(
-    request: SourceRequest, names: list[str], captions: Mapping[str, ParsedFile]
+    request: SourceRequest, names: Sequence[str], captions: Mapping[str, ParsedFile]
 ) -> Iterator[str]:
     """Warn of what a folder that is read with no `task` may have been meant to be."""
     if request.options.task:
         return
-    boxes = [name for name, x in captions.items() if x.value and all(map(_BOX.fullmatch, x.value))]
+    boxes = SpillList(
+        n for n, x in captions.items() if x.value and all(map(_BOX.fullmatch, x.value))
+    )
     if 2 * len(boxes) > len(captions):
         yield (
             f"The captions in {request.folder}, such as {boxes[0]}, are only numbers, like YOLO's "

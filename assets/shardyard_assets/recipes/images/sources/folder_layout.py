@@ -1,12 +1,13 @@
 """Finding the dataset in a folder: caption files, listings, tables, tars or split folders."""
 
+import os
 import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from shardyard_assets.inputs.split_names import canonical_split, split_in_name
-from shardyard_assets.inputs.walking import is_image, source_file, visible, walk
+from shardyard_assets.inputs.walking import is_image, source_file, visible_entries, walk
 from shardyard_assets.recipes.images.sources import (
     arrow_files,
     coco,
@@ -63,7 +64,7 @@ def split_folders(request: SourceRequest) -> BySplit:
     root, options = request.path, request.options
     if options.class_level and not request.pick_split:
         return {}
-    folders = {each.name for each in visible(root) if not is_image(each.name) and each.is_dir()}
+    folders = {x.name for x in visible_entries(root) if not is_image(x.name) and os.path.isdir(x)}
     usual = {x: x for x in folders if canonical_split(x) or (root / x / COUNT_FILE).exists()}
     loose = folder_names.split_folders(folders)
     # A single folder with a split's name, among other folders, is a class.
@@ -81,9 +82,10 @@ def split_folders(request: SourceRequest) -> BySplit:
 
 def listing_files(request: SourceRequest) -> list[Path]:
     """The listings and files of captions that lie directly in the folder."""
-    files = visible(request.path)
+    names = (each.name for each in visible_entries(request.path))
+    files = [request.path / name for name in sorted(filter(_may_describe_images, names))]
     return [path for path in files if is_metadata(path.name)] or [
-        path for path in files if not is_image(path.name) and _describes_images(path, request)
+        path for path in files if _describes_images(path, request)
     ]
 
 
@@ -111,7 +113,7 @@ def containers(request: SourceRequest) -> list[Path]:
     """The tars, tables or zips below the folder, if they hold the dataset's images."""
     root = request.path
     files, folders = request.contents
-    images = list(filter(is_image, files))
+    images = request.images
     if len(images) > MAX_PREVIEW_IMAGES:
         return []
     image_bytes = sum(source_file(root / name, allow_pointer=True).size for name in images)
@@ -166,15 +168,18 @@ def _containers_by_kind(names: Sequence[str]) -> tuple[list[str], list[str], lis
     return [name for name in archives if not extraction.is_zip(name)], tables, archives
 
 
+def _may_describe_images(name: str) -> bool:
+    if (lower := name.lower()).endswith(".json"):
+        return bool(_LIKELY_JSON.search(stem := name[: -len(".json")]) or canonical_split(stem))
+    return lower.endswith(listings.SUFFIXES) or lower in ("captions.txt", "metadata.parquet")
+
+
 def _describes_images(path: Path, request: SourceRequest) -> bool:
-    suffix = path.suffix.lower()
     if is_submission(path.name) or not path.is_file() or is_pointer_file(path):
         return False
-    if suffix == ".json" and (_LIKELY_JSON.search(path.stem) or canonical_split(path.stem)):
-        kind = json_files.kind_of(path, request)
-        return listings.is_listing(path, request) if kind == "listing" else kind != "objects"
-    is_table = suffix in listings.SUFFIXES or path.name.lower() == "captions.txt"
-    return is_table and listings.is_listing(path, request)
+    if path.suffix.lower() == ".json" and (kind := json_files.kind_of(path, request)) != "listing":
+        return kind != "objects"
+    return listings.is_listing(path, request)
 
 
 def _natural_order(name: str) -> list[str | int]:

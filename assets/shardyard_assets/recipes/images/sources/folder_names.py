@@ -1,9 +1,10 @@
 """Telling from their names whether folders are splits, shards, wrappers or annotations."""
 
+import heapq
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from shardyard_assets.inputs.split_names import canonical_split
@@ -88,23 +89,26 @@ def are_shards(files: Mapping[str, Sequence[str]]) -> bool:
     """
     if all(map(is_shard, files)):
         return True
-    stems = {name: [each.partition(".")[0] for each in files[name]] for name in sorted(files)}
-    if len(stems) < 2:
+    if len(names := sorted(files)) < 2:
         return False
+
+    def stems(name: str) -> Iterator[str]:
+        return (each.partition(".")[0] for each in files[name])
+
     if all(  # named by the start of their files' numbers or hashes, as img2dataset and caches do
         re.fullmatch("[0-9a-f]{2,}", name) and re.fullmatch(f"{name}[0-9a-f]{{3,}}", stem)
-        for name in stems
-        for stem in stems[name]
+        for name in names
+        for stem in stems(name)
     ):
         return True
-    if not all(x.isdecimal() and len(x) > 3 for name in stems for x in (name, *stems[name])):
+    if not all(x.isdecimal() and len(x) > 3 for name in names for x in chain([name], stems(name))):
         return False
     # Named by their first file's number, as in FFHQ.
-    ranges = pairwise([*map(int, stems), float("inf")])
+    ranges = pairwise([*map(int, names), float("inf")])
     return all(
         low <= int(stem) < high
-        for (low, high), each in zip(ranges, stems.values(), strict=True)
-        for stem in each
+        for (low, high), name in zip(ranges, names, strict=True)
+        for stem in stems(name)
     )
 
 
@@ -139,4 +143,4 @@ def is_generic(name: str) -> bool:
 def some_of(names: Collection[str], limit: int = 5) -> str:
     """The first names in order, for a message."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(sorted(names)[:limit]) + more
+    return ", ".join(heapq.nsmallest(limit, names)) + more

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing
+from shardyard_assets.inputs.spilling import SpillDict, SpillList
 from shardyard_assets.inputs.split_names import choose_split
 from shardyard_assets.inputs.walking import is_image, normalize_name, require_distinct
 from shardyard_assets.recipes.images.sources import (
@@ -183,18 +185,19 @@ def _with_unused_files(listing: Listing, request: SourceRequest, paths: Sequence
     """Report the files in the folder that no listing refers to, so none is dropped silently."""
     if listing.facts.get("has_other_splits") or paths[0].is_dir():
         return listing
-    used = {each.file.path for each in listing.inputs if each.file} | set(map(str, paths))
-    unused = [
+    read = chain((each.file.path for each in listing.inputs if each.file), map(str, paths))
+    used = SpillDict((path, None) for path in read)
+    unused = (
         normalize_name(name)
         for name in request.contents[0]
         if f"{request.path}/{name}" not in used and name not in CLIP_BENCHMARK_FILES
-    ]
-    return replace(listing, passed_over=[*listing.passed_over, *unused])
+    )
+    return replace(listing, passed_over=SpillList(chain(listing.passed_over, unused)))
 
 
 def _list_images(request: SourceRequest) -> Listing:
     task, level = request.options.task, request.options.class_level
-    images = list(filter(is_image, request.contents[0]))
+    images = request.images
     tops = {name.partition("/")[0].lower() for name in images if "/" in name}
     if task in ("retrieval", "none") or not tops:
         listing = flat_folder.list_samples(request)
@@ -206,7 +209,9 @@ def _list_images(request: SourceRequest) -> Listing:
         listing = flat_folder.list_samples(request)
     else:
         listing = class_folders.list_samples(request)
-    listing = sidecars.with_json_files(listing, request)
+    listing = doubts.with_unused_label_column(
+        listing, sidecars.with_json_files(listing, request), request
+    )
     listing = _with_warnings(listing, doubts.unused_key_column(request))
     return _with_warnings(listing, doubts.unread_tables(request, listing))
 

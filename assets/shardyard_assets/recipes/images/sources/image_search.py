@@ -2,9 +2,13 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
+from shardyard_assets.inputs.spilling import SpillDict, SpillList, spill_sorted
 from shardyard_assets.inputs.walking import is_image, normalize_name
 from shardyard_assets.recipes.images.sources import folder_names
 from shardyard_store.errors import SourceError
@@ -14,41 +18,41 @@ class Spellings:
     """Finds how a path is spelled on disk, as the file systems of Windows and macOS would."""
 
     def __init__(self) -> None:
-        self._entries: dict[Path, dict[str, list[str]]] = {}
+        self._listed: set[Path] = set()
+        self._names: SpillDict[list[str]] = SpillDict()
 
     def find(self, folder: Path, name: str) -> str | None:
         """The one path in `folder` that differs from `name` only in case or an image's suffix."""
         found: list[str] = []
         for part in name.split("/"):
             parent = folder.joinpath(*found)
-            options = [part] if part in (".", "..") else self._listed(parent).get(_fold(part), [])
+            options = [part] if part in (".", "..") else self._alike(parent, part)
             if part not in options and len(options) != 1:
                 return None
             found.append(part if part in options else options[0])
         return "/".join(found)
 
-    def _listed(self, folder: Path) -> dict[str, list[str]]:
-        if folder not in self._entries:
-            entries = self._entries[folder] = {}
-            try:
-                names = os.listdir(folder)
-            except (OSError, ValueError):
-                names = []  # the image is then reported as missing
-            for name in names:
-                for spelling in _spellings(name):
-                    entries.setdefault(spelling, []).append(name)
-        return self._entries[folder]
+    def _alike(self, folder: Path, name: str) -> list[str]:
+        if folder not in self._listed:
+            self._listed.add(folder)
+            # If the folder cannot be listed, the image is reported as missing.
+            with suppress(OSError, ValueError), os.scandir(folder) as entries:
+                pairs = ((f"{folder}/{x}", e.name) for e in entries for x in _spellings(e.name))
+                self._names.update(_grouped(pairs))
+        return self._names.get(f"{folder}/{_fold(name)}", [])
 
 
 class ImageIndex:
     """The images below a folder, looked up by the end of their path."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self._by_end: dict[str, list[str]] = {}
-        for name in filter(is_image, names):
-            for end in {_end(name, 1), _end(name, 2)}:
-                for spelling in _spellings(end):
-                    self._by_end.setdefault(spelling, []).append(name)
+        pairs = (
+            (spelling, name)
+            for name in filter(is_image, names)
+            for end in {_end(name, 1), _end(name, 2)}
+            for spelling in _spellings(end)
+        )
+        self._by_end = SpillDict(_grouped(pairs))
 
     def matches(self, listed: str) -> dict[str, str]:
         """The images that `listed` could mean, each under the folder that it would start from.
@@ -67,12 +71,12 @@ class ImageIndex:
 
     def locate(
         self, listed: Sequence[str], split: str, where: Path
-    ) -> tuple[str, list[str]] | None:
+    ) -> tuple[str, Iterable[str]] | None:
         """The folder above all listed images, and their names in it. None if none is there.
 
         Folders of other splits than `split` count only if no other folder has any of the images.
         """
-        matches = list(map(self.matches, listed))
+        matches = SpillList(map(self.matches, listed))
         folders = {folder for each in matches for folder in each}
         wanted = folder_names.split_name(split)
         kinds = _split_kinds(folders)
@@ -95,10 +99,15 @@ class ImageIndex:
         if not folders:
             return None
         top = posixpath.commonpath(folders)
-        return top, [
+        return top, (
             next((each[f].removeprefix(f"{top}/") for f in each if f in folders), name)
             for name, each in zip(listed, matches, strict=True)
-        ]
+        )
+
+
+def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterator[tuple[str, list[str]]]:
+    for key, group in groupby(spill_sorted(pairs, key=itemgetter(0)), itemgetter(0)):
+        yield key, [value for _, value in group]
 
 
 def _split_kinds(folders: set[str]) -> dict[str, str | None]:

@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError
 from shardyard_store.io.nesting import require_shallow
@@ -13,10 +15,10 @@ from shardyard_store.io.nesting import require_shallow
 _BETWEEN_VALUES = re.compile(r"[ \t\r\n\ufeff\x1a]*")
 
 
-def read_values(text: str, path: Path) -> list[tuple[int, Any]]:
+def read_values(text: str, path: Path) -> Sequence[tuple[int, Any]]:
     """Parse each top-level value, with its line number: one for JSON, many for JSON Lines."""
     decoder = json.JSONDecoder(object_pairs_hook=_refuse_conflicting_keys)
-    values: list[tuple[int, Any]] = []
+    values: SpillList[tuple[int, Any]] = SpillList()
     start, end, line = 0, 0, 1
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()

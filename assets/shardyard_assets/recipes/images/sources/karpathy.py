@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.inputs.listing import Listing
+from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.split_names import choose_rows
 from shardyard_assets.recipes.images.sources.json_files import entries, read_document
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
@@ -18,7 +18,7 @@ _FLICKR_FOLDERS = ("flickr30k-images", "flickr30k_images", "Flicker8k_Dataset", 
 
 
 def list_samples(request: SourceRequest) -> Listing:
-    inputs = []
+    inputs: list[Input] = []
     files = {path: rows_by_split(path, request) for path in request.paths}
     counts: Counter[str] = Counter()
     for groups in files.values():

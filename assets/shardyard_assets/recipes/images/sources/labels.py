@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
-from shardyard_assets.inputs.listing import Listing
+from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.spilling import SpillList
 from shardyard_store.errors import SampleError
 
 Label = str | int
@@ -20,6 +22,11 @@ MISSING_VALUE = re.compile(r"nan|n/?a|<na>|null|none|-?inf|#.+|[-?]", re.IGNOREC
 def labels_of(fields: Mapping[str, Any]) -> Sequence[Label]:
     labels: Sequence[Label] = [fields["label"]] if "label" in fields else fields.get("labels", ())
     return labels
+
+
+def fields_of(inputs: Iterable[Input]) -> Iterator[Mapping[str, Any]]:
+    """The inputs' fields, but only once for neighbours that share them, as in a class folder."""
+    return (fields for fields, _ in groupby(each.fields for each in inputs))
 
 
 def to_python(value: object) -> Any:
@@ -60,7 +67,7 @@ def with_vectors_resolved(listing: Listing) -> Listing:
     A single list is ambiguous (`[0, 1]` could be either), so the majority of the split's lists
     decides.
     """
-    lists = [each.fields["labels"] for each in listing.inputs if "labels" in each.fields]
+    lists = SpillList(x.fields["labels"] for x in listing.inputs if "labels" in x.fields)
     lengths = Counter(len(each) for each in lists if len(each) > 1 and set(each) <= {0, 1})
     if not lengths:
         return listing
@@ -71,7 +78,7 @@ def with_vectors_resolved(listing: Listing) -> Listing:
     # Only `[0, 1]` and `[1, 0]` can be class numbers. They are, if other lengths occur too.
     if count == 2 and [0, 0] not in lists and [1, 1] not in lists and is_mixed:
         return listing
-    inputs = []
+    inputs: SpillList[Input] = SpillList()
     for each in listing.inputs:
         if (vector := each.fields.get("labels")) is not None:
             fields = {**each.fields, "labels": [n for n, on in enumerate(vector) if on == 1]}

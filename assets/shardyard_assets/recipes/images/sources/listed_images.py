@@ -3,11 +3,12 @@
 import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.listing import Input
+from shardyard_assets.inputs.spilling import SpillDict, SpillList, repeated
 from shardyard_assets.inputs.walking import file_input, is_image, keys_for, normalize_name, walk
 from shardyard_assets.recipes.images.sources.folder_names import holds_annotations
 from shardyard_assets.recipes.images.sources.image_search import ImageIndex, Spellings
@@ -35,19 +36,19 @@ def inputs_for(
     path: Path,
     listed: Sequence[ListedImage],
     folder_names: Sequence[str] = (),
-) -> list[Input]:
+) -> Sequence[Input]:
     """One input for each image that the file `path` names, however many rows name it.
 
     `folder_names` are likely names of the folder that holds the images, the split's first.
     """
-    names = [posixpath.normpath(each.name.replace("\\", "/")) for each in listed]
-    folder, names = _locate(request, path, names, folder_names)
-    names = [name if is_image(name) else _with_suffix(folder, name) for name in names]
+    given = SpillList(posixpath.normpath(each.name.replace("\\", "/")) for each in listed)
+    folder, located = _locate(request, path, given, folder_names)
+    names = SpillList(name if is_image(name) else _with_suffix(folder, name) for name in located)
     inputs = _inputs(request, folder, names, listed)
-    missing, spellings = {each.source for each in inputs if not each.file}, Spellings()
-    on_disk = {name: found for name in missing if (found := spellings.find(folder, name))}
+    missing, spellings = (each.source for each in inputs if not each.file), Spellings()
+    on_disk = SpillDict((x, found) for x in missing if (found := spellings.find(folder, x)))
     if any(name != found for name, found in on_disk.items()):
-        names = [on_disk.get(normalize_name(name), name) for name in names]
+        names = SpillList(on_disk.get(normalize_name(name), name) for name in names)
         return _inputs(request, folder, names, listed)
     return inputs
 
@@ -59,19 +60,32 @@ def search_folder(listing: Path) -> Path:
 
 def _inputs(
     request: SourceRequest, folder: Path, names: Sequence[str], listed: Sequence[ListedImage]
-) -> list[Input]:
-    merged: dict[str, tuple[str, ListedImage]] = {}
-    for name, image in zip(names, listed, strict=True):
-        if earlier := merged.get(normalize_name(name)):
-            image = _merged(earlier[1], image, request.options.task)
-        merged[normalize_name(name)] = name, image
-    inputs = []
-    for key, (name, image) in zip(keys_for(list(merged)), merged.values(), strict=True):
+) -> Sequence[Input]:
+    names, listed = _one_row_each(names, listed, request.options.task)
+    keys = keys_for(SpillList(map(normalize_name, names)))
+    inputs: SpillList[Input] = SpillList()
+    for key, name, image in zip(keys, names, listed, strict=True):
         sample = confined_to_archive(
             file_input(key, folder, name, image.fields, image.origin), request
         )
-        inputs.append(sample._replace(problem=sample.problem or image.problem))
+        if image.problem and not sample.problem:
+            sample = sample._replace(problem=image.problem)
+        inputs.append(sample)
     return inputs
+
+
+def _one_row_each(
+    names: Sequence[str], listed: Sequence[ListedImage], task: str | None
+) -> tuple[Sequence[str], Sequence[ListedImage]]:
+    """Merge the rows about each image, in the place of the first."""
+    if not repeated(map(normalize_name, names)):
+        return names, listed
+    merged: SpillDict[tuple[str, ListedImage]] = SpillDict()
+    for name, image in zip(names, listed, strict=True):
+        if earlier := merged.get(normalize_name(name)):
+            image = _merged(earlier[1], image, task)
+        merged[normalize_name(name)] = name, image
+    return SpillList(x for x, _ in merged.values()), SpillList(x for _, x in merged.values())
 
 
 def confined_to_archive(sample: Input, request: SourceRequest) -> Input:
@@ -85,8 +99,8 @@ def confined_to_archive(sample: Input, request: SourceRequest) -> Input:
 
 
 def _locate(
-    request: SourceRequest, path: Path, names: list[str], folder_names: Sequence[str]
-) -> tuple[Path, list[str]]:
+    request: SourceRequest, path: Path, names: Sequence[str], folder_names: Sequence[str]
+) -> tuple[Path, Iterable[str]]:
     """Find the folder that holds the images, and return it with their names relative to it."""
     if not names:
         return path.parent, names
@@ -101,27 +115,26 @@ def _locate(
         ]
         if top := request.unpacked_to:
             candidates = [candidate for candidate in candidates if _is_within(candidate, top)]
-    absolute = [name for name in names if _ABSOLUTE.match(name)]
-    relative = [name for name in names if not _ABSOLUTE.match(name)]
-    if not relative and not given and any(map(os.path.isfile, _probes(absolute))):
-        posix = [name for name in absolute if name.startswith("/")]
+    absolute = SpillList(filter(_ABSOLUTE.match, names))
+    if len(absolute) == len(names) and not given and any(map(os.path.isfile, _probes(absolute))):
+        posix = SpillList(name for name in absolute if name.startswith("/"))
         inside = (
             candidate
             for candidate in candidates
             if all(_is_within(Path(n), candidate) for n in posix)
         )
-        folder = next(inside, Path(os.path.commonpath([os.path.dirname(n) for n in posix])))
-        return folder, [os.path.relpath(n, folder) if n[0] == "/" else n for n in names]
+        folder = next(inside, Path(os.path.commonpath(list(set(map(os.path.dirname, posix))))))
+        return folder, (os.path.relpath(n, folder) if n[0] == "/" else n for n in names)
     # Choose the folder with the most matches, since another may hold a few of the same names.
-    found = []
+    found, probes = [], _probes(names)
     for candidate in dict.fromkeys(candidates):
         prefix = _foreign_prefix(candidate, absolute)
-        within = [name.removeprefix(prefix) for name in _probes(names)]
+        within = [name.removeprefix(prefix) for name in probes]
         count = sum(_exists(candidate, name) for name in within if not _ABSOLUTE.match(name))
         found.append((count, candidate, prefix))
     count, folder, prefix = max(found, key=lambda each: each[0])
     if count and not request.options.split_by_folder:
-        return folder, [name.removeprefix(prefix) for name in names]
+        return folder, (name.removeprefix(prefix) for name in names)
     below = candidates[0] if given else search_folder(path)
     if not given and request.unpacked_to and not _is_within(below, request.unpacked_to):
         below = path.parent
@@ -136,12 +149,12 @@ def _locate(
     )
 
 
-def _probes(names: list[str]) -> list[str]:
+def _probes(names: Sequence[str]) -> Sequence[str]:
     """An evenly spaced sample of the names, to look for on disk."""
     return names[:: len(names) // _MAX_PROBES + 1]
 
 
-def _foreign_prefix(candidate: Path, absolute: list[str]) -> str:
+def _foreign_prefix(candidate: Path, absolute: Sequence[str]) -> str:
     """The prefix that corresponds to `candidate` in absolute paths from another machine."""
     for name in _probes(absolute):
         for slash in re.finditer("/(?!/)", name):

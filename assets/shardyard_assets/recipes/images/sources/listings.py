@@ -1,21 +1,22 @@
 """Listings: tables with a row for each image file, as CSV, TSV, JSON Lines or a JSON list."""
 
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.spilling import SpillDict, SpillList
 from shardyard_assets.inputs.split_names import (
     canonical_split,
     choose_rows,
     split_in_cell,
     split_in_name,
 )
-from shardyard_assets.inputs.walking import is_image, normalize_name
+from shardyard_assets.inputs.walking import is_image, normalize_name, source_file
 from shardyard_assets.recipes.images.sources import folder_names
 from shardyard_assets.recipes.images.sources.arrow_files import read_parquet
 from shardyard_assets.recipes.images.sources.columns import Columns, normalized_name, role_of
@@ -23,6 +24,7 @@ from shardyard_assets.recipes.images.sources.delimited import NotAListingError, 
 from shardyard_assets.recipes.images.sources.json_files import read_values
 from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE, labels_of
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
+from shardyard_assets.recipes.images.sources.metadata import type_restorer
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_assets.recipes.source_text import SET_ENCODING
@@ -42,8 +44,12 @@ Table = tuple[list[str], Rows]
 
 
 def list_samples(request: SourceRequest) -> Listing:
-    inputs = []
-    files = {path: rows_by_split(path, request) for path in request.paths}
+    inputs: SpillList[Input] = SpillList()
+    every_row: SpillList[Any] = SpillList()
+    files = {
+        path: {name: every_row.add(rows) for name, rows in rows_by_split(path, request).items()}
+        for path in request.paths
+    }
     counts: Counter[str] = Counter()
     for groups in files.values():
         counts.update({name: len(rows) for name, rows in groups.items()})
@@ -51,24 +57,24 @@ def list_samples(request: SourceRequest) -> Listing:
     for path, groups in files.items():
         if not (rows := groups.get(chosen) or groups.get("")):
             continue
-        listed = [
-            ListedImage(name, fields, f"{position} of {path.name}", problem)
-            for name, fields, position, problem in rows
-        ]
+        listed: SpillList[ListedImage] = SpillList()
+        nameless: SpillList[ListedImage] = SpillList()
+        for name, fields, position, problem in rows:
+            row = ListedImage(name, fields, f"{position} of {path.name}", problem)
+            (listed if name else nameless).append(row)
         folders = [split_in_name(path.stem) or request.split, path.stem]
-        found = inputs_for(request, path, [each for each in listed if each.name], folders)
+        found: Iterable[Input] = inputs_for(request, path, listed, folders)
         if level := request.options.class_level:
-            found = [_with_folder_as_label(each, level) for each in found]
-        found += _rejects_without_file([each for each in listed if not each.name])
+            found = (_with_folder_as_label(each, level) for each in found)
         prefix = "".join(
             f"{normalize_name(x)}/" for x in path.parent.relative_to(request.root).parts
         )
-        inputs += [
+        inputs.extend(
             each._replace(key=safe_key(prefix[:-1]) + "/" + each.key, source=prefix + each.source)
             if prefix
             else each
-            for each in found
-        ]
+            for each in chain(found, _rejects_without_file(nameless))
+        )
     listing = Listing(inputs, facts=facts)
     if request.options.split_by_folder:
         listing = _in_split_folder(inputs, request)
@@ -83,30 +89,38 @@ def _columns_of(path: Path, request: SourceRequest) -> Columns:
     return Columns.among(names, image_columns(rows), request.options, str(path))
 
 
-def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:
+def rows_by_split(path: Path, request: SourceRequest) -> dict[str, Sequence[Any]]:
     """Each row's file name, fields, position and problem, by split; under '' if there are none."""
     options = request.options
     is_metadata = path.stem.lower() == "metadata"
     variant = ("listing", 4, options.for_columns(), options.header, is_metadata)
 
-    def parse(table: Table) -> dict[str, list[Any]]:
+    def parse(table: Table) -> Sequence[Any]:
         return _parse(table, path, options, is_metadata)
 
     if path.suffix.lower() == ".parquet":
-        return dict(request.parsed(path, lambda: parse(_parquet_table(path)), *variant))
-    groups = request.text.parsed(path, lambda x: parse(_text_table(x, path, options)), *variant)
+        cache, file = request.access.cache, source_file(path)
+        return _grouped(cache.parsed_rows(file, lambda: parse(_parquet_table(path)), *variant))
+    rows = request.text.parsed_rows(path, lambda x: parse(_text_table(x, path, options)), *variant)
 
     def count_labels(text: str) -> int:
         return _count_labels(parse(_text_table(_SPACE_IN_WORD.sub("\ue000", text), path, options)))
 
     # The byte of Windows-1252's no-break space is a letter elsewhere, and cells are trimmed.
     if str(path) in request.text.assumed and (
-        request.text.parsed(path, count_labels, "labels", *variant) > _count_labels(groups)
+        request.text.parsed(path, count_labels, "labels", *variant) > _count_labels(rows)
     ):
         raise SourceError(
             f"{path} is not UTF-8, and two of its labels would become one if it were read as "
             f"Windows-1252. Save it as UTF-8, or {SET_ENCODING}."
         )
+    return _grouped(rows)
+
+
+def _grouped(rows: Iterable[Any]) -> dict[str, Sequence[Any]]:
+    groups: defaultdict[str, SpillList[Any]] = defaultdict(SpillList)
+    for split, *row in rows:
+        groups[split].append(row)
     return dict(groups)
 
 
@@ -130,26 +144,31 @@ def read_table(path: Path, request: SourceRequest, *, warn: bool = False) -> Tab
     if path.suffix.lower() == ".parquet":
         return _parquet_table(path)
     options = request.options
-    parse = partial(_text_table, path=path, options=options)
+
+    def parse(text: str) -> Iterable[Any]:
+        names, rows = _text_table(text, path, options)
+        return chain([names], rows)
+
     variant = ("cells", 1, options.image_column, options.header)
-    names, rows = request.text.parsed(path, parse, *variant, warn=warn)
-    return names, rows
+    found = request.text.parsed_rows(path, parse, *variant, warn=warn)
+    return found[0], found[1:]
 
 
 def _parquet_table(path: Path) -> Table:
-    table = read_parquet(path)
-    return table.column_names, [(f"row {n}", row) for n, row in enumerate(table.to_pylist())]
+    names, rows = read_parquet(path)
+    return names, SpillList((f"row {n}", row) for n, row in enumerate(rows))
 
 
 def _text_table(text: str, path: Path, options: SourceOptions) -> Table:
     if path.suffix.lower() not in _JSON_SUFFIXES:
         return read_delimited(text, path, options.image_column, options.header)
-    values = [(f"line {line}", value) for line, value in read_values(text, path)]
+    values = read_values(text, path)
+    numbered = ((f"line {line}", value) for line, value in values)
     if len(values) == 1 and isinstance(values[0][1], list):
-        values = [(f"entry {number}", value) for number, value in enumerate(values[0][1], 1)]
+        numbered = ((f"entry {number}", value) for number, value in enumerate(values[0][1], 1))
     spellings: dict[str, str] = {}
-    rows = []
-    for position, value in values:
+    rows: SpillList[tuple[str, dict[str, Any]]] = SpillList()
+    for position, value in numbered:
         if not isinstance(value, dict):
             raise NotAListingError(
                 f"{path}, {position} should be an object, with the image's file name."
@@ -172,18 +191,16 @@ def image_columns(rows: Rows) -> list[str]:
     return [name for name, count in counts.items() if 2 * count >= len(first)]
 
 
-def _parse(
-    table: Table, path: Path, options: SourceOptions, is_metadata: bool
-) -> dict[str, list[Any]]:
+def _parse(table: Table, path: Path, options: SourceOptions, is_metadata: bool) -> Sequence[Any]:
+    """Each row's split, file name, fields, position and problem."""
     names, rows = table
     if not rows:
-        return {}
+        return ()
     if twice := [name for name, count in Counter(names).items() if count > 1 and role_of(name)]:
         raise SourceError(f"{path} has two columns named '{twice[0]}'. Rename or remove one.")
     columns = Columns.among(names, image_columns(rows), options, str(path))
-    restore_types(path, rows, columns)
-    groups: dict[str, list[Any]] = {}
-    for position, row in rows:
+    parsed: SpillList[Any] = SpillList()
+    for position, row in with_types_restored(path, rows, columns):
         name = "" if row.get(columns.image) is None else str(row[columns.image]).strip()
         try:
             fields, problem = columns.fields(row), ""
@@ -192,48 +209,55 @@ def _parse(
         split = ""
         if columns.split and not (split := split_in_cell(row.get(columns.split))):
             raise SourceError(f"{path}, {position} has no '{columns.split}'. Fill it in.")
-        groups.setdefault(split, []).append((name, fields, position, problem))
-    return _by_top_folder(groups[""]) if is_metadata and "" in groups else groups
+        parsed.append((split, name, fields, position, problem))
+    return _by_top_folder(parsed) if is_metadata and not columns.split else parsed
 
 
-def restore_types(path: Path, rows: Rows, columns: Columns) -> None:
-    """Convert the numbers that a table of text holds as text, in place."""
-    if columns.label:
-        _restore_whole_numbers(rows, columns.label)
-    if path.suffix.lower() not in (*_JSON_SUFFIXES, ".parquet"):
-        columns.restore_types([row for _, row in rows])
+def with_types_restored(
+    path: Path, rows: Rows, columns: Columns
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Convert the numbers that a table of text holds as text."""
+    is_text = path.suffix.lower() not in (*_JSON_SUFFIXES, ".parquet")
+    restore = type_restorer((row for _, row in rows), columns.metadata_names if is_text else ())
+    label = columns.label or ""
+
+    def has_label(row: dict[str, Any]) -> bool:
+        return bool(label and row.get(label) and not MISSING_VALUE.fullmatch(str(row[label])))
+
+    # pandas writes the label 1 as 1.0 if another cell is blank, and NumPy as 1.0e+00.
+    cells = (row[label] for _, row in (rows if label else ()) if has_label(row))
+    are_whole = all(
+        isinstance(x, str) and _FLOAT.fullmatch(x) and float(x).is_integer() for x in cells
+    )
+    for position, row in rows:
+        row = restore(row)
+        if are_whole and has_label(row):
+            row[label] = int(float(row[label]))
+        yield position, row
 
 
-def _restore_whole_numbers(rows: Rows, column: str) -> None:
-    """Convert labels back to integers: pandas writes 1.0 if a cell is blank, NumPy 1.0e+00."""
-    filled = [
-        row for _, row in rows if row.get(column) and not MISSING_VALUE.fullmatch(str(row[column]))
-    ]
-    cells = [row[column] for row in filled]
-    if all(isinstance(x, str) and _FLOAT.fullmatch(x) and float(x).is_integer() for x in cells):
-        for row in filled:
-            row[column] = int(float(row[column]))
-
-
-def _by_top_folder(rows: list[Any]) -> dict[str, list[Any]]:
+def _by_top_folder(rows: Sequence[Any]) -> Sequence[Any]:
     """Split rows by top folder, since one Hugging Face `metadata` file may cover all splits."""
-    groups: dict[str, list[Any]] = {}
-    for row in rows:
-        groups.setdefault(re.split(r"[\\/]", row[0].removeprefix("./"))[0], []).append(row)
-    return groups if len(groups) > 1 and all(map(canonical_split, groups)) else {"": rows}
+
+    def top(row: Sequence[Any]) -> str:
+        return re.split(r"[\\/]", str(row[1]).removeprefix("./"))[0]
+
+    if not all(canonical_split(top(row)) for row in rows) or len(set(map(top, rows))) < 2:
+        return rows
+    return SpillList((top(row), *row[1:]) for row in rows)
 
 
-def _in_split_folder(inputs: list[Input], request: SourceRequest) -> Listing:
+def _in_split_folder(inputs: Sequence[Input], request: SourceRequest) -> Listing:
     """Keep the images in the requested split's folder, and those in none, such as missing ones."""
-    folders = [each.source.split("/")[:-1] for each in inputs]
+    folders = SpillList(each.source.split("/")[:-1] for each in inputs)
     splits = folder_names.split_folders({part for parts in folders for part in parts})
-    names = [next((splits[x] for x in parts if x in splits), "") for parts in folders]
+    names = SpillList(next((splits[x] for x in parts if x in splits), "") for parts in folders)
     chosen, facts = choose_rows(request.split, Counter(names), request.title)
-    kept = [
+    kept = SpillList(
         each if name else each._replace(problem=each.problem or "it lies in no split's folder")
         for each, name in zip(inputs, names, strict=True)
         if name in (chosen, "")
-    ]
+    )
     return Listing(kept, facts=facts)
 
 
@@ -245,19 +269,18 @@ def _with_folder_as_label(sample: Input, level: int) -> Input:
     return sample._replace(fields=others | {"label": folders[level - 1]})
 
 
-def _count_labels(groups: dict[str, list[Any]]) -> int:
-    return len({label for rows in groups.values() for row in rows for label in labels_of(row[1])})
+def _count_labels(rows: Iterable[Any]) -> int:
+    return len({label for row in rows for label in labels_of(row[2])})
 
 
-def _rejects_without_file(listed: list[ListedImage]) -> list[Input]:
+def _rejects_without_file(listed: Iterable[ListedImage]) -> Iterator[Input]:
     """Rejects for rows that name no file. Their keys do not change when rows are reordered."""
-    seen: Counter[str] = Counter()
-    inputs = []
+    seen: SpillDict[int] = SpillDict()
     for each in listed:
         annotation = {
             x: each.fields[x] for x in ("label", "labels", "captions") if x in each.fields
         }
-        seen[digest := hash_json(annotation)[:12]] += 1
-        key = f"no-file-{digest}-{seen[digest]}"
-        inputs.append(Input(key, key, problem="the row names no image file", origin=each.origin))
-    return inputs
+        digest = hash_json(annotation)[:12]
+        seen[digest] = count = seen.get(digest, 0) + 1
+        key = f"no-file-{digest}-{count}"
+        yield Input(key, key, problem="the row names no image file", origin=each.origin)

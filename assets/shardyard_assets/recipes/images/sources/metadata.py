@@ -7,10 +7,11 @@ may be large: the input's `locator` finds it, and the field `metadata_hash` is i
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -61,22 +62,31 @@ def _converted(value: Any) -> Any:
     raise TypeError(f"JSON has no {type(value).__name__}")
 
 
-def restore_types(rows: Sequence[dict[str, Any]], names: Iterable[str]) -> None:
-    """Convert the columns of a CSV that hold only numbers, or only true and false, in place.
+def type_restorer(
+    rows: Iterable[Mapping[str, Any]], names: Sequence[str]
+) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """A function that converts a row's cells in the columns with only numbers, or only booleans.
 
     A whole column decides, so that `1.10` stays text beside `1.10.2`, and `7` beside `007`.
     """
-    for name in names:
-        cells = {row.get(name) or "" for row in rows}
-        values = {cell: _parse_cell(cell) for cell in cells if cell}
-        kinds = {type(v) for cell, v in values.items() if not MISSING_VALUE.fullmatch(cell)}
-        is_typed = kinds and (kinds <= {int, float} or kinds == {bool})
-        for row in rows:
-            cell = row.get(name) or ""
-            row[name] = values.get(cell) if is_typed else cell or None
+    kinds: dict[str, set[type]] = {name: set() for name in names}
+    for row in rows if names else ():
+        for name, found in kinds.items():
+            if str not in found and (value := _parse_cell(row.get(name) or "")) is not None:
+                found.update(() if MISSING_VALUE.fullmatch(row[name]) else [type(value)])
+    typed = {name for name, x in kinds.items() if x and (x <= {int, float} or x == {bool})}
+
+    def restore(row: Mapping[str, Any]) -> dict[str, Any]:
+        cells = {name: row.get(name) or None for name in names}
+        return {**row, **cells, **{name: _parse_cell(cells[name] or "") for name in typed}}
+
+    return restore
 
 
+@lru_cache(4096)
 def _parse_cell(cell: str) -> object:
+    if not cell:
+        return None
     if _WHOLE.fullmatch(cell):
         return int(cell)
     if _FRACTION.fullmatch(cell) or cell.lower() in ("inf", "-inf"):

@@ -11,6 +11,7 @@ from typing import Any
 from PIL import Image, ImageFile
 
 from shardyard_assets.inputs.listing import Listing
+from shardyard_assets.inputs.spilling import SpillDict, SpillList
 from shardyard_assets.recipes.images.sources.class_names import template_problem
 from shardyard_assets.recipes.images.sources.columns import Columns
 from shardyard_assets.recipes.images.sources.labels import as_label, to_python
@@ -34,8 +35,8 @@ def list_dataset(request: SourceRequest, make: Callable[[], Any], *, again: bool
     identity = [title, request.split, options.dataset_root, options.for_columns()]
     with redirect_stdout(sys.stderr):  # a dataset's prints must not corrupt the `--json` output
         spool = spooled(request, title, identity, read, again=again)
-    labels = [each.fields.get("label") for each in spool.inputs]
-    sentences = {label for label in labels if isinstance(label, str) and " " in label}
+    labels = SpillList(each.fields.get("label") for each in spool.inputs)
+    sentences = SpillDict((x, None) for x in labels if isinstance(x, str) and " " in x)
     if not options.task and not spool.facts["classes"] and 2 * len(sentences) > len(labels) > 1:
         raise SourceError(
             f"{title} gives texts such as '{min(sentences)}', which may be captions or class "

@@ -11,7 +11,8 @@ from pydantic import Field
 
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.walking import source_file, walk
+from shardyard_assets.inputs.spilling import SpillList, distinct, spill_sorted
+from shardyard_assets.inputs.walking import is_image, source_file, walk
 from shardyard_assets.recipes.source_text import Encoding, SourceText
 from shardyard_assets.settings import ByteCount, Count, Settings
 from shardyard_store.errors import SourceError
@@ -106,18 +107,28 @@ class SourceRequest:
         return f"{self.path}" + f" with {len(self.paths) - 1:,} more" * (len(self.paths) > 1)
 
     @cached_property
-    def contents(self) -> tuple[list[str], list[str]]:
+    def contents(self) -> tuple[Sequence[str], Sequence[str]]:
         """The relative names of all files, and of all folders, at or below the paths."""
-        files, folders, top = [], [], self.folder
+        if self.paths == (self.folder,):
+            return (tree := walk(self.folder)).files, tree.folders
+        files: SpillList[str] = SpillList()
+        folders: SpillList[str] = SpillList()
+        top = self.folder
         for path in self.paths:
             name = path.relative_to(top).as_posix()
             if not path.is_dir():
                 files.append(name)
                 continue
             tree, prefix = walk(path), "" if path == top else f"{name}/"
-            files += [prefix + each for each in tree.files]
-            folders += [prefix + each for each in tree.folders] + ([name] if prefix else [])
-        return sorted(set(files)), folders
+            files.extend(prefix + each for each in tree.files)
+            folders.extend(prefix + each for each in tree.folders)
+            folders.extend([name] if prefix else [])
+        return distinct(spill_sorted(files)), folders
+
+    @cached_property
+    def images(self) -> Sequence[str]:
+        """The relative names of the image files, sorted."""
+        return SpillList(filter(is_image, self.contents[0]))
 
     def narrowed(self, root: Path, paths: Sequence[Path]) -> Self:
         return replace(self, root=root, paths=tuple(paths))

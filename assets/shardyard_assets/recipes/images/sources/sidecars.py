@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.walking import is_image, normalize_name, source_file
+from shardyard_assets.inputs.spilling import SpillDict, SpillList
+from shardyard_assets.inputs.walking import normalize_name, source_file
 from shardyard_assets.recipes.images.sources.columns import annotation_in, role_of
 from shardyard_assets.recipes.images.sources.folder_names import some_of
 from shardyard_assets.recipes.images.sources.metadata import INLINE, with_metadata_file
@@ -15,20 +16,18 @@ from shardyard_store.errors import SampleError
 from shardyard_store.io.nesting import parse_json
 
 
-def files_beside(request: SourceRequest, suffix: str) -> dict[str, str]:
-    """Map each image to its file with this suffix: `a.jpg` to `a.jpg.txt`, or else to `a.txt`."""
-    files, _ = request.contents
-    texts = {
-        normalize_name(name[: -len(suffix)]): name
-        for name in files
+def files_beside(request: SourceRequest, suffix: str) -> Sequence[str]:
+    """For each of `request.images`, its file with this suffix: `a.jpg.txt`, or else `a.txt`, or ''.
+
+    The result is empty if no file has the suffix.
+    """
+    texts = SpillDict(
+        (normalize_name(name[: -len(suffix)]), name)
+        for name in request.contents[0]
         if name[-len(suffix) :].lower() == suffix
-    }
-    return {
-        name: texts[stem]
-        for name in filter(is_image, files if texts else ())
-        for stem in reversed(spellings(name))
-        if stem in texts
-    }
+    )
+    stems = map(spellings, request.images if texts else ())
+    return SpillList(texts.get(first) or texts.get(second, "") for first, second in stems)
 
 
 def spellings(image: str) -> tuple[str, str]:
@@ -45,15 +44,16 @@ def with_json_files(listing: Listing, request: SourceRequest) -> Listing:
 
     Images with no other annotation take the field that `label_column` or `caption_column` names.
     """
-    json_of = {normalize_name(x): name for x, name in files_beside(request, ".json").items()}
+    beside = zip(files_beside(request, ".json"), request.images, strict=False)
+    json_of = SpillDict((normalize_name(image), name) for name, image in beside if name)
     if not json_of:
         return listing
-    files = {name: source_file(request.folder / name) for name in json_of.values()}
+    files = SpillDict((name, source_file(request.folder / name)) for name in json_of.values())
     options = request.options
     named = [name for name in (options.label_column, options.caption_column) if name]
     parsed = request.text.parsed_many(files, partial(_annotations, named), "json files", 1, named)
     has_own = any(each.fields for each in listing.inputs)
-    inputs = []
+    inputs: SpillList[Input] = SpillList()
     for sample in listing.inputs:
         if (name := json_of.get(sample.source)) and (cells := parsed[name].value) is not None:
             file = files[name]
@@ -65,9 +65,9 @@ def with_json_files(listing: Listing, request: SourceRequest) -> Listing:
             else:
                 sample = with_metadata_file(sample, file, request.access.cache.known(file))
         inputs.append(sample)
-    kept = {normalize_name(name) for name in files if parsed[name].value is not None}
+    kept = SpillDict((normalize_name(n), None) for n, x in parsed.items() if x.value is not None)
     warnings = list(listing.warnings)
-    if malformed := set(map(normalize_name, files)) - kept:
+    if malformed := SpillDict((x, None) for x in map(normalize_name, files) if x not in kept):
         warnings.append(
             f"Files beside the images in {request.folder} are not valid JSON, and are not kept as "
             f"metadata: {some_of(malformed)}."
@@ -79,7 +79,7 @@ def with_json_files(listing: Listing, request: SourceRequest) -> Listing:
             f"{some_of(unread)}. Name one as `label_column` or `caption_column`, or set "
             "`task: none`, in the dataset's `params`."
         )
-    passed_over = [name for name in listing.passed_over if name not in kept]
+    passed_over = SpillList(name for name in listing.passed_over if name not in kept)
     return replace(listing, inputs=inputs, passed_over=passed_over, warnings=warnings)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.spilling import SpillList, repeated
 from shardyard_assets.inputs.split_names import canonical_split, choose_rows
 from shardyard_assets.inputs.walking import file_input, keys_for, normalize_name, source_file
 from shardyard_assets.progress import Advance
@@ -47,9 +48,9 @@ Contents = tuple[Mapping[str, Any], Iterable[Item]]
 
 @dataclass(frozen=True)
 class Spool:
-    inputs: list[Input]
+    inputs: Sequence[Input]
     """One input for each item. Its key is still the item's id, or '' if it has none."""
-    splits: list[Sequence[str] | None]
+    splits: Sequence[Sequence[str] | None]
     facts: Mapping[str, Any]
 
 
@@ -71,7 +72,8 @@ def spooled(
     why = f"a build must read {title} first"
     folder = request.access.unpacked.folder(["spool", 3, identity], fill, why=why, again=again)
     images = source_file(folder / _IMAGES)
-    inputs, splits = [], []
+    inputs: SpillList[Input] = SpillList()
+    splits: SpillList[Sequence[str] | None] = SpillList()
     with open(folder / _ROWS, "rb") as rows:
         if _ERROR in (facts := json.loads(next(rows))):
             raise NoAnnotationError(facts[_ERROR])
@@ -129,31 +131,35 @@ def split_listing(
         if is_divided and cell and not cell[1]:
             raise SourceError(f"The '{cell[0]}' is blank in {each.origin}. Fill it in.")
     chosen, facts = choose_rows(request.split, Counter(names), title)
-    wanted = [name in (chosen, "") for name in names]
-    inputs, require_ids = list(compress(spool.inputs, wanted)), bool(request.options.key_column)
-    inputs = _keyed(inputs, compress(fallback_keys, wanted), require_ids=require_ids)
+    wanted = SpillList(name in (chosen, "") for name in names)
+    require_ids = bool(request.options.key_column)
+    inputs = _keyed(
+        SpillList(compress(spool.inputs, wanted)),
+        compress(fallback_keys, wanted),
+        require_ids=require_ids,
+    )
     return Listing(inputs, facts={**spool.facts, **facts})
 
 
-def split_names(cells: Sequence[Sequence[str] | None]) -> list[str]:
+def split_names(cells: Sequence[Sequence[str] | None]) -> Sequence[str]:
     """Each item's split. A `subset` or `set` column counts only if it holds a usual split name."""
-    distinct = {(cell[0], cell[1]) for cell in cells if cell}
-    columns = {
-        name for name, x in distinct if normalized_name(name) == "split" or canonical_split(x)
-    }
-    return [cell[1] if cell and cell[0] in columns else "" for cell in cells]
+    columns: set[str] = set()
+    for name, value in filter(None, cells):
+        if name not in columns and (normalized_name(name) == "split" or canonical_split(value)):
+            columns.add(name)
+    return SpillList(cell[1] if cell and cell[0] in columns else "" for cell in cells)
 
 
 def _keyed(
     inputs: Sequence[Input], fallback_keys: Iterable[str], *, require_ids: bool
-) -> list[Input]:
+) -> Sequence[Input]:
     """Use the ids as keys if they are required, or all present and unique; else `fallback_keys`."""
-    ids = [each.key for each in inputs]
+    ids = SpillList(each.key for each in inputs)
     if require_ids and (nameless := next((each for each in inputs if not each.key), None)):
         raise SourceError(f"The column that `key_column` names is blank in {nameless.origin}.")
-    are_keys = require_ids or (all(ids) and len(set(ids)) == len(ids))
-    ids = ids if are_keys else list(fallback_keys)
-    keyed = []
+    are_keys = require_ids or (all(ids) and not repeated(ids))
+    ids = ids if are_keys else SpillList(fallback_keys)
+    keyed: SpillList[Input] = SpillList()
     for each, key, name in zip(inputs, keys_for(ids), ids, strict=True):
         fields = dict(each.fields)
         if (own_id := fields.pop(_ID, None)) and not are_keys:

@@ -1,10 +1,11 @@
 """The captions of a tar. A `txt` member is one caption, unless the tar is a retrieval set."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import SourceFile
+from shardyard_assets.inputs.spilling import SpillDict
 from shardyard_assets.recipes.images.sources import extraction
 from shardyard_assets.recipes.images.sources.class_names import TYPE_FILE
 from shardyard_assets.recipes.images.sources.request import SourceRequest
@@ -20,12 +21,17 @@ def is_retrieval_set(tar: Path, request: SourceRequest) -> bool:
     return kind == "retrieval"
 
 
-def whole_texts(files: Mapping[str, SourceFile], request: SourceRequest) -> dict[str, str]:
+def whole_texts(
+    files: Iterable[tuple[str, SourceFile]], request: SourceRequest
+) -> Mapping[str, str]:
     """The text of each of these caption files that is a tar's member, and so one caption."""
     tar = request.archive
-    if not files or not tar or extraction.is_zip(tar.name) or is_retrieval_set(tar, request):
+    if not tar or extraction.is_zip(tar.name):
         return {}
-    return {name: x.value for name, x in request.text.parsed_many(files, str, "text", 1).items()}
+    if not (named := SpillDict(files)) or is_retrieval_set(tar, request):
+        return {}
+    texts = request.text.parsed_many(named, str, "text", 1)
+    return SpillDict((name, each.value) for name, each in texts.items())
 
 
 def with_whole_caption(fields: Mapping[str, Any], text: str) -> dict[str, Any]:

@@ -4,10 +4,13 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.spilling import SpillList, repeated, spill_sorted
 from shardyard_assets.inputs.walking import is_image, normalize_name, source_file
 from shardyard_assets.recipes.images.sources import extraction, metadata
 from shardyard_assets.recipes.images.sources.class_names import COUNT_FILE, split_lines
@@ -58,12 +61,11 @@ def holds_samples(names: Collection[str], *, alone: bool, named: Collection[str]
 
     `named` are the `named_members`. If most samples have one, that settles it.
     """
-    samples: dict[str, list[str]] = {}
-    for key, suffix in filter(None, map(split_name, names)):
-        samples.setdefault(key, []).append(suffix)
-    if 2 * sum(any(name in each for name in named) for each in samples.values()) > len(samples):
+    members = groupby(spill_sorted(filter(None, map(split_name, names))), itemgetter(0))
+    samples = SpillList((key, {suffix for _, suffix in each}) for key, each in members)
+    if 2 * sum(not each.isdisjoint(named) for _, each in samples) > len(samples):
         return True
-    with_image = [set(each) for each in samples.values() if _image_among(each)]
+    with_image = SpillList(each for _, each in samples if _image_among(each))
     if not with_image or 2 * len(with_image) <= sum(map(is_image, names)):
         return False  # dots inside the names break WebDataset's rule
 
@@ -74,13 +76,16 @@ def holds_samples(names: Collection[str], *, alone: bool, named: Collection[str]
         return True
     if alone:  # unpacking gives the same samples, and also finds any splits or listing
         return False
-    return mostly("txt") or (len(with_image) == len(samples) and not any("/" in k for k in samples))
+    return mostly("txt") or (
+        len(with_image) == len(samples) and not any("/" in k for k, _ in samples)
+    )
 
 
 def list_samples(request: SourceRequest) -> Listing:
     _require_all_shards(request)
     options = request.options
-    found: list[tuple[str, Input]] = []
+    inputs: SpillList[Input] = SpillList()
+    by_tar: list[tuple[str, Sequence[Input]]] = []
     unused: set[str] = set()
     for path, plain in zip(request.paths, extraction.plain_tars(request), strict=True):
         name, file = normalize_name(path.relative_to(request.root).as_posix()), source_file(plain)
@@ -91,6 +96,7 @@ def list_samples(request: SourceRequest) -> Listing:
         for member, encoding in assumed.items():
             request.text.note(f"{member} in {path}", encoding)
         by_line = is_retrieval_set(path, request)
+        first = len(inputs)
         for row in map(_Row._make, rows):
             fields = row.fields
             if row.text and not by_line:
@@ -101,22 +107,22 @@ def list_samples(request: SourceRequest) -> Listing:
                 sample = sample._replace(file=file, span=span, digest=row.digest)
             if row.metadata:
                 sample = metadata.with_stored_metadata(sample, file, row.metadata)
-            found.append((extraction.stem_of(name), sample))
-    inputs = [each for _, each in found]
+            inputs.append(sample)
+        by_tar.append((safe_key(extraction.stem_of(name)), inputs[first:]))
     _require_named_members(inputs, unused, request)
-    if not options.key_column and len({each.key for each in inputs}) < len(inputs):
-        inputs = [each._replace(key=f"{safe_key(tar)}/{each.key}") for tar, each in found]
+    if not options.key_column and repeated(each.key for each in inputs):
+        inputs = SpillList(x._replace(key=f"{tar}/{x.key}") for tar, own in by_tar for x in own)
     return Listing(_with_one_kind_of_captions(inputs), warnings=_unused_warnings(unused, request))
 
 
-def _with_one_kind_of_captions(inputs: list[Input]) -> list[Input]:
+def _with_one_kind_of_captions(inputs: Sequence[Input]) -> Sequence[Input]:
     """If some samples have lists of captions, lines must separate captions throughout the split."""
     if all(len(each.fields.get("captions", ())) < 2 for each in inputs):
         return inputs
-    return [
+    return SpillList(
         each._replace(fields={k: v for k, v in each.fields.items() if k != MULTILINE})
         for each in inputs
-    ]
+    )
 
 
 def _require_named_members(
@@ -130,13 +136,13 @@ def _require_named_members(
         raise SourceError(
             f"No sample of {request.path} has a member '{options.image_column}'. {advice}"
         )
-    usable = [each for each in inputs if not each.problem]
+    usable = {frozenset(each.fields) for each in inputs if not each.problem}
     for named, fields, tasks in (
         (options.label_column, {"label", "labels"}, (None, "classification", "multilabel")),
         (options.caption_column, {"captions"}, (None, "retrieval")),
     ):
         is_wanted = named and options.task in tasks
-        if is_wanted and usable and all(fields.isdisjoint(each.fields) for each in usable):
+        if is_wanted and usable and all(map(fields.isdisjoint, usable)):
             raise NoAnnotationError(
                 f"No sample of {request.path} has a member '{named}', or a value for such a field "
                 f"in its json. {advice}"

@@ -1,7 +1,7 @@
 """Tables with an image's URL in each row, as img2dataset reads them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +9,9 @@ from pathlib import Path
 from shardyard_assets.inputs.downloads.many_urls import UrlFailure
 from shardyard_assets.inputs.downloads.public_web import UrlPolicy
 from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.spilling import SpillDict, SpillList, repeated
 from shardyard_assets.inputs.split_names import choose_rows
-from shardyard_assets.inputs.url_packs import UrlPacks, is_transient
+from shardyard_assets.inputs.url_packs import UrlPacks
 from shardyard_assets.inputs.walking import keys_for
 from shardyard_assets.recipes.images.sources import listings, metadata
 from shardyard_assets.recipes.images.sources.columns import Columns, normalized_name
@@ -31,28 +32,32 @@ def list_samples(request: SourceRequest) -> Listing:
     """List the split's rows, and download those that are new. A failed URL becomes a reject."""
     options = request.options
     tables, others = _tables(request)
-    rows = [row for path in tables for row in _rows(path, request)]
-    splits = split_names([split for _, _, split in rows])
+    rows = SpillList(row for path in tables for row in _rows(path, request))
+    splits = split_names(SpillList(split for _, _, split in rows))
     for (_, sample, cell), split in zip(rows, splits, strict=True):
         if cell and not split and normalized_name(cell[0]) == "split":
             raise SourceError(f"The '{cell[0]}' is blank in {sample.origin}. Fill it in.")
     chosen, facts = choose_rows(request.split, Counter(splits), request.title)
-    rows = [row for row, split in zip(rows, splits, strict=True) if split in (chosen, "")]
+    if chosen:
+        rows = SpillList(x for x, split in zip(rows, splits, strict=True) if split in (chosen, ""))
     keys, warnings = _keys(rows, required=bool(options.key_column))
 
     policy = UrlPolicy(options.allow_private_urls, options.max_url_size, options.respect_robots_tag)
     packs = UrlPacks(request.access, request.split, policy)
-    urls = [url for url, sample, _ in rows if not sample.problem]
+    urls = (url for url, sample, _ in rows if not sample.problem)
     packs.fetch(urls, options.url_timeout, options.connections, options.connections_per_host)
-    inputs = []
+    inputs: SpillList[Input] = SpillList()
+    may_pass: SpillDict[None] = SpillDict()
     for (url, sample, _), key in zip(rows, keys, strict=True):
         if sample.problem:
             inputs.append(sample._replace(key=key))
         elif isinstance(found := packs[url], UrlFailure):
             inputs.append(sample._replace(key=key, problem=found.reason))
+            if found.transient:
+                may_pass[url] = None
         else:
             inputs.append(sample._replace(key=key, **found._asdict()))
-    if failed := sum(is_transient(packs[url]) for url in set(urls)):
+    if failed := len(may_pass):
         warnings.append(
             f"{failed:,} of the URLs in '{request.split}' failed for a cause that may pass. "
             "Each build tries them again."
@@ -83,8 +88,7 @@ def _rows(path: Path, request: SourceRequest) -> Iterator[_Row]:
             f"{nearest_hint(wanted, names)}"
         )
     columns = Columns.among(names, (), options, str(path))
-    listings.restore_types(path, rows, columns)
-    for position, row in rows:
+    for position, row in listings.with_types_restored(path, rows, columns):
         url = str(row.get(columns.image) or "").strip()
         own_id = row.get(columns.key) if columns.key else None
         fields, problem = {}, "" if url else "the row has no URL"
@@ -101,24 +105,27 @@ def _rows(path: Path, request: SourceRequest) -> Iterator[_Row]:
         yield url, sample, columns.split_of({**dict.fromkeys(names), **row})
 
 
-def _keys(rows: list[_Row], *, required: bool) -> tuple[list[str], list[str]]:
+def _keys(rows: Sequence[_Row], *, required: bool) -> tuple[Iterable[str], list[str]]:
     """Return the keys and warnings: the ids if they are required or usable, else URLs' hashes."""
-    ids = [sample.key for _, sample, _ in rows]
+    ids = SpillList(sample.key for _, sample, _ in rows)
     if required and (blank := next((sample for _, sample, _ in rows if not sample.key), None)):
         raise SourceError(f"The column that `key_column` names is blank in {blank.origin}.")
-    counts = Counter(ids)
-    flawed = next(
-        (sample for _, sample, _ in rows if not sample.key or counts[sample.key] > 1), None
-    )
+    twice = repeated(filter(None, ids))
+    flawed = next((sample for _, sample, _ in rows if not sample.key or sample.key in twice), None)
     if required or not flawed:
         return keys_for(ids), []
-    seen: Counter[str] = Counter()
-    keys = []
-    for url, _, _ in rows:
-        seen[url] += 1
-        keys.append(hash_json(url)[:20] + (f"-{seen[url]}" if seen[url] > 1 else ""))
     warning = (
         f"The id is {'repeated' if flawed.key else 'blank'} in {flawed.origin}, so every key is a "
         "hash of its URL. To have the ids as keys, give each row its own."
     )
-    return keys, [warning] if any(ids) else []
+    return _url_keys(SpillList(url for url, _, _ in rows)), [warning] if any(ids) else []
+
+
+def _url_keys(urls: Sequence[str]) -> Iterator[str]:
+    twice = repeated(urls)
+    seen: SpillDict[int] = SpillDict()
+    for url in urls:
+        count = 1
+        if url in twice:
+            seen[url] = count = seen.get(url, 0) + 1
+        yield hash_json(url)[:20] + (f"-{count}" if count > 1 else "")

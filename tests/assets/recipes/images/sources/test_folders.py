@@ -8,10 +8,12 @@ from tests.assets.recipes.images.sources.building import (
     PET_LABELS,
     build,
     captions,
+    describe,
     failure,
     labels,
     tables,
     write_pets,
+    write_tree,
 )
 from tests.helpers import write_image
 
@@ -110,3 +112,12 @@ def test_a_caption_without_its_image_and_the_reverse_are_rejects(project):
         "bare.jpg": "it has no caption",
         "gone.txt": "no image belongs to this caption",
     }
+
+
+def test_a_label_column_that_no_split_reads_is_named(project):
+    write_pets(project.data / "train")
+    write_tree(project.data / "val", "x.png", **{"all.csv": "image,kind\nx.png,cat\n"})
+    for splits, is_named in ((["train"], True), (["train", "val"], False)):
+        describe(project, "data/{split}", splits, label_column="kind")
+        result = project.try_build()
+        assert (result.status, "`label_column` is 'kind'" in result.err) == (0, is_named)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardyard_assets.recipes.images.sources import arrow_files
-from shardyard_assets.recipes.images.sources.metadata import restore_types
+from shardyard_assets.recipes.images.sources.metadata import type_restorer
 from shardyard_loaders import Images
 from shardyard_store.io.arrow import map_table
 from shardyard_store.releases.sample_table import join_shards, sample_rows
@@ -129,7 +129,7 @@ def test_rows_about_one_image_lose_no_value(project):
 def test_numbers_that_python_writes_into_cells_read_back(values):
     values = [value for value in values if not value or abs(value) > 1e-90]
     rows = [{"x": "" if value is None else repr(value)} for value in values]
-    restore_types(rows, ["x"])
+    rows = map(type_restorer(rows, ["x"]), rows)
     assert [row["x"] for row in rows] == values
 
 
@@ -138,7 +138,7 @@ def test_numbers_that_python_writes_into_cells_read_back(values):
 )
 def test_a_column_that_is_not_all_numbers_stays_text(cells):
     rows = [{"x": cell} for cell in cells]
-    restore_types(rows, ["x"])
+    rows = map(type_restorer(rows, ["x"]), rows)
     assert [row["x"] for row in rows] == cells
 
 

@@ -2,23 +2,28 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Annotated
 
 import dagster as dg
+from pydantic import BaseModel
 
 from shardyard_assets.catalog import Catalog, DatasetEntry, load_catalog
 from shardyard_assets.orchestration.assets import broken_asset, dataset_assets
+from shardyard_assets.orchestration.internals import TRANSLATION
 from shardyard_assets.orchestration.jobs import build_job, build_op, refresh_job, verify_job
 from shardyard_assets.orchestration.names import Names, checked_prefix
+from shardyard_assets.orchestration.resource import ShardyardResource
 from shardyard_assets.orchestration.specs import catalog_specs
 from shardyard_schedules.discovery import discovery_sensor
 from shardyard_schedules.schedules import refresh_schedule, verify_schedule
 from shardyard_schedules.webhook import webhook_sensor
 from shardyard_store.errors import UsageError, nearest_hint
+from shardyard_store.io.locate import CATALOG_NAME
 
-__all__ = ["defs", "load_definitions"]
+__all__ = ["ShardyardComponent", "ShardyardResource", "defs", "load_definitions"]
 
 
 def load_definitions(
@@ -70,6 +75,66 @@ def defs() -> dg.Definitions:
     """The target of `workspace.yaml`. It loads `SHARDYARD_CATALOG`, or `./shardyard.yaml`."""
     executor = dg.Definitions(executor=dg.in_process_executor)
     return dg.Definitions.merge(load_definitions(), executor)
+
+
+class _ScaffoldParams(BaseModel):
+    catalog: str | None = None
+
+
+class _Scaffolder(dg.Scaffolder[_ScaffoldParams]):
+    """Writes the `defs.yaml` for `dg scaffold defs`."""
+
+    @classmethod
+    def get_scaffold_params(cls) -> type[_ScaffoldParams]:
+        return _ScaffoldParams
+
+    def scaffold(self, request: dg.ScaffoldRequest[_ScaffoldParams]) -> None:
+        root = request.project_root or Path.cwd()
+        catalog = os.path.relpath(request.params.catalog or root / CATALOG_NAME, root)
+        dg.scaffold_component(request, {"catalog": f"{{{{ context.project_root }}}}/{catalog}"})
+
+
+def _catalog_path(context: dg.ResolutionContext, given: str) -> Path:
+    path = str(context.resolve_value(given))
+    return context.resolve_source_relative_path(os.path.expanduser(path))
+
+
+@dg.scaffold_with(_Scaffolder)
+@dataclass
+class ShardyardComponent(dg.Component, dg.Resolvable):
+    """Adds the datasets of a Shardyard catalog, with their checks, jobs, sensors and schedules."""
+
+    catalog: Annotated[
+        str | os.PathLike[str],
+        dg.Resolver(
+            _catalog_path,
+            model_field_type=str,
+            description="The catalog's path. A relative one starts at this file's folder.",
+            examples=["{{ context.project_root }}/shardyard.yaml"],
+        ),
+    ]
+    key_prefix: Annotated[
+        str | list[str] | None,
+        dg.Resolver.default(description="Goes before each asset key, and into every other name."),
+    ] = None
+    select: Annotated[
+        str | list[str] | None,
+        dg.Resolver.default(description="The names of the datasets to add. By default, all."),
+    ] = None
+    translation: Annotated[Callable[[dg.AssetSpec, str], dg.AssetSpec] | None, TRANSLATION] = None
+
+    def get_asset_spec(self, spec: dg.AssetSpec) -> dg.AssetSpec:
+        """Return the spec to use for an asset. This applies `translation`; override it for more."""
+        dataset = spec.metadata["shardyard/dataset"]
+        return self.translation(spec, dataset) if self.translation else spec
+
+    def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        return load_definitions(
+            self.catalog,
+            key_prefix=self.key_prefix,
+            select=self.select,
+            translation=self.get_asset_spec,
+        )
 
 
 def _selected(catalog: Catalog, select: str | Sequence[str]) -> Catalog:

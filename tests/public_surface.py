@@ -51,6 +51,7 @@ MODULES = [
 HANDED = {
     "Loader.stats": "shardyard_loaders.loader:Stats",
     "Loader.sampler": "shardyard_loaders.loader:_Sampler",
+    "ShardyardResource.release()": "shardyard_assets.orchestration.resource:PinnedRelease",
 }
 # These classes also serve the built-in recipes, so only what docs/records.md names is public.
 _HOOKS = "Params derives params base list_inputs group summarise merge check finish user_code"

@@ -13,6 +13,7 @@ from typing import Any
 import dagster as dg
 
 from shardyard_assets.catalog.webhook import Webhook
+from shardyard_assets.orchestration.internals import note_on_run, step_errors
 from shardyard_assets.orchestration.runs import datasets_of, fail_killed_runs
 from shardyard_store.errors import ShardyardError
 from shardyard_store.io.http import Client
@@ -99,7 +100,7 @@ def _deliver(
             return f"{note} That was attempt {tries} of {_MAX_ATTEMPTS}.", tries
     except ShardyardError as error:
         note = f"The webhook was not notified of the run {run.run_id[:8]}: {error}"
-    instance.report_engine_event(note, run)
+    note_on_run(instance, run, note)
     return note, 0
 
 
@@ -118,12 +119,7 @@ def _post(url: str, message: dict[str, Any]) -> None:
 def _message(
     instance: dg.DagsterInstance, run: dg.DagsterRun, failure: dg.EventLogRecord
 ) -> dict[str, Any]:
-    causes = []
-    for entry in instance.all_logs(run.run_id, of_type=dg.DagsterEventType.STEP_FAILURE):
-        data = entry.get_dagster_event().step_failure_data
-        given = data.user_failure_data and data.user_failure_data.description
-        causes.append(f"{entry.step_key}: {given or data.error_display_string}".strip())
-    error = "\n".join(causes) or failure.event_log_entry.message
+    error = "\n".join(step_errors(instance, run.run_id)) or failure.event_log_entry.message
     if len(error) > _MAX_ERROR_LENGTH:
         error = f"{error[:_MAX_ERROR_LENGTH]}..."
     datasets = datasets_of(run)

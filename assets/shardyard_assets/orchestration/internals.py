@@ -1,15 +1,65 @@
-"""All uses of Dagster's private API. A test fails if one of these names moves."""
+"""All that Shardyard uses of Dagster beyond its public API, which is why Dagster is pinned.
 
-from collections.abc import Collection, Iterable
+A test fails if another module imports a private name, or calls a private method of the instance.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 
 import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData,
 )
 from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
+from dagster.components.utils.translation import TranslationFnResolver
 
 DATA_VERSION = "dagster/data_version"
 CODE_VERSION = "dagster/code_version"
+HEARTBEAT_TAG = ".dagster/shardyard_alive"  # the UI hides tags with this prefix
+
+NO_LOG_CAPTURE = {
+    "compute_logs": {
+        "module": "dagster._core.storage.noop_compute_log_manager",
+        "class": "NoOpComputeLogManager",
+    }
+}
+
+TRANSLATION: dg.Resolver = TranslationFnResolver(lambda dataset: {"dataset": dataset})
+"""Reads a component's `translation` as Dagster's own integrations do."""
+
+
+def home_of(instance: dg.DagsterInstance) -> Path:
+    return Path(instance.root_directory)
+
+
+def tag_run(instance: dg.DagsterInstance, run_id: str, tags: Mapping[str, str]) -> None:
+    instance.add_run_tags(run_id, tags)
+
+
+def last_event_time(instance: dg.DagsterInstance, run_id: str) -> float | None:
+    records = instance.get_records_for_run(run_id, limit=1, ascending=False).records
+    return records[0].event_log_entry.timestamp if records else None
+
+
+def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, cause: str) -> None:
+    """Mark a run as failed, and free the slots that its steps hold in pools."""
+    instance.report_run_failed(run, cause)
+    if instance.event_log_storage.supports_global_concurrency_limits:
+        instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
+
+
+def note_on_run(instance: dg.DagsterInstance, run: dg.DagsterRun, note: str) -> None:
+    instance.report_engine_event(note, run)
+
+
+def step_errors(instance: dg.DagsterInstance, run_id: str) -> list[str]:
+    """A line for each step that failed in a run, with its name and the cause."""
+    lines = []
+    for entry in instance.all_logs(run_id, of_type=dg.DagsterEventType.STEP_FAILURE):
+        data = entry.get_dagster_event().step_failure_data
+        given = data.user_failure_data and data.user_failure_data.description
+        lines.append(f"{entry.step_key}: {given or data.error_display_string}".strip())
+    return lines
 
 
 def version_tags(

@@ -1,7 +1,8 @@
-"""The code that one job of a Slurm array runs, and the files it shares with the parent."""
+"""The main program of one job of a Slurm array, and the files it shares with the parent."""
 
+import os
 import pickle
-import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -18,6 +19,13 @@ class JobFolder:
     """The shared folder through which a build and its jobs pass tasks, outcomes and progress."""
 
     path: Path
+    tasks: int
+    jobs: int
+    workers: int
+    """The number of worker processes in each job."""
+
+    def assigned(self, job: int) -> range:
+        return range(job, self.tasks, self.jobs)
 
     def task(self, index: int) -> Path:
         return self.path / f"{index}.task"
@@ -25,24 +33,24 @@ class JobFolder:
     def outcome(self, index: int) -> Path:
         return self.path / f"{index}.outcome"
 
-    def progress(self, first_index: int) -> Path:
-        return self.path / f"{first_index}.progress"
+    def progress(self, job: int) -> Path:
+        return self.path / f"{job}.progress"
+
+    def log(self, job: int) -> Path:
+        return self.path / f"{job}.out"
 
 
-def run_job(files: JobFolder, assigned: range, workers: int = 1) -> None:
-    """Run the tasks whose indices are in `assigned`, `workers` at once, and write the outcomes."""
-    # submitit ignores SIGTERM in order to checkpoint. We need not: finished shards are kept.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    done, lock = 0, threading.Lock()
+def run_job(files: JobFolder, job: int) -> None:
+    """Run the job's share of the tasks, and write their outcomes."""
+    done, lock, workers = 0, threading.Lock(), files.workers
     # A requeued job skips what it has finished.
-    pending = iter([index for index in assigned if not files.outcome(index).exists()])
+    pending = iter([index for index in files.assigned(job) if not files.outcome(index).exists()])
 
     def count(more: int) -> None:
         nonlocal done
         with lock:
             done += more
-            _write_atomically(files.progress(assigned[0]), b"%d" % done)
+            _write_atomically(files.progress(job), b"%d" % done)
 
     def work(slot: int) -> None:
         # Tasks run in a subprocess, so that one that crashes does not take the others with it.
@@ -61,3 +69,8 @@ def _write_atomically(path: Path, data: bytes) -> None:
     draft = path.with_name(f"{path.name}.draft")
     draft.write_bytes(data)
     draft.replace(path)
+
+
+if __name__ == "__main__":
+    folder = JobFolder(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    run_job(folder, int(os.environ["SLURM_ARRAY_TASK_ID"]))

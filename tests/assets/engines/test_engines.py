@@ -11,8 +11,6 @@ import psutil
 import pytest
 
 from shardyard.definitions import load_definitions
-from shardyard_assets.engines import EngineSettings
-from shardyard_assets.engines.slurm import sbatch_options
 from tests.assets.counting import on_sample, set_words, write_tars
 from tests.helpers import Project, free_port, is_running, wait_for
 from tests.instances import new_instance
@@ -24,31 +22,9 @@ STALL = "time.sleep(300)"
 
 
 @pytest.fixture
-def slurm():
-    if not os.environ.get("SHARDYARD_TEST_SLURM"):
-        pytest.skip("there is no Slurm for tests; .ci/with-slurm starts one")
-    return {"kind": "slurm", "partition": "debug", "time": "10m", "workers": 2}
-
-
-@pytest.fixture
-def dask(tmp_path):
-    address = f"tcp://127.0.0.1:{(port := free_port())}"
-    quiet = ["--no-dashboard", "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
-    commands = (
-        ["dask_scheduler", "--port", str(port), *quiet],
-        ["dask_worker", address, "--nthreads", "2", "--no-nanny", *quiet],
-    )
-    with open(tmp_path / "dask.log", "w") as log:
-        servers = [
-            subprocess.Popen(
-                [sys.executable, "-m", f"distributed.cli.{name}", *rest], stderr=log, cwd=tmp_path
-            )
-            for name, *rest in commands
-        ]
-    yield {"kind": "dask", "address": address}
-    for server in reversed(servers):
-        server.kill()
-        server.wait()
+def dask(dask_cluster):
+    dask_cluster.add_worker("--nthreads", "2")
+    return {"kind": "dask", "address": dask_cluster.address}
 
 
 @pytest.fixture
@@ -189,18 +165,6 @@ def test_slurm_refusals_and_a_failed_setup_are_explained(project, slurm):
     status, report, err = build(words(project, slurm | {"setup": "no_such_command"}))
     assert (status, report["failed"]) == (1, 4)
     assert "no_such_command: command not found" in err
-
-
-def test_options_that_a_test_cluster_cannot_grant():
-    options = sbatch_options(
-        EngineSettings(gpus="a100:2", account="lab", memory="16 GiB", time="90s")
-    )
-    assert [options[k] for k in ("gres", "account", "mem", "time")] == [
-        "gpu:a100:2",
-        "lab",
-        "16G",
-        2,
-    ]
 
 
 def test_an_absent_dask_scheduler_is_named(project, monkeypatch):

@@ -4,6 +4,7 @@ A Dask worker runs each task in a subprocess. Dask cannot stop a running thread,
 outlive builds, so they would keep using modules that the user has since edited.
 """
 
+import fcntl
 import itertools
 import logging
 import os
@@ -14,7 +15,9 @@ import threading
 import uuid
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, BinaryIO, TypeVar
 
 import distributed
 
@@ -22,15 +25,15 @@ from shardyard_assets.engines.tasks import EngineSettings, Failure, Task
 from shardyard_assets.engines.worker_process import WorkerProcess
 from shardyard_assets.progress import Advance, batched
 from shardyard_store.errors import ShardyardError
+from shardyard_store.hashing import hash_json
 from shardyard_store.io.processes import available_cpus
 
 R = TypeVar("R")
 
 _CONNECT_SECONDS = 20
-_processes: dict[tuple[str, int], tuple[WorkerProcess, Any]] = {}
+_MIN_SUBMITTED = 32
+_processes: dict[tuple[str, int], tuple[WorkerProcess, BinaryIO]] = {}
 """On a Dask worker: each idle subprocess and its log file, by build and thread."""
-_slots: dict[str, Iterator[int]] = {}
-"""On a Dask worker: the numbers for each build's subprocesses, by which they pick their GPUs."""
 
 
 def run(
@@ -40,21 +43,26 @@ def run(
     with _client(settings, len(tasks)) as client:
         client.subscribe_topic(build, lambda event: advance(event[1]))
         running: dict[distributed.Future[Any], int] = {}
-        finished = distributed.as_completed(loop=client.loop)
+        finished: SimpleQueue[distributed.Future[Any]] = SimpleQueue()
         pending = iter(enumerate(tasks))
-
-        def submit(count: int) -> None:
-            for index, task in itertools.islice(pending, count):
-                arguments = (build, pickle.dumps(task), settings.time)
-                future = client.submit(_run_task, *arguments, key=f"{build}-{index}")
-                running[future] = index
-                finished.add(future)
-
+        threads: int | None = None
         try:
-            submit(settings.max_parallel or len(tasks))
-            for future in finished:
-                yield running.pop(future), _outcome(future)
-                submit(1)
+            for _ in tasks:
+                done = None
+                while done is None:  # top up now and then, as workers may have joined
+                    before, threads = threads, _count_threads(client, settings)
+                    if not threads and before != 0:
+                        print(f"Waiting for a worker of {settings.address}", file=sys.stderr)
+                    # The scheduler holds each task in memory. A backlog lets a cluster scale up.
+                    limit = settings.max_parallel or max(_MIN_SUBMITTED, 4 * threads)
+                    for index, task in itertools.islice(pending, max(0, limit - len(running))):
+                        arguments = (build, pickle.dumps(task), settings.time)
+                        future = client.submit(_run_task, *arguments, key=f"{build}-{index}")
+                        running[future] = index
+                        future.add_done_callback(finished.put)
+                    with suppress(Empty):
+                        done = finished.get(timeout=5)
+                yield running.pop(done), _outcome(done)
         finally:
             with suppress(Exception):  # the cluster may be gone, and then so are the tasks
                 client.cancel(list(running))
@@ -86,10 +94,17 @@ def _client(settings: EngineSettings, tasks: int) -> Iterator[distributed.Client
                 f"No Dask scheduler answers at {settings.address}. "
                 "Start one, or correct the engine's `address`."
             ) from error
-        stack.enter_context(client)
-        if not client.nthreads():
-            print(f"Waiting for the first worker of {settings.address}", file=sys.stderr)
-        yield client
+        yield stack.enter_context(client)
+
+
+def _count_threads(client: distributed.Client, settings: EngineSettings) -> int:
+    try:
+        return sum(client.nthreads().values())
+    except Exception as error:  # of which type depends on how far the client has shut down
+        raise ShardyardError(
+            f"The Dask scheduler at {settings.address} stopped answering. Start it, and build "
+            "again. Shards that are built are kept."
+        ) from error
 
 
 def _outcome(future: "distributed.Future[Any]") -> Any:
@@ -110,8 +125,7 @@ def _run_task(build: str, task: bytes, timeout: int | None) -> tuple[Any, str, s
     key = worker.get_current_task()
     owner = (build, threading.get_ident())
     if owner not in _processes:
-        log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        slot = next(_slots.setdefault(build, itertools.count()))
+        slot, log = _claim_slot(build)
         _processes[owner] = WorkerProcess(threads=1, output=log.fileno(), slot=slot), log
     process, log = _processes.pop(owner)
 
@@ -127,12 +141,33 @@ def _run_task(build: str, task: bytes, timeout: int | None) -> tuple[Any, str, s
     _processes[owner] = process, log
     if cancelled():
         _close_idle(build)
+        raise distributed.Reschedule  # if only this worker is leaving, another takes over
     return outcome, worker.address, text
 
 
+def _claim_slot(build: str) -> tuple[int, BinaryIO]:
+    """Take the lowest number that no other worker with the same GPUs has, and open its log file.
+
+    A machine may have several Dask workers, so the number is held by a lock on that file.
+    """
+    peers = hash_json([os.getuid(), os.environ.get("CUDA_VISIBLE_DEVICES")])[:8]
+    slot = 0
+    while True:
+        path = Path(tempfile.gettempdir(), f"{build}-{peers}-{slot}.log")
+        path.touch(0o600)
+        log = path.open("a+b")
+        with suppress(BlockingIOError):
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            log.truncate(0)
+            return slot, log
+        log.close()
+        slot += 1
+
+
 def _close_idle(build: str) -> None:
-    _slots.pop(build, None)
     for owner in [owner for owner in list(_processes) if owner[0] == build]:
         if found := _processes.pop(owner, None):
-            found[0].close()
-            found[1].close()
+            process, log = found
+            process.close()
+            Path(log.name).unlink(missing_ok=True)
+            log.close()

@@ -1,20 +1,25 @@
 """Measuring contenders side by side: by turns, per CPU-second of the whole process tree."""
 
+import ctypes
 import json
+import math
 import os
 import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 
 import psutil
 
 COLLECTED = "SHARDYARD_BENCH_TARGETS"
+_IDLE_SECONDS = 0.02
+_libc = ctypes.CDLL(None)
 
 Contender = Callable[[], int]
 """Does one run of the work, and returns the number of samples."""
@@ -35,17 +40,46 @@ class Run:
         return self.samples / self.wall_seconds
 
 
+@dataclass(frozen=True)
+class Stream:
+    """A contender that goes on through endless batches, so that a short run has no start-up.
+
+    Its workers read ahead. `measure` lets them finish, so each run pays for as many batches as it
+    takes, and none for another contender's. Its wall time is too short by those batches.
+    """
+
+    sizes: Iterator[int]
+    """Gives the number of samples in each batch, as it takes the batch."""
+    steps: int
+
+    def __call__(self) -> int:
+        return sum(islice(self.sizes, self.steps))
+
+
 def measure(contender: Contender) -> Run:
-    cpu, wall = tree_cpu_seconds(), time.perf_counter()
+    children = _descendants()
+    cpu, wall = _cpu_seconds(children), time.perf_counter()
     samples = contender()
     wall = time.perf_counter() - wall
+    if isinstance(contender, Stream):
+        _wait_until_idle(children)
     return Run(samples, tree_cpu_seconds() - cpu, wall)
+
+
+def _wait_until_idle(children: Sequence[psutil.Process]) -> None:
+    """Wait until this process and these children use under a tenth of a core."""
+    before, after = -math.inf, _running_seconds(children)
+    while after - before > _IDLE_SECONDS / 10:
+        time.sleep(_IDLE_SECONDS)
+        before, after = after, _running_seconds(children)
 
 
 def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[Run]]:
     """After a run to warm up, run all by turns: a shared machine's speed drifts."""
     for contender in contenders.values():
         contender()
+        if isinstance(contender, Stream):
+            _wait_until_idle(_descendants())
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     for number in range(rounds):
         for name in reversed(list(contenders)) if number % 2 else contenders:
@@ -55,19 +89,52 @@ def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, lis
 
 def ratio(ours: Sequence[Run], theirs: Sequence[Run], *, wall: bool = False) -> float:
     """The median of the rounds' ratios, which cancels drift better than a ratio of medians."""
-    return statistics.median(
+    return statistics.median(_ratios(ours, theirs, wall))
+
+
+def interval(
+    ours: Sequence[Run], theirs: Sequence[Run], *, wall: bool = False
+) -> tuple[float, float] | None:
+    """A 95% confidence interval for `ratio`, by the sign test. It takes at least six rounds."""
+    ratios = sorted(_ratios(ours, theirs, wall))
+    count, outside = len(ratios), 0
+    while sum(math.comb(count, below) for below in range(outside + 1)) / 2**count <= 0.025:
+        outside += 1
+    return (ratios[outside - 1], ratios[-outside]) if outside else None
+
+
+def _ratios(ours: Sequence[Run], theirs: Sequence[Run], wall: bool) -> list[float]:
+    return [
         a.per_second / b.per_second if wall else a.per_cpu_second / b.per_cpu_second
         for a, b in zip(ours, theirs, strict=True)
-    )
+    ]
 
 
 def tree_cpu_seconds() -> float:
     """User and system time of this process and of all its descendants, living or ended."""
-    own = os.times()
-    total = time.process_time() + own.children_user + own.children_system
-    for child in psutil.Process().children(recursive=True):
+    before = time.thread_time()
+    return _cpu_seconds(_descendants()) - (time.thread_time() - before)
+
+
+def _descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def _cpu_seconds(children: Sequence[psutil.Process]) -> float:
+    ended = sum(os.times()[2:4])
+    for child in children:
         with suppress(psutil.NoSuchProcess):
-            total += sum(child.cpu_times()[:4])
+            ended += sum(child.cpu_times()[2:4])
+    return ended + _running_seconds(children)
+
+
+def _running_seconds(children: Sequence[psutil.Process]) -> float:
+    """From each process's own clock. psutil's times come in steps of 10 ms."""
+    total, clock = time.process_time(), ctypes.c_int()
+    for child in children:
+        if _libc.clock_getcpuclockid(child.pid, ctypes.byref(clock)) == 0:
+            with suppress(OSError):  # it has just ended
+                total += time.clock_gettime(clock.value)
     return total
 
 
@@ -99,6 +166,7 @@ class Target:
     at_most: bool = False
     ours: str = ""
     baseline: str = ""
+    interval: Sequence[float] | None = None
 
     @classmethod
     def of_rates(
@@ -115,12 +183,19 @@ class Target:
             each = (run.per_second if wall else run.per_cpu_second for run in runs)
             return f"{figure(statistics.median(each))}{'/s' if wall else ''}"
 
-        measured = ratio(ours, theirs, wall=wall)
-        return cls(work, against, measured, bound, ours=rate(ours), baseline=rate(theirs))
+        measured, likely = ratio(ours, theirs, wall=wall), interval(ours, theirs, wall=wall)
+        return cls(
+            work, against, measured, bound, ours=rate(ours), baseline=rate(theirs), interval=likely
+        )
 
     @property
     def met(self) -> bool:
         return self.measured <= self.bound if self.at_most else self.measured >= self.bound
+
+    @property
+    def result(self) -> str:
+        unsure = self.interval and self.interval[0] < self.bound < self.interval[1]
+        return ("met" if self.met else "**missed**") + (", within noise" if unsure else "")
 
 
 def figure(value: float) -> str:
@@ -170,12 +245,14 @@ def print_targets(targets: Iterable[Target]) -> None:
             each.ours,
             each.baseline,
             figure(each.measured),
+            " to ".join(map(figure, each.interval or ())),
             f"{'at most ' if each.at_most else ''}{each.bound:g}",
-            "met" if each.met else "**missed**",
+            each.result,
         ]
         for each in targets
     ]
-    print_table(["work", "against", "ours", "baseline", "ratio", "target", "result"], rows)
+    heads = ["work", "against", "ours", "baseline", "ratio", "95% interval", "target", "result"]
+    print_table(heads, rows)
 
 
 def print_table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -143,6 +143,7 @@ class Loader:
         self._settings = _choose_settings(
             self._job, self.batch_size, backend, workers, multiprocessing_context, timeout, device
         )
+        self._default_workers = workers is None
         self._given_ranks = (rank, world_size)
         self._use_schedule(
             Schedule(
@@ -330,6 +331,9 @@ class Loader:
 
     def _start_deliveries(self) -> Generator[Delivery, None, None]:
         if self._pipeline is None or self._pipeline.owner_pid != os.getpid():
+            if self._default_workers and self._settings.workers:
+                # The process group, which counts this node's ranks, may be newer than the loader.
+                self._settings = replace(self._settings, workers=default_workers())
             self._pipeline = Pipeline(self._job, self._settings)
         plan = ReadPlan(self._schedule, self._epochs.cursor, *self._ranks)
         self._deliveries = self._pipeline.run(plan)

@@ -106,6 +106,9 @@ class DatasetInfo:
     """How many of the user's functions see each sample in turn. Each needs a seed of its own."""
     torch_collated: bool = False
     """Whether its batches are laid out as torch's DataLoader would, and may have no `key`."""
+    deferred: object = None
+    """The options of the `Deferred` field that its items can have. Equal ones can be stacked."""
+    decodes_on_device: bool = False
 
     @property
     def uses_global_generators(self) -> bool:
@@ -133,6 +136,8 @@ class Request:
     """Whether a sample that cannot be decoded is replaced by a substitute."""
     skipped: list[str] = field(default_factory=list)
     """Collects the error of each replaced sample. Copies of the request share this list."""
+    on_device: bool = False
+    """Whether the result goes straight to the loader's device, so it may have `Deferred` fields."""
 
     def __len__(self) -> int:
         return len(self.indices)

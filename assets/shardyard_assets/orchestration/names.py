@@ -79,7 +79,7 @@ def checked_prefix(given: str | Sequence[str] | None) -> tuple[str, ...]:
     parts = tuple(part for each in listed if each for part in each.strip("/").split("/"))
     if not all(map(NAME_PATTERN.fullmatch, parts)):
         raise UsageError(
-            f"The key prefix {given!r} is not allowed: each part of it is made of letters, digits, "
+            f"The key prefix {given!r} is not allowed: each part is made of ASCII letters, digits, "
             "'_' and '-', and starts with neither."
         )
     return parts

@@ -43,7 +43,7 @@ class Partitions:
     """
 
     def __init__(self, schema: pa.Schema, by: str, size: int, scratch: Scratch) -> None:
-        """`by` names a column of text. `size` estimates the bytes of all rows."""
+        """`by` names a column of text or bytes. `size` estimates the bytes of all rows."""
         self._schema, self._by, self._scratch = schema, by, scratch
         self._memory = max(_MIN_MEMORY, math.isqrt(size * _WRITE_SIZE))
         self._count = 1 + size // self._memory
@@ -69,11 +69,14 @@ class Partitions:
             return
         self._spill()
         for number in range(self._count):
-            yield self._read(self._folder / str(number))
+            yield self._read(self._file(number))
 
     @cached_property
     def _folder(self) -> Path:
         return self._stack.enter_context(self._scratch())
+
+    def _file(self, number: int) -> Path:
+        return self._folder / f"partition-{number}"
 
     def _start_buffer(self) -> None:
         self._buffer = pa.BufferOutputStream()
@@ -95,7 +98,7 @@ class Partitions:
         start = 0
         for number, count in enumerate(np.bincount(numbers, minlength=self._count).tolist()):
             with (
-                open(self._folder / str(number), "ab") as file,
+                open(self._file(number), "ab") as file,
                 pa.ipc.new_stream(file, self._schema) as writer,
             ):
                 writer.write_table(table.slice(start, count))

@@ -1,4 +1,5 @@
 import shutil
+from unittest.mock import patch
 
 import pyarrow as pa
 from hypothesis import given, settings
@@ -6,6 +7,7 @@ from hypothesis import strategies as st
 
 from shardyard_assets.releases.diff import diff_releases
 from shardyard_store.hashing import hash_bytes
+from shardyard_store.io import partitions
 from shardyard_store.io.arrow import table_to_bytes
 from shardyard_store.releases.manifest import Manifest, Split
 from shardyard_store.releases.release import Release
@@ -77,6 +79,9 @@ def test_it_agrees_with_sets_however_the_shards_are_cut(tmp_path, old, new, old_
     stored = Store(tmp_path).dataset("any")
     releases = released(stored, old, old_size), released(stored, new, new_size)
     found = diff_releases(*releases).splits["train"]
+    with patch.multiple(partitions, _MIN_MEMORY=30, _WRITE_SIZE=1):
+        assert diff_releases(*releases).splits["train"] == found
+        assert diff_releases(*releases, limit=2).splits["train"].added.keys == found.added.keys[:2]
     assert list(found.added.keys) == sorted(new.keys() - old.keys())
     assert list(found.removed.keys) == sorted(old.keys() - new.keys())
     assert list(found.changed.keys) == sorted(k for k in old if k in new and old[k] != new[k])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,12 +19,14 @@ from shardyard_assets.recipes.view.query import COMPARED, POSITION, Query, compa
 from shardyard_assets.recipes.view.sql import quoted
 from shardyard_store.errors import SourceError, nearest_hint
 from shardyard_store.io.arrow import map_table
+from shardyard_store.io.partitions import Partitions
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.released_shards import shards_of
 
 _AGAINST, _HELD_OUT, _TRAIN = range(3)
 """Of each group, the first sample of the lowest of these ranks is kept."""
 _NAMES = pa.schema({"key": pa.string(), POSITION: pa.int64()})
+_HASHES = pa.schema({"hash": pa.binary(HASH_BYTES), "rank": pa.int8(), "row": pa.int64()})
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,6 @@ class Deduplicator:
         self._settings = settings
         self._scratch = scratch
         self._batches: list[_Batch] = []
-        self._ranks: list[NDArray[np.int8]] = []
         self._width = 0
         self._keys = pa.ipc.new_file(str(scratch / "keys"), _NAMES)
         self._nulls = 0
@@ -82,7 +84,7 @@ class Deduplicator:
         self._keys.close()
         names = map_table(self._scratch / "keys")
         kept = self._kept_rows()
-        starts = [batch.start for batch in self._batches]
+        starts = np.array([batch.start for batch in self._batches])
         for batch in self._batches:
             if batch.against:
                 continue
@@ -109,27 +111,47 @@ class Deduplicator:
         with open(self._scratch / "values", "ab") as file:
             file.write(found[usable].tobytes())
         self._keys.write_table(table.select(_NAMES.names).filter(usable).cast(_NAMES))
-        self._ranks.append(ranks[present][usable].astype(np.int8))
+        with open(self._scratch / "ranks", "ab") as file:
+            file.write(ranks[present][usable].astype(np.int8).tobytes())
         start = self._batches[-1].stop if self._batches else 0
         self._batches.append(_Batch(start, start + int(usable.sum()), against))
 
     def _kept_rows(self) -> NDArray[np.int64]:
         """Return, for each row, the row that is kept of its group."""
-        settings, ranks = self._settings, np.concatenate(self._ranks)
-        if not (count := len(ranks)):
+        settings = self._settings
+        if not (count := self._batches[-1].stop if self._batches else 0):
             return np.arange(0)
+        if settings.by == EXACT or settings.distance == 0:
+            return self._kept_of_equal(count)
         path = self._scratch / "values"
         if settings.similarity:
             vectors = np.memmap(path, np.float32, "r").reshape(count, -1)
             groups = group_embeddings(np.asarray(vectors), settings.similarity)
         else:
-            distance = DEFAULT_DISTANCE if settings.distance is None else settings.distance
-            hashes = np.fromfile(path, np.uint8).reshape(count, -1)
-            groups = group_hashes(hashes, 0 if settings.by == EXACT else distance)
-        best = np.full(count, np.iinfo(np.int64).max)
-        np.minimum.at(best, groups, ranks.astype(np.int64) * count + np.arange(count))
-        kept: NDArray[np.int64] = best[groups] % count
-        return kept
+            hashes = np.memmap(path, np.uint8, "r").reshape(count, -1)
+            groups = group_hashes(np.asarray(hashes), settings.distance or DEFAULT_DISTANCE)
+        return _best_of_groups(groups, np.fromfile(self._scratch / "ranks", np.int8))
+
+    def _kept_of_equal(self, count: int) -> NDArray[np.int64]:
+        """Group equal hashes a partition at a time. The result is mapped from a file."""
+        scratch = self._scratch
+        kept = np.memmap(scratch / "kept", np.int64, "w+", shape=count)
+        size = count * sum(kind.byte_width for kind in _HASHES.types)
+        with Partitions(_HASHES, "hash", size, lambda: nullcontext(scratch)) as partitions:
+            with open(scratch / "values", "rb") as values, open(scratch / "ranks", "rb") as ranks:
+                for batch in self._batches:
+                    rows = np.arange(batch.start, batch.stop)
+                    kept[rows] = rows
+                    data = [None, pa.py_buffer(values.read(len(rows) * HASH_BYTES))]
+                    hashes = pa.Array.from_buffers(_HASHES.types[0], len(rows), data)
+                    own = np.frombuffer(ranks.read(len(rows)), np.int8)
+                    partitions.add(pa.table([hashes, own, rows], schema=_HASHES))
+            for table in partitions:
+                groups = table["hash"].combine_chunks().dictionary_encode().indices.to_numpy()
+                rows = table["row"].to_numpy()
+                best = rows[_best_of_groups(groups, table["rank"].to_numpy())]
+                kept[rows[best != rows]] = best[best != rows]
+        return np.asarray(kept)
 
     def _as_embeddings(self, table: pa.Table, subject: str) -> NDArray[np.float32]:
         """Return the vectors at unit length. One of zeros stays as it is."""
@@ -152,6 +174,15 @@ class Deduplicator:
             raise SourceError(f"{subject} is not finite for '{key}'. Leave it out with `where`.")
         unit: NDArray[np.float32] = (vectors / np.where(norms, norms, 1)).astype(np.float32)
         return unit
+
+
+def _best_of_groups(groups: NDArray[np.int64], ranks: NDArray[np.int8]) -> NDArray[np.int64]:
+    """Return, for each row, the first row of the lowest rank in its group."""
+    count = len(groups)
+    best = np.full(count, np.iinfo(np.int64).max)
+    np.minimum.at(best, groups, ranks.astype(np.int64) * count + np.arange(count))
+    kept: NDArray[np.int64] = best[groups] % count
+    return kept
 
 
 def _as_hashes(table: pa.Table, subject: str) -> NDArray[np.uint8]:

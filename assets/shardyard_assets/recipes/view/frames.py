@@ -17,7 +17,14 @@ from shardyard_store.releases.sample_table import common_schema, conform
 def read_schema(release: Release) -> pa.Schema:
     """Return every column of a release. Shards differ in their metadata, so all are looked at."""
     shards = [s for split in release.manifest.splits for s in shards_of(release, split)]
-    schema = common_schema(release.dataset.folder.map(ReleasedShard.schema, shards))
+    distinct: dict[pa.Schema, pa.Schema] = {}  # one of 256 columns takes tens of kilobytes
+
+    def schema_of(shard: ReleasedShard) -> pa.Schema:
+        found = shard.schema()
+        return distinct.setdefault(found, found)
+
+    schemas = release.dataset.folder.map(schema_of, shards)
+    schema = common_schema(schemas)
     if all(RECORDS_FILE in shard.base.shard.files for shard in shards):
         taken = {"split", *map(str.lower, schema.names)}
         for name, field in fields_from_json(release.manifest.tables.get("fields", {})).items():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from shardyard_assets.recipes.view import near_duplicates
 from shardyard_assets.recipes.view.near_duplicates import Groups, group_embeddings, group_hashes
+from shardyard_store.io import partitions
 from tests.assets.recipes.view.viewing import build, keys, left_out, refusal, view, write_records
 from tests.helpers import write_image
 from tests.loaders.data import write_tar
@@ -114,6 +115,23 @@ def test_one_of_each_group_is_kept_and_never_trains(project):
     write_records(project, "benchmark", {"q": phash(5, 9), "r": phash(2, 32)})
     assert build(project)["view"]["built"] == 2  # train's and val's of one shard of the parent
     assert left_out(project)["b-far"] == "matches benchmark r"
+
+
+def test_equal_hashes_are_grouped_across_partitions_on_disk(project, monkeypatch):
+    monkeypatch.setattr(partitions, "_MIN_MEMORY", 400)
+    monkeypatch.setattr(partitions, "_WRITE_SIZE", 1)
+    seeds = {f"{n:02d}": seed for n, seed in enumerate(np.random.default_rng(0).choice(20, 60))}
+    base = write_records(project, "base", {key: phash(seed) for key, seed in seeds.items()}, 16)
+    splits = {"train": {}, "val": {"from": "train", "where": "key >= '55'"}}
+    project.write_catalog(
+        base=base, view=view(splits=splits, dedupe={"by": "phash", "distance": 0})
+    )
+    build(project)
+    kept = {}
+    for key in sorted(seeds, key=lambda key: key < "55"):
+        kept.setdefault(seeds[key], key)
+    dropped = {key: kept[seed] for key, seed in seeds.items() if kept[seed] != key}
+    assert left_out(project) == {key: f"duplicate {other}" for key, other in dropped.items()}
 
 
 def test_embeddings_are_compared_by_their_angle(project):

@@ -5,6 +5,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardyard_assets.inputs.listing import Input
 from shardyard_assets.recipes.model_step.samples import ModelInput, Values
 from shardyard_store.errors import StoreError
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile
@@ -21,26 +25,30 @@ class EarlierShard:
 
 
 class EarlierResults:
-    """The results in some earlier shards, by key and by the digest of the inputs.
+    """One shard's results in the earlier shards, by key and by the digest of the inputs.
 
     A shard that is damaged or gone has no results, so that the model computes them again.
     """
 
     def __init__(
         self,
-        shards: Sequence[EarlierShard],
+        inputs: Sequence[Input],
         digests: Callable[[EarlierShard], Sequence[str | None]],
     ) -> None:
         """`digests` returns the `ModelInput.digest` that each row of a shard was computed from."""
-        self._shards = shards
+        self._shards: Sequence[EarlierShard] = inputs[0].locator or ()
         self._rows: dict[tuple[str, str | None], tuple[int, int]] = {}
         self._files: dict[int, tuple[RecordFile, list[str]] | None] = {}
         self._stack = ExitStack()
-        for number, shard in enumerate(shards):
+        # If the parent was shuffled, the earlier shards may hold every sample between them.
+        wanted = input_names(inputs) if self._shards else None
+        for number, shard in enumerate(self._shards):
             with suppress(StoreError):
-                keys = shard.own.stored_table(read_verified)["key"].to_pylist()
-                for row, identity in enumerate(zip(keys, digests(shard), strict=True)):
-                    self._rows[identity] = number, row
+                table, computed_from = shard.own.stored_table(read_verified), digests(shard)
+                rows = pc.indices_nonzero(pc.is_in(table[name_column(inputs)], wanted))
+                keys = table["key"].take(rows).to_pylist()
+                for row, key in zip(rows.to_pylist(), keys, strict=True):
+                    self._rows[key, computed_from[row]] = number, row
 
     def close(self) -> None:
         self._stack.close()
@@ -60,6 +68,26 @@ class EarlierResults:
                 file = RecordFile(self._stack.enter_context(on_disk))
                 self._files[number] = file, list(file.fields())
         return partial(_record, *opened, row) if (opened := self._files[number]) else None
+
+
+def name_column(inputs: Sequence[Input]) -> str:
+    """The column that tells which earlier samples may come from these inputs.
+
+    A motion clip gives several samples, whose keys are known only once it is read.
+    """
+    return "key" if inputs[0].parent else "source"
+
+
+def input_names(inputs: Sequence[Input]) -> pa.Array:
+    if not inputs[0].parent:
+        return pa.array([each.source for each in inputs], pa.large_string())
+    return pa.concat_arrays([stored_names(each.parent, "key") for each in inputs if each.parent])
+
+
+def stored_names(shard: ReleasedShard, column: str) -> pa.Array:
+    with suppress(StoreError):  # a worker reports a damaged parent
+        return shard.stored_table()[column].cast(pa.large_string()).combine_chunks()
+    return pa.array([], pa.large_string())
 
 
 def _record(file: RecordFile, names: Sequence[str], row: int) -> Values:

@@ -65,4 +65,4 @@ class ModelRecipe(RecordRecipe[M], Generic[M, S]):
             return sum(each not in earlier for each in self.model_inputs(job, reading=False))
 
     def _earlier(self, job: ShardJob) -> EarlierResults:
-        return EarlierResults(job.all_inputs[0].locator or (), self.earlier_digests)
+        return EarlierResults(job.all_inputs, self.earlier_digests)

@@ -1,7 +1,9 @@
 """This process's rank and CPUs, and checking that all ranks made the same loader."""
 
+import hashlib
 import itertools
 import os
+import struct
 import time
 import warnings
 from contextlib import suppress
@@ -14,6 +16,7 @@ from shardyard_loaders.arguments import whole_number
 from shardyard_store.errors import UsageError
 
 _GATHER_TIMEOUT = 60.0
+_ENTRY = struct.Struct("<I8s4s")
 _loader_numbers = itertools.count()
 
 
@@ -69,15 +72,33 @@ def default_workers() -> int:
     return max(1, min(cpus - (cpus > 2), 16))
 
 
+class _Entry(NamedTuple):
+    """What one rank announces of its loader."""
+
+    rank: int
+    digest: bytes
+    """A hash of the loader's description."""
+    nonce: bytes
+
+
 class Agreement:
     """Checks that all ranks of the process group made the same loader.
 
     It uses the group's key-value store. A collective would need a GPU under NCCL, and would hang a
-    job in which only one rank looks at a batch.
+    job in which only one rank looks at a batch. Each rank appends a hash to one log, so a single
+    request reads them all.
+
+    torchrun keeps the store across restarts, and no variable tells all nodes which attempt this
+    is: each counts only the failures of its own workers. So all attempts share the log, and a
+    rank's last entry counts. If that is left from an earlier attempt and agrees, no harm is done,
+    since its rank compares when it arrives. One that differs is believed at once only if it comes
+    after this rank's own.
     """
 
     def __init__(self, description: str) -> None:
         self._description = description
+        self._digest = hashlib.sha256(description.encode()).digest()[:8]
+        self._nonce = os.urandom(4)
         self._prefix: str | None = None
         self._checked = False
         self._start = ""
@@ -89,26 +110,28 @@ class Agreement:
         if ranks.world_size == 1 or ranks != _group_ranks():
             return False
         if self._prefix is None:
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            self._prefix = f"shardyard/{attempt}/{next(_loader_numbers)}"
+            self._prefix = f"shardyard/{ranks.world_size}/{next(_loader_numbers)}"
         with suppress(RuntimeError):  # see `check`
-            _store().set(f"{self._prefix}/{ranks.rank}", self._description)
+            if not _store().check([mark := f"{self._prefix}/{ranks.rank}/{self._nonce.hex()}"]):
+                _store().set(mark, "")
+                _store().set(f"{self._prefix}/{self._digest.hex()}", self._description)
+                for other in _neighbours(ranks):  # an earlier attempt may have left its starts
+                    _store().set(self._start_key(other, ranks.rank), "")
+                self._append(ranks)
         return True
 
     def check(self, ranks: Ranks) -> None:
-        """Wait for the other ranks' descriptions, and raise if one differs. Only checks once."""
+        """Wait for the other ranks' hashes, and raise if one differs. Only checks once."""
         if self._checked or not self.announce(ranks):
             return
-        try:
-            others = self._gather(ranks.world_size)
-        except RuntimeError:  # the rank that held the store has finished already
-            others = {}
-        for rank, theirs in others.items():
-            if theirs != self._description:
+        with suppress(RuntimeError):  # the rank that held the store has finished already
+            if other := self._wait_for_others(ranks):
+                self._append(ranks)  # so that the ranks that came later believe this one
+                theirs = bytes(_store().get(f"{self._prefix}/{other.digest.hex()}")).decode()
                 raise UsageError(
                     f"The ranks' loaders differ. Rank {ranks.rank} has {self._description}; rank "
-                    f"{rank} has {theirs}. Pin one version with NAME@VERSION, and make the same "
-                    "loaders, in the same order, on every rank."
+                    f"{other.rank} has {theirs}. Pin one version with NAME@VERSION, and make the "
+                    "same loaders, in the same order, on every rank."
                 )
         self._checked = True
 
@@ -122,45 +145,62 @@ class Agreement:
         self._announce_start(ranks, "")
 
     def check_start(self, ranks: Ranks) -> None:
-        """Raise if the next rank began its pass elsewhere.
+        """Raise if the next or the previous rank began its pass elsewhere.
 
-        Call this after one training step, by when that rank has normally begun too. It does not
-        wait for that rank.
+        Call this after one training step, by when those have normally begun too. It does not wait
+        for them.
         """
         if self._start_checked or not self._start:
             return
         self._start_checked = True
-        other = (ranks.rank + 1) % ranks.world_size
-        key, theirs = f"{self._prefix}/start/{other}", ""
-        with suppress(RuntimeError):  # see `check`
-            theirs = bytes(_store().get(key)).decode() if _store().check([key]) else ""
-        if theirs not in ("", self._start):
-            raise UsageError(
-                f"The ranks' loaders are at different places. Rank {ranks.rank} began at "
-                f"{self._start}; rank {other} at {theirs}. Call load_state_dict and set_epoch "
-                "alike on every rank."
-            )
+        for other in _neighbours(ranks):
+            key, theirs = self._start_key(other, ranks.rank), ""
+            with suppress(RuntimeError):  # see `check`
+                theirs = bytes(_store().get(key)).decode() if _store().check([key]) else ""
+            if theirs not in ("", self._start):
+                raise UsageError(
+                    f"The ranks' loaders are at different places. Rank {ranks.rank} began at "
+                    f"{self._start}; rank {other} at {theirs}. Call load_state_dict and set_epoch "
+                    "alike on every rank."
+                )
 
     def _announce_start(self, ranks: Ranks, start: str) -> None:
         if self._checked and start != self._start and ranks == _group_ranks():
             self._start = start
             with suppress(RuntimeError):  # see `check`
-                _store().set(f"{self._prefix}/start/{ranks.rank}", start)
+                for other in _neighbours(ranks):
+                    _store().set(self._start_key(ranks.rank, other), start)
 
-    def _gather(self, world_size: int) -> dict[int, str]:
-        store, deadline = _store(), time.monotonic() + _GATHER_TIMEOUT
-        keys = {f"{self._prefix}/{rank}": rank for rank in range(world_size)}
-        while not store.check(list(keys)):
-            if time.monotonic() > deadline:  # ranks that come later still compare with this one
-                keys = {key: rank for key, rank in keys.items() if store.check([key])}
-                warnings.warn(
-                    f"Only {len(keys)} of {world_size} ranks have made this loader. For one rank "
-                    "to read all the data, pass rank=0 and world_size=1.",
-                    stacklevel=2,
-                )
-            time.sleep(0.01)
-        values = zip(keys.values(), store.multi_get(list(keys)), strict=True)
-        return {rank: bytes(value).decode() for rank, value in values}
+    def _start_key(self, sender: int, receiver: int) -> str:
+        return f"{self._prefix}/start/{sender}/{receiver}"
+
+    def _append(self, ranks: Ranks) -> None:
+        _store().append(f"{self._prefix}/log", _ENTRY.pack(ranks.rank, self._digest, self._nonce))
+
+    def _wait_for_others(self, ranks: Ranks) -> _Entry | None:
+        """Return the entry of a rank that has another loader, or None if all agree."""
+        deadline, pause = time.monotonic() + _GATHER_TIMEOUT, 0.01
+        while True:
+            log = list(map(_Entry._make, _ENTRY.iter_unpack(_store().get(f"{self._prefix}/log"))))
+            own = log.index(_Entry(ranks.rank, self._digest, self._nonce))
+            last = {entry.rank: number for number, entry in enumerate(log)}
+            differing = max((n for n in last.values() if log[n].digest != self._digest), default=-1)
+            complete = len(last) == ranks.world_size
+            if (complete and not 0 <= differing < own) or time.monotonic() > deadline:
+                break
+            time.sleep(pause)
+            pause = min(1.2 * pause, max(0.05, ranks.world_size / 1000))  # one server answers all
+        if not complete:  # ranks that come later still compare with this one
+            warnings.warn(
+                f"Only {len(last)} of {ranks.world_size} ranks have made this loader. For one rank "
+                "to read all the data, pass rank=0 and world_size=1.",
+                stacklevel=2,
+            )
+        return None if differing < 0 else log[differing]
+
+
+def _neighbours(ranks: Ranks) -> list[int]:
+    return sorted({(ranks.rank + step) % ranks.world_size for step in (1, -1)})
 
 
 def _group_ranks() -> Ranks | None:

@@ -184,9 +184,10 @@ class Agreement:
             log = list(map(_Entry._make, _ENTRY.iter_unpack(_store().get(f"{self._prefix}/log"))))
             own = log.index(_Entry(ranks.rank, self._digest, self._nonce))
             last = {entry.rank: number for number, entry in enumerate(log)}
-            differing = max((n for n in last.values() if log[n].digest != self._digest), default=-1)
+            differing = [n for n in last.values() if log[n].digest != self._digest]
             complete = len(last) == ranks.world_size
-            if (complete and not 0 <= differing < own) or time.monotonic() > deadline:
+            in_doubt = differing and max(differing) < own
+            if (complete and not in_doubt) or time.monotonic() > deadline:
                 break
             time.sleep(pause)
             pause = min(1.2 * pause, max(0.05, ranks.world_size / 1000))  # one server answers all
@@ -196,7 +197,7 @@ class Agreement:
                 "to read all the data, pass rank=0 and world_size=1.",
                 stacklevel=2,
             )
-        return None if differing < 0 else log[differing]
+        return min((log[number] for number in differing), default=None)
 
 
 def _neighbours(ranks: Ranks) -> list[int]:

@@ -18,6 +18,23 @@ Located = tuple[GridFile, Field]
 
 _GREGORIAN = {"standard", "proleptic_gregorian"}
 _GREGORIAN_REFORM = int(Times.of_dates(["1582-10-15T00:00"], "standard").seconds[0])
+# CMIP and CORDEX name a file's model and member only in these global attributes. The experiment may
+# differ, since a scenario continues a historical run.
+_SIMULATION = (
+    *("source_id", "variant_label", "driving_source_id", "driving_variant_label"),
+    *("model_id", "realization", "driving_model_id", "driving_model_ensemble_member"),
+)
+
+
+def require_same_simulation(files: Sequence[GridFile]) -> None:
+    for name in _SIMULATION:
+        found = {str(x.whole.attrs[name]): x for x in files if name in x.whole.attrs}
+        if len(found) > 1:
+            (ours, file), (theirs, other), *_ = found.items()
+            raise SourceError(
+                f"{file} has the `{name}` {ours}, and {other} has {theirs}, so they are of "
+                "different simulations. Make a dataset of each."
+            )
 
 
 def require_same_calendar(file: GridFile, first: GridFile) -> None:

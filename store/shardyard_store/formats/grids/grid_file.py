@@ -162,6 +162,11 @@ class GridFile:
         has_default = from_netcdf and not self.is_zarr and kind not in ("i1", "u1")
         return MissingData(variable, netCDF4.default_fillvals.get(kind) if has_default else None)
 
+    def groups(self) -> list[str]:
+        """The names of a NetCDF file's groups."""
+        with self.reading():
+            return list(self._netcdf.ds.groups) if self._netcdf else []
+
     def units(self, name: str) -> str:
         return str(self.whole.variables[name].attrs.get("units", "")) if name else ""
 

@@ -38,6 +38,11 @@ class Inventory:
             if any(_is_on_grid(file, n) and file.has_time(n) for n in self.layout.structures(file)):
                 return
         axes, file = self.files[0].axes, self.files[0]
+        if groups := file.groups():
+            raise SourceError(
+                f"{file} keeps its variables in groups ({_some(groups)}), which are not read. Save "
+                f"one as a file of its own, from xarray.open_dataset(FILE, group='{groups[0]}')."
+            )
         lacking = "time axis" if axes.y else "horizontal axes"
         dimensions = ", ".join(map(str, file.data.dims)) or "none"
         raise SourceError(

@@ -84,6 +84,8 @@ class Field(NamedTuple):
     level: float | None = None
     needs_level_mask: bool = False
     """Whether it surely is level `number` of a column, so that the surface's mask will not do."""
+    may_be_surface: bool = False
+    """Whether only a neighbour's name suggests a level, as `wave_2` does for `wave_1`."""
 
     def indexers(self) -> dict[str, Any]:
         along = {self.structure.dimension: self.position} if self.structure.dimension else {}
@@ -101,7 +103,7 @@ class Layout:
         self._by_variable: dict[str, LevelAxis] = {}
         for file in files:
             for coordinate in filter(None, file.axes.levels.values()):
-                self._axis_named(file, coordinate, _levels(file, coordinate))
+                self._axis_named(file, coordinate, _levels(file, coordinate) or ())
         for scalars in (False, True):  # scalar levels come last, so that they renumber none
             for file in files:
                 for name, each in self.structures(file).items():
@@ -189,7 +191,8 @@ class Layout:
             if (flat := self._flat_axis) and number < len(flat.values):
                 return plain._replace(axis=flat, level=float(flat.values[number]))
             return plain
-        return plain if {f"{base}_{number + by}" for by in (-1, 1)} & self._variables else None
+        has_neighbour = {f"{base}_{number + by}" for by in (-1, 1)} & self._variables
+        return plain._replace(may_be_surface=True) if has_neighbour else None
 
 
 def _level_names(field: Field) -> list[str]:
@@ -231,9 +234,12 @@ def _may_be_levels(dimension: str, file: GridFile) -> bool:
     return is_numeric and not is_member(dimension, data) and not is_version_or_lead(dimension, data)
 
 
-def _levels(file: GridFile, coordinate: str) -> tuple[float, ...]:
+def _levels(file: GridFile, coordinate: str) -> tuple[float, ...] | None:
+    """A coordinate's values. None if two are too close to tell apart, so only indices name them."""
     # Through text, so that the float32 0.1 becomes 0.1 and not 0.10000000149.
-    return tuple(float(str(each)) for each in np.ravel(file.values(coordinate).values))
+    levels = tuple(float(str(each)) for each in np.ravel(file.values(coordinate).values))
+    names = {at_level("", each) for each in LevelAxis(coordinate, "", levels).values}
+    return levels if len(names) == len(levels) else None
 
 
 def _depth(match: re.Match[str]) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -259,8 +260,12 @@ class GridSource:
         ]
         for file in {found[level][0] for level in levels}:
             self._require_on_grid(file, may_lack_coordinates=True)
-        read = {level: masks.read_mask(*found[level]) for level in set(levels)}
-        return np.stack([self.geometry.region.cut(read[level]) for level in levels])
+        read = cache(lambda level: self.geometry.region.cut(masks.read_mask(*found[level])))
+        for channel, (name, field) in enumerate(fields.items()):
+            is_in_doubt = field.may_be_surface and levels[channel] and 0 in found
+            if is_in_doubt and self._has_data_in(name, read(0) & ~read(levels[channel])):
+                levels[channel] = 0
+        return np.stack([read(level) for level in levels])
 
     def static(self, times: Times) -> dict[str, Floats]:
         """Read the static fields. One that is stored for each time must not change over `times`."""
@@ -318,6 +323,18 @@ class GridSource:
             return None
         return np.nan if file.missing_data(field.variable).is_unwritten(values) else values.item()
 
+    def _has_data_in(self, name: str, cells: Mask) -> bool:
+        """Whether a channel's first field holds more than NaN or one filler in these cells."""
+        values = self._read_field(self._inventory.channels[name][0], 0)[cells]
+        return len(np.unique(values[np.isfinite(values)])) > 1
+
+    def _read_field(self, located: Located, position: int) -> Floats:
+        (file, field), out = located, np.empty(self.shape[1:], np.float32)
+        request = FieldRequest(position, field.position, out, None)
+        with file.reading():
+            next(open_variable(file, field).read([request], self.geometry.region))
+        return out
+
     def _read_static(self, name: str, times: Times) -> Floats:
         holders = self._inventory.fields[name]
         agreement.require_same_channel(name, holders)
@@ -328,20 +345,18 @@ class GridSource:
                 for file, field in holders
                 for position in np.flatnonzero(is_wanted(file.times.seconds))
             ]
-        first, last = fields = np.empty((2, *self.shape[1:]), np.float32)
-        for (file, field, position), out in zip((places[0], places[-1]), fields, strict=True):
+        ends = places[0], places[-1]
+        for file, _, _ in ends:
             self._require_on_grid(file, may_lack_coordinates=True)
-            request = FieldRequest(position, field.position, out, None)
-            with file.reading():
-                next(open_variable(file, field).read([request], self.geometry.region))
+        first, last = (self._read_field((file, field), position) for file, field, position in ends)
         if not np.isfinite(first).any():
             raise SourceError(f"The static field '{name}' in {places[0][0]} has no value.")
         if not is_same_static(first, last):
-            files = " and ".join(dict.fromkeys(str(each[0]) for each in (places[0], places[-1])))
+            files = " and ".join(dict.fromkeys(str(each[0]) for each in ends))
             raise SourceError(
                 f"'{name}' is named as `static`, but it varies in {files}. Name it as `boundary`."
             )
-        return np.array(first)
+        return first
 
     def _require_on_grid(self, file: GridFile, *, may_lack_coordinates: bool = False) -> None:
         if file is not self._used[0]:
@@ -356,6 +371,7 @@ class GridSource:
         for file in self._used[1:]:
             self._require_on_grid(file)
             agreement.require_same_calendar(file, self._used[0])
+        agreement.require_same_simulation(self._used)
         by_variable: dict[tuple[str, bool], dict[GridFile, Located]] = {}
         for name in dict.fromkeys(self._stored.values()):
             holders = self._inventory.channels[name]

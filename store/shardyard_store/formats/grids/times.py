@@ -206,7 +206,7 @@ class Times:
                 f"calendar: {cause}."
             ) from None
         morning = np.searchsorted(self.seconds, [seconds - DAY // 2, seconds])
-        if ":" not in str(date) and 0 < self.usual_step < DAY and morning[0] < morning[1]:
+        if ":" not in str(date) and morning[0] < morning[1]:
             warn(
                 f"{where}: `{name}` is {date}, which means noon, so that day's morning lies "
                 f"{'inside' if name == 'end' else 'outside'} the range. For midnight, write "

@@ -465,3 +465,44 @@ def test_a_valid_range_from_before_a_computation_masks_nothing(tmp_path):
     with xr.open_dataset(path) as data, xr.set_options(keep_attrs=True):
         celsius = (data - np.float32(273.15)).load()
     np.testing.assert_array_equal(values_of(opened([celsius], "t2m"))[:, 0], celsius["t2m"].values)
+
+
+def test_files_of_different_members_are_refused_but_a_scenario_continues_its_history(tmp_path):
+    early = EARLY.assign_attrs(variant_label="r1i1p1f1", experiment_id="historical")
+    late = LATE.assign_attrs(variant_label="r1i1p1f1", experiment_id="ssp585")
+    assert len(opened(written(tmp_path, early, late), "t2m").times) == 6
+    with refused(r"a\.nc has the `variant_label` r1i1p1f1, and .*b\.nc has r2i1p1f1"):
+        opened(written(tmp_path, early, late.assign_attrs(variant_label="r2i1p1f1")), "t2m")
+
+
+@pytest.mark.parametrize("second", [1000.0001, 1000.004])
+def test_levels_too_close_to_name_keep_their_indices(second):
+    data = RECORD.isel(level=[0, 1]).assign_coords(level=[1000.0, second])
+    assert np.array_equal(values_of(opened([data], "z_0", "z_1")), data["z"].values)
+    with refused("no channel 'z@1000'"):
+        opened([data], "z@1000")
+
+
+@pytest.mark.parametrize(("below", "level"), [(None, 0), (np.nan, 1), (0, 1)])
+def test_numbered_neighbours_are_levels_only_if_they_end_at_the_sea_floor(below, level):
+    field = RECORD["t2m"]
+    water = xr.ones_like(field.isel(time=0, drop=True), bool)
+    deep = water.copy()
+    deep[:2] = False
+    field = field if below is None else field.where(deep, below)
+    data = xr.Dataset({"wave_1": field, "wave_2": field, "mask_0": water, "mask_1": deep})
+    assert np.array_equal(opened([data], "wave_1").mask()[0], data[f"mask_{level}"])
+
+
+def test_a_date_alone_warns_on_daily_data_at_midnight_but_not_at_noon():
+    said = []
+    for hour in ("12", "00"):
+        times = Times.of_dates([f"2020-01-0{day}T{hour}:00" for day in (1, 2, 3)], "standard")
+        assert times.between(None, "2020-01-02", "here", said.append).stop == 1 + len(said)
+    assert "2020-01-02T00:00" in said[0]
+
+
+def test_groups_are_named(tmp_path):
+    RECORD.to_netcdf(tmp_path / "a.nc", group="surface")
+    with refused(r"a\.nc keeps its variables in groups \(surface\)"):
+        opened([tmp_path / "a.nc"], "t2m")

@@ -7,6 +7,7 @@ caller supplies only a `Budget`, which says when to give up.
 import math
 import os
 import random
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -128,7 +129,14 @@ def _pause(failure: TransientError, budget: Budget, failures: int, since: float)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:
-    """The Retry-After header in seconds. A server may send a number or a date."""
+    """The pause that a server asks for, in seconds.
+
+    Retry-After holds a number or a date. The Hugging Face Hub sends RateLimit in its place, with
+    the requests that remain and the seconds until that count is reset.
+    """
+    limits = (headers.get("RateLimit") or headers.get("ratelimit") or "").replace(" ", "")
+    if used_up := re.findall(r";r=0;t=(\d+)", limits):
+        return max(map(float, used_up))
     value = headers.get("Retry-After") or headers.get("retry-after") or ""
     with suppress(ValueError):
         if value.isdigit():

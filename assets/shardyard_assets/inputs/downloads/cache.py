@@ -124,8 +124,7 @@ class Downloads:
                 f"{file.shown} is not downloaded. Run `shardyard fetch` where there is a network."
             )
         with self._folder.translate_errors("write to"):
-            partial = self._folder.path("downloads/partial")
-            transfer = Transfer(file, file.transport, partial, self._stop)
+            transfer = Transfer(file, file.transport, self._folder, self._stop)
             draft, sha256 = transfer.run(advance)
             known = self.local(sha256)
             if known and self._cache.known(known) == sha256:

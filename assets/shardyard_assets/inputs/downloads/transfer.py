@@ -6,17 +6,25 @@ import threading
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from shardyard_assets.inputs.remote_file import RemoteFile, Transport, retry_source
 from shardyard_assets.progress import Advance
 from shardyard_store.errors import ChecksumError, SourceError
 from shardyard_store.hashing import hash_json
+from shardyard_store.io.local import LocalFolder
 from shardyard_store.io.processes import has_ended, this_process
 from shardyard_store.io.retry import TransientError
 
 _NO_STAMP = "none"
 _ABANDONED = "left"
+
+
+@runtime_checkable
+class _WholeFileTransport(Protocol):
+    """A transport whose client cannot stream or resume, but writes the file itself."""
+
+    def save(self, folder: Path) -> Path: ...
 
 
 class Transfer:
@@ -26,11 +34,12 @@ class Transfer:
     """
 
     def __init__(
-        self, file: RemoteFile, transport: Transport, folder: Path, stop: threading.Event
+        self, file: RemoteFile, transport: Transport, work: LocalFolder, stop: threading.Event
     ) -> None:
         self._file = file
         self._transport = transport
-        self._folder = folder
+        self._work = work
+        self._folder = work.path("downloads/partial")
         self._stop = stop
         self._owner = f"{this_process()}.{uuid.uuid4().hex[:8]}"
         self._stamp = _NO_STAMP
@@ -61,6 +70,12 @@ class Transfer:
             raise
 
     def _attempt(self, advance: Advance) -> None:
+        if isinstance(self._transport, _WholeFileTransport):
+            with self._work.scratch() as scratch:
+                self._transport.save(scratch).replace(self._path())
+            advance(self._size() - self._reported_bytes)
+            self._reported_bytes = self._size()
+            return
         offset = self._size() if self._stamp != _NO_STAMP else 0
         with self._transport.open(offset) as response:
             self.received_stamp = response.stamp

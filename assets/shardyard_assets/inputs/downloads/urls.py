@@ -13,10 +13,10 @@ from shardyard_assets.inputs.downloads.filesystems import (
     open_filesystem,
 )
 from shardyard_assets.inputs.downloads.http import HttpTransport
-from shardyard_assets.inputs.downloads.hub import list_hub
+from shardyard_assets.inputs.downloads.hub import hub_files, list_hub
 from shardyard_assets.inputs.patterns import fixed_folder
 from shardyard_assets.inputs.remote_file import RemoteFile, RemoteListing
-from shardyard_store.errors import SourceError, UsageError, nearest_hint
+from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.braces import expand_braces
 from shardyard_store.io.secrets import without_secrets
@@ -50,7 +50,11 @@ def list_urls(urls: Mapping[str, str], options: Mapping[str, Any]) -> RemoteList
             f"The token or headers would go to several hosts: {', '.join(sorted(hosts))}. "
             "List one host's URLs only."
         )
-    files = [_file(url, checksum, options) for url, checksum in urls.items()]
+    on_hub = hub_files((url for url in urls if url.startswith("hf://")), options)
+    files = [
+        _with_checksum(on_hub[url], checksum) if url in on_hub else _file(url, checksum, options)
+        for url, checksum in urls.items()
+    ]
     base_names = [posixpath.basename(_path(each.shown)) for each in files]
     counts = Counter(base_names)
     names = [
@@ -62,11 +66,6 @@ def list_urls(urls: Mapping[str, str], options: Mapping[str, Any]) -> RemoteList
 
 def _file(url: str, checksum: str, options: Mapping[str, Any]) -> RemoteFile:
     shown, identity = without_secrets(url), hash_json(checksum or url)
-    if url.startswith("hf://"):
-        [file, *others] = list_hub(url, options).files
-        if others:
-            raise SourceError(f"{shown} names several files, where a file of URLs needs one.")
-        return replace(file, checksum=checksum, identity=identity) if checksum else file
     if not is_http(url):
         transport = FsspecTransport(*open_filesystem(url, options), shown)
         return RemoteFile("", shown, identity, checksum, None, transport)
@@ -76,6 +75,10 @@ def _file(url: str, checksum: str, options: Mapping[str, Any]) -> RemoteFile:
     return RemoteFile(
         "", shown, identity, checksum, None, HttpTransport(url, http_headers(options))
     )
+
+
+def _with_checksum(file: RemoteFile, checksum: str) -> RemoteFile:
+    return replace(file, checksum=checksum, identity=hash_json(checksum)) if checksum else file
 
 
 def _with_names(files: list[RemoteFile], names: list[str]) -> list[RemoteFile]:

@@ -56,14 +56,14 @@ class _Handler(BaseHTTPRequestHandler):
         if not self.server.owner.intercept(self):
             self.serve()
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def reply(self, status, body=b"", **headers):
         self.send_response(status)
         for name, value in ({"Content_Length": len(body)} | headers).items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.seen.sent = len(body)
             self.wfile.write(body)
         return True

@@ -1,4 +1,3 @@
-import hashlib
 import json
 import shutil
 from contextlib import closing
@@ -18,6 +17,7 @@ from tests.scenes import (
     write_legacy,
     write_shard,
 )
+from tests.servers.hub import running_hub
 from tests.tar_samples import write_samples
 
 
@@ -135,21 +135,14 @@ def test_tars_at_urls_give_the_version_of_local_ones(project):
 
 
 @pytest.fixture
-def hub(project, monkeypatch):
+def hub(project):
     """A copy of the dataset in data/, and the same files on a stand-in for the Hub."""
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     write_house_tars(project.data / "train", [1, 1])
     write_house_tars(project.data / "validation", [1], first_seed=2)
     files = {str(p.relative_to(project.root)): p.read_bytes() for p in project.data.rglob("*.tar")}
-    commit, tree = "a" * 40, []
-    for path, data in (files | {"README.md": b"Hello"}).items():
-        oid = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
-        tree.append({"type": "file", "path": path, "size": len(data), "oid": oid})
-    with closing(Server()) as server:
-        server.files = {f"/datasets/a/b/resolve/{commit}/{p}": data for p, data in files.items()}
-        server.files["/api/datasets/a/b"] = json.dumps({"id": "a/b", "sha": commit}).encode()
-        server.files[f"/api/datasets/a/b/tree/{commit}"] = json.dumps(tree).encode()
-        yield {"storage_options": {"endpoint": server.url, "token": "hf_dummy"}}
+    with running_hub("a/b") as hub:
+        hub.commit(files | {"README.md": b"Hello"})
+        yield {"storage_options": {"endpoint": hub.url}}
 
 
 @pytest.mark.parametrize("path", ["", "/data", "/data/{split}", "/data/{split}/*.tar"])

@@ -1,15 +1,12 @@
 """Hub repositories with subsets, on disk and behind a stand-in for the Hub on loopback."""
 
 import io
-import re
 
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 import yaml
 
-from tests.assets.inputs.downloads.server import Server
-from tests.assets.inputs.downloads.test_hub import entry
 from tests.assets.recipes.images.sources.building import (
     annotations,
     build,
@@ -19,6 +16,7 @@ from tests.assets.recipes.images.sources.building import (
     snapshot,
     write_tree,
 )
+from tests.servers.hub import running_hub
 
 
 def table(*texts):
@@ -130,23 +128,10 @@ def test_init_writes_the_subset_and_names_the_others(project):
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hf_dummy")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    server, files = Server(), TABLES | {"README.md": card(CROPPED, FULL).encode()}
-
-    def answer(handler):
-        path = handler.seen.path
-        if path == "/api/datasets/team/digits":
-            return handler.json({"id": "team/digits", "sha": "a" * 40})
-        if path.startswith("/api/datasets/team/digits/tree/"):
-            return handler.json([entry(*each) for each in files.items()])
-        match = re.fullmatch(r"/datasets/team/digits/resolve/\w+/(.+)", path)
-        return match and handler.serve(data=files[match[1]])
-
-    server.intercept = answer
-    yield server
-    server.close()
+def hub():
+    with running_hub("team/digits") as hub:
+        hub.commit(TABLES | {"README.md": card(CROPPED, FULL).encode()})
+        yield hub
 
 
 def test_only_the_chosen_subset_is_downloaded(project, hub):
@@ -157,9 +142,9 @@ def test_only_the_chosen_subset_is_downloaded(project, hub):
     project.write_catalog(pets=keys | {"params": {"subset": "houses"}})
     version = project.build()["version"]
     assert annotations(project) == {"train": "f1", "extra": "f2"}
-    assert not [each for each in hub.requests if "cropped" in each.path]
+    assert not [each for each in hub.calls("resolvers") if "cropped" in each]
     assert not project.stale()
-    hub.requests.clear()
-    assert (project.build("--offline")["version"], hub.requests) == (version, [])
+    hub.server.requests.clear()
+    assert (project.build("--offline")["version"], hub.server.requests) == (version, [])
     local = build(project, repository(project, CROPPED, FULL), ["train", "extra"], subset="houses")
     assert local["version"] == version

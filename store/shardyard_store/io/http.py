@@ -167,6 +167,7 @@ class Client:
                 headers.update(given)
                 response = self.send(method, url, headers, body=body, timeout=timeout)
                 if not (location := self.follows_redirects and response.get_redirect_location()):
+                    response.url = url
                     return response, redirects > 0
                 response.drain_conn()
                 _release(response)

@@ -55,8 +55,18 @@ def get_range(url: str, offset: int, size: int | None, extra: Mapping[str, str] 
             pass
         except UnsupportedResponse:
             _needs_general_client.add(origin)
-    with _client.request("GET", url, headers, shown=origin, timeout=read_timeout()) as (reply, _):
-        return _read_response(reply, offset, size)
+    with _client.request("GET", url, headers, shown=origin, timeout=read_timeout()) as (reply, far):
+        return _read_response(reply, offset, size)._replace(redirected=far)
+
+
+def find_redirect(url: str, headers: Mapping[str, str]) -> str | None:
+    """The URL that finally serves a file, or None if the server refuses.
+
+    It asks for the whole file and reads nothing, since a signature may cover method and range.
+    """
+    origin = "/".join(url.split("/", 3)[:3])
+    with _client.request("GET", url, headers, shown=origin, timeout=read_timeout()) as (reply, far):
+        return reply.url if far or reply.status == 200 else None
 
 
 def _get_by_socket(

@@ -23,6 +23,10 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
         from shardyard_store.io.s3 import S3Folder
 
         return S3Folder(f"s3://{rest}")
+    if scheme == "hf" and rest.startswith("datasets/"):
+        from shardyard_store.io.hub import HubFolder
+
+        return HubFolder(f"hf://{rest}")
     from shardyard_store.io.object_store import ObjectFolder
 
     return ObjectFolder(f"{scheme}://{rest}")

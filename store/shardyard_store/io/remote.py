@@ -21,6 +21,7 @@ R = TypeVar("R")
 _MAX_THREADS = 24
 _CHUNK_SIZE = 16 << 20
 _FIRST_CONTACT_TIMEOUT = 10.0
+_RATE_LIMIT_WINDOW = 300.0  # the Hugging Face Hub's
 
 _reached: set[str] = set()
 """The locations whose server has responded at least once."""
@@ -33,6 +34,7 @@ class FileRange(NamedTuple):
     """Text that changes when the file does. Empty if the server sends no ETag or date."""
     supports_ranges: bool = True
     """False if the server ignored the range and sent the file from its start."""
+    redirected: bool = False
 
 
 class Stat(NamedTuple):
@@ -156,4 +158,5 @@ class RemoteFolder(Folder):
         seconds = store_timeout()
         if self.location not in _reached:  # its URL is more likely misspelt than its server busy
             seconds = min(seconds, _FIRST_CONTACT_TIMEOUT)
-        return Budget(attempts=3, seconds=seconds, first_pause=0.05, max_retry_after=seconds)
+        longest = max(seconds, _RATE_LIMIT_WINDOW)
+        return Budget(attempts=3, seconds=seconds, first_pause=0.05, max_retry_after=longest)

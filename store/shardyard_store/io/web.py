@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 from shardyard_store.errors import MissingError, StoreError, UsageError
 from shardyard_store.io.folder import Entry
 from shardyard_store.io.http import RefusedError, split_login
-from shardyard_store.io.http_ranges import get_range
+from shardyard_store.io.redirects import KeptRedirects
 from shardyard_store.io.remote import FileRange, RemoteFolder
 
 
@@ -31,6 +31,7 @@ class WebFolder(RemoteFolder):
         self._address = url
         self._query = f"?{parts.query}" if parts.query else ""
         self._headers = split_login(url)[1]
+        self._redirects = KeptRedirects()
 
     @property
     def address(self) -> str:
@@ -39,7 +40,7 @@ class WebFolder(RemoteFolder):
     def _get(self, name: str, offset: int, size: int | None) -> FileRange:
         url = f"{self.location}/{quote(name, errors='surrogateescape')}{self._query}"
         try:
-            return get_range(url, offset, size, self._headers)
+            return self._redirects.get_range(url, offset, size, self._headers)
         except RefusedError as refusal:
             if refusal.status in (404, 410):
                 raise MissingError(self.where(name)) from None

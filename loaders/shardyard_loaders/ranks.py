@@ -7,13 +7,14 @@ import struct
 import time
 import warnings
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from shardyard_loaders.arguments import whole_number
 from shardyard_store.errors import UsageError
+from shardyard_store.io.processes import available_cpus
 
 _GATHER_TIMEOUT = 60.0
 _ENTRY = struct.Struct("<I8s4s")
@@ -55,21 +56,25 @@ def warn_if_one_of_several_tasks() -> None:
         )
 
 
-def available_cpus() -> int:
-    """Count the CPUs that this process may use, given its affinity and its cgroup's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's quota, which is "max" if there is none
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, -(-int(quota) // int(period)))
-    return cpus
-
-
 def default_workers() -> int:
     """Choose a number of workers from this rank's share of the node's CPUs."""
-    local_ranks = _int_variable("LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in os.environ else 1
-    cpus = available_cpus() // max(1, local_ranks)
+    cpus = _cpu_share()
     # Training needs a CPU too. Beyond 16 workers, the batches in flight cost more than they gain.
     return max(1, min(cpus - (cpus > 2), 16))
+
+
+def _cpu_share() -> int:
+    cpus = available_cpus()
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return cpus // max(1, _int_variable("LOCAL_WORLD_SIZE"))
+    world_size = (find_ranks(None, None) or Ranks(0, 1)).world_size
+    if os.environ.get("SLURM_STEP_NUM_TASKS") == str(world_size):
+        # srun started the ranks, and may have bound each to its share already.
+        with suppress(KeyError, ValueError):
+            nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
+            return min(cpus, int(os.environ["SLURM_CPUS_ON_NODE"]) * nodes // world_size)
+    # Lightning and `torch.multiprocessing.spawn` do not say how many ranks a node has.
+    return cpus // min(world_size, torch.cuda.device_count() or world_size)
 
 
 class _Entry(NamedTuple):

@@ -20,13 +20,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_loaders.cache import in_parallel
-from shardyard_loaders.ranks import available_cpus
 from shardyard_loaders.workers.base import Inline, PendingResult, Workers
 from shardyard_loaders.workers.processes import Processes, can_have_processes
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.errors.messages import one_line
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.locate import cache_folder
+from shardyard_store.io.processes import available_cpus
 
 _FORMAT = 1
 _MIN_BYTES_FOR_WORKERS = 32 << 20

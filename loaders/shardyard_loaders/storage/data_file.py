@@ -4,6 +4,7 @@ Files are read, not mapped: a mapped file that shrinks, or whose NFS handle goes
 reader with SIGBUS.
 """
 
+import errno
 import os
 import resource
 import weakref
@@ -12,6 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from shardyard_store.errors import ShardyardError, SourceError, StoreError
+from shardyard_store.io.network_disk import looking_again
 
 _open_files: "deque[weakref.ref[DataFile]]" = deque()
 
@@ -42,8 +44,9 @@ class DataFile:
         self._descriptor: _Descriptor | None = None
 
     def read(self, offset: int, size: int) -> bytes:
+        was_open = self._descriptor
         try:
-            descriptor = self._descriptor or self._open()
+            descriptor = was_open or self._open()
             data = os.pread(descriptor.number, size, offset)
             while len(data) < size:  # Linux reads at most 2 GiB at once
                 more = os.pread(descriptor.number, size - len(data), offset + len(data))
@@ -53,24 +56,27 @@ class DataFile:
             if self._modified is not None:
                 self._require_unchanged(os.fstat(descriptor.number))
         except OSError as error:
-            raise self._unreadable_error(error) from error
+            self._close_if_stale(error, was_open)
+            return self.read(offset, size)
         return data
 
     def read_into(self, offset: int, buffers: Sequence[Any]) -> int:
         """Fill the buffers one after another, and return the number of bytes read."""
+        was_open = self._descriptor
         try:
-            descriptor = self._descriptor or self._open()
+            descriptor = was_open or self._open()
             count = os.preadv(descriptor.number, buffers, offset)
             if self._modified is not None:
                 self._require_unchanged(os.fstat(descriptor.number))
         except OSError as error:
-            raise self._unreadable_error(error) from error
+            self._close_if_stale(error, was_open)
+            return self.read_into(offset, buffers)
         return count
 
     def check(self) -> None:
         """Raise an error if the file is missing or has changed."""
         try:
-            self._require_unchanged(os.stat(self.path))
+            self._require_unchanged(looking_again(os.stat, self.path))
         except OSError as error:
             raise self._unreadable_error(error) from error
 
@@ -97,11 +103,17 @@ class DataFile:
         while len(_open_files) >= max(8, min(soft_limit // 4, 512)):
             if oldest := _open_files.popleft()():
                 oldest._descriptor = None
-        descriptor = _Descriptor(os.open(self.path, os.O_RDONLY))
+        descriptor = _Descriptor(looking_again(lambda path: os.open(path, os.O_RDONLY), self.path))
         self._require_unchanged(os.fstat(descriptor.number))
         self._descriptor = descriptor
         _open_files.append(weakref.ref(self))
         return descriptor
+
+    def _close_if_stale(self, error: OSError, was_open: _Descriptor | None) -> None:
+        """On NFS an open file is lost when another node replaces it. Any other error is raised."""
+        if error.errno != errno.ESTALE or not was_open:
+            raise self._unreadable_error(error) from error
+        self._descriptor = None
 
     def _unreadable_error(self, error: OSError) -> ShardyardError:
         problem = f"Cannot read {self.path}: {error.strerror}."

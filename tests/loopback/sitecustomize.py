@@ -4,6 +4,8 @@ import os
 import sys
 
 ALLOWED = (None, "localhost", "127.0.0.1", "::1", os.uname().nodename)
+# Set only inside the network namespaces of tests/nodes, which have no route out.
+ALLOWED += tuple(os.environ.get("SHARDYARD_TEST_HOSTS", "").split())
 
 
 def refuse_other_hosts(event, arguments):

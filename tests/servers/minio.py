@@ -44,9 +44,9 @@ def s3_client(endpoint):
 
 
 @contextmanager
-def running_minio(folder):
+def running_minio(folder, host="127.0.0.1"):
     """Yields the endpoint of a server that has one empty bucket."""
-    address = f"127.0.0.1:{free_port()}"
+    address = f"{host}:{free_port()}"
     (folder / "data").mkdir(parents=True, exist_ok=True)
     environment = {
         "PATH": os.environ["PATH"],

@@ -7,11 +7,17 @@ from itertools import chain, groupby, product
 from operator import itemgetter
 from typing import Any, TypeVar
 
-from shardyard_assets.inputs.listing import Input
+import pyarrow as pa
+
 from shardyard_assets.inputs.spilling import spill_sorted
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan, PlannedShard
-from shardyard_assets.recipes.model_step.earlier import EarlierShard
+from shardyard_assets.recipes.model_step.earlier import (
+    EarlierShard,
+    input_names,
+    name_column,
+    stored_names,
+)
 from shardyard_assets.recipes.model_step.recipe import ModelRecipe
 from shardyard_store.errors import ShardyardError, StoreError
 from shardyard_store.hashing import hash_json
@@ -42,10 +48,9 @@ def with_earlier_results(
         return parts
     if not (earlier := list(_replaced_shards(plan, stale[0], recipe, stored))):
         return parts
-    # A motion clip gives several samples, whose keys only a worker knows.
-    column = "key" if plan.parent else "source"
-    old = _numbered(earlier, lambda each: _names(each.own, column), stored, is_new=False)
-    new = _numbered(parts, lambda part: _input_names(part.inputs), stored, is_new=True)
+    column = name_column(parts[0].inputs)
+    old = _numbered(earlier, lambda each: stored_names(each.own, column), stored, is_new=False)
+    new = _numbered(parts, lambda part: input_names(part.inputs), stored, is_new=True)
     pairs: set[tuple[int, int]] = set()
     for _, rows in groupby(spill_sorted(chain(old, new)), itemgetter(0)):
         numbers: tuple[set[int], set[int]] = set(), set()
@@ -118,22 +123,11 @@ def _all_shards(release: Release) -> Iterator[ReleasedShard]:
     return (shard for split in release.manifest.splits for shard in shards_of(release, split))
 
 
-def _names(shard: ReleasedShard, column: str) -> list[str]:
-    with suppress(StoreError):  # a worker reports a damaged parent
-        return list(shard.stored_table()[column].to_pylist())
-    return []
-
-
-def _input_names(inputs: Sequence[Input]) -> list[str]:
-    if not inputs[0].parent:
-        return [each.source for each in inputs]
-    return [name for each in inputs if each.parent for name in _names(each.parent, "key")]
-
-
 def _numbered(
-    shards: Sequence[T], names_of: Callable[[T], list[str]], stored: StoredDataset, *, is_new: bool
+    shards: Sequence[T], names_of: Callable[[T], pa.Array], stored: StoredDataset, *, is_new: bool
 ) -> Iterator[tuple[str, bool, int]]:
     """Yield all names, each with the number of its shard."""
     for start in range(0, len(shards), _TABLES_AT_ONCE):
         names = stored.folder.map(names_of, shards[start : start + _TABLES_AT_ONCE])
-        yield from ((x, is_new, n) for n, each in enumerate(names, start) for x in each)
+        for number, each in enumerate(names, start):
+            yield from ((name, is_new, number) for name in each.to_pylist())

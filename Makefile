@@ -59,5 +59,6 @@ bench: .venv-peers/installed models
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile $(PINNED) torch
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python $(BYTECODE) $(PINNED) \
-		--editable '.[demo,s3]' torchvision==0.28.0 litdata==0.2.76 spdl==0.8.0 webdataset
+		--editable '.[demo,s3]' torchvision==0.28.0 litdata==0.2.76 spdl==0.8.0 webdataset \
+		nvidia-nvimgcodec-cu12 scikit-image
 	touch $@

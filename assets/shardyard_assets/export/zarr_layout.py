@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from shardyard_assets.export.context import ExportContext
+from shardyard_assets.export.hub_config import remove_config, write_config
 from shardyard_assets.export.output_folder import draft_folder
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.grids import metadata, packed
@@ -38,6 +41,8 @@ def export_zarr(export: ExportContext) -> list[str]:
     coordinates = _coordinates(grid, tables, release.manifest.annotations)
     arrays = _data_arrays(grid, tables, release.manifest.annotations) | coordinates
     auxiliary = [name for name, each in coordinates.items() if each.dimensions != (name,)]
+    # `datasets.load_dataset` reads no Zarr, so it gets a table of where each time lies.
+    listings = {split: f"{target.name}.parquet" for split, target in targets.items()}
     with draft_folder(export.folder, targets) as drafts:
         for split in targets:
             draft, count = drafts / f"{split}.zarr", 0
@@ -52,10 +57,15 @@ def export_zarr(export: ExportContext) -> list[str]:
             packed.write_description(
                 draft, grid, times, dtype, arrays, auxiliary, {_RELEASE_ATTRIBUTE: release.ref}
             )
+            listing = {"key": times.keys(), "store": [draft.name] * count, "index": range(count)}
+            pq.write_table(pa.table(listing), drafts / listings[split])
+        remove_config(export.folder)
         for split, target in targets.items():
             if os.path.lexists(target):
                 shutil.move(target, drafts / f"{split}.replaced")
             (drafts / target.name).rename(target)
+            os.replace(drafts / listings[split], export.folder / listings[split])
+        write_config(export.folder, drafts, {split: [name] for split, name in listings.items()})
     return [
         f"Open a split with xarray.open_zarr('{next(iter(targets.values()))}'). In the source's "
         f"units it is (ds['{packed.VARIABLE}'] * ds['std'] + ds['mean']).where(ds['mask'])."

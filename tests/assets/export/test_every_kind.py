@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+import xarray as xr
 
 from shardyard_loaders import Records
 from tests.assets.previews.test_previews import look, write_walks
@@ -43,6 +44,14 @@ def test_datasets_reads_every_sample(everything, tmp_path, name):
     for split, rows in loaded.items():
         column = "key" if "key" in rows.features else "__key__"
         assert [row[column] for row in rows] == keys_of(everything, name, split) != []
+
+
+def test_datasets_says_where_the_times_of_a_grid_lie(everything, tmp_path):
+    rows = export(everything, "ocean", tmp_path / "out")["train"]
+    assert list(rows["key"]) == keys_of(everything, "ocean", "train") != []
+    for row in rows:
+        time = xr.open_zarr(tmp_path / "out" / row["store"]).time[row["index"]]
+        assert time.dt.strftime("%Y-%m-%dT%H:%M:%S") == row["key"]
 
 
 def test_a_view_is_exported_with_its_rows_and_columns(everything, tmp_path):

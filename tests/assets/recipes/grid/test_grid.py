@@ -318,7 +318,10 @@ def test_export_gives_one_store_for_each_split(project):
         out = project.root / name
         for _ in range(2):
             assert project.run("export", "ocean", out, *link).status == 0
-        assert sorted(os.listdir(out)) == ["train.zarr", "val.zarr"]
+        assert sorted(os.listdir(out)) == [
+            ".huggingface.yaml",
+            *(f"{split}.zarr{x}" for split in ("train", "val") for x in ("", ".parquet")),
+        ]
         val = xr.open_zarr(out / "val.zarr")
         values = (val["fields"] * val["std"] + val["mean"]).where(val["mask"])
         np.testing.assert_allclose(values.sel(channel="thetao_2"), OCEAN.thetao[12:, 2], atol=1e-5)

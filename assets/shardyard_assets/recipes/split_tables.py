@@ -17,6 +17,7 @@ from shardyard_store.errors import StoreError
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.arrow import map_table
 from shardyard_store.io.folder import Folder
+from shardyard_store.io.local import work_folder
 from shardyard_store.releases.checked_files import CheckedFile, WrongBytesError
 from shardyard_store.releases.released_shards import ReleasedShard
 from shardyard_store.releases.sample_table import common_schema, conform, join_shards
@@ -79,14 +80,15 @@ class SplitTables(Mapping[str, pa.Table]):
         self._whole: dict[str, pa.Table] = {}
         self._verified: set[str] = set()
         self._stack = ExitStack()
+        self._writing = partial(work_folder(folder).translate_errors, "write to")
         self.uses = 0
         """How often tables were asked for, which tells whether a function depends on them."""
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._stack.__exit__(*error)  # type: ignore[arg-type]
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._splits)
@@ -111,7 +113,8 @@ class SplitTables(Mapping[str, pa.Table]):
         if sum(map(len, self._shards.values())) <= _MAX_MAPPED:
             return join_shards(table)
         path = self._scratch / f"split-{len(self._whole)}"
-        with pa.ipc.new_stream(str(path), schema := table.schema) as writer:
+        schema = table.schema
+        with self._writing(), pa.ipc.new_stream(str(path), schema) as writer:
             for each in table:
                 writer.write_table(conform(each, schema))
         with pa.memory_map(str(path)) as file:
@@ -127,8 +130,9 @@ class SplitTables(Mapping[str, pa.Table]):
         if self._folder.local(""):
             return None
         read = partial(self._read, downloads=self._scratch)
-        for shards in self._shards.values():  # in turn, since a view's splits share files
-            self._folder.map(lambda shard: len(shard.stored_table(read)), shards)
+        with self._writing():
+            for shards in self._shards.values():  # in turn, since a view's splits share files
+                self._folder.map(lambda shard: len(shard.stored_table(read)), shards)
         return self._scratch
 
     def _table(self, shards: Sequence[ReleasedShard], number: int) -> pa.Table:

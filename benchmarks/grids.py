@@ -110,7 +110,7 @@ def epoch_of(loader: Loader) -> harness.Contender:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--prepare", action="store_true", help="only write the data")
     args = parser.parse_args()
     folder = args.folder.absolute()

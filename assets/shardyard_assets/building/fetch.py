@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.messages import listed
-from shardyard_assets.planning.layout import lay_out
+from shardyard_assets.planning.layout import lay_out, with_inputs
+from shardyard_assets.planning.plan import remote_files
 from shardyard_assets.progress import Progress
 from shardyard_assets.releases.in_use import lease_for, record_use
 from shardyard_store.errors import SourceError, StoreError
@@ -31,15 +32,9 @@ def fetch_dataset(dataset: DatasetEntry, progress: Progress) -> FetchReport:
             access.downloads.rehash(stored.damaged())
             for location in dataset.recipe.other_sources():
                 access.paths(replace(dataset.splits[0], source=location, parent=None))
-            parts = lay_out(dataset, access).parts
-            remote = [
-                each.remote
-                for part in parts
-                for each in access.with_digests(part.inputs)
-                if each.remote
-            ]
+            parts = with_inputs(lay_out(dataset, access).parts, access.with_digests)
             record_use(stored, access, None)
-            access.downloads.fetch(remote)
+            access.downloads.fetch(remote_files(parts))
             access.cache.save()
     except (SourceError, StoreError) as error:
         return FetchReport(failed=1, error=str(error))

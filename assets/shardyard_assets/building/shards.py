@@ -12,7 +12,13 @@ from shardyard_assets.inputs.source_cache import wait_until_settled
 from shardyard_assets.planning.carrying import with_earlier_results
 from shardyard_assets.planning.corrections import correction
 from shardyard_assets.planning.layout import Part
-from shardyard_assets.planning.plan import Plan, PlannedShard, find_records, whole_files
+from shardyard_assets.planning.plan import (
+    Plan,
+    PlannedShard,
+    find_records,
+    remote_files,
+    whole_files,
+)
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.releases.shards import ShardRecord
 from shardyard_store.releases.store import StoredDataset
@@ -79,7 +85,7 @@ class ShardBuilder:
 
     def _download(self, shards: list[PlannedShard]) -> tuple[list[ShardResult], list[PlannedShard]]:
         """Download the inputs. Returns the results of the shards that failed, and the others."""
-        remote = [each.remote for shard in shards for each in shard.part.inputs if each.remote]
+        remote = remote_files(shard.part for shard in shards)
         if not remote:
             return [], shards
         self._access.downloads.fetch(remote)

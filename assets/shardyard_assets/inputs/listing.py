@@ -51,7 +51,6 @@ class ParentShard(ReleasedShard):
 
 
 # SourceFile and Input are tuples, the fastest to create and pickle, since there may be millions.
-# Their `__reduce__` lets pickle load them without calling Python code.
 class SourceFile(NamedTuple):
     """A file's path, size and times at the moment it was listed."""
 
@@ -67,9 +66,6 @@ class SourceFile(NamedTuple):
         if not stat.S_ISREG(found.st_mode):
             raise OSError(0, "Not a regular file", os.fspath(path))
         return cls(os.fspath(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple.__new__, (SourceFile, self[:])
 
 
 class Input(NamedTuple):
@@ -104,9 +100,6 @@ class Input(NamedTuple):
         if self.remote:
             return self.remote.size or 0
         return self.span[1] if self.span else self.file.size if self.file else 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple.__new__, (Input, self[:])
 
 
 @dataclass(frozen=True)

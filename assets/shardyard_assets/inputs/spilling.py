@@ -11,9 +11,19 @@ import sqlite3
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import (
+    Callable,
+    Container,
+    ItemsView,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import contextmanager
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, repeat
+from operator import attrgetter
 from typing import IO, Any, TypeVar, overload
 
 from shardyard_store.errors import StoreError
@@ -100,21 +110,23 @@ class SpillList(_Rows[T]):
                 weakref.finalize(self, self._file.close)
                 self._limit = self._chunk
             for start in range(0, full, self._chunk):
-                data = memoryview(pickle.dumps(self._tail[start : start + self._chunk], 5))
+                data = memoryview(_encode(self._tail[start : start + self._chunk]))
                 self._offsets.append(self._offsets[-1] + len(data))
                 while data:
                     data = data[self._file.write(data) :]
         del self._tail[:full]
 
-    def _chunks(self, start: int, stop: int) -> Iterator[list[T]]:
+    def _chunks(self, start: int, stop: int, field: str = "") -> Iterator[list[T]]:
         while start < stop:
             number, first = divmod(start, self._chunk)
             if self._file and number + 1 < len(self._offsets):
                 offset, end = self._offsets[number : number + 2]
-                rows = pickle.loads(os.pread(self._file.fileno(), end - offset, offset))
+                rows = _decode(os.pread(self._file.fileno(), end - offset, offset), field)
+                rows = rows[first : first + stop - start]
             else:
-                rows, first = self._tail, start - (len(self._offsets) - 1) * self._chunk
-            yield (rows := rows[first : first + stop - start])
+                spilled = (len(self._offsets) - 1) * self._chunk
+                rows = _picked(self._tail[start - spilled : stop - spilled], field)
+            yield rows
             start += len(rows)
 
 
@@ -146,20 +158,26 @@ class SpillDict(Mapping[str, T]):
     def __getitem__(self, key: str) -> T:
         if self._database:
             query = "SELECT value FROM pairs WHERE key = ?"
-            for (value,) in self._database.execute(query, (as_blob(key),)):
+            for (value,) in self._database.execute(query, (_as_blob(key),)):
                 return pickle.loads(value)  # type: ignore[no-any-return]
         return self._small[key]
 
     def __iter__(self) -> Iterator[str]:
-        if not self._database:
-            return iter(self._small)
-        rows = self._database.execute("SELECT key FROM pairs ORDER BY rowid")
-        return (key.decode(errors="surrogatepass") for (key,) in rows)
+        return (key for key, _ in self._pairs())
 
     def __len__(self) -> int:
         if not self._database:
             return len(self._small)
         return int(self._database.execute("SELECT max(rowid) FROM pairs").fetchone()[0])
+
+    def items(self) -> ItemsView[str, T]:
+        return _Items(self)
+
+    def _pairs(self) -> Iterator[tuple[str, T]]:
+        if not self._database:
+            return iter(self._small.items())
+        rows = self._database.execute("SELECT key, value FROM pairs ORDER BY rowid")
+        return ((key.decode(errors="surrogatepass"), pickle.loads(value)) for key, value in rows)
 
     def _spill(self) -> None:
         if not self._database and len(self._small) < _IN_MEMORY:
@@ -170,9 +188,46 @@ class SpillDict(Mapping[str, T]):
             )
             self._database.executemany(
                 "INSERT INTO pairs VALUES (?1, ?2) ON CONFLICT (key) DO UPDATE SET value = ?2",
-                [(as_blob(key), pickle.dumps(value, 5)) for key, value in self._small.items()],
+                [(_as_blob(key), pickle.dumps(value, 5)) for key, value in self._small.items()],
             )
         self._small = {}
+
+
+class _Items(ItemsView[str, T]):
+    """Reads all pairs with one query, where `Mapping` would make one for each."""
+
+    _mapping: SpillDict[T]
+
+    def __iter__(self) -> Iterator[tuple[str, T]]:
+        return self._mapping._pairs()
+
+
+def _encode(rows: Sequence[Any]) -> bytes:
+    """Pickle named tuples by column. That is faster, and `column` can skip the others."""
+    if hasattr(kind := type(rows[0]), "_fields") and set(map(type, rows)) == {kind}:
+        return pickle.dumps((kind, list(map(_encode, zip(*rows, strict=True)))))
+    return pickle.dumps((None, list(rows)))
+
+
+def _decode(data: bytes, field: str = "") -> list[Any]:
+    kind, content = pickle.loads(data)
+    if kind is None:
+        return _picked(content, field)
+    if field:
+        return _decode(content[kind._fields.index(field)])
+    return list(map(tuple.__new__, repeat(kind), zip(*map(_decode, content), strict=True)))
+
+
+def _picked(rows: list[Any], field: str) -> list[Any]:
+    return list(map(attrgetter(field), rows)) if field else rows
+
+
+def column(rows: Iterable[Any], field: str) -> Iterator[Any]:
+    """One field of each named tuple. From disk, this is much faster than reading them whole."""
+    if not isinstance(rows, _Rows):
+        return map(attrgetter(field), rows)
+    whole, wanted = rows._range()
+    return chain.from_iterable(whole._chunks(wanted.start, wanted.stop, field))
 
 
 def is_spilled(rows: Sequence[Any]) -> bool:
@@ -216,6 +271,14 @@ def distinct(values: Sequence[str]) -> Sequence[str]:
     return kept
 
 
+def by_first_cell(rows: Iterable[Sequence[Any]]) -> dict[str, Sequence[Any]]:
+    """Group rows by their first cell, which is removed, and which must have few values."""
+    groups: defaultdict[str, SpillList[Any]] = defaultdict(SpillList)
+    for first, *others in rows:
+        groups[first].append(others)
+    return dict(groups)
+
+
 def batches(rows: Iterable[T], size: int) -> Iterator[list[T]]:
     pending = iter(rows)
     while batch := list(islice(pending, size)):
@@ -230,7 +293,7 @@ def temporary_database(owner: object, schema: str) -> sqlite3.Connection:
     return database
 
 
-def as_blob(text: str) -> bytes:
+def _as_blob(text: str) -> bytes:
     """Text for SQLite, which refuses the surrogates that stand for a file name's stray bytes."""
     return text.encode(errors="surrogatepass")
 

@@ -1,10 +1,11 @@
 """A shard's fingerprint: a hash of exactly those things that determine its bytes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input
+from shardyard_assets.inputs.spilling import column
 from shardyard_store.hashing import hash_json
 
 
@@ -19,7 +20,7 @@ class Method:
     code: Mapping[str, str]
     summary: Mapping[str, Any]
 
-    def made_from(self, inputs: Sequence[Input], digests: Sequence[str]) -> dict[str, Any]:
+    def made_from(self, inputs: Sequence[Input], digests: Iterable[str]) -> dict[str, Any]:
         """The fingerprint's parts, hashed separately so that a plan can tell which one changed."""
         return {
             "recipe": [self.recipe, self.recipe_revision],
@@ -28,10 +29,14 @@ class Method:
             "code": dict(self.code),
             "summary": {name: hash_json(value) for name, value in self.summary.items()},
             "count": len(inputs),
-            "names": hash_json([(each.key, each.source) for each in inputs]),
+            "names": hash_json(_pairs(inputs, "key", "source")),
             "content": hash_json(list(digests)),
-            "fields": hash_json([(each.fields, each.problem) for each in inputs]),
+            "fields": hash_json(_pairs(inputs, "fields", "problem")),
         }
+
+
+def _pairs(inputs: Sequence[Input], first: str, second: str) -> list[tuple[Any, Any]]:
+    return list(zip(column(inputs, first), column(inputs, second), strict=True))
 
 
 def fingerprint(made_from: Mapping[str, Any]) -> str:

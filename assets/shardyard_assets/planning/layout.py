@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, pairwise
-from operator import attrgetter
+from itertools import combinations, pairwise, starmap
+from operator import attrgetter, lt
 from typing import Any
 
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.listing import WARN_IF_ALL, Input, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.spilling import SpillList, is_spilled, spill_sorted
+from shardyard_assets.inputs.spilling import SpillList, column, is_spilled, spill_sorted
 from shardyard_assets.inputs.split_names import unread_row_warnings
 from shardyard_assets.recipes.boundaries import shard_id
 from shardyard_assets.recipes.source_text import ASSUMED_ENCODINGS, encoding_warnings
@@ -83,11 +83,12 @@ def with_inputs(
 
 def _by_key(inputs: Sequence[Input], source: SplitSource) -> Sequence[Input]:
     """Sort a split's inputs, whose keys must differ."""
-    if is_spilled(inputs) and all(first.key < second.key for first, second in pairwise(inputs)):
+    if is_spilled(inputs) and all(starmap(lt, pairwise(column(inputs, "key")))):
         return inputs
-    inputs = spill_sorted(inputs, key=attrgetter("key"))
-    for first, second in pairwise(inputs):
-        if first.key == second.key:
+    inputs = spill_sorted(inputs if is_spilled(inputs) else list(inputs), key=attrgetter("key"))
+    for index, (key, following) in enumerate(pairwise(column(inputs, "key"))):
+        if key == following:
+            first, second = inputs[index : index + 2]
             raise SourceError(
                 f"{source.location}: {first.origin or first.source} and "
                 f"{second.origin or second.source} have the same key, '{first.key}'. "

@@ -9,6 +9,7 @@ from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.listing import Input, SourceFile
 from shardyard_assets.inputs.remote_file import RemoteFile
 from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.spilling import column
 from shardyard_assets.planning.corrections import correction
 from shardyard_assets.planning.fingerprint import Method, fingerprint, what_changed
 from shardyard_assets.planning.layout import Part, lay_out, with_inputs
@@ -80,23 +81,15 @@ def make_plan(
     # A shard that was never built is stale whatever its files hold. Its worker hashes them as it
     # builds, so a first build reads each file once.
     built = set(stored.built_ids())
-    compared = [
-        p.inputs
+    compared = {
+        p.id
         for index, p in enumerate(layout.parts)
         if p.id in built and (not only or only(index, p.id))
-    ]
-    remote: list[RemoteFile] = []
-
-    def local_files(inputs: list[Input]) -> Iterator[SourceFile]:
-        remote.extend(each.remote for each in inputs if each.remote)
-        return whole_files(inputs)
-
-    access.cache.hash_all(file for inputs in compared for file in local_files(list(inputs)))
-    access.downloads.probe(remote)
+    }
     params = recipe.params.for_fingerprint()
     wanted = []
-    for part in with_inputs(layout.parts, access.with_digests):
-        needs = recipe.depends_on(list(part.inputs), recipe.summary_for(part.split, summary))
+    for part in _hashed(layout.parts, compared, access):
+        needs = recipe.depends_on(part.inputs, recipe.summary_for(part.split, summary))
         method = Method(dataset.recipe_name, recipe.revision, dataset.revision, params, code, needs)
         wanted.append((part, method))
     damaged = stored.damaged()
@@ -109,9 +102,9 @@ def make_plan(
         if record and (fix := correction(recipe, part.inputs, record, access, may_read=selected)):
             record, reason = None, fix
         unknown = (each.remote for each in part.inputs if each.remote and not each.digest)
-        if part.id in built and (remote or not selected) and (url := next(unknown, None)):
-            failure = access.downloads.failures.get(url.identity)
-            reason = str(failure or f"{url.shown} has changed, or is not downloaded")
+        if part.id in built and remote_files([part]) and (remote := next(unknown, None)):
+            failure = access.downloads.failures.get(remote.identity)
+            reason = str(failure or f"{remote.shown} has changed, or is not downloaded")
         shards.append(PlannedShard(part, method, record, reason))
     return Plan(
         dataset=dataset,
@@ -126,6 +119,20 @@ def make_plan(
         warnings=[*layout.warnings, *recipe.summary_warnings(summary)],
         repairs=_repairs(dataset, stored, shards, summary, damaged) if built else [],
     )
+
+
+def _hashed(parts: Sequence[Part], compared: Collection[str], access: SourceAccess) -> list[Part]:
+    """Fill in the hashes that are cached, and compute the others of the `compared` shards."""
+    access.downloads.probe(remote_files(part for part in parts if part.id in compared))
+    parts = with_inputs(parts, access.with_digests)
+    lacking = [p for p in parts if p.id in compared and not all(column(p.inputs, "digest"))]
+    access.cache.hash_all(file for part in lacking for file in whole_files(part.inputs))
+    completed = {part.id: part for part in with_inputs(lacking, access.with_digests)}
+    return [completed.get(part.id, part) for part in parts]
+
+
+def remote_files(parts: Iterable[Part]) -> list[RemoteFile]:
+    return [file for part in parts for file in filter(None, column(part.inputs, "remote"))]
 
 
 def whole_files(inputs: Iterable[Input]) -> Iterator[SourceFile]:
@@ -157,8 +164,7 @@ def find_records(
 def _find_record(
     part: Part, method: Method, stored: StoredDataset, released: Mapping[str, str], unit: str
 ) -> tuple[ShardRecord | None, str]:
-    inputs = list(part.inputs)
-    made_from = method.made_from(inputs, [each.digest for each in inputs])
+    made_from = method.made_from(part.inputs, column(part.inputs, "digest"))
     try:
         record = stored.record(part.id, fingerprint(made_from))
     except DamagedError:

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardyard_assets.inputs.listing import Input, SourceFile
 from shardyard_assets.inputs.spilling import (
     SpillDict,
     SpillList,
+    column,
     distinct,
     is_spilled,
     repeated,
@@ -38,6 +40,18 @@ def test_a_list_and_its_slices_act_as_lists(pieces, outer, inner):
     assert (type(copy), copy) == (list, expected[outer])
     with pytest.raises(IndexError):
         rows[len(expected)]
+
+
+files = st.builds(SourceFile, names, st.integers(), st.just(1), st.just(2))
+
+
+@given(st.lists(st.tuples(names, st.none() | files), max_size=12), st.slices(12))
+def test_named_tuples_come_back_whole_or_by_column(cells, part):
+    inputs = [Input(key, "", file) for key, file in cells]
+    with spilling_after(4):
+        found = SpillList(inputs)[part]
+    assert repr(list(found)) == repr(inputs[part])
+    assert repr(list(column(found, "file"))) == repr([each.file for each in inputs[part]])
 
 
 @given(pairs, pairs, names)

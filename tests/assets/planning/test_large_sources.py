@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from shardyard_assets.catalog import load_catalog
+from shardyard_assets.inputs import url_packs
 from shardyard_assets.inputs.spilling import is_spilled
 from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.progress import Progress
@@ -86,7 +87,8 @@ def test_the_release_is_the_same(project, write):
     require_same_release_on_disk(project)
 
 
-def test_the_release_of_urls_is_the_same(project):
+def test_the_release_of_urls_is_the_same(project, monkeypatch):
+    monkeypatch.setattr(url_packs, "_URLS_AT_ONCE", 8)
     with scripted_server() as web:
         web.answers = {f"/{n}.png": encoded(n) for n in range(20)}
         rows = "".join(f"{web.url}/{n}.png,about {n}\n" for n in [*range(22), 3])
@@ -104,13 +106,14 @@ def test_a_worker_process_gets_its_slice(project):
 
 
 def test_a_plan_holds_no_object_for_each_file(project):
+    describe(project, class_folders(project.data, [b"x"] * 4000), max_count=100)
+    plan_of(project)  # it imports modules
     peaks = []
-    for count in (2, 400, 2000):  # the first imports modules
-        describe(project, class_folders(project.root / str(count), [b"x"] * count), max_count=200)
+    for limit in (64, 10_000):
         gc.collect()
         tracemalloc.start()
-        with spilling_after(64, merged_runs=8):
+        with spilling_after(limit, merged_runs=8):
             plan_of(project)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert (peaks[2] - peaks[1]) / 1600 < 100  # bytes; an `Input` takes five times that
+    assert peaks[0] < peaks[1] / 2

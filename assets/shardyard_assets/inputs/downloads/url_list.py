@@ -19,11 +19,13 @@ _LINE = re.compile(
 _HEADER = re.compile(
     rf"(\"?(urls?|links?|checksum|hash|md5|sha-?\d+)\"?({_SEPARATOR}|$))+", re.IGNORECASE
 )
+_HEAD = 1_000_000
+"""How many characters tell whether a file lists URLs. It may be a listing of millions of images."""
 
 
 def is_url_list(path: Path) -> bool:
     try:
-        lines = _lines(path)[:5]  # a title may come first
+        lines = _lines(read_text(path)[:_HEAD])[:5]  # a title may come first
     except SourceError:
         return False
     return any(
@@ -35,7 +37,7 @@ def is_url_list(path: Path) -> bool:
 def read_url_list(path: Path) -> dict[str, str]:
     """Map each URL to its checksum as `ALGORITHM:HEX`, or to "" if it has none."""
     urls: dict[str, str] = {}
-    for number, line in _lines(path):
+    for number, line in _lines(read_text(path)):
         match = _LINE.fullmatch(line)
         if not match or (match[1] and match[3]) or _has_unquoted_separator(match):
             raise SourceError(
@@ -57,9 +59,9 @@ def _has_unquoted_separator(match: re.Match[str]) -> bool:
     return not is_quoted and bool(re.search("[,;]", re.sub(r"\{.*?\}", "", match[2])))
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
+def _lines(text: str) -> list[tuple[int, str]]:
     lines = [
         (number, re.sub(r"(^|\s)#.*", "", line).strip().strip(",;"))
-        for number, line in enumerate(read_text(path).splitlines(), 1)
+        for number, line in enumerate(text.splitlines(), 1)
     ]
     return [(number, line) for number, line in lines if line and not _HEADER.fullmatch(line)]

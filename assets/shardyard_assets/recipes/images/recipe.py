@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +11,7 @@ import pyarrow.compute as pc
 
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.spilling import column
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.images import from_parent
@@ -25,6 +25,7 @@ from shardyard_assets.recipes.images.sources.class_names import (
     read_templates,
     similar_classes,
 )
+from shardyard_assets.recipes.images.sources.labels import fields_of
 from shardyard_assets.recipes.images.sources.metadata import has_metadata, read_metadata
 from shardyard_assets.recipes.images.sources.tar_captions import MULTILINE
 from shardyard_assets.recipes.images.split_listing import (
@@ -102,10 +103,9 @@ class ImagesRecipe(Recipe[ImagesParams]):
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         if inputs and inputs[0].parent:
             return super().group(inputs)
-        one, other = tee(inputs)
-        keys = (each.key for each in one)
+        keys = column(inputs, "key")
         frame = self.params.frame if self.params.image_format == "raw" else None
-        sizes = (3 * frame[0] * frame[1] if frame else each.size for each in other)
+        sizes = (3 * frame[0] * frame[1] if frame else each.size for each in inputs)
         runs = stable_runs(keys, sizes, self.params.max_count, self.params.max_size)
         return [inputs[run] for run in runs]
 
@@ -134,7 +134,7 @@ class ImagesRecipe(Recipe[ImagesParams]):
             "task": summary["task"],
             "classes": [numbers, needs_count * len(summary["classes"])],
             # The inputs' fields cover it already. It is here so that a plan can name it.
-            **({"metadata": True} if any(map(has_metadata, inputs)) else {}),
+            **({"metadata": True} if any(map(has_metadata, fields_of(inputs))) else {}),
             **({"metadata": False} if inputs[0].parent and not self.params.keep_metadata else {}),
         }
 
@@ -244,7 +244,7 @@ def _read(item: Input, job: ShardJob) -> tuple[bytes, str]:
 
 
 def _metadata(item: Input, job: ShardJob) -> tuple[bytes, Any] | None:
-    return read_metadata(item, job) if has_metadata(item) else None
+    return read_metadata(item, job) if has_metadata(item.fields) else None
 
 
 def _annotated(tables: Mapping[str, pa.Table]) -> dict[str, SplitTable]:

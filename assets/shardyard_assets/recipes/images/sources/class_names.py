@@ -11,7 +11,7 @@ from string import Formatter
 from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.split_names import canonical_split
 from shardyard_assets.recipes.images.sources.folder_names import some_of
-from shardyard_assets.recipes.images.sources.labels import labels_of
+from shardyard_assets.recipes.images.sources.labels import fields_of, labels_of
 from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SourceError
 
@@ -49,7 +49,7 @@ def template_problem(template: str) -> str:
 
 def with_class_files(listing: Listing, folder: Path, text: SourceText) -> Listing:
     """If labels are numbers, add the class names and templates from files beside the data."""
-    if not any(isinstance(x, int) for each in listing.inputs for x in labels_of(each.fields)):
+    if not any(isinstance(x, int) for each in fields_of(listing.inputs) for x in labels_of(each)):
         return listing
     is_split = canonical_split(folder.name) or (folder / COUNT_FILE).exists()
     folders = [folder, folder.parent] if is_split else [folder]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.inputs.walking import visible
 from shardyard_assets.recipes.images.sources.json_files import entries, read_document
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
@@ -22,24 +23,26 @@ def caption_files(root: Path) -> dict[str, Path]:
 
 
 def list_samples(request: SourceRequest) -> Listing:
-    inputs: list[Input] = []
+    inputs: SpillList[Input] = SpillList()
     for path in request.paths:
-        images, orphans = request.text.parsed(path, partial(_parse, path), "coco", 3)
-        listed = [
+        rows = request.text.parsed_rows(path, partial(_parse, path), "coco", 3)
+        orphans, images = rows[0], rows[1:]
+        listed = SpillList(
             ListedImage(name, fields, f"image {image_id} of {path.name}")
             for name, image_id, fields in images
-        ]
+        )
         # The 2014 file names include their folder's name: COCO_val2014_000000000042.jpg.
         folders = re.findall(r"COCO_(\w+?)_", images[0][0]) if images else []
-        inputs += inputs_for(request, path, listed, [path.stem.removeprefix("captions_"), *folders])
+        folders = [path.stem.removeprefix("captions_"), *folders]
+        inputs.extend(inputs_for(request, path, listed, folders))
         for image_id in orphans:
             problem = f"it has captions for the image {image_id}, which its `images` do not list"
             inputs.append(Input(safe_key(f"image {image_id}"), path.name, problem=problem))
     return Listing(inputs)
 
 
-def _parse(path: Path, text: str) -> tuple[list[tuple[str, str, dict[str, Any]]], list[str]]:
-    """Return each image's file name, id and fields, and the ids with captions but no image."""
+def _parse(path: Path, text: str) -> list[Any]:
+    """Return the ids with captions but no image, and then each image's name, id and fields."""
     document = read_document(text, path)
     captions: dict[str, list[str]] = {}
     for entry in entries(path, document, "annotations", image_id=(int, str), caption=(str,)):
@@ -52,4 +55,4 @@ def _parse(path: Path, text: str) -> tuple[list[tuple[str, str, dict[str, Any]]]
         (x["file_name"], n, {"captions": captions.get(n, []), **other_fields(x, "file_name")})
         for n, x in by_id.items()
     ]
-    return images, sorted(captions.keys() - by_id.keys())
+    return [sorted(captions.keys() - by_id.keys()), *images]

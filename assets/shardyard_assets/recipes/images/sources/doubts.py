@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import WARN_IF_ALL, Listing, SplitSource
-from shardyard_assets.inputs.spilling import SpillList, distinct
+from shardyard_assets.inputs.spilling import SpillList, column, distinct
 from shardyard_assets.inputs.split_names import split_in_name
 from shardyard_assets.inputs.walking import source_file, visible_entries
 from shardyard_assets.recipes.images.sources import folder_layout, folder_names, listings
@@ -31,7 +31,7 @@ _NUMBERING = re.compile(r"(?<![a-z])[0-9a-f]{8,}|(?<!^n)(?<![0-9])[0-9]+")
 def about_samples(source: SplitSource, options: SourceOptions, listing: Listing) -> Iterator[str]:
     """Warn of test images in train, and of labels whose characters were lost in saving."""
     if split_kind(source.split) == "train" and "division" not in listing.facts:
-        counts = Counter(each.source.rpartition("/")[0] for each in listing.inputs)
+        counts = Counter(name.rpartition("/")[0] for name in column(listing.inputs, "source"))
         parts = {path: path.split("/") for path in counts}
         if options.class_level:  # the user has confirmed these
             for each in parts.values():
@@ -82,7 +82,7 @@ def unread_tables(request: SourceRequest, listing: Listing) -> Iterator[str]:
             yield f"{folder / name} is {POINTER}."
     if request.options.task or split_kind(request.split) == "test" or not listing.inputs:
         return
-    if any(labels_of(each.fields) or "captions" in each.fields for each in listing.inputs):
+    if any(labels_of(each) or "captions" in each for each in fields_of(listing.inputs)):
         return
     probes = listing.inputs[:: len(listing.inputs) // 20 + 1]
     stems = sorted({Path(each.source).stem for each in probes})

@@ -2,11 +2,13 @@
 
 import posixpath
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.inputs.spilling import SpillList, by_first_cell
 from shardyard_assets.inputs.split_names import choose_rows
 from shardyard_assets.recipes.images.sources.json_files import entries, read_document
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
@@ -18,7 +20,7 @@ _FLICKR_FOLDERS = ("flickr30k-images", "flickr30k_images", "Flicker8k_Dataset", 
 
 
 def list_samples(request: SourceRequest) -> Listing:
-    inputs: list[Input] = []
+    inputs: SpillList[Input] = SpillList()
     files = {path: rows_by_split(path, request) for path in request.paths}
     counts: Counter[str] = Counter()
     for groups in files.values():
@@ -28,21 +30,22 @@ def list_samples(request: SourceRequest) -> Listing:
         del counts["restval"]
     chosen, facts = choose_rows(request.split, counts, request.title)
     for path, groups in files.items():
-        listed = [
+        listed = SpillList(
             ListedImage(name, fields, f"images[{index}] of {path.name}")
             for name, fields, index in groups.get(chosen) or groups.get("", [])
-        ]
-        inputs += inputs_for(request, path, listed, [request.split, *_FLICKR_FOLDERS])
+        )
+        inputs.extend(inputs_for(request, path, listed, [request.split, *_FLICKR_FOLDERS]))
     return Listing(inputs, facts=facts | {"has_other_splits": divided})
 
 
-def rows_by_split(path: Path, request: SourceRequest) -> dict[str, list[Any]]:
-    groups: dict[str, list[Any]] = request.text.parsed(path, partial(_parse, path), "karpathy", 2)
+def rows_by_split(path: Path, request: SourceRequest) -> dict[str, Sequence[Any]]:
+    groups = by_first_cell(request.text.parsed_rows(path, partial(_parse, path), "karpathy", 2))
+    if "" in groups and len(groups) > 1:
+        raise SourceError(f"{path}: images[{groups[''][0][2]}] has no `split`. Fill it in.")
     return groups
 
 
-def _parse(path: Path, text: str) -> dict[str, list[Any]]:
-    groups: dict[str, list[Any]] = {}
+def _parse(path: Path, text: str) -> Iterator[tuple[str, str, dict[str, Any], int]]:
     images = entries(path, read_document(text, path), "images", filename=(str,), sentences=(list,))
     for index, image in enumerate(images):
         captions = [
@@ -53,7 +56,4 @@ def _parse(path: Path, text: str) -> dict[str, list[Any]]:
         name = posixpath.join(str(image.get("filepath") or ""), image["filename"])
         others = other_fields(image, "filepath", "filename", "split", "sentences")
         fields = {"captions": captions, **others}
-        groups.setdefault(str(image.get("split") or ""), []).append((name, fields, index))
-    if "" in groups and len(groups) > 1:
-        raise SourceError(f"{path}: images[{groups[''][0][2]}] has no `split`. Fill it in.")
-    return groups
+        yield str(image.get("split") or ""), name, fields, index

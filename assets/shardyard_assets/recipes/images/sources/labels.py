@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillList
+from shardyard_assets.inputs.spilling import SpillList, column
 from shardyard_store.errors import SampleError
 
 Label = str | int
@@ -26,7 +26,7 @@ def labels_of(fields: Mapping[str, Any]) -> Sequence[Label]:
 
 def fields_of(inputs: Iterable[Input]) -> Iterator[Mapping[str, Any]]:
     """The inputs' fields, but only once for neighbours that share them, as in a class folder."""
-    return (fields for fields, _ in groupby(each.fields for each in inputs))
+    return (fields for fields, _ in groupby(column(inputs, "fields")))
 
 
 def to_python(value: object) -> Any:
@@ -67,7 +67,7 @@ def with_vectors_resolved(listing: Listing) -> Listing:
     A single list is ambiguous (`[0, 1]` could be either), so the majority of the split's lists
     decides.
     """
-    lists = SpillList(x.fields["labels"] for x in listing.inputs if "labels" in x.fields)
+    lists = SpillList(x["labels"] for x in column(listing.inputs, "fields") if "labels" in x)
     lengths = Counter(len(each) for each in lists if len(each) > 1 and set(each) <= {0, 1})
     if not lengths:
         return listing

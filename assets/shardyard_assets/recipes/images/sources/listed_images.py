@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.listing import Input
-from shardyard_assets.inputs.spilling import SpillDict, SpillList, repeated
+from shardyard_assets.inputs.spilling import SpillDict, SpillList, column, repeated
 from shardyard_assets.inputs.walking import file_input, is_image, keys_for, normalize_name, walk
 from shardyard_assets.recipes.images.sources.folder_names import holds_annotations
 from shardyard_assets.recipes.images.sources.image_search import ImageIndex, Spellings
@@ -41,7 +41,9 @@ def inputs_for(
 
     `folder_names` are likely names of the folder that holds the images, the split's first.
     """
-    given = SpillList(posixpath.normpath(each.name.replace("\\", "/")) for each in listed)
+    given = SpillList(
+        posixpath.normpath(name.replace("\\", "/")) for name in column(listed, "name")
+    )
     folder, located = _locate(request, path, given, folder_names)
     names = SpillList(name if is_image(name) else _with_suffix(folder, name) for name in located)
     inputs = _inputs(request, folder, names, listed)

@@ -1,7 +1,7 @@
 """Listings: tables with a row for each image file, as CSV, TSV, JSON Lines or a JSON list."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillDict, SpillList
+from shardyard_assets.inputs.spilling import SpillDict, SpillList, by_first_cell
 from shardyard_assets.inputs.split_names import (
     canonical_split,
     choose_rows,
@@ -100,7 +100,7 @@ def rows_by_split(path: Path, request: SourceRequest) -> dict[str, Sequence[Any]
 
     if path.suffix.lower() == ".parquet":
         cache, file = request.access.cache, source_file(path)
-        return _grouped(cache.parsed_rows(file, lambda: parse(_parquet_table(path)), *variant))
+        return by_first_cell(cache.parsed_rows(file, lambda: parse(_parquet_table(path)), *variant))
     rows = request.text.parsed_rows(path, lambda x: parse(_text_table(x, path, options)), *variant)
 
     def count_labels(text: str) -> int:
@@ -114,14 +114,7 @@ def rows_by_split(path: Path, request: SourceRequest) -> dict[str, Sequence[Any]
             f"{path} is not UTF-8, and two of its labels would become one if it were read as "
             f"Windows-1252. Save it as UTF-8, or {SET_ENCODING}."
         )
-    return _grouped(rows)
-
-
-def _grouped(rows: Iterable[Any]) -> dict[str, Sequence[Any]]:
-    groups: defaultdict[str, SpillList[Any]] = defaultdict(SpillList)
-    for split, *row in rows:
-        groups[split].append(row)
-    return dict(groups)
+    return by_first_cell(rows)
 
 
 def is_listing(path: Path, request: SourceRequest) -> bool:

@@ -129,8 +129,8 @@ def other_fields(entry: Mapping[str, Any], *used: str) -> dict[str, Any]:
     return {INLINE: others} if others else {}
 
 
-def has_metadata(sample: Input) -> bool:
-    return INLINE in sample.fields or HASH in sample.fields
+def has_metadata(fields: Mapping[str, Any]) -> bool:
+    return INLINE in fields or HASH in fields
 
 
 def read_metadata(sample: Input, job: ShardJob) -> tuple[bytes, Any]:

@@ -130,6 +130,11 @@ class SourceRequest:
         """The relative names of the image files, sorted."""
         return SpillList(filter(is_image, self.contents[0]))
 
+    @cached_property
+    def sidecars(self) -> dict[str, Sequence[str]]:
+        """What `files_beside` has found, by suffix."""
+        return {}
+
     def narrowed(self, root: Path, paths: Sequence[Path]) -> Self:
         return replace(self, root=root, paths=tuple(paths))
 

@@ -21,13 +21,16 @@ def files_beside(request: SourceRequest, suffix: str) -> Sequence[str]:
 
     The result is empty if no file has the suffix.
     """
+    if suffix in request.sidecars:
+        return request.sidecars[suffix]
     texts = SpillDict(
         (normalize_name(name[: -len(suffix)]), name)
         for name in request.contents[0]
         if name[-len(suffix) :].lower() == suffix
     )
     stems = map(spellings, request.images if texts else ())
-    return SpillList(texts.get(first) or texts.get(second, "") for first, second in stems)
+    found = SpillList(texts.get(first) or texts.get(second, "") for first, second in stems)
+    return request.sidecars.setdefault(suffix, found)
 
 
 def spellings(image: str) -> tuple[str, str]:

@@ -1,11 +1,12 @@
 """How the commands and the UI fare as a dataset's shards grow in number. The data is synthetic.
 
-python -m benchmarks.many_shards [FOLDER] [--shards 1000 10000]
+python -m benchmarks.many_shards [FOLDER] [--shards 1000 10000] [--rounds 0]
 """
 
 import argparse
 import io
 import json
+import math
 import os
 import shutil
 import signal
@@ -47,11 +48,11 @@ WORK = {
 }
 # Each page, and what it shows once its data has come.
 PAGES = {
-    "asset page": ("assets/words/shards", "dagster/partition_row_count"),
-    "its partitions": ("assets/words/shards?view=partitions", "Materialized ({count})"),
     "lineage": ("locations/shardyard/asset-groups/words", "100% filled"),
+    "asset page": ("assets/words/shards", "dagster/partition_row_count"),
+    "its partitions": ("assets/words/shards?view=partitions", "Materialized ("),
 }
-PATIENCE = 120
+TIMEOUT_SECONDS = 120
 NOISE = 1.2
 """The ratio of two times that still counts as the same time."""
 
@@ -87,7 +88,8 @@ def prepare(project: Path, count: int) -> Cost:
         for made in ("store", ".shardyard"):  # by a first build that was cut short
             shutil.rmtree(project / made, ignore_errors=True)
         note.write_text(json.dumps(vars(run(project, [*SHARDYARD, "build"]))))
-    run(project, [*SHARDYARD, "build"])
+    else:
+        run(project, [*SHARDYARD, "build"])  # in case the code has changed since
     return Cost(**json.loads(note.read_text()))
 
 
@@ -100,15 +102,15 @@ def write_tar(path: Path) -> None:
             tar.addfile(member, io.BytesIO(text))
 
 
-def open_pages(project: Path, count: int) -> dict[str, str]:
-    """The seconds until each page first shows its data in Chromium, if ever. Pictures are kept."""
+def open_pages(project: Path) -> dict[str, float]:
+    """The seconds until each page first shows its data in Chromium. Pictures are kept."""
     from playwright.sync_api import TimeoutError, sync_playwright
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [sys.executable, *SHARDYARD, "ui", "--port", str(port)]
     offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-    seconds = dict.fromkeys(PAGES, f"over {PATIENCE} s")
+    seconds = dict.fromkeys(PAGES, math.inf)
     with subprocess.Popen(command, cwd=project, stdout=subprocess.PIPE, text=True) as ui:
         try:
             if not any(str(port) in line for line in ui.stdout):
@@ -117,15 +119,15 @@ def open_pages(project: Path, count: int) -> dict[str, str]:
                 chromium = shutil.which("chromium")
                 browser = playwright.chromium.launch(executable_path=chromium, args=[offline])
                 page = browser.new_page(viewport={"width": 1500, "height": 900})
-                page.set_default_timeout(PATIENCE * 1000)
+                page.set_default_timeout(TIMEOUT_SECONDS * 1000)
                 page.goto(f"http://127.0.0.1:{port}/jobs")
                 page.get_by_text("refresh_words").first.wait_for()
                 for name, (path, text) in PAGES.items():
                     start = time.perf_counter()
                     page.goto(f"http://127.0.0.1:{port}/{path}")
                     with suppress(TimeoutError):
-                        page.get_by_text(text.format(count=count)).first.wait_for()
-                        seconds[name] = f"{time.perf_counter() - start:.1f} s"
+                        page.get_by_text(text).first.wait_for()
+                        seconds[name] = time.perf_counter() - start
                     page.screenshot(path=project / f"{name.replace(' ', '-')}.png")
                 browser.close()
         finally:
@@ -146,7 +148,7 @@ def compare(projects: Mapping[int, Path], rounds: int, *, with_ui: bool) -> None
     heads = [f"{count:,} shards" for count in projects]
     rows = [["first `build`", *(describe(prepare(at, count)) for count, at in projects.items())]]
     targets = []
-    for work, arguments in WORK.items():
+    for work, arguments in WORK.items() if rounds else ():
         costs = [[run(at, arguments) for at in projects.values()] for _ in range(rounds)]
         small, large = map(median, zip(*costs, strict=True))
         rows.append([work, describe(small), describe(large)])
@@ -166,18 +168,29 @@ def compare(projects: Mapping[int, Path], rounds: int, *, with_ui: bool) -> None
                 )
             )
     print_table(["work", *heads], rows)
-    print_targets(targets)
     if with_ui:
-        opened = [open_pages(at, count) for count, at in projects.items()]
-        rows = [[name, *(each[name] for each in opened)] for name in PAGES]
+        first, second = map(open_pages, projects.values())
+        rows = [[name, f"{first[name]:.1f} s", f"{second[name]:.1f} s"] for name in PAGES]
         print_table(["page", *heads], rows)
+        targets.append(
+            Target(
+                f"the lineage view: time at {many:,} shards",
+                heads[0],
+                second["lineage"] / first["lineage"],
+                2,
+                at_most=True,
+                ours=f"{figure(second['lineage'])} s",
+                baseline=f"{figure(first['lineage'])} s",
+            )
+        )
+    print_targets(targets)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", help="keeps the stores for the next call")
     parser.add_argument("--shards", type=int, nargs=2, default=[1000, 10_000])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="of the commands; 0 skips them")
     parser.add_argument("--no-ui", action="store_true")
     options = parser.parse_args()
     for name in ("DAGSTER_HOME", "SHARDYARD_CATALOG", "SHARDYARD_STORE"):

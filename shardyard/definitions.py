@@ -12,8 +12,9 @@ from pydantic import BaseModel
 
 from shardyard_assets.catalog import Catalog, DatasetEntry, load_catalog
 from shardyard_assets.orchestration.assets import broken_asset, dataset_assets
+from shardyard_assets.orchestration.automation import automation_sensor
 from shardyard_assets.orchestration.internals import TRANSLATION
-from shardyard_assets.orchestration.jobs import build_job, build_op, refresh_job, verify_job
+from shardyard_assets.orchestration.jobs import Job, build_job, refresh_job, verify_job
 from shardyard_assets.orchestration.names import Names, checked_prefix
 from shardyard_assets.orchestration.resource import ShardyardResource
 from shardyard_assets.orchestration.specs import catalog_specs
@@ -41,32 +42,32 @@ def load_definitions(
     whole, prefix = load_catalog(catalog), checked_prefix(key_prefix)
     specs = catalog_specs(whole, prefix, translation)
     loaded = whole if select is None else _selected(whole, select)
-    loads = {name: partial(_reload, loaded.path, name) for name in loaded.datasets}
-    builds = {
-        name: build_op(specs[name].names, loads[name], dataset.traits.pool)
-        for name, dataset in loaded.datasets.items()
-    }
-    assets, jobs, sensors, schedules = [], [], [], []
+    assets, sensors, schedules = [], [], []
+    jobs: list[Job] = []
     for name, dataset in loaded.datasets.items():
-        names, load = specs[name].names, loads[name]
+        names, load = specs[name].names, partial(_reload, loaded.path, name)
         assets += dataset_assets(dataset, specs[name], load)
-        jobs.append(build_job(names, builds[name]))
-        sensors.append(discovery_sensor(names, load))
+        jobs.append(build_job(names))
+        sensors.append(discovery_sensor(specs[name], load, loaded.path, probe=dataset.traits.auto))
         if dataset.schedule:
             family = loaded.with_descendants(name)
-            jobs.append(refresh_job(names, family, builds))
-            members = [names.of(each.name) for each in family]
-            schedules.append(refresh_schedule(jobs[-1], dataset.schedule, loaded.path, members))
+            jobs.append(job := refresh_job(names, family))
+            schedule, sensor = refresh_schedule(job, dataset.schedule, loaded.path, names, family)
+            schedules.append(schedule)
+            sensors.append(sensor)
         if dataset.verify:
-            jobs.append(verify_job(names, load))
+            jobs.append(verify_job(specs[name], load))
             schedules.append(verify_schedule(jobs[-1], dataset.verify, load))
+    selection = None if select is None else loaded
+    if auto := [specs[name].names for name, each in loaded.datasets.items() if each.traits.auto]:
+        sensors.append(automation_sensor(_sensor_name("follow_sources", prefix, selection), auto))
     for name, problem in loaded.broken.items():
         if name in specs:
             assets.append(broken_asset(specs[name], problem))
     if loaded.webhook and (select is None or loaded.datasets):
         watched = [Names(name, prefix).qualified for name in (*loaded.datasets, *loaded.broken)]
-        sensor = _sensor_name("report_failures", prefix, None if select is None else loaded)
-        sensors.append(webhook_sensor(sensor, loaded.webhook, watched))
+        name = _sensor_name("report_failures", prefix, selection)
+        sensors.append(webhook_sensor(name, loaded.webhook, watched))
     return dg.Definitions(assets=assets, jobs=jobs, sensors=sensors, schedules=schedules)
 
 

@@ -9,6 +9,7 @@ import typer
 
 from shardyard.commands.completion import complete_ref
 from shardyard.commands.options import AsJson, CatalogFile
+from shardyard.history import show_in_dagster
 from shardyard.terminal import say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.releases.tagging import rolling_back
@@ -47,6 +48,7 @@ def rollback(
                     f"Still made of {move.previous}: {', '.join(children)}. "
                     "`shardyard build` makes them follow."
                 )
+    show_in_dagster(stored, catalog)
 
 
 def _latest_made_of(stored: StoredDataset, ref: str) -> list[str]:

@@ -7,6 +7,7 @@ import typer
 
 from shardyard.commands.completion import complete_tag
 from shardyard.commands.options import AsJson, CatalogFile, Ref
+from shardyard.history import show_in_dagster
 from shardyard.terminal import say, say_json, terminal_progress
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.releases.tagging import remove_tag, tag_release
@@ -42,3 +43,5 @@ def tag(
         say("The next build moves `latest` again. Use `rollback` to keep a version unpublished.")
     else:
         say(f"{name}@{tag} is now {move.version}")
+    if tag == "latest":
+        show_in_dagster(stored, catalog)

@@ -1,44 +1,128 @@
+"""The sensor, evaluated in this process on a real instance, and the conditions that follow it."""
+
 import shutil
 
 import dagster as dg
 import pytest
+from dagster._core.definitions.data_version import CachingStaleStatusResolver
+from dagster._core.loader import LoadingContextForTest
 
 from shardyard.definitions import load_definitions
-from tests.helpers import write_classes
+from tests.helpers import write_classes, write_image
+from tests.schedules.family import set_family
+
+SHARDS, RELEASE = (dg.AssetKey(["pets", name]) for name in ("shards", "release"))
 
 
 @pytest.fixture
-def tick(project):
+def tick(project, instance, plans_here):
+    def run(name="pets"):
+        found = load_definitions(project.catalog).get_repository_def()
+        context = dg.build_sensor_context(instance=instance, repository_def=found)
+        return found.get_sensor_def(f"discover_{name}").evaluate_tick(context).skip_message
+
+    return run
+
+
+def keys(instance):
+    return set(instance.get_dynamic_partitions("pets_shards"))
+
+
+def unsynced(project, instance):
+    """The partitions that Dagster does not call fresh, and "release" if that is not either."""
+    graph = load_definitions(project.catalog).resolve_asset_graph()
+    resolver = CachingStaleStatusResolver(instance, graph, LoadingContextForTest(instance))
+    states = {key: resolver.get_status(SHARDS, key) for key in keys(instance)}
+    states["release"] = resolver.get_status(RELEASE)
+    return {key for key, state in states.items() if state.name != "FRESH"}
+
+
+def build(project, *names):
+    return project.run("build", "--json", "--engine", "inline", *names).status
+
+
+def test_partitions_follow_the_source_and_the_catalog(project, instance, tick):
     project.set_pets()
-    [sensor] = load_definitions(project.catalog).sensors
-    with dg.DagsterInstance.ephemeral() as instance:
-
-        def run():
-            result = sensor.evaluate_tick(dg.build_sensor_context(instance=instance))
-            for request in result.dynamic_partitions_requests:
-                if isinstance(request, dg.AddDynamicPartitionsRequest):
-                    instance.add_dynamic_partitions("pets_shards", request.partition_keys)
-                else:
-                    for key in request.partition_keys:
-                        instance.delete_dynamic_partition("pets_shards", key)
-            return set(instance.get_dynamic_partitions("pets_shards")), result.skip_message
-
-        yield run
-
-
-def test_partitions_follow_the_source_and_the_catalog(project, tick):
-    keys, message = tick()
-    assert keys == {"pending"}
-    assert "does not exist" in message
+    assert "does not exist" in tick()
+    assert keys(instance) == {"pending"}
 
     write_classes(project.data / "train")
     many = set(project.stale())
-    assert tick() == (many, f"The source makes {len(many)} shards.")
+    assert f"{len(many)} of {len(many)} shards must be built" in tick()
+    assert keys(instance) == many
 
     project.set_pets(params={"max_count": 100})
     [one] = project.stale()
-    assert tick()[0] == {one}
+    tick()
+    assert keys(instance) == {one}
 
     shutil.rmtree(project.data)
-    assert tick()[0] == {one}
+    tick()
+    assert keys(instance) == {one}
     assert not project.store.exists()
+
+
+def test_what_is_unsynced_is_what_the_plan_calls_stale(project, instance, tick):
+    def check(*, is_stale):
+        tick()
+        assert unsynced(project, instance) == ({*project.stale(), "release"} if is_stale else set())
+        events = instance.event_log_storage.get_maximum_record_id()
+        tick()
+        assert instance.event_log_storage.get_maximum_record_id() == events
+
+    project.with_pets(each=4).build()  # without Dagster
+    check(is_stale=False)
+    image = project.data / "train/dog/002.jpg"
+    original = image.read_bytes()
+    write_image(image, seed=1)
+    check(is_stale=True)
+    image.write_bytes(original)
+    check(is_stale=False)
+
+    project.set_pets(revision=2)
+    check(is_stale=True)
+    project.build()
+    check(is_stale=False)
+
+    for _ in range(2):  # the same change again is a change
+        project.shard_files()[0].unlink()
+        check(is_stale=True)
+        assert build(project) == 0
+        assert unsynced(project, instance) == set()
+
+    image.write_bytes(original[:700])
+    assert build(project) == 1
+    assert "dog/002.jpg" in tick()
+    assert "release" in unsynced(project, instance)
+
+
+@pytest.mark.filterwarnings("ignore::dagster.BetaWarning")
+def test_auto_requests_each_change_once_and_children_after_their_parents(project, instance, tick):
+    write_classes(project.data / "train", each=2)
+    set_family(project, {"keys": "pets"}, auto=True)
+    text = project.catalog.read_text()
+    project.catalog.write_text(text.replace("from: pets", "from: pets\n    auto: true"))
+    cursor = None
+
+    def requested():
+        nonlocal cursor
+        tick(), tick("keys")
+        definitions = load_definitions(project.catalog)
+        result = dg.evaluate_automation_conditions(definitions, instance, cursor=cursor)
+        cursor = result.cursor
+        releases = {name: dg.AssetKey([name, "release"]) for name in ("pets", "keys")}
+        return [name for name, key in releases.items() if result.get_num_requested(key)]
+
+    for seed in range(2):
+        write_image(project.data / "train/cat/000.jpg", seed=seed)
+        for name in ("pets", "keys"):
+            assert requested() == [name]
+            assert build(project, name) == 0
+        assert requested() == []
+
+    (project.data / "train/cat/000.jpg").write_bytes(b"no image")
+    assert requested() == ["pets"]
+    assert build(project, "pets") == 1
+    assert requested() == []
+    write_image(project.data / "train/cat/000.jpg", seed=5)
+    assert requested() == ["pets"]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 from itertools import count
+from math import inf
 
 import dagster as dg
 import psutil
@@ -12,16 +13,25 @@ import pytest
 
 from shardyard.definitions import load_definitions
 from shardyard_assets.orchestration import runs
-from shardyard_schedules import schedules as timetables
-from shardyard_schedules.staleness import StalenessCheck, check_staleness
+from shardyard_schedules.surveys import Surveyor
 from shardyard_store.io.processes import this_process
 from tests.assets.counting import set_words, tar_bytes
 from tests.assets.inputs.downloads.server import Server
 from tests.helpers import wait_for, write_classes, write_image
 from tests.posteriors import write_dump
-from tests.schedules.family import set_family
+from tests.schedules.family import PETS, set_family
 
 Status = dg.DagsterRunStatus
+SLOW_RECIPE = """
+import time
+from shardyard_assets.recipes.images.recipe import ImagesRecipe
+
+class Slow(ImagesRecipe):
+    def list_inputs(self, source, access):
+        while (self.base / "wait").exists():
+            time.sleep(0.05)
+        return super().list_inputs(source, access)
+"""
 
 
 class Clock:
@@ -54,12 +64,8 @@ class Clock:
 
 
 @pytest.fixture
-def clock(project, instance, monkeypatch):
-    """It plans in this process, which saves a second a tick."""
+def clock(project, instance, plans_here):
     write_classes(project.data / "train", each=3)
-    monkeypatch.setattr(
-        timetables, "check_staleness", lambda *given: StalenessCheck(*given).run(print)
-    )
     return Clock(project, instance)
 
 
@@ -106,7 +112,9 @@ def test_a_failed_check_is_run_again_when_it_might_pass(project, clock):
     set_family(project, {"keys": "pets"}, checks={"duplicates": "error"})
     assert not clock.run().success
     message = clock.skipped()
+    assert message.startswith("pets is blocked.")
     assert "failed duplicates" in message
+    assert "Nothing is stale" not in message
     assert "keys waits for pets" in message
 
     set_family(project, checks={"custom": ["own.checks:gate"]})
@@ -124,17 +132,19 @@ def test_a_failed_check_is_run_again_when_it_might_pass(project, clock):
     assert not clock.run().success
 
 
-def test_a_threshold_that_is_widened_is_tried(project):
+def test_a_threshold_that_is_widened_is_tried(project, plans_here):
+    def is_stale():
+        return Surveyor(project.catalog, "latents", probe=True).survey(inf).state == "stale"
+
     write_dump(project.data)
     entry = {"recipe": "posteriors", "source": "data", "params": {"logvar_range": [-99, 99]}}
     project.write_catalog(latents=entry)
     project.build()
     for limits, passes in (([98, 99], False), ([-98, 99], True)):
         project.write_catalog(latents=entry | {"params": {"logvar_range": limits}})
-        check = StalenessCheck(project.catalog, ["latents"])
-        assert check.run(print).run
+        assert is_stale()
         assert project.try_build().json["latents"]["published"] == passes
-        assert not check.run(print).run
+        assert not is_stale()
 
 
 def test_loading_the_definitions_runs_no_check(project):
@@ -233,11 +243,47 @@ def test_a_long_run_gives_signs_of_life(project, instance, clock, monkeypatch):
     assert not runs._runs_here_since(this_process(), psutil.Process().create_time() - 5)
 
 
-def test_a_plan_that_takes_too_long_is_ended_and_left_to_the_run(project, monkeypatch):
-    (project.root / "slow.py").write_text("import time\ntime.sleep(300)")
-    project.write_catalog(pets={"recipe": "slow:Recipe", "source": "data"})
-    monkeypatch.setenv("DAGSTER_SCHEDULE_GRPC_TIMEOUT_SECONDS", "2")
+def test_a_slow_plan_outlives_its_tick_and_starts_a_run_only_if_it_finds_work(
+    project, instance, monkeypatch
+):
+    """The recipe's listing waits while a file exists. Each tick loads the definitions afresh."""
+    (project.root / "slow.py").write_text(SLOW_RECIPE)
+    write_classes(project.data / "train", each=2)
+    project.write_catalog(pets=PETS | {"recipe": "slow:Slow", "schedule": "@daily"})
+    project.build()
+    monkeypatch.setenv("DAGSTER_GRPC_TIMEOUT_SECONDS", "1")
+    clock, gate = Clock(project, instance), project.root / "wait"
+
+    def sensor(name):
+        found = load_definitions(project.catalog).get_repository_def()
+        context = dg.build_sensor_context(instance=instance, repository_def=found)
+        return found.get_sensor_def(name).evaluate_tick(context)
+
+    def decided():
+        result = sensor("finish_refresh_pets")
+        return None if "in progress" in (result.skip_message or "") else result
+
+    assert "No tick is waiting" in decided().skip_message
+    gate.touch()
+    for _ in range(2):
+        assert "Planning is in progress" in clock.skipped()
+    assert not decided()
+    gate.unlink()
+    assert "is current" in wait_for(decided).skip_message
+    assert "No tick is waiting" in decided().skip_message
+
+    write_image(project.data / "train/cat/new.jpg")
+    gate.touch()
+    assert "Planning is in progress" in clock.skipped()
+    gate.unlink()
+    [request] = wait_for(decided).run_requests
+    assert request.run_key == "refresh_pets@2027-01-01T00:02:00+00:00"
+    assert "must be built" in request.tags["shardyard/reason"]
+
+    gate.touch()
     before = set(psutil.Process().children())
-    decision = check_staleness(project.catalog, ["pets"])
-    assert (decision.run, decision.reason[:23]) == (True, "Planning takes over 1 s")
-    assert set(psutil.Process().children()) <= before
+    assert "Planning is in progress" in sensor("discover_pets").skip_message
+    [planner] = set(psutil.Process().children()) - before
+    planner.kill()
+    wait_for(lambda: "Planning was killed" in sensor("discover_pets").skip_message)
+    gate.unlink()

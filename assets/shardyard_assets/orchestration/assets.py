@@ -1,57 +1,82 @@
-"""Define a dataset's three assets (`raw`, `shards` and `release`) and their checks."""
+"""Define a dataset's assets (`source`, `raw`, `shards` and `release`) and their checks."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import dagster as dg
 
+from shardyard_assets.building.build import BuildReport
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.catalog.schema import check_label
 from shardyard_assets.checks.release_checks import RELEASE_CHECKS
 from shardyard_assets.orchestration import steps
 from shardyard_assets.orchestration.cleanup import RESOURCES, closed_with_run
-from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS
+from shardyard_assets.orchestration.names import PARTITION_CHECKS, RAW_CHECKS, SHARD_CHECKS
+from shardyard_assets.orchestration.partitions import MAX_PARTITIONS
 from shardyard_assets.orchestration.specs import DatasetSpecs
+from shardyard_assets.progress import Progress
 from shardyard_store.hashing import hash_json
-
-# Starting a run takes seconds, and a partition within a run only hundredths of a second. The engine
-# builds a run's partitions in parallel.
-_PARTITIONS_PER_RUN = 1000
 
 
 def dataset_assets(
     dataset: DatasetEntry, specs: DatasetSpecs, load: steps.LoadEntry
 ) -> list[dg.AssetsDefinition]:
+    source = dg.AssetsDefinition(specs=list(filter(None, [specs.source])))
+    return [source, _shards_asset(dataset, specs, load), release_asset(dataset, specs, load)]
+
+
+def _shards_asset(
+    dataset: DatasetEntry, specs: DatasetSpecs, load: steps.LoadEntry
+) -> dg.AssetsDefinition:
+    """`raw` and `shards` share a step, since the worker that builds a shard hashes its inputs."""
     names, partitions = specs.names, specs.built[0].partitions_def
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dg.PreviewWarning)
-        partition_checks = [
-            dg.AssetCheckSpec(name, asset=asset, description=text, partitions_def=partitions)
-            for asset, checks in ((names.raw, RAW_CHECKS), (names.shards, SHARD_CHECKS))
-            for name, text in checks.items()
+        checks = [
+            dg.AssetCheckSpec(
+                name,
+                asset=asset,
+                description=text,
+                blocking=True,
+                partitions_def=partitions if name in PARTITION_CHECKS else None,
+            )
+            for asset, described in ((names.raw, RAW_CHECKS), (names.shards, SHARD_CHECKS))
+            for name, text in described.items()
         ]
 
-    custom_checks = {check_label(each): f"`{each}` passes." for each in dataset.checks.custom}
-
-    # `raw` and `shards` share a step, since the worker that builds a shard also hashes its inputs.
     @dg.multi_asset(
         name=names.step("shards"),
         specs=specs.built,
         pool=dataset.traits.pool,
-        check_specs=partition_checks,
+        check_specs=checks,
         can_subset=True,
         required_resource_keys=set(RESOURCES),
-        backfill_policy=dg.BackfillPolicy.multi_run(_PARTITIONS_PER_RUN),
+        # Each run lists the source. The engine builds a run's partitions in parallel.
+        backfill_policy=dg.BackfillPolicy.multi_run(MAX_PARTITIONS),
     )
     def shards(context: dg.AssetExecutionContext) -> Iterator[object]:
-        yield from closed_with_run(context, steps.materialise_shards(context, names, load))
+        yield from closed_with_run(context, steps.materialise_shards(context, specs, load))
+
+    return dg.with_resources([shards], RESOURCES)[0]
+
+
+def release_asset(
+    dataset: DatasetEntry,
+    specs: DatasetSpecs,
+    load: steps.LoadEntry,
+    progress: Progress | None = None,
+    on_report: Callable[[BuildReport], object] = lambda report: None,
+) -> dg.AssetsDefinition:
+    """The step of every build, whether a click, a job, an automation or a command starts it."""
+    names = specs.names
+    custom_checks = {check_label(each): f"`{each}` passes." for each in dataset.checks.custom}
 
     @dg.multi_asset(
-        name=names.step("release"),
+        name=names.step("build"),
         specs=[specs.release],
         pool=dataset.traits.pool,
         check_specs=[
-            dg.AssetCheckSpec(name, asset=names.release, description=text)
+            dg.AssetCheckSpec(name, asset=names.release, description=text, blocking=True)
             for name, text in (RELEASE_CHECKS | custom_checks).items()
         ],
         can_subset=True,
@@ -59,9 +84,10 @@ def dataset_assets(
         backfill_policy=dg.BackfillPolicy.single_run(),
     )
     def release(context: dg.AssetExecutionContext) -> Iterator[object]:
-        yield from closed_with_run(context, steps.materialise_release(context, names, load))
+        events = steps.materialise_release(context, specs, load, progress, on_report)
+        yield from closed_with_run(context, events)
 
-    return list(dg.with_resources([shards, release], RESOURCES))
+    return dg.with_resources([release], RESOURCES)[0]
 
 
 def broken_asset(specs: DatasetSpecs, problem: str) -> dg.AssetsDefinition:

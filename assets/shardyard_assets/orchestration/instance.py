@@ -11,6 +11,7 @@ from pathlib import Path
 
 import dagster as dg
 
+from shardyard_assets.orchestration.home import dagster_home
 from shardyard_assets.orchestration.internals import NO_LOG_CAPTURE
 from shardyard_assets.orchestration.permissions import LOCK_FILE, share_databases
 from shardyard_assets.orchestration.runs import fail_killed_runs
@@ -32,12 +33,6 @@ concurrency:
     default_limit: 1
 """
 _SQLITE_DENIED = ("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_PERM")
-
-
-def dagster_home(catalog: Path) -> Path:
-    """Return `DAGSTER_HOME` if it is set, else a folder beside the catalog."""
-    given = os.environ.get("DAGSTER_HOME")
-    return Path(given).expanduser().absolute() if given else catalog.parent / ".shardyard/dagster"
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 A test fails if another module imports a private name, or calls a private method of the instance.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import dagster as dg
@@ -11,11 +11,16 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData,
 )
 from dagster._core.definitions.source_asset import SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION
+from dagster._core.definitions.unresolved_asset_job_definition import UnresolvedAssetJobDefinition
+from dagster._core.execution.backfill import BulkActionStatus
 from dagster.components.utils.translation import TranslationFnResolver
 
 DATA_VERSION = "dagster/data_version"
 CODE_VERSION = "dagster/code_version"
 HEARTBEAT_TAG = ".dagster/shardyard_alive"  # the UI hides tags with this prefix
+
+AssetJob = UnresolvedAssetJobDefinition
+"""What the public `define_asset_job` returns."""
 
 NO_LOG_CAPTURE = {
     "compute_logs": {
@@ -72,9 +77,19 @@ def version_tags(
     for parent in parents:
         if parent and (made := parent.asset_materialization):
             name = made.asset_key.to_user_string()
-            tags[f"dagster/input_data_version/{name}"] = (made.tags or {}).get(DATA_VERSION, "")
+            tags[f"dagster/input_data_version/{name}"] = str(data_version_of(made))
             tags[f"dagster/input_event_pointer/{name}"] = str(parent.storage_id)
     return tags
+
+
+def data_version_of(made: dg.AssetMaterialization | None) -> str | None:
+    return (made.tags or {}).get(DATA_VERSION, "INITIAL") if made else None
+
+
+def input_version(made: dg.AssetMaterialization | None, asset: dg.AssetKey) -> str | None:
+    """The data version of `asset` from which `made` was made."""
+    tags = (made.tags if made else None) or {}
+    return tags.get(f"dagster/input_data_version/{asset.to_user_string()}")
 
 
 def check_target(record: dg.EventLogRecord) -> AssetCheckEvaluationTargetMaterializationData:
@@ -84,34 +99,55 @@ def check_target(record: dg.EventLogRecord) -> AssetCheckEvaluationTargetMateria
     )
 
 
-def silent_output(asset: dg.AssetKey) -> dg.MaterializeResult[None]:
-    """An output that lets the steps downstream of `asset` run, which events alone do not.
+def finished_outputs(
+    context: dg.AssetExecutionContext, assets: Sequence[dg.AssetKey]
+) -> Iterator[object]:
+    """The outputs of a step that has reported by events. Only outputs let later steps run.
 
     A plain output would be recorded as one more materialisation of every partition in the run,
     all with one data version. Dagster records none for an output with this metadata key.
     """
-    return dg.MaterializeResult(
-        asset_key=asset, metadata={SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True}
-    )
+    silent = {SYSTEM_METADATA_KEY_SOURCE_ASSET_OBSERVATION: True}
+    for asset in assets:
+        if asset in context.selected_asset_keys:
+            yield dg.MaterializeResult(asset_key=asset, metadata=silent)
+    for name, check in context.assets_def.check_specs_by_output_name.items():
+        if check.key in context.selected_asset_check_keys:
+            yield dg.Output(None, name)
 
 
-def green_partitions(
-    instance: dg.DagsterInstance, asset: dg.AssetKey, checks: Collection[str]
-) -> dict[str, str]:
-    """The data version of each partition that is materialised and passed all `checks`."""
-    storage = instance.event_log_storage
-    passed: dict[str | None, int] = {}
-    keys = [dg.AssetCheckKey(asset, name) for name in checks]
-    for info in storage.get_asset_check_partition_info(keys):
-        if info.is_current and info.latest_execution_status.name == "SUCCEEDED":
-            passed[info.partition_key] = passed.get(info.partition_key, 0) + 1
+def partition_versions(
+    instance: dg.DagsterInstance, asset: dg.AssetKey
+) -> dict[str, tuple[str, int]]:
+    """Each partition's data version, and the id of that event, or 0 if a later run failed it."""
+    storage, kind = instance.event_log_storage, dg.DagsterEventType.ASSET_MATERIALIZATION
     attempted = storage.get_latest_asset_partition_materialization_attempts_without_materializations
-    failed = attempted(asset)
-    tags = storage.get_latest_tags_by_partition(
-        asset, dg.DagsterEventType.ASSET_MATERIALIZATION, [DATA_VERSION]
-    )
+    failed, events = attempted(asset), storage.get_latest_storage_id_by_partition(asset, kind)
     return {
-        partition: found[DATA_VERSION]
-        for partition, found in tags.items()
-        if passed.get(partition) == len(checks) and partition not in failed
+        key: (tags[DATA_VERSION], 0 if key in failed else events.get(key, 0))
+        for key, tags in storage.get_latest_tags_by_partition(asset, kind, [DATA_VERSION]).items()
     }
+
+
+def passed_partitions(instance: dg.DagsterInstance, check: dg.AssetCheckKey) -> set[str | None]:
+    """The partitions whose latest materialisation has passed `check`."""
+    return {
+        info.partition_key
+        for info in instance.event_log_storage.get_asset_check_partition_info([check])
+        if info.is_current and info.latest_execution_status.name == "SUCCEEDED"
+    }
+
+
+def backfilled_assets(instance: dg.DagsterInstance) -> set[dg.AssetKey]:
+    """The assets of the backfills that are in progress."""
+    backfills = instance.get_backfills(status=BulkActionStatus.REQUESTED)
+    return {asset for backfill in backfills for asset in backfill.asset_selection or ()}
+
+
+def planned_assets(instance: dg.DagsterInstance, run: dg.DagsterRun) -> set[dg.AssetKey]:
+    """The assets that a run is to materialise. A run of a whole job does not list them itself."""
+    if run.asset_selection:
+        return set(run.asset_selection)
+    if not run.execution_plan_snapshot_id:
+        return set()
+    return set(instance.get_execution_plan_snapshot(run.execution_plan_snapshot_id).asset_selection)

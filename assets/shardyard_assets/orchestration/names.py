@@ -6,9 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import dagster as dg
 
-from shardyard_assets.catalog import DatasetEntry
 from shardyard_store.errors import UsageError
-from shardyard_store.hashing import hash_json
 from shardyard_store.releases.store import NAME_PATTERN
 
 PENDING = "pending"
@@ -23,9 +21,11 @@ RAW_CHECKS = {
 }
 SHARD_CHECKS = {
     "schema": "The sample table passes its pandera schema.",
-    "reads_back": "The shard's files open, and hold the samples of its table.",
+    "reads_back": "The files open and hold the samples of their table. `verify` finds no damage.",
     "samples_accepted": "No sample is rejected. Rejects within `max_rejected` are a warning.",
 }
+PARTITION_CHECKS = ("reads_back", "samples_accepted")
+"""The checks that have a result for each partition. Each costs an event, so the others have one."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ class Names:
     @property
     def group(self) -> str:
         return re.sub("[-/]", "_", self.qualified)
+
+    @property
+    def source(self) -> dg.AssetKey:
+        return self._key("source")
 
     @property
     def raw(self) -> dg.AssetKey:
@@ -83,15 +87,3 @@ def checked_prefix(given: str | Sequence[str] | None) -> tuple[str, ...]:
             "'_' and '-', and starts with neither."
         )
     return parts
-
-
-def code_version(dataset: DatasetEntry) -> str:
-    """A hash of the recipe, its parameters and revisions, for Dagster's `code_version`."""
-    recipe = dataset.recipe
-    parts = [
-        dataset.recipe_name,
-        recipe.revision,
-        dataset.revision,
-        recipe.params.for_fingerprint(),
-    ]
-    return hash_json(parts)[:12]

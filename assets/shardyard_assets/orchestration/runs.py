@@ -70,6 +70,18 @@ def unfinished_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
     return [run for run in runs if _claim(run)[0] != _NO_PROCESS]
 
 
+def is_requested(instance: dg.DagsterInstance, assets: set[dg.AssetKey]) -> bool:
+    """Whether an unfinished run or backfill is to materialise one of `assets`."""
+    if not assets.isdisjoint(internals.backfilled_assets(instance)):
+        return True
+    runs = _runs(instance, [_Status.QUEUED, *_IN_PROGRESS])
+    return any(
+        not assets.isdisjoint(internals.planned_assets(instance, run))
+        for run in runs
+        if _claim(run)[0] != _NO_PROCESS
+    )
+
+
 def fail_killed_runs(instance: dg.DagsterInstance) -> None:
     """Mark killed runs as failed. They would otherwise block the queue and schedules for ever."""
     for run in _runs(instance, _IN_PROGRESS):

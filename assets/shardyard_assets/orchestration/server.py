@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 import yaml
 
-from shardyard_assets.orchestration.instance import dagster_home, open_instance
+from shardyard_assets.orchestration.home import dagster_home
+from shardyard_assets.orchestration.instance import open_instance
 from shardyard_store.errors import ShardyardError, UsageError
 from shardyard_store.errors.messages import as_lines, quoted
 

@@ -8,8 +8,9 @@ import dagster as dg
 
 from shardyard_assets.catalog import Catalog, DatasetEntry
 from shardyard_assets.catalog.traits import Freshness
+from shardyard_assets.orchestration.automation import follow_inputs
 from shardyard_assets.orchestration.markdown import as_markdown
-from shardyard_assets.orchestration.names import Names, code_version
+from shardyard_assets.orchestration.names import Names
 from shardyard_store.errors import UsageError
 from shardyard_store.releases.store import NAME_PATTERN
 
@@ -25,6 +26,23 @@ class DatasetSpecs:
     built: Sequence[dg.AssetSpec]
     """`raw` and `shards`. A dataset whose entry is invalid has neither."""
     release: dg.AssetSpec
+    source: dg.AssetSpec | None = None
+    """No run materialises it. The sensor gives it a new version, which makes `release` unsynced."""
+
+    @classmethod
+    def of(cls, names: Names, specs: Sequence[dg.AssetSpec]) -> "DatasetSpecs":
+        *others, release = specs
+        # The default condition names assets by their keys, which a hook may have changed since.
+        if names.renamed and release.automation_condition == follow_inputs(
+            replace(names, renamed={})
+        ):
+            release = release.replace_attributes(automation_condition=follow_inputs(names))
+        return cls(names, others[1:], release, next(iter(others), None))
+
+
+def default_specs(dataset: DatasetEntry) -> DatasetSpecs:
+    names = Names(dataset.name)
+    return DatasetSpecs.of(names, _default_specs(dataset, names))
 
 
 def catalog_specs(
@@ -62,23 +80,28 @@ def catalog_specs(
         ]
         return spec.replace_attributes(deps=deps)
 
-    found = {}
-    for name, specs in defaults.items():
-        *built, release = (linked(changed[spec.key]) for spec in specs)
-        found[name] = DatasetSpecs(replace(Names(name, prefix), renamed=renamed), built, release)
-    return found
+    return {
+        name: DatasetSpecs.of(
+            Names(name, prefix, renamed), [linked(changed[spec.key]) for spec in specs]
+        )
+        for name, specs in defaults.items()
+    }
 
 
 def _default_specs(dataset: DatasetEntry, names: Names) -> list[dg.AssetSpec]:
-    traits, version = dataset.traits, code_version(dataset)
+    traits, parents = dataset.traits, [names.of(parent).release for parent in dataset.parents]
     partitions = dg.DynamicPartitionsDefinition(name=names.partitions)
     recipe = "python" if ":" in dataset.recipe_name else dataset.recipe_name
     cluster = {dataset.engine.kind} & {"slurm", "dask"}
     bucket = {_STORE_KINDS.get(dataset.store.partition("://")[0])} - {None}
+    source = dg.AssetSpec(
+        names.source,
+        description="The files and settings that it is made from. Each event is a change in them.",
+    )
     raw = dg.AssetSpec(
         names.raw,
-        description="The source's files for each shard, with their checksums.",
-        deps=[names.of(parent).release for parent in dataset.parents],
+        description="The source's files for each shard, as they were last seen.",
+        deps=parents or [names.source],
         partitions_def=partitions,
         kinds={"file"},
     )
@@ -87,14 +110,14 @@ def _default_specs(dataset: DatasetEntry, names: Names) -> list[dg.AssetSpec]:
         description=f"Checked shards, made by the `{dataset.recipe_name}` recipe.",
         deps=[names.raw],
         partitions_def=partitions,
-        code_version=version,
         kinds={recipe, *cluster},
     )
     release = dg.AssetSpec(
         names.release,
         description=traits.description or f"The version that loaders get for `{dataset.name}`.",
-        deps=[names.shards],
-        code_version=version,
+        # Dagster calls an asset unsynced only for its direct inputs, and ignores many partitions.
+        deps=[names.shards, names.source, *parents],
+        automation_condition=follow_inputs(names) if traits.auto else None,
         freshness_policy=_freshness_policy(traits.freshness) if traits.freshness else None,
         kinds={recipe, *map(str, bucket)},
     )
@@ -102,7 +125,7 @@ def _default_specs(dataset: DatasetEntry, names: Names) -> list[dg.AssetSpec]:
         _labelled(spec, names).replace_attributes(
             owners=list(dict.fromkeys(traits.owners)), tags=traits.tags, skippable=True
         )
-        for spec in (raw, shards, release)
+        for spec in (source, raw, shards, release)
     ]
 
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from shardyard_assets.catalog import DatasetEntry
-from shardyard_assets.inputs.source_access import SourceAccess
+from shardyard_assets.inputs.source_access import Network, SourceAccess
 from shardyard_assets.planning.layout import lay_out
 from shardyard_assets.planning.plan import Plan, make_plan
 from shardyard_assets.progress import Progress
@@ -13,10 +13,10 @@ from shardyard_store.releases.arrays import ArrayFiles
 from shardyard_store.releases.store import Store, StoredDataset
 
 
-def dry_plan(dataset: DatasetEntry, progress: Progress) -> Plan:
+def dry_plan(dataset: DatasetEntry, progress: Progress, network: Network = "use") -> Plan:
     """Plan without building. This creates no store, and works on a read-only one."""
     stored = Store(dataset.store).dataset(dataset.name)
-    access = SourceAccess(stored, progress, may_fetch=False)
+    access = SourceAccess(stored, progress, may_fetch=False, network=network)
     plan = make_plan(dataset, stored, access)
     new_arrays = _new_arrays(plan, stored) if plan.repairs else set()
     if stored.built_ids():

@@ -1,6 +1,7 @@
 """The text of a preview: counts, class balance, rejects, and code that loads the release."""
 
 import json
+import re
 from itertools import groupby, zip_longest
 
 from pydantic_core import from_json
@@ -14,6 +15,7 @@ from shardyard_store.releases.released_shards import shards_of
 
 _MAX_CLASSES, _MAX_REJECTS = 20, 10
 _EXAMPLE_KEYS = 3
+_MAX_PATH_WIDTH = 30
 _MAX_REJECT_BYTES = 256 << 10
 
 
@@ -101,12 +103,20 @@ def loading_code(release: Release, split: str, drawing: Drawing) -> str | None:
     arguments = [_literal(release.ref), *(f"{k}={_literal(v)}" for k, v in options.items())]
     # Keep the batch far below the sample count, as one window or trajectory spans several samples.
     batch = max(1, min(8, release.split(split).samples // 16))
-    # Keep the lines short, because a long one pushes all of Dagster's metadata off the page.
-    return (
-        f"from shardyard_loaders import {', '.join(sorted([drawing.dataset_class, 'Loader']))}\n"
-        f"data = {drawing.dataset_class}({', '.join(arguments)},\n"
-        f"    store={_literal(release.dataset.folder.location)})\n"
-        f"loader = Loader(data, batch_size={batch})"
+    # A long line pushes all of Dagster's metadata off the page, so the store's path is cut up.
+    store, parts = release.dataset.folder.location, [""]
+    for piece in re.findall(rf"/?[^/]{{1,{_MAX_PATH_WIDTH - 1}}}|/", store):
+        parts += [""] * (len(parts[-1] + piece) > _MAX_PATH_WIDTH)
+        parts[-1] += piece
+    return "\n".join(
+        [
+            "from shardyard_loaders import (",
+            f"    {', '.join(sorted([drawing.dataset_class, 'Loader']))})",
+            f"data = {drawing.dataset_class}(",
+            *(f"    {argument}," for argument in arguments),
+            "    store=" + "\n          ".join(map(_literal, parts)) + ")",
+            f"loader = Loader(data, batch_size={batch})",
+        ]
     )
 
 

@@ -78,11 +78,13 @@ def outlook(plan: Plan, stored: StoredDataset) -> Outlook:
 def _after_failure(plan: Plan, last: LastBuild) -> Outlook:
     if last.planned_on != plan.latest:  # checks may compare a release with `latest`
         return Outlook("changed", "`latest` has moved since the last build failed its checks.")
-    failed = ", ".join(check.name for check in last.checks if check.outcome == "failed")
+    failed = [check for check in last.checks if check.outcome == "failed"]
+    cause = " ".join(" ".join(check.message.splitlines()[:2]) for check in failed[:1])
     return Outlook(
         "failed",
-        f"The last build of these same inputs and settings failed {failed}. "
-        f"`shardyard status {plan.dataset.name}` says why.",
+        "The last build of these same inputs and settings failed "
+        f"{', '.join(check.name for check in failed)}. {' '.join(cause.split()).rstrip('.')}. "
+        f"`shardyard status {plan.dataset.name}` says more.",
     )
 
 

@@ -7,13 +7,14 @@ import dagster as dg
 import pytest
 
 from shardyard.definitions import load_definitions
-from shardyard_assets.orchestration import internals, runs
+from shardyard_assets.orchestration import internals, partitions, runs
 from shardyard_assets.orchestration.instance import open_instance
-from shardyard_assets.orchestration.names import RAW_CHECKS, SHARD_CHECKS
 from tests.helpers import write_image
 from tests.instances import new_instance
 
-RAW, SHARDS, RELEASE = (dg.AssetKey(["pets", name]) for name in ("raw", "shards", "release"))
+SOURCE, RAW, SHARDS, RELEASE = (
+    dg.AssetKey(["pets", name]) for name in ("source", "raw", "shards", "release")
+)
 
 
 @pytest.fixture
@@ -46,6 +47,20 @@ def materialised(instance, run_id, asset):
     return [each.asset_materialization for each in records if each.run_id == run_id]
 
 
+def green_partitions(instance):
+    states = instance.get_status_by_partition(
+        SHARDS,
+        instance.get_dynamic_partitions("pets_shards"),
+        dg.DynamicPartitionsDefinition(name="pets_shards"),
+    )
+    passed = [
+        internals.passed_partitions(instance, dg.AssetCheckKey(SHARDS, name))
+        for name in ("reads_back", "samples_accepted")
+    ]
+    built = {key for key, state in states.items() if state and state.name == "MATERIALIZED"}
+    return built.intersection(*passed)
+
+
 def failed_checks(result):
     return {
         (e.check_name, e.partition) for e in result.get_asset_check_evaluations() if not e.passed
@@ -59,18 +74,20 @@ def test_the_graph(project):
         for node in graph.asset_nodes
     }
     assert found == {
-        RAW: ("pets", True, set(), 2),
+        SOURCE: ("pets", False, set(), 0),
+        RAW: ("pets", True, {SOURCE}, 2),
         SHARDS: ("pets", True, {RAW}, 3),
-        RELEASE: ("pets", False, {SHARDS}, 8),
+        RELEASE: ("pets", False, {SHARDS, SOURCE}, 8),
     }
+    assert all(graph.get(key).blocking for key in graph.asset_check_keys)
 
 
 def test_a_build_reports_what_changed_and_a_lost_history_is_filled_again(project, instance):
     first = build(project.with_pets(each=4)).json["pets"]
     ids = {shard.id for shard in project.release().split("train").shards}
     assert set(instance.get_dynamic_partitions("pets_shards")) == ids
-    assert set(internals.green_partitions(instance, SHARDS, SHARD_CHECKS)) == ids
-    assert set(internals.green_partitions(instance, RAW, RAW_CHECKS)) == ids
+    assert green_partitions(instance) == ids
+    assert instance.get_materialized_partitions(RAW) == ids
     [run] = instance.get_runs()
     [release] = materialised(instance, run.run_id, RELEASE)
     assert (run.job_name, run.is_success) == ("build_pets", True)
@@ -92,22 +109,25 @@ def test_a_build_reports_what_changed_and_a_lost_history_is_filled_again(project
     assert len(materialised(instance, instance.get_runs()[0].run_id, SHARDS)) == len(ids)
 
 
-def test_nothing_is_unsynced_after_a_build_until_the_catalog_changes(project, instance):
-    from dagster._core.definitions.data_version import CachingStaleStatusResolver
-    from dagster._core.definitions.partitions.context import partition_loading_context
-    from dagster._core.loader import LoadingContextForTest
+def test_many_shards_are_grouped_and_a_change_reports_one_group(project, instance, monkeypatch):
+    monkeypatch.setattr(partitions, "MAX_PARTITIONS", 16)
+    build(project.with_pets(each=12, params={"max_count": 1}))
+    ids = [shard.id for shard in project.release().split("train").shards]
+    keys = instance.get_dynamic_partitions("pets_shards")
+    assert set(keys) == {each[: len("train-0")] for each in ids} == green_partitions(instance)
+    [run] = instance.get_runs()
+    shown = materialised(instance, run.run_id, SHARDS)
+    assert sum(each.metadata["dagster/partition_row_count"].value for each in shown) == 24
+    events = [each.dagster_event for each in instance.all_logs(run.run_id) if each.dagster_event]
+    data = [e.event_specific_data for e in events if e.event_type_value == "ASSET_CHECK_EVALUATION"]
+    assert sum(bool(each.partition) for each in data) == 2 * len(keys)
 
-    def statuses():
-        graph = load_definitions(project.catalog).resolve_asset_graph()
-        resolver = CachingStaleStatusResolver(instance, graph, LoadingContextForTest(instance))
-        key = instance.get_dynamic_partitions("pets_shards")[0]
-        with partition_loading_context(dynamic_partitions_store=instance):
-            return [resolver.get_status(SHARDS, key).name, resolver.get_status(RELEASE).name]
-
-    build(project.with_pets(each=2))
-    assert statuses() == ["FRESH", "FRESH"]
-    project.set_pets(revision=2)
-    assert statuses() == ["STALE", "STALE"]
+    write_image(project.data / "train/cat/003.jpg", seed=1)
+    [stale] = project.stale()
+    result = materialise(project, instance, [RAW, SHARDS], [stale[: len("train-0")]])
+    assert (result.success, project.stale()) == (True, {})
+    assert build(project).json["pets"]["built"] == 0
+    assert materialised(instance, instance.get_runs()[0].run_id, SHARDS) == []
 
 
 def test_one_broken_image_fails_its_partition_alone_and_gates_the_release(project, instance):
@@ -119,14 +139,20 @@ def test_one_broken_image_fails_its_partition_alone_and_gates_the_release(projec
     [(check, partition)] = failed_checks(result)
     assert (result.success, check) == (False, "samples_accepted")
     assert instance.get_materialized_partitions(SHARDS) == set(keys) - {partition}
+    assert list(project.rejects()) == ["dog/004.jpg"]
+    assert not materialise(project, instance, [RAW, SHARDS], [partition]).success
+    assert "dog/004.jpg" in project.run("status").out
 
     result = materialise(project, instance, [RELEASE])
-    assert (result.success, failed_checks(result)) == (False, {("rejects_within_budget", None)})
+    assert (result.success, failed_checks(result)) == (
+        False,
+        {("rejects_within_budget", None), (check, partition)},
+    )
     assert instance.get_latest_materialization_event(RELEASE) is None
 
     write_image(broken)
     assert build(project).status == 0
-    assert set(internals.green_partitions(instance, SHARDS, SHARD_CHECKS)) == set(keys)
+    assert green_partitions(instance) == set(keys)
 
 
 def test_raw_alone_and_checks_alone_build_and_publish_nothing(project, instance):
@@ -135,11 +161,10 @@ def test_raw_alone_and_checks_alone_build_and_publish_nothing(project, instance)
     assert instance.get_materialized_partitions(RAW) == set(keys)
     assert list(project.stale()) == keys
     assert materialise(project, instance, [SHARDS], keys[:1]).success
-    assert failed_checks(materialise(project, instance, [RELEASE])) == {
-        ("all_shards_present", None)
-    }
+    checks = dg.AssetSelection.checks_for_assets(RELEASE)
+    assert failed_checks(materialise(project, instance, checks)) == {("all_shards_present", None)}
     assert materialise(project, instance, [SHARDS], keys).success
-    result = materialise(project, instance, dg.AssetSelection.checks_for_assets(RELEASE))
+    result = materialise(project, instance, checks)
     assert [each.passed for each in result.get_asset_check_evaluations()] == [True] * 8
     assert project.run("status", "--json").json["pets"]["version"] is None
     assert materialise(project, instance, [RELEASE]).success
@@ -152,6 +177,7 @@ def test_one_run_of_all_three_assets_publishes(project, instance, pending):
     result = materialise(project, instance, [RAW, SHARDS, RELEASE], ["pending" if pending else key])
     assert (result.success, failed_checks(result)) == (True, set())
     assert len(materialised(instance, result.run_id, RELEASE)) == 1
+    assert not [e for e in instance.all_logs(result.run_id) if "did not yield" in e.user_message]
     assert len(project.samples()) == 20
 
 
@@ -170,10 +196,10 @@ def test_a_teams_asset_follows_the_release_in_one_run_unless_nothing_is_publishe
     assert (result.success, trained_on) == (True, [project.release().manifest.version])
     shards = materialised(instance, result.run_id, SHARDS)
     assert sorted(each.partition for each in shards) == sorted(keys)
-    assert set(internals.green_partitions(instance, SHARDS, SHARD_CHECKS)) == set(keys)
+    assert green_partitions(instance) == set(keys)
     assert len(materialised(instance, result.run_id, RELEASE)) == 1
 
-    project.set_pets(revision=2, engine={"kind": "inline"})
+    (project.data / "train/cat/000.jpg").write_bytes(b"no image")
     assert not materialise(project, instance, [RELEASE, model.key], own=[model]).success
     assert len(trained_on) == 1
 

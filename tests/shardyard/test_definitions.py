@@ -52,7 +52,7 @@ def test_odd_names_and_a_broken_entry_leave_the_definitions_whole(project):
     definitions = load_definitions(project.catalog)
     dg.Definitions.validate_loadable(definitions)
     graph = definitions.resolve_asset_graph()
-    assert len(graph.get_all_asset_keys()) == 6 * 3 + 6
+    assert len(graph.get_all_asset_keys()) == 6 * 4 + 6
     assert "ZeroDivisionError" in graph.get(dg.AssetKey(["own", "release"])).description
     assert "Did you mean 'images'" in graph.get(dg.AssetKey(["wrong", "release"])).description
 

@@ -215,7 +215,7 @@ def _change(plan: Plan) -> str:
     dataset = plan.dataset
     return hash_json(
         [
-            [[stamp(s.part.inputs), s.method.made_from([], [])] for s in plan.shards],
+            [hash_json([stamp(s.part.inputs), s.method.made_from([], [])]) for s in plan.shards],
             dataset.recipe.params.model_dump(mode="json"),
             dataset.checks.model_dump(mode="json"),
             code_of_checks(dataset.checks.custom, dataset.recipe.base),

@@ -15,7 +15,7 @@ from shardyard_assets.orchestration.instance import dagster_home
 from tests.helpers import free_port, wait_for
 from tests.instances import new_instance
 
-TIMEOUT_SECONDS = 300
+TIMEOUT_SECONDS, PAGE_SECONDS = 300, 90
 REPOSITORY = {"repositoryLocationName": "shardyard", "repositoryName": "__repository__"}
 
 
@@ -100,7 +100,7 @@ def browser_page():
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=[offline])
         page = browser.new_page(viewport={"width": 1280, "height": 900})
-        page.set_default_timeout(TIMEOUT_SECONDS * 1000)
-        expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
+        page.set_default_timeout(PAGE_SECONDS * 1000)
+        expect.set_options(timeout=PAGE_SECONDS * 1000)
         yield page
         browser.close()

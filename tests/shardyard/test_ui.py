@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import socket
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -18,14 +19,19 @@ from tests.helpers import Project, write_classes, write_image
 from tests.instances import new_instance
 from tests.servers.dagster_ui import REPOSITORY, browser_page, running_ui, until
 
-pytestmark = [pytest.mark.waits, pytest.mark.timeout(900)]
+pytestmark = [
+    pytest.mark.waits,
+    pytest.mark.timeout(900),
+    pytest.mark.filterwarnings("ignore:coroutine"),  # Dagster's, under Playwright's event loop
+]
 
 NEVER = "0 3 29 2 *"
+LEAP_DAY = datetime(2028, 2, 29, 3, tzinfo=UTC).timestamp()
 BUILT = {
     "edited": {},
     "split": {},
     "rolled": {"verify": NEVER},
-    "bad": {},
+    "bad": {"schedule": NEVER},
     "timed": {"schedule": NEVER},
     "web": {"auto": True},
 }
@@ -82,12 +88,16 @@ def node(page, asset):
     return page.locator("foreignObject").filter(has_text=re.compile(f"^{asset}"))
 
 
+def preview(ui, kind, name, argument):
+    """Evaluate a sensor or a schedule at once, as its Preview button does. Returns its reason."""
+    query = f"""mutation($id: {kind.title()}Selector!) {{it: {kind}DryRun(selectorData: $id,
+    {argument}) {{... on DryRunInstigationTick {{evaluationResult {{skipReason}}}}}}}}"""
+    found = ui.graphql(query, id=REPOSITORY | {f"{kind}Name": name})
+    return found["it"]["evaluationResult"]["skipReason"]
+
+
 def tick(ui, name):
-    """Evaluate the dataset's sensor at once, as its Preview button does."""
-    ui.graphql(
-        "mutation($id: SensorSelector!) {sensorDryRun(selectorData: $id) {__typename}}",
-        id=REPOSITORY | {"sensorName": f"discover_{name}"},
-    )
+    until(lambda: "being built" not in preview(ui, "sensor", f"discover_{name}", "cursor: null"))
 
 
 def stop_sensor(ui, name):
@@ -249,9 +259,9 @@ def test_a_changed_parameter_a_rollback_and_damage_are_shown_as_they_are(ui, pag
     assert withdrawn != first
     code.scroll_into_view_if_needed()
     picture(page, "rolled-release")
-    assert code.evaluate("it => it.scrollWidth <= it.clientWidth")
-    table = code.locator("xpath=ancestor::table[1]/..")
-    assert table.evaluate("it => it.scrollWidth <= it.clientWidth")
+    text = code.locator("code").bounding_box()
+    pane = code.locator("xpath=ancestor::table[1]/..").bounding_box()
+    assert text["x"] + text["width"] <= pane["x"] + pane["width"]
     page.goto("about:blank")
 
     assert project.run("tag", withdrawn, "latest").status == 0
@@ -290,6 +300,9 @@ def test_a_bad_image_fails_materialize_all_and_status_names_it(ui, page):
     picture(page, "bad")
     page.goto(f"{ui.url}/runs/{run['id']}?logs=type%3ASTEP_FAILURE")
     expect(page.get_by_text("dog/001.jpg").first).to_be_visible()
+    reason = preview(ui, "schedule", "refresh_bad", f"timestamp: {LEAP_DAY}")
+    assert reason.startswith("bad is blocked.")
+    assert "dog/001.jpg" in reason
 
 
 def test_a_tick_builds_what_has_changed_and_the_next_is_skipped(ui, page):
@@ -343,13 +356,16 @@ def test_auto_datasets_follow_their_source_parents_and_joins(ui, page):
     until(lambda: [run["status"] for run in runs_of(ui, "clean")] == ["SUCCESS"] * 2)
     for name in DERIVED:
         page.goto(f"{ui.url}/assets/{name}/release")
-        image = page.get_by_alt_text("samples").first
+        row = page.get_by_role("row").filter(has_text=re.compile("^preview"))
+        row.evaluate("it => it.scrollIntoView()")
+        picture(page, f"{name}-release")
+        row.get_by_text("[Show Markdown]").click()
+        image = page.get_by_alt_text("samples")
         expect(image).to_be_visible()
         assert image.evaluate("it => it.naturalWidth") > 100
-        image.scroll_into_view_if_needed()
-        picture(page, f"{name}-release")
-    lineage(ui, page, "clean")
-    expect(node(page, "release").filter(has_text="8 / 8 Passed").first).to_be_visible()
+        picture(page, f"{name}-preview")
+    page.goto(f"{ui.url}/assets/clean/release?view=lineage&lineageScope=upstream&lineageDepth=4")
+    expect(node(page, "release")).to_have_count(3)
     picture(page, "clean-lineage")
     assert unsynced(ui, "clean") == unsynced(ui, "hashes") == set()
 

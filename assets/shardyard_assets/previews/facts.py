@@ -15,7 +15,7 @@ from shardyard_store.releases.released_shards import shards_of
 
 _MAX_CLASSES, _MAX_REJECTS = 20, 10
 _EXAMPLE_KEYS = 3
-_MAX_PATH_WIDTH = 30
+_MAX_PATH_WIDTH = 25
 _MAX_REJECT_BYTES = 256 << 10
 
 

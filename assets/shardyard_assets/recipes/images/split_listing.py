@@ -11,6 +11,7 @@ from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.recipes.images.sources import SourceOptions, list_source, metadata
 from shardyard_assets.recipes.images.sources.columns import NOTES, NoAnnotationError
 from shardyard_assets.recipes.images.sources.flat_folder import captions_in
+from shardyard_assets.recipes.images.sources.folder_names import some_of
 from shardyard_assets.recipes.images.sources.labels import (
     MISSING_VALUE,
     fields_of,
@@ -61,6 +62,11 @@ def with_warnings(listing: Listing, split: str) -> Listing:
         warnings.append(
             f"{_columns(unkept)} bytes, images or large arrays in the split '{split}', which "
             "are not kept. The `records` recipe can store them."
+        )
+    if local := notes.get("local numbers"):
+        warnings.append(
+            f"In the split '{split}', numbers are kept as text in {some_of(local)}. Write them in "
+            "ASCII digits, with a decimal point and no separator of thousands."
         )
     if {type(label) for label in labels} == {int, str}:
         warnings += _odd_label_warnings(inputs)

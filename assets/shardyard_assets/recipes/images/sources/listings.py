@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -19,12 +19,12 @@ from shardyard_assets.inputs.split_names import (
 from shardyard_assets.inputs.walking import is_image, normalize_name, source_file
 from shardyard_assets.recipes.images.sources import folder_names
 from shardyard_assets.recipes.images.sources.arrow_files import read_parquet
-from shardyard_assets.recipes.images.sources.columns import Columns, normalized_name, role_of
+from shardyard_assets.recipes.images.sources.columns import NOTES, Columns, normalized_name, role_of
 from shardyard_assets.recipes.images.sources.delimited import NotAListingError, read_delimited
 from shardyard_assets.recipes.images.sources.json_files import read_values
 from shardyard_assets.recipes.images.sources.labels import MISSING_VALUE, labels_of
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
-from shardyard_assets.recipes.images.sources.metadata import type_restorer
+from shardyard_assets.recipes.images.sources.metadata import local_numbers, type_restorer
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_assets.recipes.source_text import SET_ENCODING
@@ -193,10 +193,11 @@ def _parse(table: Table, path: Path, options: SourceOptions, is_metadata: bool) 
         raise SourceError(f"{path} has two columns named '{twice[0]}'. Rename or remove one.")
     columns = Columns.among(names, image_columns(rows), options, str(path))
     parsed: SpillList[Any] = SpillList()
+    fields_in = field_reader(path, rows, columns)
     for position, row in with_types_restored(path, rows, columns):
         name = "" if row.get(columns.image) is None else str(row[columns.image]).strip()
         try:
-            fields, problem = columns.fields(row), ""
+            fields, problem = fields_in(row), ""
         except SampleError as error:
             fields, problem = {}, str(error)
         split = ""
@@ -210,8 +211,7 @@ def with_types_restored(
     path: Path, rows: Rows, columns: Columns
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Convert the numbers that a table of text holds as text."""
-    is_text = path.suffix.lower() not in (*_JSON_SUFFIXES, ".parquet")
-    restore = type_restorer((row for _, row in rows), columns.metadata_names if is_text else ())
+    restore = type_restorer((row for _, row in rows), _untyped(path, columns))
     label = columns.label or ""
 
     def has_label(row: dict[str, Any]) -> bool:
@@ -227,6 +227,25 @@ def with_types_restored(
         if are_whole and has_label(row):
             row[label] = int(float(row[label]))
         yield position, row
+
+
+def field_reader(
+    path: Path, rows: Rows, columns: Columns
+) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """`columns.fields`, with a note of each column whose numbers stay text."""
+    examples = local_numbers((row for _, row in rows), _untyped(path, columns))
+    notes = [("local numbers", f"{name!r} (such as {cell!r})") for name, cell in examples.items()]
+
+    def with_notes(row: dict[str, Any]) -> dict[str, Any]:
+        return (fields := columns.fields(row)) | {NOTES: [*fields.get(NOTES, ()), *notes]}
+
+    return with_notes if notes else columns.fields
+
+
+def _untyped(path: Path, columns: Columns) -> Sequence[str]:
+    """The columns of metadata whose cells are text whatever they hold."""
+    is_typed = path.suffix.lower() in (*_JSON_SUFFIXES, ".parquet")
+    return () if is_typed else columns.metadata_names
 
 
 def _by_top_folder(rows: Sequence[Any]) -> Sequence[Any]:

@@ -27,6 +27,7 @@ MAX_ARRAY_VALUES = 16_384
 
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _FRACTION = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+]?[0-9]{1,2})?|[eE][-+][0-9]{1,2})")
+_LOCAL_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}([.,\s]\d{3})+)([.,]\d+)?")
 _BOOLEANS = {"true": True, "false": False}
 
 
@@ -81,6 +82,20 @@ def type_restorer(
         return {**row, **cells, **{name: _parse_cell(cells[name] or "") for name in typed}}
 
     return restore
+
+
+def local_numbers(rows: Iterable[Mapping[str, Any]], names: Sequence[str]) -> dict[str, str]:
+    """An example from each column of numbers that stays text for cells such as `1,5` or `1 000`."""
+    examples = dict.fromkeys(names, "")
+    for row in rows:
+        for name in [x for x in examples if row.get(x) and not MISSING_VALUE.fullmatch(row[x])]:
+            if not _LOCAL_NUMBER.fullmatch(row[name]):
+                del examples[name]
+            elif not examples[name] and re.search(r"[^-+.0-9]", row[name]):
+                examples[name] = row[name]
+        if not examples:
+            break
+    return {name: cell for name, cell in examples.items() if cell}
 
 
 @lru_cache(4096)

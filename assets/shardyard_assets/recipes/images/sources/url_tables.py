@@ -88,12 +88,13 @@ def _rows(path: Path, request: SourceRequest) -> Iterator[_Row]:
             f"{nearest_hint(wanted, names)}"
         )
     columns = Columns.among(names, (), options, str(path))
+    fields_in = listings.field_reader(path, rows, columns)
     for position, row in listings.with_types_restored(path, rows, columns):
         url = str(row.get(columns.image) or "").strip()
         own_id = row.get(columns.key) if columns.key else None
         fields, problem = {}, "" if url else "the row has no URL"
         try:
-            fields = columns.fields(row)
+            fields = fields_in(row)
         except SampleError as error:
             problem = problem or str(error)
         with suppress(ValueError):  # an invalid URL is rejected when it is fetched

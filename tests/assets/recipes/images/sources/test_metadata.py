@@ -142,6 +142,19 @@ def test_a_column_that_is_not_all_numbers_stays_text(cells):
     assert [row["x"] for row in rows] == cells
 
 
+@pytest.mark.parametrize(
+    ("cell", "is_named"),
+    [("1,5", True), ("1,234.25", True), ("\uff17", True), ("007", False), ("10 20 30", False)],
+)
+def test_numbers_in_a_local_spelling_stay_text_and_are_named(project, cell, is_named):
+    write_pets(project.data)
+    rows = f'image,label,score\ncat/a.jpg,cat,"{cell}"\ndog/c.1.jpg,dog,2\n'
+    (project.data / "a.csv").write_text(rows)
+    describe(project, "data/a.csv")
+    assert (f"as text in 'score' (such as '{cell}')" in project.try_build().err) == is_named
+    assert members(project) == {"cat/a": {"score": cell}, "dog/c%2E1": {"score": "2"}}
+
+
 def test_parquets_other_columns_are_kept_or_named(project):
     rows = {
         "image": [encoded(0), encoded(1)],

@@ -212,24 +212,23 @@ def print_machine(*libraries: str) -> None:
 
 
 def print_rates(
-    title: str, runs: Mapping[str, Sequence[Run]], cold: Mapping[str, Run] | None = None
+    title: str,
+    runs: Mapping[str, Sequence[Run]],
+    cold: Mapping[str, Run] | None = None,
+    *,
+    wall: bool = True,
 ) -> None:
     rows = []
     for name, each in runs.items():
         rates = sorted(run.per_cpu_second for run in each)
         row = [name, f"{statistics.median(rates):,.0f}", f"{rates[0]:,.0f} to {rates[-1]:,.0f}"]
-        row.append(f"{statistics.median(run.per_second for run in each):,.0f}")
+        if wall:
+            row.append(f"{statistics.median(run.per_second for run in each):,.0f}")
         if cold:
             row.append(f"{cold[name].per_second:,.0f}" if name in cold else "")
         rows.append(row)
-    heads = [
-        title,
-        "per CPU-second",
-        "range",
-        "per second",
-        *(["cold, per second"] if cold else []),
-    ]
-    print_table(heads, rows)
+    heads = [title, "per CPU-second", "range", *["per second"] * wall]
+    print_table(heads + ["cold, per second"] * bool(cold), rows)
 
 
 def print_targets(targets: Iterable[Target]) -> None:

@@ -1,4 +1,4 @@
-"""`Images` beside stock webdataset and bare decoding and, with --peers, LitData and SPDL."""
+"""`Images` beside the usual Pillow recipe and bare decoding and, with --peers, LitData and SPDL."""
 
 import argparse
 import json
@@ -19,13 +19,13 @@ import torch
 
 from benchmarks import harness, photos
 from benchmarks import image_contenders as others
-from benchmarks.harness import Contender, Run, Target, ratio
-from benchmarks.image_contenders import BATCH, SIZE
+from benchmarks.harness import Contender, Run, Stream, Target
+from benchmarks.image_contenders import BATCH, CENTRE, MEAN, RECIPE, SIZE, STD, Work
 from shardyard_loaders import Images, Loader
 
-STOCK, BARE, LITDATA, SPDL = "webdataset, Pillow, ToTensor", "bare decoding", "LitData", "SPDL"
-PROCESSES, THREADS = "Images, processes", "Images, threads"
-FLOAT, RAW, IN_PLACE = "Images, float32", "Images, raw", "Images, tars in place"
+USUAL, BARE, LITDATA, SPDL = "webdataset and Pillow", "bare decoding", "LitData", "SPDL"
+RELEASE, THREADS, FLOAT = "Images", "Images, threads", "Images, normalised by the workers"
+RAW, IN_PLACE = "Images, raw", "Images, tars in place"
 _PER_TAR = 256
 
 Release = Callable[..., Images]
@@ -43,16 +43,15 @@ class Bench:
 
     def release(self, name: str, tars: Path, image_format: str = "keep") -> Release:
         params = {"image_format": image_format, "max_count": _PER_TAR}
-        params |= {"size": SIZE} if image_format == "raw" else {}
         entry = {"recipe": "images", "source": str(tars), "params": params}
         (self.root / "shardyard.yaml").write_text(json.dumps({"datasets": {name: entry}}))
         build = [sys.executable, "-m", "shardyard", "build", "--no-dagster"]
         subprocess.run(build, cwd=self.root, check=True, capture_output=True)
         return partial(Images, name, store=self.root / "store", size=SIZE)
 
-    def ours(self, dataset: Images, *, epochs: int = 1, **options: Any) -> Contender:
-        loader = self.loader(dataset, **options)
-        return lambda: sum(len(batch["image"]) for _ in range(epochs) for batch in loader)
+    def ours(self, dataset: Images, steps: int, **options: Any) -> Stream:
+        loader = self.loader(dataset, steps_per_epoch=1 << 30, **options)
+        return Stream((len(batch["image"]) for batch in loader), steps)
 
     def loader(self, dataset: Images, **options: Any) -> Loader:
         options = {"workers": self.workers} | options
@@ -62,109 +61,120 @@ class Bench:
         samples = ({"jpg": data, "cls": b"%d" % (n % 100)} for n, data in enumerate(jpegs))
         return photos.write_tars(self.root / "tars", samples, _PER_TAR)
 
-    def contenders(self, jpegs: Sequence[bytes], tars: Path, ours: Release) -> dict[str, Contender]:
-        # Those whose ratios are closest run next to each other.
-        contenders = {
-            STOCK: others.stock_webdataset(tars, self.workers),
-            IN_PLACE: self.ours(Images(tars, size=SIZE)),
-            PROCESSES: self.ours(ours(), backend="processes"),
-            BARE: others.bare(jpegs),
-            THREADS: self.ours(ours(), backend="threads"),
-        }
-        if self.peers:
-            contenders[SPDL] = others.tuned_spdl(tars, self.workers)
-            contenders[LITDATA] = others.tuned_litdata(jpegs, self.root / "litdata", self.workers)
-        return contenders
+    def usual(self, tars: Path, work: Work, steps: int) -> Stream:
+        names = sorted(map(str, tars.glob("*.tar")))
+        return Stream(others.endless(others.stock_loader(names, self.workers, work)), steps)
+
+    def spdl(self, tars: Path, work: Work, steps: int) -> Stream:
+        return Stream(others.spdl_batches(tars, self.workers, work, self.loaders), steps)
+
+    def litdata(self, jpegs: Sequence[bytes], work: Work, steps: int) -> Stream:
+        others.write_litdata(jpegs, folder := self.root / "litdata")
+        return Stream(others.endless(others.litdata_loader(str(folder), self.workers, work)), steps)
 
     def compare(
-        self, title: str, contenders: Mapping[str, Contender], one_epoch: Mapping[str, Contender]
+        self, title: str, jpegs: Sequence[bytes], contenders: Mapping[str, Contender]
     ) -> dict[str, list[Run]]:
-        """`one_epoch` stands in for contenders whose run is several, of which one alone is cold."""
-        runs, cold = harness.alternate(contenders, self.rounds), {}
-        for name, contender in {**contenders, **one_epoch}.items():
-            if name != BARE:
-                harness.evict(self.root)
-                cold[name] = harness.measure(contender)
-        harness.print_rates(title, runs, cold)
+        runs = harness.alternate(contenders, self.rounds)
+        size = statistics.mean(map(len, jpegs)) / 1000
+        harness.print_rates(f"{title}, JPEGs of {size:.0f} kB", runs, wall=False)
         return runs
 
 
+def recipe(bench: Bench) -> Iterator[Target]:
+    """A classifier's training: a random resized crop and a flip, as uint8 for the device."""
+    jpegs = photos.like_imagenet(bench.samples)
+    tars, options = bench.tars(jpegs), RECIPE.options
+    release, raw = bench.release("kept", tars), bench.release("raw", tars, "raw")
+    normalised = release(**options, mean=MEAN, std=STD, dtype=torch.float32)
+    # Those that are compared run next to each other.
+    contenders = {
+        FLOAT: bench.ours(normalised, 2),
+        RAW: bench.ours(raw(**options), 6),
+        IN_PLACE: bench.ours(Images(tars, **options), 3),
+        USUAL: bench.usual(tars, RECIPE, 2),
+        RELEASE: bench.ours(release(**options), 3),
+    }
+    if bench.peers:
+        contenders[LITDATA] = bench.litdata(jpegs, RECIPE, 3)
+        contenders[SPDL] = bench.spdl(tars, RECIPE, 3)
+    runs = bench.compare("a random resized crop of 224", jpegs, contenders)
+    for work, ours, against, bound in (
+        ("a release", RELEASE, USUAL, 2.2),
+        ("tars in place", IN_PLACE, USUAL, 1.7),
+        ("a `raw` release", RAW, USUAL, 6),
+        ("a release", RELEASE, LITDATA, 1.25),
+        ("a release", RELEASE, SPDL, 1.25),
+    ):
+        if against in runs:
+            title = f"`Images`, random resized crop, {work}"
+            yield Target.of_rates(title, against, runs[ours], runs[against], bound)
+
+
+def centre(bench: Bench) -> Iterator[Target]:
+    """Validation: a resize and a centre crop."""
+    jpegs = photos.like_imagenet(bench.samples // 4)
+    contenders = {
+        IN_PLACE: bench.ours(Images(bench.tars(jpegs), size=SIZE), 2),
+        BARE: Stream(others.bare(jpegs, CENTRE), 2),
+    }
+    runs = bench.compare("a centre crop of 256", jpegs, contenders)
+    yield Target.of_rates("`Images`, resize and centre crop", BARE, *runs.values(), 0.85)
+
+
 def small(bench: Bench) -> Iterator[Target]:
+    """Images that are stored at the size of the batch."""
     jpegs = list(map(photos.as_jpeg, photos.crops(bench.samples, SIZE, SIZE)))
     tars = bench.tars(jpegs)
     release, raw = bench.release("kept", tars), bench.release("raw", tars, "raw")
-    contenders = {RAW: bench.ours(raw(), epochs=8), FLOAT: bench.ours(release(dtype=torch.float32))}
-    contenders |= bench.contenders(jpegs, tars, release)
-    runs = bench.compare(f"256x256, {_kilobytes(jpegs)}", contenders, {RAW: bench.ours(raw())})
-    yield Target.of_rates("`Images`, 256x256", STOCK, runs[PROCESSES], runs[STOCK], 4.5)
-    yield Target.of_rates("`Images`, 256x256, float32", STOCK, runs[FLOAT], runs[STOCK], 2.8)
-    yield Target.of_rates("`Images`, 256x256, raw", STOCK, runs[RAW], runs[STOCK], 35)
-    yield from _against_tuned("`Images`, 256x256", runs, litdata=1.5, spdl=1.1)
-    print(f"\nBare decoding itself is {ratio(runs[BARE], runs[STOCK]):.2f} times stock webdataset.")
-
-
-def resized(bench: Bench) -> Iterator[Target]:
-    jpegs = list(map(photos.as_jpeg, photos.crops(bench.samples // 2, 500, 375)))
-    tars = bench.tars(jpegs)
-    contenders = bench.contenders(jpegs, tars, bench.release("kept", tars))
-    runs = bench.compare(f"500x375 to 256, {_kilobytes(jpegs)}", contenders, {})
-    yield from _against_tuned("`Images`, 500x375", runs, litdata=1.1, spdl=1.0)
+    contenders = {
+        RAW: bench.ours(raw(), 32),
+        USUAL: bench.usual(tars, CENTRE, 2),
+        RELEASE: bench.ours(release(), 6),
+        BARE: Stream(others.bare(jpegs, CENTRE), 6),
+        THREADS: bench.ours(release(), 6, backend="threads"),
+    }
+    if bench.peers:
+        contenders[SPDL] = bench.spdl(tars, CENTRE, 6)
+    runs = bench.compare("256x256", jpegs, contenders)
+    for work, ours, against, bound in (
+        ("256x256", RELEASE, USUAL, 4.5),
+        ("256x256, a `raw` release", RAW, USUAL, 35),
+        ("256x256, threads", THREADS, BARE, 0.92),
+        ("256x256, threads", THREADS, SPDL, 1.1),
+    ):
+        if against in runs:
+            yield Target.of_rates(f"`Images`, {work}", against, runs[ours], runs[against], bound)
 
 
 def busy(bench: Bench) -> Iterator[Target]:
     """After each batch the main thread runs Python for as long as one worker needs for a batch."""
     jpegs = list(map(photos.as_jpeg, photos.crops(bench.samples, SIZE, SIZE)))
-    dataset = Images(bench.tars(jpegs), size=SIZE)
-    idle = bench.ours(dataset, workers=1)
+    loader = bench.loader(Images(bench.tars(jpegs), size=SIZE), workers=1)
+
+    def epoch(seconds: float) -> int:
+        for _ in loader:
+            until = time.perf_counter() + seconds
+            while time.perf_counter() < until:
+                pass
+        return len(loader) * BATCH
+
+    idle = partial(epoch, 0)
     seconds = BATCH / max(harness.measure(idle).per_second for _ in range(3))
-
-    def spinning(loader: Loader) -> Contender:
-        def run() -> int:
-            samples = 0
-            for batch in loader:
-                samples += len(batch["image"])
-                until = time.perf_counter() + seconds
-                while time.perf_counter() < until:
-                    pass
-            return samples
-
-        return run
-
-    contenders = {"processes, idle": idle}
-    for backend in ("processes", "threads"):
-        contenders[f"{backend}, busy"] = spinning(bench.loader(dataset, workers=1, backend=backend))
-    runs = harness.alternate(contenders, bench.rounds)
-    harness.print_rates("256x256, one worker", runs)
-    both = runs["processes, busy"], runs["processes, idle"]
-    yield Target.of_rates(
-        "`Images`, main thread busy in Python", "an idle one", *both, 0.8, wall=True
+    runs = harness.alternate(
+        {"busy": partial(epoch, seconds), "idle": idle}, bench.rounds // 3 or 1
     )
-
-
-def _against_tuned(
-    work: str, runs: Mapping[str, list[Run]], *, litdata: float, spdl: float
-) -> Iterator[Target]:
-    yield Target.of_rates(f"{work}, processes", BARE, runs[PROCESSES], runs[BARE], 0.85)
-    yield Target.of_rates(f"{work}, threads", BARE, runs[THREADS], runs[BARE], 0.92)
-    if LITDATA in runs:
-        yield Target.of_rates(
-            f"{work}, processes", LITDATA, runs[PROCESSES], runs[LITDATA], litdata
-        )
-        best = max(runs[PROCESSES], runs[THREADS], key=lambda ours: ratio(ours, runs[SPDL]))
-        yield Target.of_rates(f"{work}, best backend", SPDL, best, runs[SPDL], spdl)
-
-
-def _kilobytes(jpegs: Sequence[bytes]) -> str:
-    return f"JPEGs of {statistics.mean(map(len, jpegs)) / 1000:.0f} kB"
+    work = "`Images`, main thread busy in Python"
+    yield Target.of_rates(work, "an idle one", *runs.values(), 0.8, wall=True)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (small, resized, busy)}
+    parts = {part.__name__: part for part in (recipe, centre, small, busy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
-    parser.add_argument("--samples", type=int, default=2048)
+    parser.add_argument("--samples", type=int, default=1024)
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--peers", action="store_true", help="run it in .venv-peers")
     given = parser.parse_args()
     torch.set_num_threads(1)  # as in every contender's workers

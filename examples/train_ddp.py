@@ -16,7 +16,17 @@ from shardyard_loaders import Images, Loader
 
 
 def train(data: str, folder: Path, epochs: int, global_batch: int, stop_after: int | None) -> None:
-    dataset = Images(data, size=8, dtype=torch.float32)
+    # The standard recipe for classifiers. On ImageNet, take size=224 and a real model.
+    dataset = Images(
+        data,
+        size=8,
+        crop="random_resized",
+        interpolation="bilinear",
+        flip=True,
+        mean=(0.485, 0.456, 0.406),
+        std=(0.229, 0.224, 0.225),
+        dtype=torch.float32,
+    )
     # The rank and the world size come from the process group.
     loader = Loader(dataset, global_batch // dist.get_world_size(), seed=0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, len(dataset.classes)))

@@ -19,11 +19,12 @@ from shardyard_loaders.arguments import (
     whole_number,
 )
 from shardyard_loaders.datasets.base import reader_of
+from shardyard_loaders.datasets.images.device_decoder import device_decoder, import_nvimgcodec
 from shardyard_loaders.datasets.reader import Backend, DatasetInfo
 from shardyard_loaders.datasets.sampling_options import check_sources, parse_sources
 from shardyard_loaders.mix import per_of, sources_of
 from shardyard_loaders.pipeline.delivery import Delivery, Pipeline, PipelineSettings
-from shardyard_loaders.pipeline.device import parse_device
+from shardyard_loaders.pipeline.device import parse_device, with_index
 from shardyard_loaders.pipeline.read_ahead import ReadPlan
 from shardyard_loaders.pipeline.reading import CollateFunction, ReadJob
 from shardyard_loaders.pipeline.tracing import trace_step
@@ -37,7 +38,7 @@ from shardyard_loaders.ranks import (
 )
 from shardyard_loaders.sampling.epochs import Epochs
 from shardyard_loaders.sampling.order import Shuffle
-from shardyard_loaders.sampling.schedule import Schedule
+from shardyard_loaders.sampling.schedule import Per, Schedule
 from shardyard_loaders.state import SavedState, describe, describe_cursor
 from shardyard_loaders.workers.processes import can_have_processes
 from shardyard_store.errors import UsageError
@@ -132,6 +133,9 @@ class Loader:
         readers = {name: reader_of(each.dataset) for name, each in mixed.items()}
         self._sources = parse_sources(readers, weights, group_by, exclude)
         populations = tuple(source.population for source in self._sources)
+        infos = [reader.info for reader in readers.values()]
+        target = _choose_device(infos, device)
+        self._decodes_on_device = any(info.decodes_on_device for info in infos)
         self._job = ReadJob(
             tuple(readers),
             tuple(readers.values()),
@@ -139,9 +143,10 @@ class Loader:
             shuffled=bool(shuffle),
             skip_errors=on_error == "skip",
             collate_fn=collate_fn,
+            on_device=target is not None and _can_defer(infos, collate_fn, per_of(dataset)),
         )
         self._settings = _choose_settings(
-            self._job, self.batch_size, backend, workers, multiprocessing_context, timeout, device
+            self._job, self.batch_size, backend, workers, multiprocessing_context, timeout, target
         )
         self._default_workers = workers is None
         self._given_ranks = (rank, world_size)
@@ -236,7 +241,7 @@ class Loader:
         """Return the position after the last delivered batch, as plain JSON equal on all ranks."""
         schedule = self._schedule
         cursor = self._epochs.cursor_to_save(schedule)
-        return SavedState.of(schedule, self._sources, cursor).as_json()
+        return SavedState.of(schedule, self._sources, cursor, self._decoder()).as_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass resume from a saved state, on any world size."""
@@ -245,6 +250,13 @@ class Loader:
         # While the ranks are unknown, a later process group may still give the saved global batch.
         if find_ranks(*self._given_ranks) or saved.global_batch % self.batch_size:
             saved.check_global_batch(self._schedule)
+        if saved.decoder != (decoder := self._decoder()):
+            warnings.warn(
+                f"The state's JPEGs were decoded by {saved.decoder or 'the workers'}, and this "
+                f"loader's are by {decoder or 'the workers'}. The same samples and crops follow, "
+                "with slightly different pixels.",
+                stacklevel=2,
+            )
         self._cancel_deliveries()
         self._current_pass = None
         self._epochs.restore(saved.cursor)
@@ -279,6 +291,13 @@ class Loader:
         if global_batch != self._cached_schedule.global_batch:
             self._use_schedule(replace(self._cached_schedule, global_batch=global_batch))
         return self._cached_schedule
+
+    def _decoder(self) -> str | None:
+        """Name what decodes JPEGs on the device, if anything does."""
+        device = self._settings.device
+        if device and self._decodes_on_device and self._job.on_device:
+            return device_decoder(with_index(device)).name
+        return None
 
     def _use_schedule(self, schedule: Schedule) -> None:
         check_sources(self._sources, schedule)
@@ -385,6 +404,36 @@ class _Pass(Iterator[Any]):
         return batch
 
 
+def _choose_device(
+    infos: Sequence[DatasetInfo], given: torch.device | str | int | None
+) -> torch.device | None:
+    """Return the device that batches are moved to, or None if they need no moving."""
+    device = parse_device(given)
+    if not any(info.decodes_on_device for info in infos):
+        return None if device and device.type == "cpu" else device
+    if device is None or device.type not in ("cuda", "cpu"):
+        raise UsageError(
+            f"decode='gpu' decodes on the loader's device, but device={given!r}. "
+            "Pass device='cuda', or device='cpu' to try it without a GPU."
+        )
+    import_nvimgcodec()
+    return device
+
+
+def _can_defer(infos: Sequence[DatasetInfo], collate_fn: object, per: Per) -> bool:
+    """Whether readers may leave work to the device. It never depends on a batch's samples."""
+    first = infos[0].deferred
+    alike = first is not None and all(i.deferred == first and not i.functions for i in infos)
+    can = collate_fn is None and (per == "batch" or alike)
+    if any(i.decodes_on_device and (not can or (i.deferred and i.functions)) for i in infos):
+        warnings.warn(
+            "decode='gpu' has no effect under `map`, a `collate_fn` or your own `__getitem__`, or "
+            "in a Mix per sample whose sources differ in their options. The workers decode there.",
+            stacklevel=3,
+        )
+    return can
+
+
 def _choose_settings(
     job: ReadJob,
     batch_size: int,
@@ -392,14 +441,10 @@ def _choose_settings(
     workers: int | None,
     context: BaseContext | str | None,
     timeout: float | None,
-    device: torch.device | str | int | None,
+    target: torch.device | None,
 ) -> PipelineSettings:
     """Validate the arguments that choose the workers, and fill in those that were left out."""
-    method, timeout, target = (
-        parse_start_method(context),
-        parse_timeout(timeout),
-        parse_device(device),
-    )
+    method, timeout = parse_start_method(context), parse_timeout(timeout)
     if method and backend == "threads":
         raise UsageError(
             "multiprocessing_context starts processes, so it has no meaning with "

@@ -63,9 +63,17 @@ class SavedState(Frozen):
     sources: Annotated[list[SavedSource], Field(min_length=1)]
     repeats: PositiveInt = 1
     per: Per = "batch"
+    decoder: str | None = None
+    """What decoded the JPEGs under `decode="gpu"`. Without that, the key is left out."""
 
     @classmethod
-    def of(cls, schedule: Schedule, sources: Sequence[Source], cursor: Cursor) -> Self:
+    def of(
+        cls,
+        schedule: Schedule,
+        sources: Sequence[Source],
+        cursor: Cursor,
+        decoder: str | None = None,
+    ) -> Self:
         saved = [
             SavedSource(
                 name=source.name,
@@ -88,7 +96,7 @@ class SavedState(Frozen):
             each.sample_weights or each.groups for each in saved
         )
         return cls(
-            format=1 if plain else FORMAT,
+            format=1 if plain and not decoder else FORMAT,
             epoch=cursor.epoch,
             step=cursor.step,
             over=cursor.over,
@@ -101,11 +109,13 @@ class SavedState(Frozen):
             sources=saved,
             repeats=schedule.repeats,
             per=schedule.per,
+            decoder=decoder,
         )
 
     def as_json(self) -> dict[str, Any]:
         newer: Any = dict.fromkeys(_FORMAT_2, True) | {"sources": {"__all__": _FORMAT_2_OF_SOURCES}}
-        return self.model_dump(mode="json", exclude=newer if self.format == 1 else None)
+        left_out = (newer if self.format == 1 else {}) | ({} if self.decoder else {"decoder": True})
+        return self.model_dump(mode="json", exclude=left_out)
 
     @classmethod
     def parse(cls, state: object) -> Self:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data._utils import collate as torch_collate  # torch's manual documents it
 
+from shardyard_loaders.datasets.deferred import DeferredItem
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 
@@ -90,6 +91,8 @@ def collate(name: str, values: Sequence[Any], keys: Sequence[str], buffers: Buff
     if kinds <= _DTYPES.keys():
         widest = float if float in kinds else int if int in kinds else bool
         return torch.tensor(values, dtype=_DTYPES[widest], device="cpu")
+    if kinds == {DeferredItem}:
+        return values[0].batch.concatenate([value.batch for value in values], buffers)
     if not all(map(_is_numeric, values)):
         return list(values)
     tensors = [as_tensor(value) for value in values]

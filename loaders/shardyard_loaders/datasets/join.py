@@ -90,11 +90,14 @@ class _Joined(BatchReader):
             backend="threads" if all(info.backend == "threads" for info in infos) else "processes",
             max_inline_batch=min(info.max_inline_batch for info in infos) // len(infos),
             functions=max(info.functions for info in infos),
+            decodes_on_device=any(info.decodes_on_device for info in infos),
         )
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         # No part may replace a sample by itself, since the others would not.
-        strict = Request(request.indices, request.seeds, None, request.shuffled)
+        strict = Request(
+            request.indices, request.seeds, None, request.shuffled, on_device=request.on_device
+        )
         try:
             return self._read(strict, buffers)
         except SampleError:

@@ -142,9 +142,10 @@ class Request:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def alone(self, index: int, seed: int) -> "Request":
+    def alone(self, index: int, seed: int, *, on_device: bool = False) -> "Request":
         """Return a request for one sample, which will not be replaced."""
-        return Request(np.array([index]), np.array([seed], np.uint64), None, self.shuffled)
+        seeds = np.array([seed], np.uint64)
+        return Request(np.array([index]), seeds, None, self.shuffled, on_device=on_device)
 
     def map_rows(self, fetch: Callable[[int], F], build: Callable[[int, F, int], T]) -> list[T]:
         """Return `build(row, fetch(index), seed)` for each row, and handle their SampleErrors.
@@ -231,7 +232,8 @@ class BatchReader(ABC):
         buffers = FreshBuffers()
 
         def read(row: int, index: int, seed: int) -> Batch:
-            return item_of(self.read(request.alone(index, seed), buffers), 0)
+            alone = request.alone(index, seed, on_device=request.on_device)
+            return item_of(self.read(alone, buffers), 0)
 
         return request.map_rows(int, read)
 

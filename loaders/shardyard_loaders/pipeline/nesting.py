@@ -9,14 +9,17 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from shardyard_loaders.datasets.deferred import Deferred, DeferredItem
+
 _LEAVES = frozenset({str, bytes, int, float, bool, type(None), np.ndarray})
 
 
-def map_tensors(
-    function: Callable[[torch.Tensor], Any], value: Any, _within: tuple[int, ...] = ()
-) -> Any:
-    """Replace each tensor by `function(tensor)`. Whatever holds one is copied, with its type."""
-    if isinstance(value, torch.Tensor):
+def map_tensors(function: Callable[[Any], Any], value: Any, _within: tuple[int, ...] = ()) -> Any:
+    """Replace each tensor, deferred or not, by `function(tensor)`.
+
+    Whatever holds one is copied, with its type.
+    """
+    if isinstance(value, torch.Tensor | Deferred | DeferredItem):
         return function(value)
     if type(value) in _LEAVES or id(value) in _within:
         return value

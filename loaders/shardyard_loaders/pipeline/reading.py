@@ -35,6 +35,8 @@ class ReadJob:
     shuffled: bool
     skip_errors: bool
     collate_fn: CollateFunction | None = None
+    on_device: bool = False
+    """Whether readers may leave `Deferred` fields to the loader's device."""
     _fields: dict[int, list[str]] = field(default_factory=dict)
     """The names in an item of each source, as far as they were looked up."""
 
@@ -135,6 +137,13 @@ class ReadJob:
 
     def _request(self, share: Share, skipped: list[str]) -> Request:
         substitutes = partial(self.populations[share.source].substitute, share.group)
+        on_device = self.on_device and not share.empty
         return Request(
-            share.indices, share.seeds, substitutes, self.shuffled, self.skip_errors, skipped
+            share.indices,
+            share.seeds,
+            substitutes,
+            self.shuffled,
+            self.skip_errors,
+            skipped,
+            on_device,
         )

@@ -89,6 +89,8 @@ class StorageInfo:
     """The folder of local data that is read in place."""
     tables: Mapping[str, Any] = field(default_factory=dict)
     """The release-wide tables, if the storage is a release."""
+    images_checked: bool = False
+    """Whether a build has decoded each sample's default image."""
 
 
 class Storage(ABC, Generic[Opened]):

@@ -1,6 +1,7 @@
 """Reusable memory for batches. Page faults in new memory can cost more than filling it."""
 
 import math
+import mmap
 import threading
 import weakref
 from collections.abc import Sequence
@@ -22,8 +23,10 @@ class Block:
 
     def __init__(self, memory: Any) -> None:
         self.memory = memory
+        self.address: int = np.frombuffer(memory, np.uint8).ctypes.data
         self.used = 0
         self._lease: weakref.ref[Any] | None = None
+        _by_address[self.address] = self
 
     @property
     def free(self) -> bool:
@@ -44,6 +47,14 @@ class Block:
         self.used, self._lease = array.nbytes, weakref.ref(array)
         tensor = torch.from_numpy(array)
         return tensor if native else tensor.view(dtype).view(tuple(shape))
+
+
+_by_address: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
+
+
+def block_of(tensor: torch.Tensor) -> Block | None:
+    """Return the block that lent this tensor, or the tensor that it is a view of."""
+    return _by_address.get(tensor.untyped_storage().data_ptr())
 
 
 class Buffers:
@@ -70,7 +81,10 @@ class Buffers:
         return tensor
 
     def _allocate(self, capacity: int) -> Block:
-        return Block(torch.empty(capacity, dtype=torch.uint8, device="cpu").numpy())
+        # CUDA locks whole pages, so a block shares none with other memory.
+        memory = torch.empty(capacity + mmap.PAGESIZE, dtype=torch.uint8, device="cpu")
+        start = -memory.data_ptr() % mmap.PAGESIZE
+        return Block(memory.numpy()[start : start + capacity])
 
     def _trim(self, blocks: list[Block]) -> None:
         """Drop surplus blocks, so that keeping many batches once does not hold memory for ever."""

@@ -35,7 +35,6 @@ class _SharedBlock(Block):
     def __init__(self, number: int, descriptor: int) -> None:
         super().__init__(mmap.mmap(descriptor, 0))
         self.number = number
-        self.address = np.frombuffer(self.memory, np.uint8).ctypes.data
         self.held_by_parent = False
 
     @property

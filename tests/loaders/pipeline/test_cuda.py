@@ -24,6 +24,11 @@ FROZEN = REPOSITORY / "tests/frozen/format-1"
 BACKENDS = [{"workers": 0}, *({"workers": 2, "backend": b} for b in ("threads", "processes"))]
 
 
+@pytest.fixture(autouse=True, params=["pinned", "registered"])
+def transfer(request, monkeypatch):
+    monkeypatch.setenv("SHARDYARD_TRANSFER", request.param)
+
+
 def devices(batch):
     return {each.device.type for each in tree_leaves(batch) if isinstance(each, torch.Tensor)}
 

@@ -5,11 +5,10 @@ from typing import Any
 
 from shardyard_loaders.datasets.reader import Buckets
 from shardyard_loaders.sampling.order import Indices
-from shardyard_loaders.storage.base import LazyImage, Storage
+from shardyard_loaders.storage.base import Storage
 from shardyard_loaders.storage.scanning import SIZE_COLUMNS, scan_sizes
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.images.buckets import Bucket, bucket_name, nearest_buckets
-from shardyard_store.formats.images.decoding import Pixels
 
 
 class Bucketing:
@@ -36,21 +35,3 @@ class Bucketing:
                 "cannot be stacked. Read the dataset with Loader, which groups them."
             )
         return self.sizes[int(first)]
-
-
-class MeasuredImage:
-    """An image that remembers its size when it is decoded."""
-
-    decoded: Pixels
-
-    def __init__(self, picture: LazyImage) -> None:
-        self._picture = picture
-
-    @property
-    def original_size(self) -> tuple[int, ...]:
-        """The height and width as stored, even if `draft` decoded it at a smaller scale."""
-        return tuple(getattr(self._picture, "shape", None) or self.decoded.shape)[:2]
-
-    def decode(self, into: Pixels | None, at_least: tuple[int, int] | None) -> Pixels:
-        self.decoded = self._picture.decode(into, at_least)
-        return self.decoded

@@ -1,7 +1,6 @@
 """Images with their labels or captions."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +8,20 @@ import torch
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
 from shardyard_loaders.datasets.collate import collate
-from shardyard_loaders.datasets.images.buckets import Bucketing, MeasuredImage
+from shardyard_loaders.datasets.images.buckets import Bucketing
 from shardyard_loaders.datasets.images.columns import Column, Columns, choose_columns
-from shardyard_loaders.datasets.images.preprocessing import Crop, ImageBatch, Preprocessing, Size
+from shardyard_loaders.datasets.images.on_device import UndecodedBatch, Unnormalized
+from shardyard_loaders.datasets.images.preprocessing import (
+    RATIO,
+    SCALE,
+    Crop,
+    Decode,
+    ImageBatch,
+    Interpolation,
+    PerChannel,
+    Preprocessing,
+    Size,
+)
 from shardyard_loaders.datasets.reader import (
     Batch,
     Buckets,
@@ -30,6 +40,8 @@ from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
 from shardyard_store.formats.images.buckets import parse_buckets
+from shardyard_store.formats.images.decoding import EncodedImage
+from shardyard_store.formats.tar.reader import TarSample
 
 _Fetched = tuple[Sample, LazyImage, tuple[Any, ...]]
 """A sample, its undecoded image, and its key followed by the values of its columns."""
@@ -45,6 +57,7 @@ class Images(Dataset):
         data: A REF. Or, as a `Path` or with a slash, a folder, tar, glob or `{000..009}` range.
         limit: Use only the first `limit` samples.
         size: A side, or a height and a width. Images are resized to cover it, then cropped.
+        crop: "random_resized" instead resizes a random box, as torchvision's RandomResizedCrop.
         flip: Mirror half of the images, at random.
         dtype: uint8, or a floating type for values in 0..1.
         transform: Takes an RGB PIL image, after `size` and `flip`. Returns a tensor or an image.
@@ -54,6 +67,10 @@ class Images(Dataset):
         draft: Decode large JPEGs at a half, quarter or eighth of their size, if that covers `size`.
         buckets: A list of (height, width), in place of `size`. Each image takes the one of nearest
             aspect ratio, and batches gain `original_size` and `crop_top_left`.
+        scale: The bounds of a random box's share of the image's area.
+        ratio: The bounds of its width over its height; with `buckets`, relative to the bucket's.
+        mean: With `std`, normalises the values of 0..1. The loader's `device` does it, if given.
+        decode: "gpu" has the loader's `device` decode and resize baseline JPEGs.
     """
 
     def __init__(
@@ -72,6 +89,12 @@ class Images(Dataset):
         exif: bool = True,
         draft: bool = False,
         buckets: Sequence[Sequence[int]] | None = None,
+        scale: Sequence[float] = SCALE,
+        ratio: Sequence[float] = RATIO,
+        interpolation: Interpolation = "bicubic",
+        mean: PerChannel = None,
+        std: PerChannel = None,
+        decode: Decode = "cpu",
     ) -> None:
         if buckets is not None and size is not None:
             raise UsageError("`buckets` takes the place of `size`. Pass only one of them.")
@@ -84,6 +107,12 @@ class Images(Dataset):
             flip=flip,
             exif=exif,
             draft=draft,
+            scale=scale,
+            ratio=ratio,
+            interpolation=interpolation,
+            mean=mean,
+            std=std,
+            decode=decode,
         )
         storage = open_storage(data, split, store)
         image_name, chosen, replaced = choose_columns(storage, columns)
@@ -123,36 +152,55 @@ class ImagesReader(StoredReader):
         if bucketing:  # these decide which samples share a batch
             buckets = [list(size) for size in bucketing.sizes]
             arguments = arguments | {"buckets": buckets, "exif": bool(preprocessing.exif)}
+        decodes_on_device = preprocessing.decode == "gpu"
+        # Only a reader that can stop early, or that hands a JPEG on, needs its checksum.
+        self._uses_checksums = (
+            storage.description.images_checked
+            and image_name is None
+            and (decodes_on_device or preprocessing.crop not in ("center", "random"))
+        )
         self.info = DatasetInfo(
             Identity("Images", arguments),
             storage.description.version,
             len(storage),
             storage.remote,
             functions=int(preprocessing.transform is not None),
+            deferred=preprocessing.deferred_options(),
+            decodes_on_device=decodes_on_device,
         )
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         self._storage.open_all(request.indices)
         preprocessing, bucketing = self._preprocessing, self._bucketing
         if bucketing:
-            preprocessing = replace(preprocessing, size=bucketing.size_of(request.indices))
-        output = ImageBatch(preprocessing, len(request), buffers)
+            preprocessing = preprocessing.for_bucket(bucketing.size_of(request.indices))
+        output: ImageBatch | UndecodedBatch
+        if request.on_device and preprocessing.decode == "gpu":
+            output = UndecodedBatch(preprocessing, buffers)
+        else:
+            output = ImageBatch(preprocessing, len(request), buffers)
 
         def build(row: int, fetched: _Fetched, seed: int) -> tuple[Any, ...]:
             sample, picture, values = fetched
             try:
-                if bucketing:
-                    output.fill_row(row, sample, measured := MeasuredImage(picture), seed)
-                    corner = preprocessing.crop_top_left(measured.decoded, seed)
-                    return (*values, measured.original_size, corner)
-                output.fill_row(row, sample, picture, seed)
+                shape = output.fill_row(row, sample, picture, seed)
             except SampleError as error:
                 raise with_sample_location(error, sample) from error
-            return values
+            if not bucketing:
+                return values
+            # `draft` may have decoded it at a smaller scale.
+            stored = picture.shape if isinstance(picture, EncodedImage) else None
+            return (*values, (stored or shape)[:2], preprocessing.crop_top_left(shape, seed))
 
         with isolated_generators(self._preprocessing.transform):
             keys, *others = zip(*request.map_rows(self._fetch, build), strict=True)
-        batch = {"key": list(keys), "image": output.images}
+        batch: Batch = {"key": list(keys), "image": (images := output.images)}
+        if preprocessing.mean_and_std and isinstance(images, torch.Tensor):
+            batch["image"] = (
+                Unnormalized(images, preprocessing.without_transform())
+                if request.on_device
+                else preprocessing.normalized(images, buffers)
+            )
         if bucketing:
             *others, sizes, corners = others
             batch["original_size"] = torch.tensor(sizes, dtype=torch.int64, device="cpu")
@@ -174,6 +222,9 @@ class ImagesReader(StoredReader):
         values: tuple[Any, ...] = (sample.key,)
         try:
             picture = sample.image(self._image_name, self._preprocessing.exif)
+            if self._uses_checksums and isinstance(picture, EncodedImage):
+                assert isinstance(sample, TarSample)
+                picture.checksum = sample.checksum(sample.image_name())
             for column in self._columns:
                 values += column.read(sample)
         except SampleError as error:

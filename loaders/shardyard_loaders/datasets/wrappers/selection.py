@@ -74,6 +74,7 @@ class Rows(Wrapper):
             request.shuffled,
             request.skip_errors,
             request.skipped,
+            request.on_device,
         )
 
 

@@ -54,6 +54,7 @@ class ReleasedTars(TarStorage):
             captions_by_line=contents.captions_by_line,
             passed_over=contents.skipped_members,
             tables=opened.tables,
+            images_checked=opened.recipe == "images",
         )
         super().__init__(description, (shard.samples for shard in shards))
 

@@ -8,6 +8,7 @@ all the rest.
 import io
 import logging
 import re
+import zlib
 from functools import cache
 
 import simplejpeg
@@ -16,7 +17,7 @@ from PIL import Image
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.any_format import DEFAULT_OPTIONS, DecodeOptions, decode_any
 from shardyard_store.formats.images.any_format import Pixels as Pixels
-from shardyard_store.formats.images.jpeg import frame_of
+from shardyard_store.formats.images.jpeg import baseline_height_offset, frame_of
 from shardyard_store.formats.images.limits import pixel_limit, require_within_limit
 from shardyard_store.formats.images.orientation import UPRIGHT, orientation_of
 from shardyard_store.formats.images.signatures import image_format as image_format
@@ -33,7 +34,7 @@ def decode_image(data: bytes, *, exif: bool = True) -> Pixels:
 class EncodedImage:
     """An image whose header has been parsed, and whose pixels `decode` decodes."""
 
-    __slots__ = ("_colorspace", "_data", "_exif", "_options", "_shape")
+    __slots__ = ("_colorspace", "_data", "_exif", "_options", "_shape", "checksum")
 
     def __init__(
         self, data: bytes, *, exif: bool = True, options: DecodeOptions = DEFAULT_OPTIONS
@@ -43,6 +44,8 @@ class EncodedImage:
         self._data = data
         self._exif = exif
         self._options = options
+        self.checksum: int | None = None
+        """The CRC-32 that these bytes had when a build decoded them, if the caller knows it."""
         self._shape: tuple[int, int, int] | None = None
         """Known only for a JPEG whose header is ordinary."""
         if not data.startswith(b"\xff\xd8\xff"):
@@ -88,6 +91,39 @@ class EncodedImage:
             return _decode_reduced(self._data, *self._shape[:2], at_least)
         except ValueError:
             return None
+
+    def decode_top(self, rows: int) -> Pixels:
+        """Decode at least the first `rows` rows, with the pixels that `decode` gives them.
+
+        Most damage shows only at a JPEG's end, so the rest is left out only if a build has decoded
+        the same bytes. Rows above a crop cannot be left out: each is coded after the one before.
+        """
+        height = rows + 2  # colour is interpolated from the row below
+        if self._shape and height < self._shape[0] and (offset := self._checked_height_offset()):
+            # libjpeg stops at the declared height, and only warns of the data that follows.
+            shorter = bytearray(self._data)
+            shorter[offset : offset + 2] = height.to_bytes(2)
+            pixels: Pixels = simplejpeg.decode_jpeg(shorter, strict=False)
+            return pixels
+        return self.decode()
+
+    def intact_baseline(self) -> bytes | None:
+        """Return the bytes of an ordinary baseline JPEG with no damage; None for any other image.
+
+        Unless a build has decoded the same bytes, finding out takes over half the time of decoding.
+        """
+        if self._shape is None or self._colorspace not in ("YCbCr", "Gray"):
+            return None
+        if self._checked_height_offset() or (
+            baseline_height_offset(self._data) and self.decode_ordinary(at_least=(1, 1)) is not None
+        ):
+            return self._data
+        return None
+
+    def _checked_height_offset(self) -> int | None:
+        if self.checksum is None or zlib.crc32(self._data) != self.checksum:
+            return None
+        return baseline_height_offset(self._data)
 
 
 @cache
@@ -139,11 +175,15 @@ def _may_be_lossless(jpeg: bytes) -> bool:
 
 
 def covering_size(pixels: Pixels, height: int, width: int) -> tuple[int, int]:
+    return covering_shape(pixels.shape[:2], height, width)
+
+
+def covering_shape(shape: tuple[int, int], height: int, width: int) -> tuple[int, int]:
     """The smallest (rows, columns) to resize an image to so that it covers `height` by `width`.
 
     The aspect ratio is kept, with torchvision's rounding.
     """
-    rows, columns = pixels.shape[:2]
+    rows, columns = shape
     if rows * width >= columns * height:
         rows, columns = width * rows // columns, width
     else:

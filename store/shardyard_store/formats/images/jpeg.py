@@ -17,7 +17,7 @@ from shardyard_store.formats.images.orientation import UPRIGHT, exif_with, orien
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _SCAN, _RESTART_INTERVAL, _JFIF, _APP1, _ADOBE, _COMMENT = 0xDA, 0xDD, 0xE0, 0xE1, 0xEE, 0xFE
-_JPEG_LS = 0xF7
+_BASELINE, _JPEG_LS = 0xC0, 0xF7
 _FRAMES = {*range(0xC0, 0xD0), _JPEG_LS} - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL, _PROGRESSIVE, _LOSSLESS = (0xC0, 0xC1, 0xC9), (0xC2, 0xCA), (0xC3, 0xCB)
 _FIRST_ARITHMETIC = 0xC9
@@ -65,6 +65,22 @@ def frame_of(data: bytes) -> Frame | None:
         if segment.marker in _FRAMES and len(segment.body) >= 6:
             return Frame(segment.marker, *struct.unpack_from(">BHHB", segment.body))
         position = segment.end
+    return None
+
+
+def baseline_height_offset(data: bytes) -> int | None:
+    """Where a JPEG stores its height, if it is a baseline one with no flaw at either end."""
+    if not data.endswith(_END) or data.endswith(bytes(2) + _END):
+        return None
+    try:
+        simplejpeg.decode_jpeg_header(data, strict=True)
+    except ValueError:
+        return None
+    position = len(_START)
+    while data[position : position + 1] == b"\xff" and data[position + 1] not in (0xFF, _SCAN):
+        if data[position + 1] == _BASELINE:
+            return position + 5
+        position += 2 + int.from_bytes(data[position + 2 : position + 4])
     return None
 
 

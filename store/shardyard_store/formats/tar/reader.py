@@ -75,6 +75,10 @@ class TarSample:
         """Return the size of a member in bytes, without reading it."""
         return self._tar.index.span(self._members[name])[1]
 
+    def checksum(self, name: str) -> int | None:
+        """Return a member's CRC-32, if the index has checksums."""
+        return self._tar.index.checksum(self._members[name])
+
     def get(self, name: str) -> bytes | None:
         """Return the content of the member with the suffix `name`, or None if there is none."""
         if (member := self._members.get(name)) is None:

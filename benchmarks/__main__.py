@@ -17,7 +17,7 @@ from benchmarks import harness
 PEERS = Path(".venv-peers/bin/python")
 _WITH_PEERS = ("images", "remote")
 BENCHMARKS = {
-    "images": "--samples 1536",
+    "images": "",
     "remote": "",
     "scale": "--rounds 5",
     "conversion": "--rounds 3 --images 40",

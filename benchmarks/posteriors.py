@@ -4,7 +4,6 @@ import argparse
 import random
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,17 +18,11 @@ from shardyard_assets.catalog import load_catalog
 from shardyard_assets.progress import Progress
 from shardyard_loaders import Loader, Posteriors
 
-BATCH, PLAIN_SAMPLES = 32, 640
+BATCH, PLAIN_SAMPLES = 32, 128
 CASES = {
     # channels: steps, files, epochs in one of our runs, and the targets stored and resampled
-    16: ((10, 49), 4096, 8, (60, 30)),
-    263: ((40, 196), 1024, 2, (6, 3)),
-}
-LOADERS: dict[str, dict[str, Any]] = {
-    "Posteriors": {},
-    "Posteriors, one thread": {"workers": 1},
-    "Posteriors, workers=0": {"workers": 0},
-    "Posteriors, processes": {"workers": 1, "backend": "processes"},
+    16: ((10, 49), 4096, 2, (60, 30)),
+    263: ((40, 196), 1024, 1, (6, 3)),
 }
 
 
@@ -79,20 +72,15 @@ def ours(loader: Loader, epochs: int) -> int:
 def compare(folder: Path, channels: int, resample: bool, rounds: int) -> harness.Target:
     *_, epochs, targets = CASES[channels]
     paths = sorted((folder / "dump").iterdir())
-    contenders = {"torch.load": partial(plain, paths, resample)}
-    cold = {}
-    with ExitStack() as stack:
-        harness.evict(folder)
-        cold["torch.load"] = harness.measure(contenders["torch.load"])
-        for name, options in LOADERS.items():
-            dataset = Posteriors("latents", store=folder / "store", resample=resample)
-            loader = stack.enter_context(Loader(dataset, BATCH, **options))
-            contenders[name] = partial(ours, loader, epochs)
-            if name == "Posteriors":  # the others would find the pages that it has mapped
-                cold[name] = harness.measure(partial(ours, loader, 1))
+    dataset = Posteriors("latents", store=folder / "store", resample=resample)
+    with Loader(dataset, BATCH) as loader:
+        contenders = {
+            "torch.load": partial(plain, paths, resample),
+            "Posteriors": partial(ours, loader, epochs),
+        }
         runs = harness.alternate(contenders, rounds)
     title = f"C = {channels}, {'resampled' if resample else 'stored'}"
-    harness.print_rates(title, runs, cold)
+    harness.print_rates(title, runs)
     both = runs["Posteriors"], runs["torch.load"]
     return harness.Target.of_rates(
         f"`Posteriors`, {title}", "`torch.load`", *both, targets[resample]
@@ -101,7 +89,7 @@ def compare(folder: Path, channels: int, resample: bool, rounds: int) -> harness
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="0 only makes the data")
+    parser.add_argument("--rounds", type=int, default=19, help="0 only makes the data")
     parser.add_argument("--folder", type=Path, help="keeps the data for another run")
     given = parser.parse_args()
     torch.set_num_threads(1)  # idle OpenMP threads spin, which would count against the baseline

@@ -67,11 +67,22 @@ def measure(contender: Contender) -> Run:
 
 
 def _wait_until_idle(children: Sequence[psutil.Process]) -> None:
-    """Wait until this process and these children use under a tenth of a core."""
+    """Wait until this process and these children use under a tenth of a core, and want no more."""
     before, after = -math.inf, _running_seconds(children)
-    while after - before > _IDLE_SECONDS / 10:
+    while after - before > _IDLE_SECONDS / 10 or _runnable_threads(children) > 1:
         time.sleep(_IDLE_SECONDS)
         before, after = after, _running_seconds(children)
+
+
+def _runnable_threads(children: Sequence[psutil.Process]) -> int:
+    """The caller's is one of them."""
+    count = 0
+    for pid in (os.getpid(), *(child.pid for child in children)):
+        with suppress(OSError):  # one has just ended
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with open(f"/proc/{pid}/task/{thread}/stat", "rb") as file:
+                    count += file.read().rpartition(b") ")[2][:1] in (b"R", b"D")
+    return count
 
 
 def alternate(contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[Run]]:

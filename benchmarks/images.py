@@ -27,6 +27,8 @@ USUAL, BARE, LITDATA, SPDL = "webdataset and Pillow", "bare decoding", "LitData"
 RELEASE, THREADS, FLOAT = "Images", "Images, threads", "Images, normalised by the workers"
 RAW, IN_PLACE = "Images, raw", "Images, tars in place"
 _PER_TAR = 256
+_COPIES = 6
+"""Of the data, for the peers. An epoch's end would stop their read-ahead within a round."""
 
 Release = Callable[..., Images]
 """Opens a release, with further options."""
@@ -62,14 +64,14 @@ class Bench:
         return photos.write_tars(self.root / "tars", samples, _PER_TAR)
 
     def usual(self, tars: Path, work: Work, steps: int) -> Stream:
-        names = sorted(map(str, tars.glob("*.tar")))
+        names = sorted(map(str, tars.glob("*.tar"))) * _COPIES
         return Stream(others.endless(others.stock_loader(names, self.workers, work)), steps)
 
     def spdl(self, tars: Path, work: Work, steps: int) -> Stream:
         return Stream(others.spdl_batches(tars, self.workers, work, self.loaders), steps)
 
     def litdata(self, jpegs: Sequence[bytes], work: Work, steps: int) -> Stream:
-        others.write_litdata(jpegs, folder := self.root / "litdata")
+        others.write_litdata([*jpegs] * _COPIES, folder := self.root / "litdata")
         return Stream(others.endless(others.litdata_loader(str(folder), self.workers, work)), steps)
 
     def compare(

@@ -136,8 +136,7 @@ def test_real_photographs_are_within_two_of_pillows(real_data, tmp_path, boxes, 
         )
         expected = np.array(box.resize((224, 224), Image.Resampling[interpolation.upper()]), int)
         errors = np.abs(as_array(image) - expected)
-        print(errors.max(), (errors > 2).mean())
-        assert errors.max() <= 2 or interpolation == "bicubic"
+        assert (errors > 2).mean() <= (0.005 if interpolation == "bicubic" else 0)  # clipped ones
 
 
 def test_bilinear_also_serves_a_centre_crop(tmp_path):

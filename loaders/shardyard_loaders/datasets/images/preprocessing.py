@@ -24,6 +24,7 @@ from shardyard_loaders.storage.base import LazyImage, Sample
 from shardyard_loaders.workers.buffers import Buffers, FreshBuffers
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.images.decoding import EncodedImage, Pixels
+from shardyard_store.formats.tar.reader import RawImage
 
 Size = int | Sequence[int] | None
 Crop = Literal["center", "random", "random_resized"]
@@ -150,7 +151,9 @@ class Preprocessing:
 
     def _random_resized(self, picture: LazyImage, seed: int) -> tuple[Pixels, Shape]:
         if not isinstance(picture, EncodedImage) or picture.shape is None:
-            pixels = picture.decode(None, None)
+            pixels = (
+                picture.read_only() if isinstance(picture, RawImage) else picture.decode(None, None)
+            )
             window = self.window(shape := pixels.shape[:2], seed)
             return resample(pixels, window, self.interpolation), shape
         window = self.window(shape := picture.shape[:2], seed)
@@ -210,9 +213,11 @@ class Preprocessing:
 
 def resample(pixels: Pixels, window: Window, interpolation: Interpolation) -> Pixels:
     pixels = pixels[window.source.slices]
+    if not pixels.flags.carray:  # torch wants it contiguous and writable
+        pixels = pixels.copy()
     if pixels.shape[:2] != window.resized:
         # torch keeps the channels-last layout, by far the fastest, only with exactly these strides.
-        image = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
+        image = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
         image = interpolate(image, window.resized, mode=interpolation, antialias=True)
         pixels = image.numpy()[0].transpose(1, 2, 0)
     return pixels[window.kept.slices]

@@ -134,4 +134,8 @@ class RawImage:
             fits = size == len(header) + into.size
             if fits and tar.fetch_into(offset, (header, into)) == size and header == expected:
                 return into
-        return decode_raw_pixels(sample.get(name) or b"", f"'{name}'").copy()
+        return self.read_only().copy()
+
+    def read_only(self) -> Pixels:
+        """Return the pixels as a view of the member's bytes."""
+        return decode_raw_pixels(self._sample.get(self._name) or b"", f"'{self._name}'")

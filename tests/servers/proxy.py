@@ -15,6 +15,7 @@ FAULTS = ("429", "503", "stall", "drop", "cut", "lose")
 """Those that any client can notice. `damage` flips a byte, and `whole` takes `Range` away.
 
 `drop` closes before the server has the request, `lose` after it has acted, and `cut` in mid-reply.
+A status, as in `503` or `400 ExpiredToken` with S3's error code, is sent in the server's place.
 """
 
 
@@ -28,6 +29,10 @@ class Seen:
     status: int = 0
     sent: int = 0
     """Bytes of the reply's body that reached the client."""
+    head: str = ""
+    """The request line and the headers."""
+    received: int = 0
+    """Bytes of the request's body."""
 
 
 class Proxy:
@@ -38,6 +43,8 @@ class Proxy:
         self.fault = lambda seen: None
         self.strip = ()
         """Names of request headers to take away, in lower case."""
+        self.deaf = 0
+        """How many of the next uploads of over a megabyte are never read."""
         self.requests = []
         self._port = int(upstream.rpartition(":")[2])
         self._loop = asyncio.new_event_loop()
@@ -94,11 +101,16 @@ class Proxy:
         head = await reader.readuntil(b"\r\n\r\n")
         if _header(head, b"expect"):
             writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if self.deaf and int(_header(head, b"content-length") or 0) > 1 << 20:
+            self.deaf -= 1
+            writer.transport.pause_reading()
+            await asyncio.Event().wait()
         body = await _body(reader, head)
         method, target = head.decode("latin-1").split(" ", 2)[:2]
         asked = re.fullmatch(rb"bytes=(\d+)-(\d*)", _header(head, b"range"))
         span = asked and (int(asked[1]), int(asked[2]) if asked[2] else None)
         seen = Seen(method, unquote(target.partition("?")[0]), span)
+        seen.head, seen.received = head.decode("latin-1"), len(body)
         seen.fault = fault = self.fault(seen)
         self.requests.append(seen)
         if self.delay:
@@ -107,10 +119,12 @@ class Proxy:
             await reader.read()
         if fault in ("stall", "drop"):
             return False
-        if fault and fault.isdigit():
-            seen.status = int(fault)
+        if fault and fault[:3].isdigit():
+            seen.status, code = int(fault[:3]), fault[4:]
             wait = "Retry-After: 0\r\n" if fault == "429" else ""
-            writer.write(f"HTTP/1.1 {fault} No\r\n{wait}Content-Length: 0\r\n\r\n".encode())
+            error = f"<Error><Code>{code}</Code></Error>" if code and method != "HEAD" else ""
+            rest = f"{wait}Content-Length: {len(error)}\r\n\r\n{error}"
+            writer.write(f"HTTP/1.1 {seen.status} No\r\n{rest}".encode())
             return True
         for name in (*self.strip, *(["range"] if fault == "whole" else [])):
             head = re.sub(rb"(?i)\r\n%s:[^\r]*" % name.encode(), b"", head)

@@ -53,8 +53,12 @@ class ScriptedServer(ThreadingHTTPServer):
 
 
 @contextmanager
-def scripted_server():
+def scripted_server(context=None):
+    """It speaks TLS if it is given a context."""
     with ScriptedServer() as server:
+        if context:
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+            server.url = server.url.replace("http", "https")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

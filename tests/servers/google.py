@@ -144,7 +144,11 @@ class _Handler(BaseHTTPRequestHandler):
         if self.query["uploadType"] == "resumable":
             name = self.query.get("name") or json.loads(body)["name"]
             self.server.sessions[key := uuid.uuid4().hex] = _Session(name, self.query)
-            return 200, {"Location": f"http://{self.headers['Host']}{self.path}&upload_id={key}"}, b""
+            return (
+                200,
+                {"Location": f"http://{self.headers['Host']}{self.path}&upload_id={key}"},
+                b"",
+            )
         boundary = re.escape(self.headers.get_boundary().encode())
         _, metadata, media, _ = re.split(rb"(?:^|\r?\n)--%s" % boundary, body)
         metadata, media = (re.split(rb"\r?\n\r?\n", p, maxsplit=1)[1] for p in (metadata, media))

@@ -48,7 +48,9 @@ class RefusedError(Exception):
         self.status = status
         found = re.search(rb"<Code>(\w+)</Code>", body)
         self.code = found[1].decode() if found else ""
-        """S3's error code. The rest of the body is dropped, as it may quote the signature."""
+        """S3's or Azure's error code. The body is dropped, as it may quote the signature."""
+        if b"The specified bucket does not exist" in body:  # Google sends no code
+            self.code = "NoSuchBucket"
 
 
 class Origin(NamedTuple):

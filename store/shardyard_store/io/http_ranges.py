@@ -7,6 +7,7 @@ proxies, redirects and any response that the socket client does not support.
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 
 from urllib3 import BaseHTTPResponse
@@ -27,18 +28,30 @@ _needs_general_client: set[str] = set()
 _cached_proxy = lru_cache(64)(find_proxy)  # searching the environment costs as much as a request
 
 
-class _StoreClient(Client):
+@dataclass(unsafe_hash=True)
+class StoreClient(Client):
+    ca_variables: tuple[str, ...] = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
+    bundle: str | None = None
+    """A CA bundle that counts before the variables."""
     error = StoreError
-    ca_variables = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
+
+    def ca_bundle(self) -> str | None:
+        return self.bundle or super().ca_bundle()
 
     def proxy(self, origin: Origin) -> str | None:
         return _cached_proxy(origin)
 
 
-_client = _StoreClient()
+_client = StoreClient()
 
 
-def get_range(url: str, offset: int, size: int | None, extra: Mapping[str, str] = {}) -> FileRange:
+def get_range(
+    url: str,
+    offset: int,
+    size: int | None,
+    extra: Mapping[str, str] = {},
+    http: StoreClient = _client,
+) -> FileRange:
     """Make one attempt, reading to the end if `size` is None. Raises TransientError or Refused."""
     headers = {**extra, "Accept-Encoding": "identity"}
     if size is None:
@@ -48,14 +61,16 @@ def get_range(url: str, offset: int, size: int | None, extra: Mapping[str, str] 
     origin = "/".join(url.split("/", 3)[:3])
     target = url[len(origin) :]
     is_simple = origin not in _needs_general_client and _NEEDS_NO_QUOTING.fullmatch(target)
-    if size is not None and is_simple and (client := _socket_client(os.getpid(), origin)):
+    if size is not None and is_simple and (client := _socket_client(os.getpid(), origin, http)):
         try:
             return _get_by_socket(client, origin, target, headers, offset, size)
+        except OSError as error:
+            raise http.explain(error, origin) from None
         except UnsupportedErrorBody:
             pass
         except UnsupportedResponse:
             _needs_general_client.add(origin)
-    with _client.request("GET", url, headers, shown=origin, timeout=read_timeout()) as (reply, far):
+    with http.request("GET", url, headers, shown=origin, timeout=read_timeout()) as (reply, far):
         return _read_response(reply, offset, size)._replace(redirected=far)
 
 
@@ -75,10 +90,7 @@ def _get_by_socket(
     lines = "".join([f"{name}: {value}\r\n" for name, value in sent.items()])
     host = origin.partition("://")[2]
     request = f"GET {target} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: shardyard\r\n{lines}\r\n"
-    try:
-        status, headers, body = client.send(request.encode(), size, read_timeout())
-    except OSError as error:
-        raise _client.explain(error, origin) from None
+    status, headers, body = client.send(request.encode(), size, read_timeout())
     if status == 206:
         return _checked_range(headers, body, offset, size)
     if status == 200:
@@ -132,13 +144,13 @@ def _handle_error_status(
 
 
 @lru_cache(64)
-def _socket_client(process: int, origin: str) -> SocketClient | None:
+def _socket_client(process: int, origin: str, http: StoreClient) -> SocketClient | None:
     """This process's client for `origin`, or None if only the general client can reach it."""
     try:
         parts = Origin.of(origin)
     except ValueError:
         return None
-    if not origin.isascii() or _client.proxy(parts):
+    if not origin.isascii() or http.proxy(parts):
         return None
     secure = parts.scheme == "https"
-    return SocketClient(parts.host, parts.port, secure=secure, bundle=_client.ca_bundle())
+    return SocketClient(parts.host, parts.port, secure=secure, bundle=http.ca_bundle())

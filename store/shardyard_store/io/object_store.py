@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -10,7 +11,13 @@ from typing import Any, TypeVar
 
 from shardyard_store.errors import MissingError, ShardyardError, StoreError, UsageError
 from shardyard_store.io.folder import Entry
-from shardyard_store.io.fsspec_info import TIME_KEYS, is_auth_error, stamp_of
+from shardyard_store.io.fsspec_info import (
+    TIME_KEYS,
+    is_auth_error,
+    is_untrusted,
+    response_of,
+    stamp_of,
+)
 from shardyard_store.io.remote import FileRange, RemoteFolder, Stat
 from shardyard_store.io.retry import TransientError, is_transient
 from shardyard_store.io.secrets import without_secrets
@@ -19,19 +26,22 @@ R = TypeVar("R")
 
 _PROBE = "conditional-write-probe"
 _CONFLICT = 409  # S3's status while another conditional write of the same key is in progress
+_MIN_CLIENT_SECONDS = 1.0
 _TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch")
 
 # The keys include the process id. A forked child can neither use nor close its parent's client.
-_clients: dict[tuple[object, ...], Any] = {}
+_clients: dict[tuple[object, ...], tuple[Any, float]] = {}
+"""Each client, and when it was made."""
 _locks: dict[int, threading.Lock] = {}
 
 
 class ObjectFolder(RemoteFolder):
     fix = "Check the URL, the client's settings and the network."
     denied_fix = "Check the credentials, and that they may read, list and write there."
+    no_bucket_codes: tuple[str, ...] = ("NoSuchBucket",)
 
     def __init__(self, url: str) -> None:
-        if without_secrets(url) != url and not url.startswith("abfs"):  # its '@' names an account
+        if without_secrets(url) != url:
             raise UsageError(
                 f"The URL of the store {without_secrets(url)} holds credentials or a query. "
                 "Give those in the environment, or in the client's own settings."
@@ -103,10 +113,10 @@ class ObjectFolder(RemoteFolder):
     def _create(self, name: str, data: bytes) -> bool:
         def put(client: Any) -> bool:
             try:
-                client.pipe_file(self._path(name), data, mode="create")
+                self._create_once(client, self._path(name), data)
             except OSError as error:
                 # s3fs raises FileExistsError only for AWS's own wording of a 412.
-                if isinstance(error, FileExistsError) or _response_of(error)[0] == 412:
+                if isinstance(error, FileExistsError) or response_of(error)[0] == 412:
                     return False
                 raise
             return True
@@ -114,6 +124,9 @@ class ObjectFolder(RemoteFolder):
         # An attempt whose reply was lost may have created the file that the next attempt finds.
         # Counting attempts would not help: aiohttp silently repeats a PUT on a broken connection.
         return self._call(put) or self.read(name) == data
+
+    def _create_once(self, client: Any, path: str, data: bytes) -> None:
+        client.pipe_file(path, data, mode="create")
 
     def _call(self, work: Callable[[Any], R], **otherwise: Any) -> Any:
         """Run `work(client)` with retries. If the file does not exist, return `missing=`."""
@@ -131,15 +144,22 @@ class ObjectFolder(RemoteFolder):
         except (ShardyardError, TransientError):
             raise
         except Exception as error:
-            status, code, headers = _response_of(error)
-            kind = code or type(error).__name__
-            if code == "NoSuchBucket":
+            status, code, headers = response_of(error)
+            kind = code or ("" if status else type(error).__name__)
+            if code in self.no_bucket_codes:
                 raise self._no_bucket_error() from None
             if isinstance(error, FileNotFoundError):
                 if self._is_missing_object(error):
                     raise
                 raise StoreError(
                     f"The client of {self} needs {error.filename}, which does not exist."
+                ) from None
+            if status == 404:
+                raise FileNotFoundError from None
+            if is_untrusted(error):
+                raise StoreError(
+                    f"{self} has a certificate that is not trusted. To use your own CA bundle, "
+                    "set AWS_CA_BUNDLE for S3, and SSL_CERT_FILE otherwise."
                 ) from None
             if is_transient(status) or status == _CONFLICT or code in _TRANSIENT_CODES:
                 raise TransientError.from_status("it", status, headers) from None
@@ -152,7 +172,7 @@ class ObjectFolder(RemoteFolder):
         top = self.location.rpartition("/")[2]
         return not isinstance(error.filename, str) or top in Path(error.filename).parts
 
-    def _refused_error(self, status: int, kind: str) -> StoreError:
+    def _refused_error(self, status: int, kind: str) -> Exception:
         if status == 507 or "Full" in kind or "Quota" in kind:
             fix = "Free some space, then run the same command again."
         else:
@@ -167,12 +187,20 @@ class ObjectFolder(RemoteFolder):
         return f"{root}/{name}".rstrip("/")
 
     def _client(self) -> Any:
-        key = (os.getpid(), self._protocol, *self._settings())
-        if key not in _clients:
+        if not (found := _clients.get(key := self._client_key())):
             with _locks.setdefault(os.getpid(), threading.Lock()):
-                if key not in _clients:
-                    _clients[key] = self._connect()
-        return _clients[key]
+                if not (found := _clients.get(key)):
+                    found = _clients[key] = self._connect(), time.monotonic()
+        return found[0]
+
+    def _drop_client(self) -> None:
+        """Have the next request make a new client, unless another thread has just made one."""
+        found = _clients.get(key := self._client_key())
+        if found and time.monotonic() - found[1] > _MIN_CLIENT_SECONDS:
+            _clients.pop(key, None)
+
+    def _client_key(self) -> tuple[object, ...]:
+        return os.getpid(), self._protocol, *self._settings()
 
     def _settings(self) -> tuple[object, ...]:
         """The settings that, with the protocol, decide which cached client is used."""
@@ -203,20 +231,6 @@ def _find(client: Any, top: str) -> Any:
                 elif (name := info["name"].rstrip("/")) != folder:
                     pending.append(name)
     return found
-
-
-def _response_of(error: BaseException | None) -> tuple[int, str, Mapping[str, str]]:
-    """The HTTP status, error code and headers behind a client's exception, if it has any."""
-    while error is not None:
-        if isinstance(reply := getattr(error, "response", None), dict):
-            sent = reply.get("ResponseMetadata", {})
-            code = reply.get("Error", {}).get("Code") or ""
-            return sent.get("HTTPStatusCode", 0), code, sent.get("HTTPHeaders", {})
-        for name in ("status_code", "status", "code"):
-            if isinstance(status := getattr(error, name, None), int) and status >= 400:
-                return status, "", {}
-        error = error.__cause__
-    return 0, "", {}
 
 
 def _modified(info: Mapping[str, Any]) -> float:

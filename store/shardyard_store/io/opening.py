@@ -27,6 +27,14 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
         from shardyard_store.io.hub import HubFolder
 
         return HubFolder(f"hf://{rest}")
+    if scheme in ("gs", "gcs"):
+        from shardyard_store.io.gcs import GoogleFolder
+
+        return GoogleFolder(f"{scheme}://{rest}")
+    if scheme in ("az", "abfs", "abfss"):
+        from shardyard_store.io.azure import AzureFolder
+
+        return AzureFolder(f"{scheme}://{rest}")
     from shardyard_store.io.object_store import ObjectFolder
 
     return ObjectFolder(f"{scheme}://{rest}")

@@ -145,8 +145,9 @@ class RemoteFolder(Folder):
         try:
             result = retry(attempt, self._budget_after)
         except GaveUpError as error:
+            fix = getattr(error.__context__, "fix", "") or self.fix
             raise StoreError(
-                f"Cannot reach {self.location}: {error} {self.fix} "
+                f"Cannot reach {self.location}: {error} {fix} "
                 "SHARDYARD_TIMEOUT sets how many seconds an outage may last."
             ) from None
         _reached.add(self.location)

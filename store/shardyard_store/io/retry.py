@@ -33,8 +33,12 @@ _jitter = random.SystemRandom()  # the global generator is seeded for the user's
 class TransientError(Exception):
     """A failure that a retry may fix. The message is a clause, such as "HOST answers 503"."""
 
-    def __init__(self, cause: str, retry_after: float = 0, *, answered: bool = False) -> None:
+    def __init__(
+        self, cause: str, retry_after: float = 0, *, answered: bool = False, fix: str = ""
+    ) -> None:
         super().__init__(cause)
+        self.fix = fix
+        """Advice for when it persists, if that is not to check the network."""
         self.retry_after = retry_after
         """The pause that the server asked for, in seconds."""
         self.answered = answered

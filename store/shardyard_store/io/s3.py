@@ -1,104 +1,96 @@
-"""A folder in S3 or a compatible server. Reads use signed URLs, which cost less CPU than s3fs."""
+"""A folder in S3 or a compatible server."""
 
 import os
 import time
-from typing import Any, NamedTuple
+import uuid
+from contextlib import suppress
+from typing import Any
 
-from shardyard_store.errors import MissingError, needs_extra
-from shardyard_store.io.http import RefusedError
-from shardyard_store.io.http_ranges import get_range
-from shardyard_store.io.object_store import ObjectFolder
-from shardyard_store.io.remote import FileRange, RemoteFolder, Stat
-from shardyard_store.io.retry import read_timeout
+from shardyard_store.errors import needs_extra
+from shardyard_store.io.cloud import CloudFolder, ReadAccess, Upload, cached, run
+from shardyard_store.io.http_ranges import StoreClient
+from shardyard_store.io.retry import TransientError, read_timeout
 from shardyard_store.io.s3_signer import Signer
 
 _URL_LIFETIME = 3600
-_MAX_CACHED_URLS = 100_000
-_SETTINGS = (
-    "AWS_ENDPOINT_URL",
-    "AWS_ENDPOINT_URL_S3",
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_PROFILE",
-    "SHARDYARD_TIMEOUT",
-)
+_TEMPLATE = "template"
 
 
-class _CachedSigner(NamedTuple):
-    signer: Signer
-    signed_at: float
-    settings: tuple[object, ...]
+class _MultipartUpload(Upload):
+    async def start(self, client: Any) -> None:
+        bucket, _, key = self.path.partition("/")
+        self._file, self._mark = {"Bucket": bucket, "Key": key}, uuid.uuid4().hex
+        metadata = client.s3_additional_kwargs.get("Metadata", {}) | {"upload": self._mark}
+        reply = await client._call_s3("create_multipart_upload", **self._file, Metadata=metadata)
+        self._upload = self._file | {"UploadId": reply["UploadId"]}
+
+    async def send(self, client: Any, number: int, offset: int, data: bytes) -> object:
+        part = {"PartNumber": number + 1}
+        reply = await client._call_s3("upload_part", **self._upload, **part, Body=data)
+        return part | {"ETag": reply["ETag"]}
+
+    async def finish(self, client: Any, parts: list[Any]) -> None:
+        try:
+            await client._call_s3(
+                "complete_multipart_upload", **self._upload, MultipartUpload={"Parts": parts}
+            )
+        except FileNotFoundError:
+            # An attempt whose reply was lost may have completed it, or may still be at work.
+            with suppress(FileNotFoundError):
+                found = await client._call_s3("head_object", **self._file)
+                if self._mark in found["Metadata"].values():
+                    return
+            raise TransientError("it has dropped an unfinished upload", answered=True) from None
+
+    async def abort(self, client: Any) -> None:
+        await client._call_s3("abort_multipart_upload", **self._upload)
 
 
-class S3Folder(ObjectFolder):
+class S3Folder(CloudFolder):
     fix = "Check the network, and AWS_ENDPOINT_URL if the server is not AWS."
     denied_fix = (
         "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and that they may get "
         "and list objects there; a build must also put and delete them."
     )
-
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
-        self._urls: dict[str, tuple[str, float]] = {}
-        self._signer: _CachedSigner | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_urls": {}, "_signer": None}
-
-    def stat(self, name: str) -> Stat | None:
-        return RemoteFolder.stat(self, name)
+    variables = ("AWS_",)
+    upload = _MultipartUpload
+    passing_errors = ("ExpiredToken", "TokenRefreshRequired", "CredentialRetrievalError")
+    rotation_errors = (
+        *("InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"),
+        # A credentials file that is being rewritten gives these.
+        *("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"),
+        *("UnauthorizedSSOTokenError", "TokenRetrievalError"),
+    )
 
     def signed_url(self, name: str) -> str:
-        """A presigned URL for reading a file. It is a secret. Signing makes no request."""
-        return self._sign_from_cache(name) or self._sign_with_client(name)
+        """A presigned URL for reading a file. It is a secret."""
+        return self._retry(lambda: self._presign(name))
 
-    def _sign_from_cache(self, name: str) -> str | None:
-        oldest = time.time() - _URL_LIFETIME / 2
-        url, signed = self._urls.get(name, ("", 0.0))
-        if signed > oldest:
-            return url
-        if (
-            (cached := self._signer)
-            and cached.signed_at > oldest
-            and cached.settings == self._settings()
-        ):
-            return self._cache_url(name, cached.signer.sign(name), cached.signed_at)
-        return None
+    def _new_access(self, client: Any) -> ReadAccess:
+        expires = time.time() + _URL_LIFETIME / 2
+        headers = {"x-amz-request-payer": "requester"} if client.req_kw else {}
+        signer = Signer.from_url(self._presign(_TEMPLATE), _TEMPLATE, _secret(client), headers)
+        verify = client.client_kwargs.get("verify")
+        bundle = client.session.get_config_variable("ca_bundle") if verify is None else verify
+        own_settings = (
+            verify is False
+            or {"proxies", "client_cert"} & client.config_kwargs.keys()
+            or {"SSECustomerKey", "ExpectedBucketOwner"} & client.s3_additional_kwargs.keys()
+        )
+        url_of = None if own_settings else cached(signer.sign if signer else self._presign)
+        http = StoreClient(bundle=str(bundle) if bundle and bundle is not True else None)
+        return ReadAccess(url_of, headers, expires, http)
 
-    def _sign_with_client(self, name: str) -> str:
-        path, now = self._path(name), time.time()
-        url, secret = self._call(lambda client: (client.sign(path, _URL_LIFETIME), _secret(client)))
-        signer = Signer.from_url(url, name, secret)
-        self._signer = _CachedSigner(signer, now, self._settings()) if signer else None
-        return self._cache_url(name, url, now)
+    def _presign(self, name: str) -> str:
+        path = self._path(name)
 
-    def _cache_url(self, name: str, url: str, signed: float) -> str:
-        if len(self._urls) >= _MAX_CACHED_URLS:
-            self._urls.clear()
-        self._urls[name] = url, signed
-        return url
+        async def presign(client: Any) -> str:
+            await client.set_session()
+            events = (await client.get_s3(path.partition("/")[0])).meta.events
+            events.register("provide-client-params.s3.GetObject", _use_region, "shardyard")
+            return str(await client._url(path, _URL_LIFETIME, **client.req_kw))
 
-    def _get(self, name: str, offset: int, size: int | None) -> FileRange:
-        url = self._sign_from_cache(name)
-        while True:
-            try:
-                return get_range(url or self._sign_with_client(name), offset, size)
-            except RefusedError as refusal:
-                self._urls.pop(name, None)
-                if refusal.code == "NoSuchBucket":
-                    raise self._no_bucket_error() from None
-                if refusal.status == 404:
-                    raise MissingError(self.where(name)) from None
-                if not url:
-                    raise self._refused_error(refusal.status, refusal.code) from None
-            url = None  # sign again: a signature expires with its temporary credentials
-
-    def _path(self, name: str) -> str:
-        return f"{self.location.partition('://')[2]}/{name}".rstrip("/")
-
-    def _settings(self) -> tuple[object, ...]:
-        return tuple(map(os.environ.get, _SETTINGS))
+        return self._attempt(lambda client: run(client, lambda: presign(client)))
 
     def _connect(self) -> Any:
         with needs_extra("s3", "A store in S3"):
@@ -116,8 +108,7 @@ class S3Folder(ObjectFolder):
         client = s3fs.S3FileSystem(
             config_kwargs=config | fsspec.config.conf.get("s3", {}).get("config_kwargs", {}),
             # A signed URL is not redirected, so it must be made for the bucket's own region.
-            cache_regions=not any(map(os.environ.get, _SETTINGS[:2])),
-            max_concurrency=4,
+            cache_regions=not any(map(os.environ.get, ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"))),
             use_listings_cache=False,
             skip_instance_cache=True,
         )
@@ -125,12 +116,14 @@ class S3Folder(ObjectFolder):
         return client
 
 
+def _use_region(context: dict[str, Any], **_: Any) -> None:
+    """botocore presigns for AWS's global address, which lacks new regions and new buckets."""
+    context["use_global_endpoint"] = False
+
+
 def _secret(client: Any) -> str:
     """The client's secret key, or "" if it is unavailable. Then the client signs every URL."""
-    from fsspec.asyn import sync
-
     try:
-        credentials = client.s3._get_credentials()
-        return str(sync(client.loop, credentials.get_frozen_credentials).secret_key)
+        return str(run(client, client.s3._get_credentials().get_frozen_credentials).secret_key)
     except AttributeError:  # the client is anonymous, or botocore's internals have changed
         return ""

@@ -6,6 +6,7 @@ up credentials again. A `Signer` takes a hundredth of that time, and still works
 
 import hashlib
 import hmac
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import parse_qs, quote, urlsplit
@@ -22,9 +23,13 @@ class Signer:
     query: str
     date_and_scope: str
     key: bytes
+    headers: Mapping[str, str]
+    """Those that are signed beside Host, by their names in lower case."""
 
     @classmethod
-    def from_url(cls, url: str, name: str, secret: str) -> Self | None:
+    def from_url(
+        cls, url: str, name: str, secret: str, headers: Mapping[str, str] = {}
+    ) -> Self | None:
         """Make a signer from the signed URL of `name`. None if it cannot reproduce that URL."""
         parts = urlsplit(url)
         query = parts.query.partition(_SIGNATURE)[0]
@@ -39,6 +44,7 @@ class Signer:
             query,
             f"{values.get('X-Amz-Date')}\n{'/'.join(scope)}",
             key,
+            headers,
         )
         return signer if signer.sign(name) == url else None
 
@@ -46,7 +52,9 @@ class Signer:
         """Return a URL for a GET of `name`, signed with AWS Signature Version 4."""
         path, host = self.folder + quote(name), self.origin.partition("://")[2]
         query = "&".join(sorted(self.query.split("&")))
-        request = f"GET\n{path}\n{query}\nhost:{host}\n\nhost\nUNSIGNED-PAYLOAD"
+        headers = dict(sorted({"host": host, **self.headers}.items()))
+        lines = "".join(f"{header}:{value}\n" for header, value in headers.items())
+        request = f"GET\n{path}\n{query}\n{lines}\n{';'.join(headers)}\nUNSIGNED-PAYLOAD"
         digest = hashlib.sha256(request.encode()).hexdigest()
         text = f"AWS4-HMAC-SHA256\n{self.date_and_scope}\n{digest}"
         signature = hmac.digest(self.key, text.encode(), "sha256").hex()

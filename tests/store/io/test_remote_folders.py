@@ -1,12 +1,10 @@
-"""Every kind of folder does what the others do, and a remote one does it through faults."""
+"""Web servers, fsspec's other protocols and S3's messages. tests/contract has the rest."""
 
 import hashlib
-import os
 import pickle
 import random
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pyarrow as pa
@@ -28,14 +26,13 @@ DATA = random.Random(0).randbytes(5000)
 ODD_NAME = "a b/ü+%20#&=.bin"
 
 
-@pytest.fixture(params=["disk", "s3", "s3 through fsspec alone", "memory"])
+@pytest.fixture(params=["disk", "s3 through fsspec alone", "memory"])
 def writable(request, tmp_path):
     if request.param == "disk":
         return open_folder(f"file://{tmp_path}")
     if request.param == "memory":
         return open_folder(f"memory://{uuid.uuid4().hex}")
-    url = request.getfixturevalue("bucket").url
-    return open_folder(url) if request.param == "s3" else ObjectFolder(url)
+    return ObjectFolder(request.getfixturevalue("bucket").url)
 
 
 @pytest.fixture(params=["s3", "web", "web without ranges"])
@@ -71,24 +68,6 @@ def test_files_are_written_listed_and_removed(writable):
     assert [each.name for each in writable.walk("a")] == ["a/b"]
     with pytest.raises(MissingError):
         writable.read_range(f"a/{ODD_NAME}", 0, 1)
-
-
-@pytest.mark.parametrize("writable", ["disk", "s3"], indirect=True)
-def test_of_racing_creators_exactly_one_wins(writable):
-    with ThreadPoolExecutor(8) as pool:
-        for name in map(str, range(10)):
-            won = list(pool.map(writable.create, [name] * 8, [b"%d" % n for n in range(8)]))
-            assert won.count(True) == 1
-            assert writable.read(name) == b"%d" % won.index(True)
-
-
-def test_a_creator_whose_reply_is_lost_knows_whether_it_won(bucket):
-    folder = open_folder(bucket.url)
-    bucket.proxy.fail_next("lose", where="pointer", method="PUT")
-    assert folder.create("pointer", b"ours")
-    bucket.proxy.fail_next("lose", where="pointer", method="PUT")
-    assert not folder.create("pointer", b"late")
-    assert bucket.get("pointer") == b"ours"
 
 
 def test_a_store_that_ignores_the_condition_is_refused(monkeypatch):
@@ -129,19 +108,6 @@ def test_each_fault_is_read_through(served, monkeypatch):
     assert folder.read("data") == DATA
 
 
-def test_writes_and_listings_go_through_faults(bucket, monkeypatch):
-    monkeypatch.setenv("SHARDYARD_TIMEOUT", "3")
-    folder = open_folder(bucket.url)
-    for count, fault in enumerate(FAULTS, 1):
-        bucket.proxy.fail_next(fault)
-        folder.write(f"all/{fault}", DATA)
-        bucket.proxy.fail_next(fault)
-        assert len(list(folder.walk("all"))) == count, fault
-        bucket.proxy.fail_next(fault)
-        assert len(folder.names("all")) == count, fault
-    assert all(bucket.get(f"all/{fault}") == DATA for fault in FAULTS)
-
-
 def test_a_damaged_table_is_fetched_again_and_raises_if_it_stays_so(bucket):
     table = pa.table({"n": range(1000)})
     bucket.put("table", data := table_to_bytes(table))
@@ -153,38 +119,12 @@ def test_a_damaged_table_is_fetched_again_and_raises_if_it_stays_so(bucket):
         folder.table("table", digest)
 
 
-def test_a_file_that_is_replaced_is_never_spliced(bucket, monkeypatch):
-    monkeypatch.setattr(remote, "_CHUNK_SIZE", 1000)
-    bucket.put("data", DATA)
-    folder = open_folder(bucket.url)
-    stamp, pieces = folder.stat("data").stamp, folder.chunks("data")
-    assert next(pieces) == DATA[:1000]
-    bucket.put("data", DATA[::-1])
-    with pytest.raises(remote.ReplacedError):
-        next(pieces)
-    with pytest.raises(remote.ReplacedError):
-        folder.read_range("data", 0, 10, stamp)
-
-
 def test_a_signature_that_has_expired_is_made_again(bucket):
     bucket.put("data", DATA)
     folder = open_folder(bucket.url)
     assert folder.size("data") == 5000
     bucket.proxy.fail_next("403")
     assert folder.read("data") == DATA
-
-
-def test_a_forked_process_makes_its_own_connections(bucket):
-    folder = open_folder(bucket.url)
-    folder.write("data", DATA)
-    assert folder.read("data") == DATA
-    if not (child := os.fork()):
-        try:
-            folder.write("copy", folder.read("data"))
-        finally:
-            os._exit(0)
-    os.waitpid(child, 0)
-    assert folder.read("copy") == DATA
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardyard_store.io import s3
+from shardyard_store.io import cloud, s3
 from shardyard_store.io.opening import open_folder
 from shardyard_store.io.s3_signer import Signer
 from tests.servers.minio import SECRET
@@ -46,15 +46,16 @@ def test_a_session_token_is_signed_too(bucket, monkeypatch):
 
 
 @pytest.mark.parametrize("secret", [None, lambda client: ""])
-def test_the_client_signs_again_before_a_url_expires(folder, monkeypatch, secret):
-    before = folder.signed_url("first")
+def test_the_client_signs_again_before_a_url_expires(folder, bucket, monkeypatch, secret):
     monkeypatch.setattr(s3, "_URL_LIFETIME", 600)
     monkeypatch.setattr(s3, "_secret", secret or s3._secret)
-    assert folder.signed_url("first") == before
-    now = s3.time.time()
-    monkeypatch.setattr(s3, "time", SimpleNamespace(time=lambda: now + 301))
-    assert all("X-Amz-Expires=600&" in folder.signed_url(name) for name in NAMES)
+    assert folder.read("first") == b"first"
+    assert "X-Amz-Expires=3600&" in bucket.proxy.requests[-1].head
+    later = s3.time.time() + 1801
+    for module in (s3, cloud):
+        monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: later))
     assert [folder.read(name).decode() for name in NAMES] == NAMES
+    assert all("X-Amz-Expires=600&" in seen.head for seen in bucket.proxy.requests[-3:])
 
 
 def test_nothing_that_signs_is_pickled(folder):

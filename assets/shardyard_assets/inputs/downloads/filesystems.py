@@ -16,7 +16,7 @@ from shardyard_assets.inputs.remote_file import (
 )
 from shardyard_store.errors import ShardyardError, UsageError, needs_extra
 from shardyard_store.hashing import hash_json
-from shardyard_store.io.fsspec_info import is_auth_error, stamp_of
+from shardyard_store.io.fsspec_info import is_auth_error, response_of, stamp_of
 from shardyard_store.io.retry import TransientError
 from shardyard_store.io.secrets import without_secrets
 
@@ -80,7 +80,9 @@ def list_filesystem(url: str, options: Mapping[str, Any]) -> RemoteListing:
         with translate_errors(shown):
             filesystem.invalidate_cache()
             root = fixed_folder(pattern) if is_pattern(pattern) else pattern
-            found = dict(filesystem.find(root, withdirs=True, detail=True))
+            found = filesystem.find(root, withdirs=True, detail=True)
+            if isinstance(found, list):  # adlfs gives no details of a single file
+                found = {path: filesystem.info(path) for path in found}
             folders = {path for path, info in found.items() if info["type"] == "directory"}
             # `find` reports an unreadable folder as empty, whereas `ls` raises.
             for empty in folders - {path.rpartition("/")[0] for path in found}:
@@ -118,7 +120,9 @@ def translate_errors(shown: str) -> Iterator[None]:
     except TypeError:
         raise UsageError(f"The `storage_options` do not suit {shown}. Check their names.") from None
     except Exception as error:
-        kind = type(error).__name__
+        kind, status = type(error).__name__, response_of(error)[0]
         if isinstance(error, PermissionError) or is_auth_error(kind):
             raise DeniedError.of(shown, kind) from None
+        if status in (401, 403):
+            raise DeniedError.of(shown, status) from None
         raise TransientError(f"Reading {shown} failed ({kind})") from None

@@ -63,7 +63,11 @@ def disk(tmp_path):
 
 @pytest.fixture
 def s3(bucket):
-    return Place(bucket.url, bucket.put, bucket.get, bucket.names, bucket.proxy, "s3://absent/x")
+    import s3fs
+
+    s3fs.S3FileSystem.clear_instance_cache()  # a source's client would keep another test's proxy
+    yield Place(bucket.url, bucket.put, bucket.get, bucket.names, bucket.proxy, "s3://absent/x")
+    s3fs.S3FileSystem.clear_instance_cache()
 
 
 @pytest.fixture

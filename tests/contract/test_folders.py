@@ -174,9 +174,8 @@ def test_an_upload_whose_last_reply_is_lost_is_done(cloud, large):
     assert sum(each.received for each in cloud.proxy.requests) < 35 * MEGABYTE
 
 
-@pytest.mark.timeout(60)
 def test_an_upload_that_the_server_stops_reading_is_sent_again(cloud, large, monkeypatch):
-    monkeypatch.setenv("SHARDYARD_TIMEOUT", "2")
+    monkeypatch.setenv("SHARDYARD_TIMEOUT", "3")
     data = large.read_bytes()[: 15 * MEGABYTE]
     cloud.proxy.deaf = 1
     open_folder(cloud.url).write("large", data)

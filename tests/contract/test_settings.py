@@ -10,6 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 import fsspec
 import pytest
 
+from shardyard_assets.inputs.downloads.filesystems import list_filesystem
 from shardyard_store.errors import StoreError, UsageError
 from shardyard_store.io.opening import open_folder
 from shardyard_store.io.secrets import without_secrets
@@ -100,6 +101,15 @@ def test_renewed_aws_credentials_are_read_again(bucket, profile):
     valid[0] = "renewed late"
     threading.Timer(0.5, renew).start()
     assert folder.read("a") == b"2"
+
+
+def test_a_source_is_listed_with_renewed_credentials(s3, profile):
+    s3.put("a.tar", b"1")
+    profile(aws_access_key_id="revoked", aws_secret_access_key=SECRET)
+    fsspec.filesystem("s3").connect()
+    profile(aws_access_key_id=KEY, aws_secret_access_key=SECRET)
+    assert [file.name for file in list_filesystem(s3.url, {}).files] == ["a.tar"]
+    assert "=revoked/" in s3.proxy.requests[0].head
 
 
 def test_credentials_that_stay_expired_are_named(bucket, monkeypatch):

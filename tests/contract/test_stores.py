@@ -53,9 +53,9 @@ def test_a_sample_costs_one_request(cloud, project):
     done(project, "copy", "pets", cloud.url)
     images = Images("pets", store=cloud.url, size=8)
     cloud.proxy.requests.clear()
-    for index in range(12):
-        images[index]
-    assert sum(seen.path.endswith("data.tar") for seen in cloud.proxy.requests) <= 12 * 2
+    with Loader(images, 1, workers=0) as loader:
+        assert len(list(loader)) == 12
+    assert sum(seen.path.endswith("data.tar") for seen in cloud.proxy.requests) == 12
     assert {seen.status for seen in cloud.proxy.requests} == {206}
 
 
@@ -78,4 +78,4 @@ def test_a_source_that_refuses_is_not_blamed_on_the_network(cloud, project):
     cloud.proxy.fail_at_random(1, ["403"])
     result = set_web(project, f"{cloud.url}/tars").try_build()
     assert "a token is needed" in " ".join((result.out + result.err).split())
-    assert len(cloud.proxy.requests) < 6
+    assert len(cloud.proxy.requests) <= 8

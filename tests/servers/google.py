@@ -149,9 +149,10 @@ class _Handler(BaseHTTPRequestHandler):
                 {"Location": f"http://{self.headers['Host']}{self.path}&upload_id={key}"},
                 b"",
             )
-        boundary = re.escape(self.headers.get_boundary().encode())
-        _, metadata, media, _ = re.split(rb"(?:^|\r?\n)--%s" % boundary, body)
-        metadata, media = (re.split(rb"\r?\n\r?\n", p, maxsplit=1)[1] for p in (metadata, media))
+        boundary = f"--{self.headers.get_boundary()}".encode()
+        newline = b"\r\n" if body.startswith(boundary + b"\r") else b"\n"
+        _, metadata, media, _ = (newline + body).split(newline + boundary)
+        metadata, media = (part.partition(2 * newline)[2] for part in (metadata, media))
         return self.store(json.loads(metadata)["name"], media, self.query)
 
     def resume(self, body):

@@ -34,7 +34,10 @@ def is_untrusted(error: BaseException) -> bool:
 
 def response_of(error: BaseException) -> tuple[int, str, Mapping[str, str]]:
     """The HTTP status, error code and headers behind a client's exception, if it has any."""
-    for each in _causes(error, implicit=False):
+    causes = list(_causes(error, implicit=False))
+    if any(type(each).__module__ == "aiohttp.http_exceptions" for each in causes):
+        return 0, "", {}  # aiohttp itself gives the status 400 to a reply that was cut short
+    for each in causes:
         if isinstance(reply := getattr(each, "response", None), dict):  # botocore
             sent = reply.get("ResponseMetadata", {})
             code = reply.get("Error", {}).get("Code") or ""

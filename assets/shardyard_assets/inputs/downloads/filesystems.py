@@ -89,7 +89,13 @@ def list_filesystem(url: str, options: Mapping[str, Any]) -> RemoteListing:
                 filesystem.ls(empty)
             return {path: info for path, info in found.items() if path not in folders}
 
-    entries = retry_source(find)
+    try:
+        entries = retry_source(find)
+    except DeniedError:
+        # fsspec keeps a client, and with it credentials that may since have been renewed.
+        filesystem.clear_instance_cache()
+        filesystem, _ = open_filesystem(url, options)
+        entries = retry_source(find)
     selection = select_names(pattern, entries, shown)
     files = []
     for name, path in selection.names.items():

@@ -46,11 +46,35 @@ _STOCK_PART = 4
 """webdataset reads every fourth tar, which takes it as long as all take the others."""
 _DISTINCT = 256
 _URL = f"s3://{BUCKET}"
-_WORKS = {"small": (SIZE, SIZE, 1.0), "resized": (500, 375, 0.25)}
-"""Width, height, and the part of --samples."""
 
 Epoch = Callable[[], Iterable[int]]
 """Starts from nothing, and gives each batch's size."""
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    jpegs: Callable[[], list[bytes]]
+    part: float
+    """Of --samples."""
+    options: Mapping[str, Any]
+    """For `Images`."""
+
+
+_WORKS = {
+    "small": Work(
+        f"{SIZE}x{SIZE}",
+        lambda: list(map(photos.as_jpeg, photos.crops(_DISTINCT, SIZE, SIZE))),
+        1,
+        {"size": SIZE},
+    ),
+    "standard": Work(
+        "the standard recipe",
+        lambda: photos.like_imagenet(_DISTINCT // 2),
+        0.25,
+        {"size": 224, "crop": "random_resized", "flip": True, "interpolation": "bilinear"},
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -129,10 +153,9 @@ def serving(root: Path, *, minio: bool) -> Iterator[Servers]:
         yield Servers(psutil.Process().children(), near)
 
 
-def write_data(bench: Bench, width: int, height: int) -> str:
+def write_data(bench: Bench, work: Work) -> str:
     """Gives its description."""
-    distinct = list(map(photos.as_jpeg, photos.crops(_DISTINCT, width, height)))
-    jpegs = list(islice(cycle(distinct), bench.samples))
+    jpegs = list(islice(cycle(work.jpegs()), bench.samples))
     tars = bench.tars(jpegs)
     bench.release("photos", tars)
     for number, path in enumerate(sorted(tars.iterdir())):
@@ -143,10 +166,10 @@ def write_data(bench: Bench, width: int, height: int) -> str:
     return f"{len(jpegs):,} JPEGs of {sum(map(len, jpegs)) / len(jpegs) / 1e3:.0f} kB"
 
 
-def compare(bench: Bench, servers: Servers, cache: Path) -> dict[str, list[Measured]]:
+def compare(bench: Bench, work: Work, servers: Servers, cache: Path) -> dict[str, list[Measured]]:
     def ours(store: str | Path, shuffle: Shuffle) -> Epoch:
         def epoch() -> Iterator[int]:
-            dataset = Images("photos", store=store, size=SIZE)
+            dataset = Images("photos", store=store, **work.options)
             with Loader(dataset, BATCH, shuffle=shuffle, workers=bench.workers) as loader:
                 yield from (len(batch["key"]) for batch in loader)
 
@@ -158,15 +181,17 @@ def compare(bench: Bench, servers: Servers, cache: Path) -> dict[str, list[Measu
     # Signing makes the S3 client, whose imports belong to no run.
     tars = S3Folder(f"{_URL}/tars")
     signed = [tars.signed_url(path.name) for path in sorted(bench.root.glob("tars/*"))]
-    epochs[STOCK] = lambda: _sizes(others.stock_loader(signed, bench.workers))
-    if bench.peers:
+    same_work = work.options == {"size": SIZE}
+    if same_work:
+        epochs[STOCK] = lambda: _sizes(others.stock_loader(signed, bench.workers))
+    if same_work and bench.peers:
         chunks = f"{_URL}/litdata"
         options = {"cache_dir": str(cache), "storage_options": _litdata_options()}
         epochs[LITDATA] = lambda: _sizes(others.litdata_loader(chunks, bench.workers, **options))
     results: dict[str, list[Measured]] = {name: [] for name in epochs}
     for number in range(bench.rounds):
         for name, epoch in epochs.items():
-            if name in (LOCAL, BLOCKS, FULL) or number == 0:
+            if name in (LOCAL, FULL) or number == 0:
                 if name != WARM:
                     shutil.rmtree(cache, ignore_errors=True)
                 results[name].append(last := servers.measure(epoch))
@@ -177,9 +202,10 @@ def compare(bench: Bench, servers: Servers, cache: Path) -> dict[str, list[Measu
 
 def _targets(work: str, results: Mapping[str, list[Measured]]) -> Iterator[Target]:
     runs = {name: [each.run for each in measured] for name, measured in results.items()}
-    for name in (BLOCKS, FULL):
+    for name, bound in ((BLOCKS, 0.8), (FULL, 0.85)):
         title = f"{work} from S3, {name.removeprefix('Images, ')}"
-        yield Target.of_rates(title, "local, in wall time", runs[name], runs[LOCAL], 0.8, wall=True)
+        local = runs[LOCAL][: len(runs[name])]
+        yield Target.of_rates(title, "local, in wall time", runs[name], local, bound, wall=True)
 
 
 def _litdata_options() -> dict[str, str]:
@@ -227,17 +253,17 @@ def main() -> None:
     harness.print_machine("torch", "simplejpeg", "webdataset", *["litdata"] * given.peers)
     targets: list[Target] = []
     for name in given.only:
-        width, height, part = _WORKS[name]
+        work = _WORKS[name]
         with tempfile.TemporaryDirectory() as folder:
             root, cache = Path(folder, "served"), Path(folder, "cache")
             os.environ["SHARDYARD_CACHE"] = str(cache)
-            sizes = (max(2 * BATCH, int(given.samples * part)), given.workers, given.rounds)
+            sizes = (max(2 * BATCH, int(given.samples * work.part)), given.workers, given.rounds)
             bench = Bench(root, *sizes, given.peers, ExitStack())
-            data = write_data(bench, width, height)
+            data = write_data(bench, work)
             with serving(root, minio=given.minio) as servers:
-                results = compare(bench, servers, cache)
-        _print(f"{width}x{height}, {data}", results)
-        targets += _targets(f"{width}x{height}", results)
+                results = compare(bench, work, servers, cache)
+        _print(f"{work.title}, {data}", results)
+        targets += _targets(work.title, results)
     harness.print_targets(targets)
 
 

@@ -14,12 +14,15 @@ from shardyard_loaders.cache.pool import in_parallel
 from shardyard_loaders.cache.prefetched import Address, Prefetched
 from shardyard_store.errors import MissingError, ShardyardError, SourceError, StoreError
 from shardyard_store.hashing import hash_bytes
+from shardyard_store.io.cloud import CloudFolder
+from shardyard_store.io.http_ranges import PendingRange
 from shardyard_store.io.locate import cache_folder
 from shardyard_store.releases.shards import StoredFile
 
 _ATTEMPTS = 5
 _MAX_GAP_BYTES = 64 << 10
 _MAX_REQUEST_BYTES = 8 << 20
+_MAX_SHORT_BYTES = 1 << 20
 
 _prefetched: ContextVar[Prefetched | None] = ContextVar("prefetched", default=None)
 
@@ -144,20 +147,36 @@ class CachedFile:
 
     def fetch(self, run: Sequence[Range]) -> FetchedRun:
         """Download consecutive ranges in one request."""
-        start = run[0].offset
-        contents: list[Bytes] = []
-        checksums: list[int] = []
+        found: list[FetchedRun | None] = [None]
 
         def is_valid(data: bytes) -> bool:
-            view = memoryview(data)
-            contents[:] = [view[each.offset - start :][: each.size] for each in run]
-            checksums[:] = map(zlib.crc32, contents)
-            pairs = zip(run, checksums, strict=True)
-            return all(each.checksum in (found, None) for each, found in pairs)
+            found[0] = self.checked(run, data)
+            return found[0] is not None
 
-        size = run[-1].offset + run[-1].size - start
-        self._files.request(self._folder, self._name, start, size, is_valid)
+        self._files.request(self._folder, self._name, *_span(run), is_valid)
+        assert found[0]
+        return found[0]
+
+    def start(self, run: Sequence[Range]) -> PendingRange | None:
+        """Request a short run if that needs no waiting. Its reply must go through `checked`."""
+        offset, size = _span(run)
+        if isinstance(self._folder, CloudFolder) and 0 < size <= _MAX_SHORT_BYTES:
+            return self._folder.start_range(self._name, offset, size)
+        return None
+
+    def checked(self, run: Sequence[Range], data: bytes) -> FetchedRun | None:
+        """Split a run's bytes into its ranges. None if any is damaged."""
+        view, (start, size) = memoryview(data), _span(run)
+        contents = [view[each.offset - start :][: each.size] for each in run]
+        checksums = list(map(zlib.crc32, contents))
+        pairs = zip(run, checksums, strict=True)
+        if len(data) != size or any(each.checksum not in (own, None) for each, own in pairs):
+            return None
         return FetchedRun(self.key, self._count, run[0].number, contents, checksums)
+
+
+def _span(run: Sequence[Range]) -> tuple[int, int]:
+    return run[0].offset, run[-1].offset + run[-1].size - run[0].offset
 
 
 def runs_of(ranges: Iterable[Range]) -> list[list[Range]]:

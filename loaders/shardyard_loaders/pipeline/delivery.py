@@ -73,7 +73,7 @@ class Pipeline:
             )
         self._read_ahead: ReadAhead | None = None
         if any(each.info.remote for each in job.readers):
-            self._read_ahead = ReadAhead(job.ranges, self._waiter, start_process)
+            self._read_ahead = ReadAhead(job.ranges, self._waiter, start_process, workers)
         self._mover = Mover(device) if device else None
 
     def run(self, plan: ReadPlan) -> Generator[Delivery, None, None]:

@@ -13,7 +13,9 @@ from shardyard_loaders.cache.node_cache import Bytes, Cache, FetchedRun
 from shardyard_loaders.cache.pool import Pool
 from shardyard_loaders.cache.prefetched import Address, Prefetched
 from shardyard_loaders.cache.remote_files import Range, not_cached, runs_of
+from shardyard_loaders.cache.requests import Request, Requests
 from shardyard_loaders.sampling.shares import Share
+from shardyard_store.io.http_ranges import PendingRange
 
 _MAX_REQUESTS = 128
 _MAX_PLANNERS = 8
@@ -56,11 +58,13 @@ class Fetcher:
     """Takes shares in order, and returns their prefetched bytes in that order.
 
     Planner threads ask the dataset for each share's ranges, and the cache which of those it lacks.
-    Request threads download them. One writer thread adds the replies to the cache, many at a time.
+    `Requests` downloads them. One writer thread adds the replies to the cache, many at a time.
     """
 
-    def __init__(self, ranges: Callable[[Share], Iterable[Range]]) -> None:
+    def __init__(self, ranges: Callable[[Share], Iterable[Range]], fetchers: int = 1) -> None:
+        """`fetchers` is how many share the rank's memory for reading ahead."""
         self._ranges = ranges
+        self._max_bytes_ahead = _MAX_BYTES_AHEAD // fetchers
         self._changed = threading.Condition()
         self._batches: deque[_QueuedBatch] = deque()
         self._downloads: dict[Address, _Download] = {}
@@ -71,7 +75,7 @@ class Fetcher:
         self._bytes_held = 0
         self._closed = False
         self._planners = Pool(_MAX_PLANNERS, "shardyard-plan")
-        self._requests = Pool(_MAX_REQUESTS, "shardyard-request")
+        self._requests = Requests(_MAX_REQUESTS)
         self._outcomes: queue.SimpleQueue[_Outcome | None] = queue.SimpleQueue()
         threading.Thread(target=self._write_replies, name="shardyard-cache", daemon=True).start()
 
@@ -145,7 +149,8 @@ class Fetcher:
         """Start the requests of as many planned batches as the limits allow."""
         while self._started < min(self._allowed, len(self._batches)):
             batch = self._batches[self._started]
-            if not batch.planned or (self._started > 1 and self._bytes_ahead > _MAX_BYTES_AHEAD):
+            far_ahead = self._started > 1 and self._bytes_ahead > self._max_bytes_ahead
+            if not batch.planned or far_ahead:
                 return
             if wanted := [download for download in batch.downloads if not download.requested]:
                 later = islice(self._batches, self._started + 1, None)
@@ -180,7 +185,19 @@ class Fetcher:
                 self._bytes_held += following.range.size
                 joined.append(following)
         for run in runs_of(download.range for download in wanted + joined):
-            self._requests.submit(partial(self._fetch, [self._downloads[r.address] for r in run]))
+            own = [self._downloads[each.address] for each in run]
+            start, finish = partial(self._start, run, own), partial(self._finish, run, own)
+            self._requests.submit(Request(start, finish, partial(self._fetch, own)))
+
+    def _start(self, run: list[Range], downloads: list[_Download]) -> PendingRange | None:
+        if any(download.users for download in downloads) and len(not_cached([run])) == len(run):
+            return run[0].file.start(run)
+        return None
+
+    def _finish(self, run: list[Range], downloads: list[_Download], data: bytes) -> bool:
+        if fetched := run[0].file.checked(run, data):
+            self._outcomes.put((downloads, fetched))
+        return fetched is not None
 
     def _fetch(self, downloads: list[_Download]) -> None:
         try:

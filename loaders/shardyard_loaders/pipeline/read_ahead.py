@@ -1,13 +1,15 @@
 """Read-ahead: announcing a rank's upcoming samples to a fetcher, and collecting their bytes.
 
 When the workers are processes, the fetcher gets a process too. Requests run a lot of Python, which
-would otherwise take the GIL from training or from decoding.
+would otherwise take the GIL from training or from decoding. One process cannot feed many workers,
+so several take turns, step by step.
 """
 
 import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
@@ -26,6 +28,7 @@ from shardyard_loaders.workers.base import Job, PendingResult, ThreadResult, Wor
 _SAMPLES_AHEAD = 2048
 _MIN_STEPS_AHEAD, _MAX_STEPS_AHEAD = 8, 256
 _QUEUED_STEPS = 4
+_WORKERS_PER_FETCHER = 3
 # Prefetch at most a sixteenth of the next epoch. Another rank may be about to fetch the same
 # samples for this epoch, and the job may end with this epoch.
 _NEXT_EPOCH_DIVISOR = 16
@@ -63,8 +66,8 @@ class _FetchTask(NamedTuple):
 class _FetchJob:
     """Runs fetch tasks. The fetcher is created lazily, so that this can be sent to a process."""
 
-    def __init__(self, ranges: Callable[[Share], Iterable[Range]]) -> None:
-        self._ranges = ranges
+    def __init__(self, ranges: Callable[[Share], Iterable[Range]], fetchers: int) -> None:
+        self._arguments = ranges, fetchers
         self._fetcher: Fetcher | None = None
 
     def __call__(self, task: _FetchTask, buffers: object) -> Prefetched:
@@ -75,7 +78,7 @@ class _FetchJob:
         return fetcher.take()
 
     def start(self) -> Fetcher:
-        self._fetcher = self._fetcher or Fetcher(self._ranges)
+        self._fetcher = self._fetcher or Fetcher(*self._arguments)
         return self._fetcher
 
 
@@ -94,6 +97,16 @@ class _FetchThread:
         self._stop()
 
 
+@dataclass
+class _Lane:
+    """One fetcher, which gets every so many steps."""
+
+    workers: Workers
+    announced: int = 0
+    """How many shares it knows about, whose bytes no task has asked for yet."""
+    restart: bool = False
+
+
 class _PendingStep(NamedTuple):
     share: Share
     after: Cursor
@@ -108,18 +121,27 @@ class ReadAhead:
         ranges: Callable[[Share], Iterable[Range]],
         waiter: Waiter,
         start_process: Callable[[Job], Workers] | None,
+        workers: int,
     ) -> None:
-        job = _FetchJob(ranges)
+        self._ranges, self._start_process, self._workers = ranges, start_process, workers
         self._waiter = waiter
         self._announced: deque[Share] = deque()
-        """The shares that the fetcher knows about, and whose bytes no task has asked for yet."""
-        self._workers: Workers = start_process(job) if start_process else _FetchThread(job)
+        """The shares that a fetcher may know about, and whose bytes no task has asked for yet."""
+        self._lanes: deque[_Lane] = deque()
+        """The first one gets the next step."""
 
     def run(self, plan: ReadPlan) -> "PrefetchQueue":
-        return PrefetchQueue(self._submit_steps(plan), self._waiter)
+        # A run spans several steps, so one fetcher must see them all. It then has few requests.
+        several = self._start_process and max(plan.run_steps) == 1
+        count = -(-self._workers // _WORKERS_PER_FETCHER) if several else 1
+        while len(self._lanes) < count:
+            job = _FetchJob(self._ranges, count)
+            self._lanes.append(_Lane((self._start_process or _FetchThread)(job)))
+        return PrefetchQueue(self._submit_steps(plan), _QUEUED_STEPS * count, self._waiter)
 
     def close(self) -> None:
-        self._workers.close()
+        for lane in self._lanes:
+            lane.workers.close()
 
     def _submit_steps(self, plan: ReadPlan) -> Iterator[_PendingStep]:
         """Submit one fetch task for each remaining step of the epoch, as the caller iterates."""
@@ -133,9 +155,11 @@ class ReadAhead:
         )
         if restart:
             self._announced.clear()
+            for lane in self._lanes:
+                lane.announced, lane.restart = 0, True
         window.extend(islice(upcoming, 1))
         steps = _SAMPLES_AHEAD // plan.batch_size
-        steps = min(max(_MIN_STEPS_AHEAD, steps), _MAX_STEPS_AHEAD)
+        steps = min(max(_MIN_STEPS_AHEAD, 3 * len(self._lanes), steps), _MAX_STEPS_AHEAD)
         next_epoch_steps = max(1, plan.steps_in_data // _NEXT_EPOCH_DIVISOR)
         # A run spans several steps of its source. In a mix, other sources' steps come in between.
         sources = len(plan.run_steps)
@@ -149,21 +173,29 @@ class ReadAhead:
             if window[allowed - 1][1] is None:
                 left_in_epoch = sum(cursor is not None for _, cursor in window)
                 allowed = min(allowed, left_in_epoch + next_epoch_steps)
-            new_shares = [share for share, _ in islice(window, len(self._announced), None)]
-            self._announced.extend(new_shares)
-            ticket = self._workers.submit(_FetchTask(restart, new_shares, allowed, plan.run_steps))
-            restart = False
-            self._announced.popleft()
+            self._announced.extend(share for share, _ in islice(window, len(self._announced), None))
+            ticket = self._submit(allowed, plan.run_steps)
             yield _PendingStep(window.popleft()[0], after, ticket)
+
+    def _submit(self, allowed: int, run_steps: list[int]) -> PendingResult:
+        """Ask the next lane for the first announced share, and tell it of its new ones."""
+        lane, count = self._lanes[0], len(self._lanes)
+        new_shares = list(islice(self._announced, lane.announced * count, None, count))
+        task = _FetchTask(lane.restart, new_shares, -(-allowed // count), run_steps)
+        ticket = lane.workers.submit(task)
+        lane.announced, lane.restart = lane.announced + len(new_shares) - 1, False
+        self._lanes.rotate(-1)
+        self._announced.popleft()
+        return ticket
 
 
 class PrefetchQueue:
     """The remaining shares of an epoch, in order, each with its prefetched bytes."""
 
-    def __init__(self, steps: Iterator[_PendingStep], waiter: Waiter) -> None:
+    def __init__(self, steps: Iterator[_PendingStep], queued: int, waiter: Waiter) -> None:
         self._waiter = waiter
         self._steps = steps
-        self._pending = deque(islice(steps, _QUEUED_STEPS))
+        self._pending = deque(islice(steps, queued))
         self._failure: list[Exception] = []
 
     def take(self, *, wait: bool) -> tuple[Share, Prefetched, Cursor] | None:

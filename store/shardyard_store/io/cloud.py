@@ -9,6 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import lru_cache
 from multiprocessing.pool import ThreadPool
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 
 from shardyard_store.errors import MissingError, StoreError
 from shardyard_store.io.http import RefusedError
-from shardyard_store.io.http_ranges import StoreClient, get_range
+from shardyard_store.io.http_ranges import PendingRange, StoreClient, get_range, start_range
 from shardyard_store.io.object_store import ObjectFolder
 from shardyard_store.io.remote import FileRange, RemoteFolder, Stat
 from shardyard_store.io.retry import TransientError, read_timeout, store_timeout
@@ -90,6 +91,12 @@ class CloudFolder(ObjectFolder):
     def stat(self, name: str) -> Stat | None:
         return RemoteFolder.stat(self, name)
 
+    def start_range(self, name: str, offset: int, size: int) -> PendingRange | None:
+        """Request a range, if that is possible without waiting. Nothing is retried."""
+        if (access := self._access) and access.url_of and time.time() < access.expires:
+            return start_range(access.url_of(name), offset, size, access.headers, access.http)
+        return None
+
     def write(self, name: str, data: bytes) -> None:
         self._upload(name, len(data), lambda offset, size: data[offset : offset + size])
 
@@ -141,6 +148,7 @@ class CloudFolder(ObjectFolder):
             return
         part_size = _PART_SIZE * -(-size // (_PART_SIZE * _MAX_PARTS))
         upload = self.upload(path, size)
+        context = copy_context()  # it holds the condition of `only_while`
         gone = StoreError(
             f"The server dropped the unfinished upload of {self.where(name)}. "
             "Run the same command again."
@@ -148,7 +156,12 @@ class CloudFolder(ObjectFolder):
 
         def send(offset: int) -> object:
             data, number = read(offset, part_size), offset // part_size
-            return self._send(lambda c: upload.send(c, number, offset, data), len(data), gone)
+            return context.copy().run(
+                self._send,
+                lambda client: upload.send(client, number, offset, data),
+                len(data),
+                gone,
+            )
 
         self._send(upload.start, 0)
         try:

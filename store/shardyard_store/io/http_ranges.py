@@ -6,6 +6,9 @@ proxies, redirects and any response that the socket client does not support.
 
 import os
 import re
+import socket
+import ssl
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,9 +20,14 @@ from shardyard_store.io.folder import CHUNK_SIZE
 from shardyard_store.io.http import Client, Origin, RefusedError, find_proxy
 from shardyard_store.io.remote import FileRange
 from shardyard_store.io.retry import TransientError, is_transient, read_timeout
-from shardyard_store.io.socket_client import SocketClient, UnsupportedErrorBody, UnsupportedResponse
+from shardyard_store.io.socket_client import (
+    ResponseParser,
+    SocketClient,
+    UnsupportedErrorBody,
+    UnsupportedResponse,
+)
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+|-1)/(\d+|\*)")  # Azurite ends an empty file at -1
 _NEEDS_NO_QUOTING = re.compile(r"/[!$-~]*")
 
 _needs_general_client: set[str] = set()
@@ -53,17 +61,10 @@ def get_range(
     http: StoreClient = _client,
 ) -> FileRange:
     """Make one attempt, reading to the end if `size` is None. Raises TransientError or Refused."""
-    headers = {**extra, "Accept-Encoding": "identity"}
-    if size is None:
-        headers["Cache-Control"] = "no-cache"  # pointers and manifests are overwritten in place
-    if offset or size is not None:
-        headers["Range"] = f"bytes={offset}-{'' if size is None else offset + size - 1}"
-    origin = "/".join(url.split("/", 3)[:3])
-    target = url[len(origin) :]
-    is_simple = origin not in _needs_general_client and _NEEDS_NO_QUOTING.fullmatch(target)
-    if size is not None and is_simple and (client := _socket_client(os.getpid(), origin, http)):
+    headers, origin = _headers(extra, offset, size), _origin(url)
+    if size is not None and (client := _simple_client(url, origin, http)):
         try:
-            return _get_by_socket(client, origin, target, headers, offset, size)
+            return _get_by_socket(client, _request(url, origin, headers), offset, size)
         except OSError as error:
             raise http.explain(error, origin) from None
         except UnsupportedErrorBody:
@@ -79,18 +80,87 @@ def find_redirect(url: str, headers: Mapping[str, str]) -> str | None:
 
     It asks for the whole file and reads nothing, since a signature may cover method and range.
     """
-    origin = "/".join(url.split("/", 3)[:3])
+    origin = _origin(url)
     with _client.request("GET", url, headers, shown=origin, timeout=read_timeout()) as (reply, far):
         return reply.url if far or reply.status == 200 else None
 
 
-def _get_by_socket(
-    client: SocketClient, origin: str, target: str, sent: Mapping[str, str], offset: int, size: int
-) -> FileRange:
-    lines = "".join([f"{name}: {value}\r\n" for name, value in sent.items()])
-    host = origin.partition("://")[2]
-    request = f"GET {target} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: shardyard\r\n{lines}\r\n"
-    status, headers, body = client.send(request.encode(), size, read_timeout())
+class PendingRange:
+    """A request that was sent, and whose reply is collected without ever waiting."""
+
+    def __init__(self, client: SocketClient, connection: socket.socket, offset: int, size: int):
+        self.descriptor = connection.fileno()
+        self._timeout = read_timeout()
+        self.deadline = time.monotonic() + self._timeout
+        """When to call `receive` at the latest, by `time.monotonic`."""
+        self._client, self._connection = client, connection
+        self._span = offset, size
+        self._parser = ResponseParser(size)
+        self._released = False
+
+    def receive(self) -> bytes | None:
+        """The range's bytes, once all have arrived. Raises for anything else: then `close`."""
+        try:
+            while (response := self._parser.receive(self._connection)) is None:
+                self.deadline = time.monotonic() + self._timeout
+        except (BlockingIOError, ssl.SSLWantReadError):
+            if time.monotonic() > self.deadline:
+                raise
+            return None
+        if response.status != 206:
+            raise UnsupportedResponse
+        data = _checked_range(response.headers, response.body, *self._span).data
+        self._client.release(self._connection, self._parser.keep_alive)
+        self._released = True
+        return data
+
+    def close(self) -> None:
+        if not self._released:
+            self._connection.close()
+
+
+def start_range(
+    url: str, offset: int, size: int, extra: Mapping[str, str], http: StoreClient
+) -> PendingRange | None:
+    """Send a request on an idle connection, if there is one."""
+    client = _simple_client(url, origin := _origin(url), http)
+    if not client or not (connection := client.take_idle(0.0)):
+        return None
+    try:
+        connection.sendall(_request(url, origin, _headers(extra, offset, size)))
+    except OSError:
+        connection.close()
+        return None
+    return PendingRange(client, connection, offset, size)
+
+
+def _origin(url: str) -> str:
+    return "/".join(url.split("/", 3)[:3])
+
+
+def _headers(extra: Mapping[str, str], offset: int, size: int | None) -> dict[str, str]:
+    headers = {**extra, "Accept-Encoding": "identity"}
+    if size is None:
+        headers["Cache-Control"] = "no-cache"  # pointers and manifests are overwritten in place
+    if offset or size is not None:
+        headers["Range"] = f"bytes={offset}-{'' if size is None else offset + size - 1}"
+    return headers
+
+
+def _simple_client(url: str, origin: str, http: StoreClient) -> SocketClient | None:
+    if origin in _needs_general_client or not _NEEDS_NO_QUOTING.fullmatch(url, len(origin)):
+        return None
+    return _socket_client(os.getpid(), origin, http)
+
+
+def _request(url: str, origin: str, headers: Mapping[str, str]) -> bytes:
+    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    target, host = url[len(origin) :], origin.partition("://")[2]
+    return f"GET {target} HTTP/1.1\r\nHost: {host}\r\nUser-Agent: shardyard\r\n{lines}\r\n".encode()
+
+
+def _get_by_socket(client: SocketClient, request: bytes, offset: int, size: int) -> FileRange:
+    status, headers, body = client.send(request, size, read_timeout())
     if status == 206:
         return _checked_range(headers, body, offset, size)
     if status == 200:

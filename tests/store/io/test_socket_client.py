@@ -13,6 +13,7 @@ from shardyard_store.errors import StoreError
 from shardyard_store.io import http, http_ranges, socket_client
 from shardyard_store.io.http_ranges import get_range
 from shardyard_store.io.retry import TransientError
+from tests.helpers import wait_for
 from tests.servers.raw import PARTIAL, PLAIN, answering, self_signed
 
 
@@ -53,6 +54,20 @@ def test_an_error_in_chunks_does_not_slow_later_requests(monkeypatch):
             get_range(url, 2, 4)
         monkeypatch.setattr(http, "_pool", None)
         assert get_range(f"{url}/moved", 2, 4).data == b"2345"
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_reply_is_collected_without_waiting(tmp_path, secure):
+    context, certificate = self_signed(tmp_path, "IP:127.0.0.1")
+    client = http_ranges.StoreClient(bundle=str(certificate))
+    with answering(PLAIN, context=context if secure else None) as (url, connections):
+        assert http_ranges.start_range(url, 2, 4, {}, client) is None  # connecting would wait
+        for _ in range(2):
+            assert get_range(url, 2, 4, {}, client).data == b"2345"
+            assert wait_for(http_ranges.start_range(url, 2, 4, {}, client).receive) == b"2345"
+        with pytest.raises(TransientError, match="wrong range"):
+            wait_for(http_ranges.start_range(url, 3, 4, {}, client).receive)
+    assert len(connections) == 1
 
 
 def test_no_log_gets_a_signature(caplog):

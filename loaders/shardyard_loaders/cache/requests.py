@@ -11,10 +11,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 from typing import NamedTuple
 
 from shardyard_loaders.cache.pool import Pool
 from shardyard_store.io.http_ranges import PendingRange
+from shardyard_store.io.retry import read_timeout
 
 _TICK_SECONDS = 0.004
 """How long to let replies gather. Waking up costs more than reading one."""
@@ -38,7 +40,9 @@ class Requests:
         self._pool = Pool(limit, "shardyard-request")
         self._in_pool: deque[None] = deque()
         """One item for each request in the pool. Unlike a number, threads can change it safely."""
-        self._sent: dict[int, tuple[PendingRange, Request]] = {}
+        self._sent: dict[int, tuple[PendingRange, Request, float]] = {}
+        """By descriptor, in the order sent, each with the time of that."""
+        self._timeout = read_timeout()
         self._poll = select.poll()
         self._closed = False
         threading.Thread(target=self._work, name="shardyard-requests", daemon=True).start()
@@ -63,7 +67,7 @@ class Requests:
                 del request  # it would keep the dataset's files alive while this thread is idle
             time.sleep(_TICK_SECONDS)
             self._collect()
-        for pending, _ in self._sent.values():
+        for pending, _, _ in self._sent.values():
             pending.close()
 
     def _start(self, request: Request) -> None:
@@ -74,25 +78,27 @@ class Requests:
         if pending is None:
             self._hand_over(request)
             return
-        self._sent[pending.descriptor] = pending, request
+        self._sent[pending.descriptor] = pending, request, time.monotonic()
         self._poll.register(pending.descriptor, select.POLLIN)
 
     def _collect(self) -> None:
-        now = time.monotonic()
-        overdue = [number for number, (each, _) in self._sent.items() if each.deadline < now]
-        for descriptor in {*overdue, *(number for number, _ in self._poll.poll(0))}:
-            pending, request = self._sent[descriptor]
+        for descriptor, _ in self._poll.poll(0):
+            pending, request, _ = self._sent[descriptor]
             try:
-                if (data := pending.receive()) is None:
-                    continue
-                done = request.finish(data)
+                if (data := pending.receive()) is not None:
+                    self._end(descriptor, done=request.finish(data))
             except Exception:
-                pending.close()
-                done = False
-            self._poll.unregister(descriptor)
-            del self._sent[descriptor]
-            if not done:
-                self._hand_over(request)
+                self._end(descriptor, done=False)
+        oldest = time.monotonic() - self._timeout
+        for descriptor in list(takewhile(lambda each: self._sent[each][2] < oldest, self._sent)):
+            self._end(descriptor, done=False)
+
+    def _end(self, descriptor: int, *, done: bool) -> None:
+        pending, request, _ = self._sent.pop(descriptor)
+        self._poll.unregister(descriptor)
+        pending.close()
+        if not done:
+            self._hand_over(request)
 
     def _hand_over(self, request: Request) -> None:
         def run() -> None:

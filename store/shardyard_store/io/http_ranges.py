@@ -8,7 +8,6 @@ import os
 import re
 import socket
 import ssl
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -90,9 +89,6 @@ class PendingRange:
 
     def __init__(self, client: SocketClient, connection: socket.socket, offset: int, size: int):
         self.descriptor = connection.fileno()
-        self._timeout = read_timeout()
-        self.deadline = time.monotonic() + self._timeout
-        """When to call `receive` at the latest, by `time.monotonic`."""
         self._client, self._connection = client, connection
         self._span = offset, size
         self._parser = ResponseParser(size)
@@ -102,10 +98,8 @@ class PendingRange:
         """The range's bytes, once all have arrived. Raises for anything else: then `close`."""
         try:
             while (response := self._parser.receive(self._connection)) is None:
-                self.deadline = time.monotonic() + self._timeout
+                pass
         except (BlockingIOError, ssl.SSLWantReadError):
-            if time.monotonic() > self.deadline:
-                raise
             return None
         if response.status != 206:
             raise UnsupportedResponse
@@ -115,6 +109,7 @@ class PendingRange:
         return data
 
     def close(self) -> None:
+        """Drop the connection, unless it has gone back to the idle ones."""
         if not self._released:
             self._connection.close()
 

@@ -32,6 +32,10 @@ os.environ.update(
     AWS_ENDPOINT_URL="http://127.0.0.1:9",
     AWS_ACCESS_KEY_ID="dummy",
     AWS_SECRET_ACCESS_KEY="dummy",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    NO_GCE_CHECK="true",
+    GCSFS_NO_TELEMETRY="1",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # it calls gRPC, which the audit hook cannot see
 )
 for name in ("SHARDYARD_STORE", "SHARDYARD_CATALOG", "DAGSTER_HOME", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(name, None)

@@ -175,8 +175,7 @@ def _without_shards(
         libraries={name: metadata.version(name) for name in _LIBRARIES},
     )
     # Round-trip through JSON first, so that the version hashes exactly what a reader will load.
-    data = json.dumps(manifest.model_dump(mode="json")).encode()
-    manifest = Manifest.from_bytes(data, "the new manifest")
+    manifest = Manifest.from_bytes(manifest.to_bytes(), "the new manifest")
     # A `finish` that reads no table costs nothing, and may have to clean up.
     if earlier or (is_built_in(finish) and tables.uses > uses):
         last.remember_finished(settings, manifest)

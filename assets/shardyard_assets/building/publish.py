@@ -36,10 +36,11 @@ def publish(
 
 def _add_release(stored: StoredDataset, manifest: Manifest, rejects: Rejects) -> None:
     """Write the release. An existing one is rewritten only for unhashed parts, like paths."""
+    earlier = None
     with suppress(DamagedError):
         if earlier := stored.manifest(manifest.version):
-            original = {"created": earlier.created, "libraries": earlier.libraries}
+            original = earlier.model_dump(include={"created", "libraries", "format"})
             manifest = manifest.model_copy(update=original)
             if manifest == earlier and rejects == stored.rejects(manifest.version):
                 return
-    stored.add_release(manifest, rejects)
+    stored.add_release(manifest, rejects, as_is=earlier is not None and not earlier.lists)

@@ -4,6 +4,7 @@ A view takes along the shards that it reads of its base, but not the base's rele
 """
 
 import threading
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
@@ -16,6 +17,7 @@ from shardyard_store.io.folder import Folder
 from shardyard_store.releases.arrays import ArrayFiles
 from shardyard_store.releases.checked_files import CheckedFile
 from shardyard_store.releases.documents import DamagedError
+from shardyard_store.releases.index_pages import IndexPages
 from shardyard_store.releases.leases import DOWNLOADS, Lease
 from shardyard_store.releases.manifest import Rejects
 from shardyard_store.releases.pointers import Pointers
@@ -117,6 +119,8 @@ def _send_files(
                 advance(outcome)
     if errors:
         raise errors[0]
+    for part, holder in zip((release, base_release(release)), holders, strict=False):
+        _add_pages(part, holder, sizes)
     base = base_release(release).dataset
     arrays = ArrayFiles.of_releases(base).load(release.manifest.tables)
     ArrayFiles.of_releases(StoredDataset(folder, base.name)).save(arrays)
@@ -126,6 +130,20 @@ def _send_files(
     for each in holders:
         each.clear_damaged(damaged & repaired)
     return len(wanted), total, len(files) - len(wanted)
+
+
+def _add_pages(release: Release, target: StoredDataset, present: Container[str]) -> None:
+    """Give the copied shards the pages of their indexes, even if they have none in the source."""
+
+    def add(shard: Shard) -> None:
+        pages = IndexPages.of(shard)
+        if pages and target.shard_file(shard, pages.file) not in present:
+            near = target if target.folder.local("") else release.dataset
+            with CheckedFile.of_shard(near, shard, pages.index).on_disk() as path:
+                target.add_pages(shard, pages, path)
+
+    for split in release.manifest.splits.values():
+        target.folder.map(add, split.shards)
 
 
 def _name_in_target(file: ReleaseFile) -> str:
@@ -165,6 +183,8 @@ def _add_documents(release: Release, rejects: Rejects, target: StoredDataset) ->
         add_record, [shard for split in manifest.splits.values() for shard in split.shards]
     )
     with suppress(DamagedError):
-        if target.manifest(manifest.version) and target.rejects(manifest.version):
+        found = target.manifest(manifest.version)
+        # Computing the version reads the lists of shards that lie beside the manifest.
+        if found and found.content_version() == found.version and target.rejects(found.version):
             return
-    target.add_release(manifest, rejects)
+    target.add_release(manifest, rejects, as_is=True)

@@ -55,6 +55,8 @@ def dataset_garbage(
     for release in kept_releases(stored, kept):
         marks |= {file.mark for file in release_files(release, find_tars=False)}
         released |= _fingerprints(release)
+        for each in release.manifest.lists:
+            marks |= {name.rpartition("/")[2] for name in (each.lines_file, each.index_file)}
     use, use_written = read_use(stored)
     marks |= {name.rpartition("/")[2] for name in (use or InUse()).arrays}
 
@@ -72,10 +74,12 @@ def dataset_garbage(
         stored, released, lambda e: policy.within_grace(e.modified, now)
     )
     marks |= unpublished
+    lists = unwanted("lists", rf"({_HASH}\.(?:jsonl|arrow))", marks)
     arrays = past_grace(unwanted("arrays", rf"({_HASH}\.arrow)", marks))
     return [
         Garbage("releases", folder, unwanted("releases", r"([0-9a-f]{12})\.json", kept)),
         Garbage("releases", folder, unwanted("rejects", r"([0-9a-f]{12})\.json", kept)),
+        Garbage("releases", folder, past_grace(lists)),
         Garbage("shards", folder, records),
         Garbage("shards", folder, past_grace(unwanted("shards", rf"({_SHARD})/.+", marks))),
         Garbage("arrays", folder, arrays),

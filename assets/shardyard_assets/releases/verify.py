@@ -73,6 +73,9 @@ def verify_release(release: Release, progress: Progress) -> VerifyReport:
     No data is removed or changed. Without write access, the report is still returned.
     """
     stored, version = release.dataset, release.manifest.version
+    if release.manifest.lists and release.manifest.content_version() != version:
+        where = stored.folder.where(stored.manifest_file(version))
+        raise DamagedError(where, "its lists of shards do not hash to its version")
     files = release_files(release)
     found = _check_files(files, _indexes_of_tars(base_release(release)), progress)
     problems = [*filter(None, found), *filter(None, [_rejects_problem(release)])]

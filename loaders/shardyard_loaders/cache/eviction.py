@@ -13,14 +13,14 @@ import os
 import re
 import time
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import ByteSize, TypeAdapter
 
-from shardyard_store.errors import UsageError
+from shardyard_store.errors import ShardyardError, UsageError
 
 KEY_LENGTH = 24
 _DEFAULT_LIMIT = "50GB"
@@ -104,15 +104,17 @@ class CacheSpace:
     refused.
 
     A lease file lists the dataset's keys. It protects them from eviction while a process holds a
-    lock on it.
+    lock on it. Given a `name` for the lease, `keys` are slow to list, and the lease stays empty
+    until the dataset first finds the cache full.
     """
 
-    def __init__(self, folder: Path, limit: int, keys: Collection[str]) -> None:
+    def __init__(self, folder: Path, limit: int, keys: Iterable[str], name: str = "") -> None:
         self._folder = folder
         self._limit = limit
-        self._keys = frozenset(keys)
+        self._unlisted = keys if name else None
+        self._keys = frozenset(() if name else keys)
         self._listing = "".join(sorted(self._keys))
-        self._lease = f"{folder}/{key_of(self._listing)}.lease"
+        self._lease = f"{folder}/{key_of(name or self._listing)}.lease"
         self._lease_descriptors: list[int] = []
         self._renew_at = 0.0
         self._next_scan = {False: 0.0, True: 0.0}
@@ -170,6 +172,8 @@ class CacheSpace:
         if (started := time.monotonic()) < self._next_scan[priority]:
             return None
         entries, used = self._scan()
+        if self.available(used) < size and any(e.kind != "lease" for e in entries) and self._list():
+            entries, used = self._scan()
         available = self.available(used)
         if available < size:
             unused, ranges_in_use = self._evictable(entries)
@@ -192,6 +196,20 @@ class CacheSpace:
             self._refused_until = self._next_scan[priority]
         return used
 
+    def _list(self) -> bool:
+        """Learn the keys of a named lease, and fill it. Return whether that was still to do."""
+        if self._unlisted is None:
+            return False
+        text = ""
+        with suppress(OSError, ValueError):
+            text = Path(self._lease).read_text()  # another process may have filled it
+        with suppress(ShardyardError):
+            self._keys = frozenset(_keys_in(text) or self._unlisted)
+            self._unlisted, self._listing = None, "".join(sorted(self._keys))
+            if self._lease_descriptors and not text:
+                os.pwrite(self._lease_descriptors[0], self._listing.encode(), 0)
+        return True
+
     def _scan(self) -> tuple[list[_Entry], int]:
         """List the cache's own files and their total size. Other files are never touched."""
         entries = []
@@ -209,8 +227,7 @@ class CacheSpace:
         in_use, last_used = set(self._keys), dict[str, float]()
         for lease in sorted(each for each in entries if each.kind == "lease"):
             with suppress(OSError, ValueError), open(self._folder / lease.name, "r+") as file:
-                text = file.read()
-                keys = [text[at : at + KEY_LENGTH] for at in range(0, len(text), KEY_LENGTH)]
+                keys = _keys_in(file.read())
                 last_used |= dict.fromkeys(keys, lease.used)
                 free = _try_lock(file.fileno(), fcntl.LOCK_EX)
                 timeout = _IDLE_SECONDS if free is False else 4 * _RENEW_SECONDS
@@ -249,6 +266,10 @@ class Ledger:
             self._used, self._available = self._used + size, self._available - size
         os.pwrite(self._descriptor, b"%0*d" % (_LEDGER_WIDTH, self._used), 0)
         return granted
+
+
+def _keys_in(listing: str) -> list[str]:
+    return [listing[at : at + KEY_LENGTH] for at in range(0, len(listing), KEY_LENGTH)]
 
 
 def _close(descriptors: list[int]) -> None:

@@ -17,7 +17,7 @@ import time
 import uuid
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -51,10 +51,10 @@ class FetchedRun(NamedTuple):
 class Cache:
     """One dataset's access to the node's cache. It never raises an error of the cache's disk."""
 
-    def __init__(self, folder: Path, limit: int, keys: Collection[str]) -> None:
+    def __init__(self, folder: Path, limit: int, keys: Iterable[str], name: str = "") -> None:
         self._folder = folder
-        self._arguments = (folder, limit, keys)
-        self._space = CacheSpace(folder, limit, keys)
+        self._arguments = (folder, limit, keys, name)
+        self._space = CacheSpace(folder, limit, keys, name)
         self._paused_until = 0.0
         self._verified: dict[str, tuple[int, int]] = {}
 

@@ -51,17 +51,27 @@ class Range(NamedTuple):
         return self.file.key, self.number
 
 
+class _Keys:
+    def __init__(self, identities: Iterable[str]) -> None:
+        self._identities = identities
+
+    def __iter__(self) -> Iterator[str]:
+        return map(key_of, self._identities)
+
+
 class CachedFiles:
     """The remote files of one dataset. They are not evicted while the dataset is in use.
 
     Args:
         identities: For each file, a string that changes whenever its bytes do, such as its hash.
         release: The REF of the release that holds or indexes them, if any does.
+        name: Set if `identities` are slow to list, to a string that changes whenever they do.
     """
 
-    def __init__(self, identities: Iterable[str], release: str | None) -> None:
+    def __init__(self, identities: Iterable[str], release: str | None, name: str = "") -> None:
         self._release = release
-        self.cache = Cache(cache_folder() / "remote", cache_limit(), list(map(key_of, identities)))
+        keys = _Keys(identities) if name else list(map(key_of, identities))
+        self.cache = Cache(cache_folder() / "remote", cache_limit(), keys, name)
 
     def open(self, folder: RangeReader, name: str, identity: str, count: int) -> "CachedFile":
         """Open a file that has `count` ranges."""

@@ -1,6 +1,7 @@
 """Reading a folder written by `save_to_disk` in place. A sample's key is its row number."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from shardyard_loaders.storage.base import Storage, StorageInfo
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
+from shardyard_loaders.storage.open_shards import Opened
 from shardyard_loaders.storage.released_split import with_key
 from shardyard_loaders.storage.scanning import SIZE_COLUMNS, scan_sizes
 from shardyard_store.errors import UsageError
@@ -71,7 +73,7 @@ class ArrowInPlace(Storage[_Shard]):
             classes={name: names for name in self._names if (names := saved.class_names(name))},
             folder=folder,
         )
-        super().__init__(description, summary["counts"])
+        super().__init__(description, [0, *accumulate(summary["counts"])])
 
     @property
     def names(self) -> Sequence[str]:
@@ -100,7 +102,7 @@ class ArrowInPlace(Storage[_Shard]):
         return self.sample(index).shard
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:
-        shards = map(self._shard, range(len(self._stamps)))
+        shards = (self._get(number)[1] for number in range(len(self._stamps)))
         stored = pa.concat_tables(pa.table(each.columns) for each in shards)
         found = {"key": pa.array(np.arange(len(self))).cast(pa.string())}
         for role, name in self.description.roles.items():
@@ -123,12 +125,12 @@ class ArrowInPlace(Storage[_Shard]):
     def stamps(self) -> Sequence[Stamp]:
         return self._stamps
 
-    def _open(self, shard: int) -> _Shard:
+    def _open(self, shard: int, page: int | None) -> Opened[_Shard]:
         stamp = self._stamps[shard]
         file = DataFile(stamp.path, stamp.size, modified=stamp.modified)
         file.check()
         table = map_stream(stamp.path)
-        return _Shard(file, dict(zip(table.schema.names, table.columns, strict=True)))
+        return Opened(_Shard(file, dict(zip(table.schema.names, table.columns, strict=True))))
 
 
 def _holds_media(kind: pa.DataType) -> bool:

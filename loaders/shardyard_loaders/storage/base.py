@@ -1,27 +1,20 @@
 """The interface between a dataset of images or samples and its storage, whatever the format."""
 
-import os
-import threading
-from abc import ABC, abstractmethod
-from bisect import bisect_right
+from abc import abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
-from shardyard_loaders.cache import Range, in_parallel
+from shardyard_loaders.cache import Range
 from shardyard_loaders.storage.index_cache import Stamp
+from shardyard_loaders.storage.open_shards import Sharded
 from shardyard_loaders.storage.released_split import ReleasedSplit
 from shardyard_store.formats.images.decoding import Pixels
 
-Opened = TypeVar("Opened")
-
-# Linux allows a process 65,530 mappings, and a mix has several storages.
-_MAX_OPEN_SHARDS = 8192
-_OPEN_LOCK_TIMEOUT = 5
+T = TypeVar("T")
 
 
 class Origin(NamedTuple):
@@ -90,27 +83,18 @@ class StorageInfo:
     tables: Mapping[str, Any] = field(default_factory=dict)
     """The release-wide tables, if the storage is a release."""
     images_checked: bool = False
-    """Whether a build has decoded each sample's default image."""
+    """Whether a build has decoded every sample's default image."""
 
 
-class Storage(ABC, Generic[Opened]):
-    """Random access to samples in shards, which each process opens on first use."""
+class Storage(Sharded[T]):
+    """Random access to samples in shards."""
 
-    remote = False
     split: ReleasedSplit | None = None
     """Set for a release. If that is a view, the storage holds all samples of its base shards."""
 
-    def __init__(self, description: StorageInfo, counts: Iterable[int]) -> None:
+    def __init__(self, description: StorageInfo, starts: Sequence[int]) -> None:
+        super().__init__(starts)
         self.description = description
-        self._starts = [0, *accumulate(counts)]
-        self._open_shards: dict[int, Opened] = {}
-        self._open_locks: dict[tuple[int, int], threading.Lock] = {}
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open_shards": {}, "_open_locks": {}}
 
     @property
     @abstractmethod
@@ -141,11 +125,6 @@ class Storage(ABC, Generic[Opened]):
     def stamps(self) -> Sequence[Stamp]:
         """Return a stamp for each shard, which changes whenever its samples do."""
 
-    @property
-    def starts(self) -> Sequence[int]:
-        """Each shard's first index, and at the end the number of samples."""
-        return self._starts
-
     def origin(self, index: int) -> tuple[str, str, str]:
         """Return a sample's key, shard and source."""
         sample = self.sample(index)
@@ -159,40 +138,3 @@ class Storage(ABC, Generic[Opened]):
         If `names` is None, all members are meant. Within `names`, None means the default image.
         """
         return ()
-
-    def open_all(self, indices: Iterable[int]) -> None:
-        """Open these samples' remote shards in parallel, since each must fetch its index."""
-        if self.remote and len(self._open_shards) < len(self._starts) - 1:
-            numbers = {bisect_right(self._starts, index) - 1 for index in indices}
-            in_parallel(self._open_with_lock, [n for n in numbers if n not in self._open_shards])
-
-    def _open_with_lock(self, number: int) -> None:
-        # Each process has its own locks, because a fork would copy a lock that is held.
-        lock = self._open_locks.setdefault((os.getpid(), number), threading.Lock())
-        acquired = lock.acquire(timeout=_OPEN_LOCK_TIMEOUT)
-        try:
-            self._shard(number)
-        finally:
-            if acquired:
-                lock.release()
-
-    @abstractmethod
-    def _open(self, shard: int) -> Opened: ...
-
-    def _locate(self, index: int) -> tuple[Opened, int]:
-        """Return a sample's open shard, and its row in that shard."""
-        number = bisect_right(self._starts, index) - 1
-        return self._shard(number), index - self._starts[number]
-
-    def _position(self, index: int) -> tuple[int, int]:
-        """Return the number of a sample's shard and its row there, without opening the shard."""
-        number = bisect_right(self._starts, index) - 1
-        return number, index - self._starts[number]
-
-    def _shard(self, number: int) -> Opened:
-        if (shard := self._open_shards.get(number)) is None:
-            shard = self._open(number)
-            # Nothing is evicted: under a full shuffle, all shards are equally worth keeping.
-            if len(self._open_shards) < _MAX_OPEN_SHARDS:
-                self._open_shards[number] = shard
-        return shard

@@ -28,7 +28,10 @@ class Document(Frozen):
     """One JSON file of a store."""
 
     sealed: ClassVar[bool] = False
-    """Whether the file carries a checksum. Set it where nothing else would reveal corruption."""
+    """Whether the file carries a checksum. Set it where nothing else would reveal corruption.
+
+    From format 2 on, every document has one.
+    """
     omitted_if_empty: ClassVar[tuple[str, ...]] = ()
     """The fields that most documents of this kind do not need."""
 
@@ -37,7 +40,7 @@ class Document(Frozen):
     def to_bytes(self) -> bytes:
         absent = {name for name in self.omitted_if_empty if not getattr(self, name)}
         value = self.model_dump(mode="json", exclude=absent)
-        if self.sealed:
+        if self.sealed or self.format > 1:
             value["checksum"] = hash_json(value)[:16]
         return json.dumps(value, indent=1).encode() + b"\n"
 
@@ -83,7 +86,7 @@ class Document(Frozen):
                 f"{where} has store format {found}, and this Shardyard knows formats up to "
                 f"{FORMAT}. Upgrade Shardyard to use this store."
             )
-        if cls.sealed and value.pop("checksum", None) != hash_json(value)[:16]:
+        if (cls.sealed or found > 1) and value.pop("checksum", None) != hash_json(value)[:16]:
             raise DamagedError(where, "its checksum does not match")
         try:
             return cls.model_validate(value, context=STORED)

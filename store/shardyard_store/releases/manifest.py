@@ -1,22 +1,20 @@
 """The manifest, which describes one release, and the documents that are stored beside it."""
 
 import re
-from collections import Counter
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import ValidationInfo, WrapSerializer, WrapValidator, field_validator
 
 from shardyard_store.errors.messages import Lines, one_line
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.documents import STORED, Document, Frozen
+from shardyard_store.releases.shard_list import ListHead, ShardList, totals_of
 from shardyard_store.releases.shards import Reject, Shard, shard_checksum
 
 VERSION_LENGTH = 12
 
 _PINNED_REF = re.compile(rf"[\w-]+@[0-9a-f]{{{VERSION_LENGTH}}}")
-_PAGE = 1024
-"""How many shards format 2 hashes together."""
 
 
 class Check(Frozen):
@@ -34,30 +32,42 @@ class Check(Frozen):
         return Lines(text) if info.context == STORED or isinstance(value, Lines) else one_line(text)
 
 
+def _parse_shards(value: Any, as_list: Callable[[Any], Sequence[Shard]]) -> Sequence[Shard]:
+    if isinstance(value, dict):
+        return ShardList(ListHead.model_validate(value))
+    return value if isinstance(value, ShardList) else as_list(value)
+
+
+def _dump_shards(value: Sequence[Shard], as_list: Callable[[Any], Any]) -> Any:
+    return value.head.model_dump() if isinstance(value, ShardList) else as_list(value)
+
+
 class Split(Frozen):
     source: str
     """The source's location, or the parent's REF. It does not affect the version."""
-    shards: list[Shard]
+    shards: Annotated[Sequence[Shard], WrapValidator(_parse_shards), WrapSerializer(_dump_shards)]
+    """A list, or in format 2 a `ShardList`, which reads the store each time that it is used."""
 
     @property
     def samples(self) -> int:
-        return sum(shard.samples for shard in self.shards)
+        return self._total("samples")
 
     @property
     def rejected(self) -> int:
-        return sum(shard.rejected for shard in self.shards)
+        return self._total("rejected")
 
     @property
     def size(self) -> int:
-        return sum(shard.size for shard in self.shards)
+        return self._total("size")
 
     @property
     def left_out(self) -> dict[str, int]:
         """For a split of a view, the number of samples that it leaves out for each cause."""
-        counts: Counter[str] = Counter()
-        for shard in self.shards:
-            counts.update(shard.details.get("left_out", {}))
-        return dict(counts.most_common())
+        return totals_of(self.shards).left_out
+
+    def _total(self, name: str) -> int:
+        parts = [self.shards.head.totals] if isinstance(self.shards, ShardList) else self.shards
+        return sum(getattr(each, name) for each in parts)
 
 
 class Origin(Frozen):
@@ -125,15 +135,22 @@ class Manifest(Document):
         """The REF of each release that this one was made of, by its catalog key."""
         return ({"from": self.parent} if self.parent else {}) | self.joins
 
+    @property
+    def lists(self) -> list[ShardList]:
+        """The lists of shards that are stored beside the manifest."""
+        return [s.shards for s in self.splits.values() if isinstance(s.shards, ShardList)]
+
     def inconsistency(self) -> str:
         if self.view and self.view.splits.keys() != self.splits.keys():
             return "its view does not describe its splits"
+        if self.lists:  # the checksum covers their hashes, and only `verify` reads them whole
+            return "" if self.format > 1 else "its splits do not list their shards"
         intact = self.version == self.content_version()
         return "" if intact else "its content does not hash to its version"
 
     def content_version(self) -> str:
-        """Compute the version from the content, which gives the same result on any machine."""
-        shards: dict[str, Any] = {
+        """Compute the version from the content, on any machine and however it is stored."""
+        shards = {
             name: [
                 [s.id, s.checksum, shard_checksum(s.files, s.details), s.samples, s.rejected]
                 for s in split.shards
@@ -141,15 +158,9 @@ class Manifest(Document):
             for name, split in self.splits.items()
         }
         recipe: list[Any] = [self.recipe, self.recipe_revision, self.revision, self.params]
-        if self.format > 1:
-            # The list is hashed by pages, so that a version does not depend on how the list is
-            # stored, and a part of a very long one can be verified alone.
+        if linked := bool(self.view or self.joins):
             recipe.append(self.view and [self.view.recipe, self.view.columns])
-            shards = {
-                name: [hash_json(rows[n : n + _PAGE]) for n in range(0, len(rows), _PAGE)]
-                for name, rows in shards.items()
-            }
-        return hash_json([self.format, recipe, self.tables, shards])[:VERSION_LENGTH]
+        return hash_json([2 if linked else 1, recipe, self.tables, shards])[:VERSION_LENGTH]
 
 
 class Rejects(Document):

@@ -6,6 +6,8 @@ from shardyard_store.hashing import hash_json
 from shardyard_store.releases.documents import Document, Frozen
 
 SAMPLE_TABLE = "samples.arrow"
+ROWS_FILE = "rows.arrow"
+"""The samples that a view selects: their rows in the base shard, and the view's own columns."""
 
 
 class StoredFile(Frozen):
@@ -38,6 +40,12 @@ class Shard(Frozen):
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files.values())
+
+    @property
+    def base(self) -> "Shard | None":
+        """For a shard of a view, the shard that it selects rows of."""
+        is_view = ROWS_FILE in self.files and "base" in self.details
+        return Shard(fingerprint="", **self.details["base"]) if is_view else None
 
     @property
     def mark(self) -> str:

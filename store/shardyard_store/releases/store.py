@@ -2,17 +2,21 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from shardyard_store.errors import UsageError
+from shardyard_store.errors import StoreError, UsageError
+from shardyard_store.io.arrow import map_table
 from shardyard_store.io.folder import Folder
 from shardyard_store.io.local import work_folder
 from shardyard_store.io.opening import open_folder
 from shardyard_store.releases.documents import DamagedError, Document
-from shardyard_store.releases.manifest import LastBuild, Manifest, Rejects
+from shardyard_store.releases.index_pages import IndexPages
+from shardyard_store.releases.manifest import LastBuild, Manifest, Rejects, Split
 from shardyard_store.releases.pointers import PointerLog
+from shardyard_store.releases.shard_list import MAX_INLINE_SHARDS, ShardList
 from shardyard_store.releases.shards import Shard, ShardRecord
 
 NAME_PATTERN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
@@ -122,9 +126,20 @@ class StoredDataset:
 
     def add_shard(self, record: ShardRecord, drafts: Mapping[str, Path]) -> None:
         """Move a shard's validated files into place, and then write its record."""
+        if (pages := IndexPages.of(record.shard)) and pages.index in drafts:
+            self.add_pages(record.shard, pages, drafts[pages.index])
         for name, draft in drafts.items():
             self.folder.adopt(draft, self.shard_file(record.shard, name))
         self.add_record(record)
+
+    def add_pages(self, shard: Shard, pages: IndexPages, index: Path) -> None:
+        """Write the pages of a shard's index, given a verified local copy of that."""
+        data = b""
+        # A user's recipe may give any file the name of an index.
+        with suppress(StoreError, KeyError, AttributeError, IndexError):
+            data = b"".join(pages.encode(map_table(index)))
+        if data:
+            self.folder.write(self.shard_file(shard, pages.file), data)
 
     def add_record(self, record: ShardRecord) -> None:
         self._write(record, f"records/{record.shard.id}/{record.shard.fingerprint}.json")
@@ -149,15 +164,36 @@ class StoredDataset:
 
     def manifest(self, version: str) -> Manifest | None:
         try:
-            return Manifest.read(self.folder, self.manifest_file(version), version=version)
+            found = Manifest.read(self.folder, self.manifest_file(version), version=version)
         except DamagedError as error:
             advice = "Restore it from a backup, or run `shardyard build` on the source as it was."
             raise DamagedError(error.args[0], error.args[1], advice) from error
+        if found is None or not found.lists:
+            return found
+
+        def bound(shards: Sequence[Shard]) -> Sequence[Shard]:
+            if isinstance(shards, ShardList):
+                return ShardList(shards.head, self.folder, self.prefix)
+            return shards
+
+        return _with_shards(found, bound)
 
     def rejects(self, version: str) -> Rejects | None:
         return self._read(Rejects, f"rejects/{version}.json")
 
-    def add_release(self, manifest: Manifest, rejects: Rejects) -> None:
+    def add_release(self, manifest: Manifest, rejects: Rejects, *, as_is: bool = False) -> None:
+        """Write a release. Long lists of shards go into files of their own, which takes format 2.
+
+        With `as_is`, a list that the manifest holds stays there, so its readers can still read it.
+        """
+
+        def written(shards: Sequence[Shard]) -> Sequence[Shard]:
+            if isinstance(shards, ShardList) or (len(shards) > MAX_INLINE_SHARDS and not as_is):
+                return ShardList.write(shards, self.folder, self.prefix)
+            return shards
+
+        if (manifest := _with_shards(manifest, written)).lists:
+            manifest = manifest.model_copy(update={"format": 2})
         self._write(rejects, f"rejects/{manifest.version}.json")
         self._write(manifest, f"releases/{manifest.version}.json")
 
@@ -187,3 +223,13 @@ class StoredDataset:
 
     def _write(self, document: Document, name: str) -> None:
         self.folder.write(f"{self.prefix}/{name}", document.to_bytes())
+
+
+def _with_shards(
+    manifest: Manifest, change: Callable[[Sequence[Shard]], Sequence[Shard]]
+) -> Manifest:
+    splits: dict[str, Split] = {
+        name: split.model_copy(update={"shards": change(split.shards)})
+        for name, split in manifest.splits.items()
+    }
+    return manifest.model_copy(update={"splits": splits})

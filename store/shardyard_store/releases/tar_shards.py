@@ -5,7 +5,7 @@ of one shard. Samples are read through a `TarReader`, which the caller provides 
 bytes; `TarShard.on_disk` provides one for reading a whole shard.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +19,11 @@ from shardyard_store.formats.tar.reader import TarReader
 from shardyard_store.formats.tar.stream import FileReader
 from shardyard_store.io.arrow import map_table
 from shardyard_store.releases.checked_files import CheckedFile
+from shardyard_store.releases.shard_list import MULTILINE_CAPTIONS as MULTILINE_CAPTIONS
+from shardyard_store.releases.shard_list import Contents
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
 from shardyard_store.releases.store import StoredDataset
 from shardyard_store.releases.tar_location import TarLocation, find_tar, indexed_tar
-
-MULTILINE_CAPTIONS = "multiline_captions"
-"""The detail of an `images` shard in which a `txt` member is one caption of several lines."""
 
 _SUFFIXES_OF_TASK = {"classification": ["cls"], "multilabel": ["npy"], "retrieval": ["txt"]}
 
@@ -34,10 +33,16 @@ ReadTable = Callable[[CheckedFile], pa.Table]
 
 def holds_tars(shards: Iterable[Shard]) -> bool:
     """Whether every shard has an index, and holds or names the tar that it describes."""
-    return all(
-        INDEX_FILE in shard.files and (TAR_FILE in shard.files or indexed_tar(shard))
-        for shard in shards
-    )
+    return Contents.of(shards).tars
+
+
+def tar_identity(shard: Shard) -> str:
+    """Return a string that changes whenever the content of a numbered member does.
+
+    It covers the index too, which numbers the members and omits those of rejected samples.
+    """
+    tar = indexed_tar(shard) or shard.files[TAR_FILE]
+    return tar.sha256 + shard.files[INDEX_FILE].sha256
 
 
 @dataclass(frozen=True)
@@ -58,22 +63,21 @@ class TarContents:
     """How many members belong to no sample, such as folders and hidden files."""
 
     @classmethod
-    def of(cls, tables: Mapping[str, Any], shards: Sequence[Shard]) -> "TarContents":
+    def of(cls, tables: Mapping[str, Any], shards: Iterable[Shard] | Contents) -> "TarContents":
         """Describe `shards`, given the release-wide `tables` of their manifest."""
-        found = (suffix for shard in shards for suffix in shard.details.get("suffixes", ()))
-        suffixes = list(dict.fromkeys(found))
+        contents = shards if isinstance(shards, Contents) else Contents.of(shards)
+        suffixes = contents.suffixes
         has_task = "task" in tables
         wanted = _SUFFIXES_OF_TASK.get(tables["task"], []) if has_task else suffixes
         annotations = [suffix for suffix in wanted if suffix in suffixes]  # a split may have none
-        is_multiline = any(shard.details.get(MULTILINE_CAPTIONS) for shard in shards)
         return cls(
             suffixes=suffixes,
             lists_all_suffixes=has_task or len(suffixes) < MAX_SUFFIXES,
             roles=default_roles(annotations, multilabel=tables.get("task") == "multilabel"),
             classes=tables.get("classes", []),
             from_images_recipe=has_task,
-            captions_by_line=has_task and not is_multiline,
-            skipped_members=sum(shard.details.get("passed_over", 0) for shard in shards),
+            captions_by_line=has_task and not contents.multiline_captions,
+            skipped_members=contents.passed_over,
         )
 
 
@@ -93,15 +97,6 @@ class TarShard:
     def holds_tar(self) -> bool:
         """False if the shard only indexes its tar, which may then change without notice."""
         return TAR_FILE in self.shard.files
-
-    @property
-    def identity(self) -> str:
-        """A string that changes whenever the content of a numbered member does.
-
-        It covers the index too, which numbers the members and omits those of rejected samples.
-        """
-        tar = indexed_tar(self.shard) or self.shard.files[TAR_FILE]
-        return tar.sha256 + self.shard.files[INDEX_FILE].sha256
 
     def locate(self) -> TarLocation:
         """Find the tar. In a remote store, this costs a request unless the shard holds it."""

@@ -7,30 +7,38 @@ a reader never follows more than one link.
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow as pa
+
+from shardyard_store.hashing import hash_json
 from shardyard_store.releases.manifest import Split
 from shardyard_store.releases.release import Release
+from shardyard_store.releases.shards import ROWS_FILE as ROWS_FILE
 from shardyard_store.releases.shards import Shard
 from shardyard_store.releases.store import StoredDataset
 
 ROW = "$row"
 """The column that gives a row of the base shard, as uint32 in ascending order."""
-ROWS_FILE = "rows.arrow"
-"""The selected samples: `ROW`, and then the view's own columns."""
 LEFT_OUT_FILE = "left-out.arrow"
 """The samples that were left out: `ROW`, `cause` and, with `dedupe`, `duplicate_of`."""
 
 
-def shard_details(base: Shard, left_out: Mapping[str, int]) -> dict[str, Any]:
+def shard_details(base: Shard, rows: pa.Table, left_out: Mapping[str, int]) -> dict[str, Any]:
     """Return the `details` of a view's shard. They describe the base shard in full.
 
     A reader therefore needs no other manifest, and the view's version covers the base's bytes.
+    `schema` tells which shards type their `rows` alike, so that a reader need open only one.
     """
-    return {"base": base.model_dump(exclude={"fingerprint"}), "left_out": dict(left_out)}
+    schema = [[f.name, str(f.type), rows[f.name].null_count > 0] for f in rows.schema]
+    return {
+        "base": base.model_dump(exclude={"fingerprint"}),
+        "left_out": dict(left_out),
+        "schema": hash_json(schema)[:12],
+    }
 
 
 def base_shard(shard: Shard) -> Shard:
     """Return the shard that a view's shard selects rows of."""
-    return Shard(fingerprint="", **shard.details["base"])
+    return shard.base or shard
 
 
 def base_release(release: Release) -> Release:

@@ -120,7 +120,7 @@ class ViewRecipe(SelectingRecipe[ViewParams]):
             (job.folder / LEFT_OUT_FILE).write_bytes(table_to_bytes(left_out))
         counts = pc.value_counts(left_out["cause"]).to_pylist()
         causes = {each["values"]: each["counts"] for each in counts}
-        job.details |= shard_details(selector.parent.base.shard, dict(sorted(causes.items())))
+        job.details |= shard_details(selector.parent.base.shard, rows, dict(sorted(causes.items())))
         return rows
 
     def finish(self, summary: Mapping[str, Any], tables: Mapping[str, pa.Table]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from shardyard_loaders.datasets.wrappers.view import view_table
 from shardyard_loaders.sampling.order import Indices, draw
 from shardyard_loaders.storage.base import Origin, Storage, StorageInfo
 from shardyard_loaders.storage.opening import Data, Location, open_storage
+from shardyard_loaders.storage.view_rows import ViewRows
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, SourceError, UsageError
 from shardyard_store.io.nesting import parse_json
@@ -185,7 +186,7 @@ def _frame_table(storage: Storage[Any], columns: Sequence[str] | None) -> tuple[
     """Return the frames' table, with a view applied, and each of its rows' row in the storage."""
     if not (storage.split and storage.split.is_view):
         return storage.table(columns), np.arange(len(storage))
-    rows = storage.split.view_rows().astype(np.int64)
+    rows = ViewRows(storage.split).all_base_indices().astype(np.int64)
     return view_table(storage.table(columns).take(rows), storage.split), rows
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -32,12 +33,16 @@ _MAX_BYTES_IN_STATE = 6000
 """A selection that compresses to this size is kept in a saved state, so that `trace` can use it."""
 
 
-class Rows(Wrapper):
-    """Sample i is sample `rows[i]` of `inner`. Batches are read by `inner`, at its full speed."""
+class Renumbered(Wrapper):
+    """Each sample is one of `inner`, by which batches are read at its full speed."""
 
-    def __init__(self, inner: BatchReader, rows: npt.NDArray[Any], **changes: Any) -> None:
-        super().__init__(inner, length=len(rows), **changes)
-        self.rows = rows.astype(np.uint32, copy=False) if inner.info.length < 1 << 32 else rows
+    @property
+    @abstractmethod
+    def rows(self) -> npt.NDArray[Any]:
+        """The index in `inner` of every sample."""
+
+    def inner_indices(self, indices: Indices) -> Indices:
+        return self.rows[indices].astype(np.int64)
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         return self.inner.read(self._translated(request), buffers)
@@ -52,30 +57,46 @@ class Rows(Wrapper):
         return self.inner.ranges(self._translated(request))
 
     def origin(self, index: int) -> Origin:
-        return self.inner.origin(int(self.rows[index]))
+        return self.inner.origin(self._inner_index(index))
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:
-        table = self.inner.table(columns)
-        return pa.table([take(column, self.rows) for column in table.columns], table.column_names)
+        table, rows = self.inner.table(columns), self.rows
+        return pa.table([take(column, rows) for column in table.columns], table.column_names)
 
     def buckets(self) -> Buckets | None:
         buckets = self.inner.buckets()
         return buckets and buckets._replace(ids=buckets.ids[self.rows])
 
     def content_hashes(self) -> ContentHashes:
-        return self.inner.content_hashes().changed(lambda each: take(each, self.rows))
+        rows = self.rows
+        return self.inner.content_hashes().changed(lambda each: take(each, rows))
+
+    def _inner_index(self, index: int) -> int:
+        return int(self.inner_indices(np.array([index]))[0])
 
     def _translated(self, request: Request) -> Request:
-        rows, outer = self.rows, request.substitutes
+        outer = request.substitutes
         return Request(  # `dataclasses.replace` takes three times as long
-            rows[request.indices].astype(np.int64),
+            self.inner_indices(request.indices),
             request.seeds,
-            outer and (lambda seed, attempt: int(rows[outer(seed, attempt)])),
+            outer and (lambda seed, attempt: self._inner_index(outer(seed, attempt))),
             request.shuffled,
             request.skip_errors,
             request.skipped,
             request.on_device,
         )
+
+
+class Rows(Renumbered):
+    """Sample i is sample `rows[i]` of `inner`."""
+
+    def __init__(self, inner: BatchReader, rows: npt.NDArray[Any], **changes: Any) -> None:
+        super().__init__(inner, length=len(rows), **changes)
+        self._rows = rows.astype(np.uint32, copy=False) if inner.info.length < 1 << 32 else rows
+
+    @property
+    def rows(self) -> npt.NDArray[Any]:
+        return self._rows
 
 
 def selected(inner: BatchReader, rows: Indices) -> Rows:

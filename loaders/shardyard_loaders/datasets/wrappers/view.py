@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
 from shardyard_loaders.datasets.collate import collate
 from shardyard_loaders.datasets.reader import Batch, BatchReader, Request
-from shardyard_loaders.datasets.wrappers.selection import Rows
+from shardyard_loaders.datasets.wrappers.selection import Renumbered
+from shardyard_loaders.sampling.order import Indices
 from shardyard_loaders.storage.released_split import ReleasedSplit
+from shardyard_loaders.storage.view_rows import ViewRows
 from shardyard_loaders.workers.buffers import Buffers, FreshBuffers
 from shardyard_store.errors import UsageError, nearest_hint
 
@@ -57,20 +61,28 @@ def viewed(
 
 def view_table(selected: pa.Table, split: ReleasedSplit) -> pa.Table:
     """Put a view's columns into its rows of the base's table."""
-    own = split.view_columns
+    own = split.view_columns()
     gone = {name.lower() for name in own.column_names}  # SQL ignores the case of a name
     gone |= {_SUPERSEDED[name] for name in gone.intersection(_SUPERSEDED)}
     kept = selected.select([name for name in selected.column_names if name.lower() not in gone])
     return pa.table(kept.columns + own.columns, kept.column_names + own.column_names)
 
 
-class _View(Rows):
+class _View(Renumbered):
     def __init__(
         self, base: BatchReader, split: ReleasedSplit, fields: Mapping[str, ViewField]
     ) -> None:
-        super().__init__(base, split.view_rows())
+        super().__init__(base, length=split.totals.samples)
         self._split = split
+        self._view = ViewRows(split)
         self._fields = fields
+
+    @property
+    def rows(self) -> npt.NDArray[Any]:
+        return self._view.all_base_indices()
+
+    def inner_indices(self, indices: Indices) -> Indices:
+        return np.array(self._view.base_indices(indices.tolist()), np.int64)
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         if not self._fields:
@@ -79,7 +91,7 @@ class _View(Rows):
         batch = super().read(watched, buffers)
         for name, values in self._values(delivered()).items():
             # A column with nulls is always listed, so that its type does not vary by batch.
-            has_nulls = self._split.view_columns[self._fields[name].column].null_count
+            has_nulls = self._view.has_nulls(self._fields[name].column)
             batch[name] = values if has_nulls else collate(name, values, batch["key"], buffers)
         return batch
 
@@ -89,7 +101,7 @@ class _View(Rows):
         watched, delivered = _watching(request)
         items = super().items(watched)
         for name, values in self._values(delivered()).items():
-            has_nulls = self._split.view_columns[self._fields[name].column].null_count
+            has_nulls = self._view.has_nulls(self._fields[name].column)
             for item, value in zip(items, values, strict=True):
                 item[name] = value if has_nulls else collate(name, [value], [""], _FRESH)[0]
         return items
@@ -104,8 +116,7 @@ class _View(Rows):
         fields = {}
         for name, (column, convert) in self._fields.items():
             if column not in by_column:
-                stored = self._split.view_columns[column]  # `take` would concatenate its chunks
-                by_column[column] = [stored[index].as_py() for index in indices]
+                by_column[column] = self._view.values(column, indices)
             fields[name] = list(map(convert, by_column[column]) if convert else by_column[column])
         return fields
 

@@ -100,11 +100,9 @@ def _open_in_place(folder: Path, limit: int | None) -> PosteriorStorage:
         )
     shards = [shard for shard, _ in by_stamp.values()]
     fields = fields_from_json(merged["fields"])
-    arguments, counts = {"data": str(folder)}, [shard.files for shard in shards]
+    arguments, starts = {"data": str(folder)}, [*(shard.start for shard in shards), len(names)]
     size = sum(stamp.size for stamp in by_stamp)
-    records = RecordStorage(
-        str(folder), merged["version"], arguments, fields, shards, counts, size=size
-    )
+    records = RecordStorage(str(folder), merged["version"], arguments, fields, shards, starts, size)
     latents = {name: merged[name] for name in ("channels", "without_moments")}
     return PosteriorStorage(records, {"config": config, "latents": latents}, True)
 

@@ -1,7 +1,7 @@
 """Reading records by index, from a release (local or remote) or from Arrow files in place.
 
-`RecordStorage` finds a record's shard, and a `RecordShard` opens it. `scenes` and `posteriors` add
-shards of their own for legacy files.
+In place, a `RecordShard` opens each file of a `RecordStorage`. `scenes` and `posteriors` add shards
+of their own for legacy files.
 """
 
 import glob
@@ -9,7 +9,6 @@ import math
 import os
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -18,14 +17,16 @@ from typing import Any, NamedTuple, Protocol
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_loaders.cache import CachedFile, CachedFiles, Range, in_parallel
+from shardyard_loaders.cache import CachedFile, Range, in_parallel
 from shardyard_loaders.cache.remote_files import fetch_now, use_prefetched
 from shardyard_loaders.sampling.order import Indices
 from shardyard_loaders.storage.base import Origin
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
+from shardyard_loaders.storage.open_shards import Opened, Sharded
 from shardyard_loaders.storage.opening import Location, url_error
-from shardyard_loaders.storage.released_split import ReleasedSplit
+from shardyard_loaders.storage.released_split import ReleasedSplit, records_identity
+from shardyard_loaders.storage.view_rows import ViewRows
 from shardyard_store.errors import SourceError, StoreError, UsageError
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordColumns, RecordFile
 from shardyard_store.formats.records.fields import (
@@ -38,16 +39,17 @@ from shardyard_store.formats.records.fields import (
     join_fields,
     released_fields,
 )
-from shardyard_store.formats.records.index import RECORD_INDEX, IndexedRecords, count_ranges
+from shardyard_store.formats.records.index import (
+    RECORD_INDEX,
+    IndexedRecords,
+    ReadRange,
+    count_ranges,
+)
 from shardyard_store.hashing import hash_json
-from shardyard_store.io.arrow import map_table
-from shardyard_store.io.folder import Folder
+from shardyard_store.io.network_disk import can_map
 from shardyard_store.releases.manifest import VERSION_LENGTH
 from shardyard_store.releases.release import Release
-from shardyard_store.releases.shards import SAMPLE_TABLE, Shard, StoredFile
-
-# Linux allows a process 65,530 memory mappings, and a mix has several datasets.
-_MAX_OPEN_SHARDS = 8192
+from shardyard_store.releases.shards import SAMPLE_TABLE
 
 
 class RecordShard(Protocol):
@@ -83,49 +85,44 @@ class Row(NamedTuple):
         return self.file.get(name, self.number)
 
 
-@dataclass
-class RecordStorage:
-    """A dataset's records, by index. Each process opens a shard when it first needs it."""
+class RecordStorage(Sharded[RecordColumns]):
+    """A dataset's records, by index.
 
-    title: str
-    """The pinned REF or the path, for messages."""
-    version: str
-    arguments: dict[str, Any]
-    """The arguments, as plain JSON, that open this storage again."""
-    fields: Fields
-    shards: Sequence[RecordShard]
-    counts: Sequence[int]
-    remote: bool = False
-    size: float = math.inf
-    """The total size of the records in bytes; infinite if it is unknown."""
+    Args:
+        title: The pinned REF or the path, for messages.
+        arguments: The arguments, as plain JSON, that open this storage again.
+        size: The total size of the records in bytes; infinite if it is unknown.
+    """
+
     split: ReleasedSplit | None = None
     """Set for a release. If that is a view, the storage holds all records of its base shards."""
-    _open_shards: dict[int, RecordColumns] = field(default_factory=dict, init=False)
 
-    def __post_init__(self) -> None:
-        self._starts = [0, *accumulate(self.counts)]
+    def __init__(
+        self,
+        title: str,
+        version: str,
+        arguments: dict[str, Any],
+        fields: Fields,
+        shards: Sequence[RecordShard],
+        starts: Sequence[int],
+        size: float = math.inf,
+    ) -> None:
+        super().__init__(starts)
+        self.title, self.version, self.arguments = title, version, arguments
+        self.fields, self.size = fields, size
+        self._shards = shards
         if not len(self):
-            raise SourceError(f"{self.title} holds no records.")
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open_shards": {}}
+            raise SourceError(f"{title} holds no records.")
 
     def row(self, index: int) -> Row:
-        number = bisect_right(self._starts, index) - 1
-        self.shards[number].check()
-        file = self._open_shards.get(number)
-        if file is None:
-            file = self._open(number)
-        return Row(file, index - self._starts[number])
+        if self._shards:
+            self._shards[self._position(index)[0]].check()
+        return Row(*self._locate(index))
 
     def rows(self, indices: Indices) -> list[Row]:
-        if self.remote:  # fetch the shards' indexes in parallel, since each takes a request
-            numbers = {bisect_right(self._starts, index) - 1 for index in indices.tolist()}
-            in_parallel(self._open, numbers - self._open_shards.keys())
-        return list(map(self.row, indices.tolist()))
+        if self._shards:
+            return list(map(self.row, indices.tolist()))
+        return list(map(Row._make, self._locate_all(indices.tolist())))
 
     def ranges(self, indices: Indices, names: Collection[str]) -> list[Range]:
         """The remote byte ranges that are needed to read these fields of these records."""
@@ -137,19 +134,20 @@ class RecordStorage:
         ]
 
     def origin(self, index: int) -> Origin:
-        row, shard = self.row(index), self.shards[bisect_right(self._starts, index) - 1]
-        [source] = shard.sources(range(row.number, row.number + 1))
+        row, (number, place) = self.row(index), self._position(index)
+        [source] = self._sources(number, range(place, place + 1))
         return Origin(row.key, row.shard, source)
 
     def sources(self, count: int) -> list[str]:
         """The source files of the first `count` records, or of a view's first `count`."""
         if self.split and self.split.is_view:
-            return [self.origin(row).source for row in self.split.view_rows()[:count].tolist()]
+            rows = ViewRows(self.split).base_indices(range(count))
+            return [self.origin(row).source for row in rows]
         return [
             source
-            for shard, (start, end) in zip(self.shards, pairwise(self._starts), strict=True)
-            if start < count
-            for source in shard.sources(range(min(end, count) - start))
+            for number, (start, end) in enumerate(pairwise(self._starts))
+            if start < min(end, count)
+            for source in self._sources(number, range(min(end, count) - start))
         ]
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:
@@ -171,24 +169,31 @@ class RecordStorage:
 
     def _column(self, name: str) -> pa.ChunkedArray:
         def read(number: int) -> pa.ChunkedArray:
-            self.shards[number].check()
-            file = self._open_shards.get(number) or self._open(number)
+            if self._shards:
+                self._shards[number].check()
+            _, file = self._get(number)
             if not isinstance(file, RemoteRecords):
                 return file.column(name)
             ranges = (each for row in range(len(file)) for each in file.remote_ranges(row, [name]))
             with use_prefetched(fetch_now(ranges)):
                 return file.column(name)
 
-        numbers = [number for number, count in enumerate(self.counts) if count]
-        columns = in_parallel(read, numbers) if self.remote else map(read, numbers)
-        return pa.chunked_array([chunk for column in columns for chunk in column.chunks])
+        def copied(number: int) -> pa.Array:  # a view would keep every shard mapped
+            return pa.concat_arrays(read(number).chunks)
 
-    def _open(self, number: int) -> RecordColumns:
-        file = self.shards[number].open()
-        if len(file) != self.counts[number]:
+        numbers = [n for n, (start, end) in enumerate(pairwise(self._starts)) if start < end]
+        chunks = in_parallel(copied, numbers) if self.remote else list(map(copied, numbers))
+        return pa.chunked_array(chunks)
+
+    def _sources(self, shard: int, rows: range) -> list[str]:
+        return self._shards[shard].sources(rows)
+
+    def _open(self, shard: int, page: int | None) -> Opened[RecordColumns]:
+        return Opened(self._counted(shard, self._shards[shard].open()))
+
+    def _counted(self, shard: int, file: RecordColumns) -> RecordColumns:
+        if len(file) != self._starts[shard + 1] - self._starts[shard]:
             raise StoreError(f"{file.path} is damaged. Delete it, and build it again.")
-        if len(self._open_shards) < _MAX_OPEN_SHARDS:
-            self._open_shards[number] = file
         return file
 
 
@@ -203,46 +208,57 @@ def is_ref(data: object) -> bool:
 
 def released_records(release: Release, split: str | None) -> RecordStorage:
     """Open one split of a release: by default its only split, or else `train`."""
-    opened = ReleasedSplit(release, split)
-    shards = [each.shard for each in opened.base_shards]
-    if "fields" not in opened.tables or not all(RECORD_INDEX in s.files for s in shards):
-        raise UsageError(
-            f"{release.ref} was made by the recipe '{opened.recipe}', and holds no records. "
-            "Read it with the dataset class of that recipe."
-        )
-    return RecordStorage(
-        title=release.ref,
-        version=opened.version,
-        arguments=opened.arguments,
-        fields=released_fields(opened.tables, shards[0].id if shards else ""),
-        shards=_released_shards(opened, shards) if shards else [],
-        counts=[shard.samples for shard in shards],
-        remote=opened.remote,
-        size=sum(shard.files[RECORDS_FILE].size for shard in shards),
-        split=opened,
-    )
+    return _ReleasedRecords(ReleasedSplit(release, split))
 
 
-def _released_shards(split: ReleasedSplit, shards: Sequence[Shard]) -> Sequence[RecordShard]:
-    stored, ref = split.base_shards[0].stored, split.ref
-    if stored.folder.local("") is not None:
-        root = stored.folder.where(stored.prefix)
-        return [
-            _LocalShard(ref, root, each.folder, each.files[RECORDS_FILE].size) for each in shards
-        ]
-    indexes = [each.files[RECORD_INDEX].sha256 for each in shards]
-    files = CachedFiles([*indexes, *map(_cache_key, shards)], ref)
-    return [
-        _RemoteShard(
-            files,
-            stored.folder,
-            f"{stored.prefix}/{each.folder}",
-            _cache_key(each),
-            each.files[RECORD_INDEX],
-            each.files[SAMPLE_TABLE],
-        )
-        for each in shards
-    ]
+class _ReleasedRecords(RecordStorage):
+    """It needs no check before a read: a store replaces its files, and never truncates one."""
+
+    split: ReleasedSplit
+
+    def __init__(self, split: ReleasedSplit) -> None:
+        sizes, starts = split.totals.contents.sizes, split.starts.base
+        if "fields" not in split.tables or (starts[-1] and RECORD_INDEX not in sizes):
+            raise UsageError(
+                f"{split.ref} was made by the recipe '{split.recipe}', and holds no records. "
+                "Read it with the dataset class of that recipe."
+            )
+        first = split.shard(bisect_right(starts, 0) - 1).base.shard.id if starts[-1] else ""
+        fields, size = released_fields(split.tables, first), sizes.get(RECORDS_FILE, 0)
+        super().__init__(split.ref, split.version, split.arguments, fields, (), starts, size)
+        self.split, self.remote = split, split.remote
+        self.paged = split.wants_pages(sizes[RECORD_INDEX])
+
+    def _sources(self, shard: int, rows: range) -> list[str]:
+        table = self.split.read_table(self.split.shard(shard).base.file(SAMPLE_TABLE))
+        return list(table["source"].slice(rows.start, len(rows)).to_pylist())
+
+    def _open(self, shard: int, page: int | None) -> Opened[RecordColumns]:
+        split, base = self.split, self.split.shard(shard).base
+        file = base.file(RECORDS_FILE)
+        path = file.folder.where(file.name)
+        content = None if self.remote else self._content(path, file.expected.size)
+        index, held, is_page = split.read_index(base, RECORD_INDEX, page)
+        records: RecordColumns
+        if content is None:
+            identity, count = records_identity(base.shard), count_ranges(index)
+            records = RemoteRecords(
+                split.files.open(file.folder, file.name, identity, count), index
+            )
+        else:
+            records = IndexedRecords(path, index, content)
+        return Opened(records if is_page else self._counted(shard, records), held, is_page)
+
+    def _content(self, path: str, size: int) -> memoryview | ReadRange:
+        """Map a local file of records, or read it by range where a mapping is not safe."""
+        (file := DataFile(path, size, release=self.title)).check()
+        try:
+            if not can_map(path):
+                return lambda number, offset, size, checksum: file.read(offset, size)
+            with pa.memory_map(path) as mapped:
+                return memoryview(mapped.read_buffer())
+        except OSError as error:
+            raise StoreError(f"Cannot read {path}: {error}.") from error
 
 
 class RemoteRecords(IndexedRecords):
@@ -254,68 +270,6 @@ class RemoteRecords(IndexedRecords):
 
     def remote_ranges(self, row: int, names: Iterable[str]) -> list[Range]:
         return [Range(self._file, *entry) for entry in self.ranges(row, names)]
-
-
-class _LocalShard(NamedTuple):
-    """A released shard on a disk. Its records file is memory-mapped."""
-
-    ref: str
-    root: str
-    folder: str
-    size: int
-
-    def open(self) -> IndexedRecords:
-        path = self._path(RECORDS_FILE)
-        DataFile(path, self.size, release=self.ref).check()
-        try:
-            with pa.memory_map(path) as file:
-                content = memoryview(file.read_buffer())
-        except OSError as error:
-            raise StoreError(f"Cannot read {path}: {error}.") from error
-        index = map_table(self._path(RECORD_INDEX))
-        return IndexedRecords(path, index, content)
-
-    def check(self) -> None:
-        """Nothing to check: a store replaces its files, and never truncates one."""
-
-    def sources(self, rows: range) -> list[str]:
-        return _sources(map_table(self._path(SAMPLE_TABLE)), rows)
-
-    def _path(self, name: str) -> str:
-        return f"{self.root}/{self.folder}/{name}"
-
-
-class _RemoteShard(NamedTuple):
-    """A released shard behind a URL."""
-
-    files: CachedFiles
-    store: Folder
-    folder: str
-    cache_key: str
-    index_file: StoredFile
-    samples: StoredFile
-
-    def open(self) -> RemoteRecords:
-        index = self.files.table(self.store, f"{self.folder}/{RECORD_INDEX}", self.index_file)
-        name = f"{self.folder}/{RECORDS_FILE}"
-        file = self.files.open(self.store, name, self.cache_key, count_ranges(index))
-        return RemoteRecords(file, index)
-
-    def check(self) -> None:
-        """Nothing to check: each range's checksum is verified when it is read."""
-
-    def sources(self, rows: range) -> list[str]:
-        table = self.files.table(self.store, f"{self.folder}/{SAMPLE_TABLE}", self.samples)
-        return _sources(table, rows)
-
-
-def _sources(samples: pa.Table, rows: range) -> list[str]:
-    return list(samples["source"].slice(rows.start, len(rows)).to_pylist())
-
-
-def _cache_key(shard: Shard) -> str:
-    """The cache key of a shard's ranges, which depend on both its records and its index."""
-    return shard.files[RECORDS_FILE].sha256 + shard.files[RECORD_INDEX].sha256
 
 
 def records_in_place(data: Location, split: str | None) -> RecordStorage:
@@ -383,7 +337,8 @@ def storage_from_summary(
 ) -> RecordStorage:
     """Create the storage of files read in place, from the result of `merge_summaries`."""
     fields = fields_from_json(merged["fields"])
-    return RecordStorage(title, merged["version"], arguments, fields, shards, merged["counts"])
+    starts = [0, *accumulate(merged["counts"])]
+    return RecordStorage(title, merged["version"], arguments, fields, shards, starts)
 
 
 class _InPlaceShard(NamedTuple):

@@ -59,30 +59,31 @@ class CachedTar(TarReader):
         self._file = file
 
     def fetch(self, member: int, offset: int, size: int) -> bytes:
-        return self._file.read(member, offset, size, self.index.checksum(member))
+        index = self.index
+        return self._file.read(index.first_member + member, offset, size, index.checksum(member))
 
     def ranges(self, row: int, names: Collection[str | None] | None) -> Iterator[Range]:
         """Yield the byte ranges to prefetch for a sample; see `Storage.ranges` for `names`."""
         index = self.index
         for member in _members_to_prefetch(index, row, names):
-            yield Range(self._file, member, *index.span(member), index.checksum(member))
+            number = index.first_member + member
+            yield Range(self._file, number, *index.span(member), index.checksum(member))
 
 
 class TarStorage(Storage[TarReader]):
     """A storage whose shards are indexed tars."""
 
     def sample(self, index: int) -> TarSample:
-        # This inlines `_locate`, whose two calls are a measurable part of reading a raw image.
+        # This inlines `_locate`, whose call is a measurable part of reading a raw image.
         number = bisect_right(self._starts, index) - 1
-        tar = self._open_shards.get(number) or self._shard(number)
+        if (tar := self._open_shards.get(number)) is None:
+            return TarSample(*self._locate(index))
         return TarSample(tar, index - self._starts[number])
 
     def ranges(
         self, indices: Sequence[int], names: Collection[str | None] | None
     ) -> Iterator[Range]:
-        self.open_all(indices)
-        for index in indices:
-            tar, row = self._locate(index)
+        for tar, row in self._locate_all(indices):
             if isinstance(tar, CachedTar):
                 yield from tar.ranges(row, names)
 
@@ -92,9 +93,6 @@ class TarStorage(Storage[TarReader]):
                 f"{self.description.title} has {explain_no_image(self.names)}. Name the member "
                 "with columns={'image': SUFFIX}, or read any members with Samples."
             )
-
-    @abstractmethod
-    def _open(self, shard: int) -> TarReader: ...
 
     def _scanned_table(self, columns: Collection[str] | None) -> pa.Table:
         """Compute columns of the sample table from the members, reading only those it must."""

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ import pyarrow as pa
 from shardyard_loaders.storage.base import StorageInfo
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
+from shardyard_loaders.storage.open_shards import Opened
 from shardyard_loaders.storage.tars.base import LocalTar, TarStorage
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.formats.tar.index import MAX_SUFFIXES, TarIndex, common_suffixes
@@ -92,7 +94,7 @@ class TarsInPlace(TarStorage):
             passed_over=summary["passed_over"],
             folder=tars.folder,
         )
-        super().__init__(description, summary["counts"])
+        super().__init__(description, [0, *accumulate(summary["counts"])])
 
     @property
     def names(self) -> Sequence[str]:
@@ -114,9 +116,9 @@ class TarsInPlace(TarStorage):
     def _keys(self) -> pa.Table:
         return pa.concat_tables(self._index(stamp).select(["key"]) for stamp in self._tars.stamps)
 
-    def _open(self, shard: int) -> TarReader:
+    def _open(self, shard: int, page: int | None) -> Opened[TarReader]:
         stamp = self._tars.stamps[shard]
-        return self._tars.open(stamp, TarIndex(self._index(stamp)))
+        return Opened(self._tars.open(stamp, TarIndex(self._index(stamp))))
 
     def _index(self, stamp: Stamp) -> pa.Table:
         if stamp in self._uncached:

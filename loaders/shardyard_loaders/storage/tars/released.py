@@ -6,22 +6,22 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_loaders.cache import CachedFiles
 from shardyard_loaders.storage.base import StorageInfo
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import Stamp
-from shardyard_loaders.storage.released_split import ReleasedSplit
+from shardyard_loaders.storage.open_shards import Opened
+from shardyard_loaders.storage.released_split import ReleasedSplit, remember
 from shardyard_loaders.storage.scanning import SIZE_COLUMNS
 from shardyard_loaders.storage.tars.base import CachedTar, LocalTar, TarStorage
 from shardyard_store.errors import StoreError, UsageError
-from shardyard_store.formats.tar.index import INDEX_FILE
+from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE, TarIndex
 from shardyard_store.formats.tar.reader import TarReader
-from shardyard_store.io.arrow import map_table
-from shardyard_store.releases.checked_files import CheckedFile
 from shardyard_store.releases.release import Release
-from shardyard_store.releases.shards import SAMPLE_TABLE
+from shardyard_store.releases.released_shards import ReleasedShard
 from shardyard_store.releases.tar_location import TarLocation
-from shardyard_store.releases.tar_shards import TarContents, TarShard, holds_tars
+from shardyard_store.releases.tar_shards import TarContents, TarShard, tar_identity
+
+_TARS_CHECKED_AT_OPENING = 64
 
 
 class ReleasedTars(TarStorage):
@@ -29,22 +29,18 @@ class ReleasedTars(TarStorage):
 
     def __init__(self, release: Release, split: str | None) -> None:
         self.split = opened = ReleasedSplit(release, split)
-        shards = [each.shard for each in opened.base_shards]
-        if not holds_tars(shards):
+        found = opened.totals.contents
+        if not found.tars:
             raise UsageError(
                 f"{release.ref} was made by the recipe '{opened.recipe}', and holds no tars. "
                 "Read it with the dataset class of that recipe."
             )
         self._ref = release.ref
-        self._shards = [TarShard(s.stored, s.source, s.shard) for s in opened.base_shards]
         self._locations: dict[int, TarLocation] = {}
         # In a remote store, locating a tar costs a request, so it waits until the tar is read.
-        self.remote = opened.remote
-        if not self.remote:
-            locations = [self._find_tar(shard) for shard in self._shards if not shard.holds_tar]
-            self.remote = any(each.folder.local(each.name) is None for each in locations)
-        self._files = CachedFiles(_identities(self._shards), release.ref) if self.remote else None
-        contents = self._contents = TarContents.of(opened.tables, shards)
+        self.remote = opened.remote or (TAR_FILE not in found.sizes and self._check_source())
+        self.paged = opened.wants_pages(found.sizes.get(INDEX_FILE, 0))
+        contents = self._contents = TarContents.of(opened.tables, found)
         description = StorageInfo(
             title=release.ref,
             version=opened.version,
@@ -54,9 +50,10 @@ class ReleasedTars(TarStorage):
             captions_by_line=contents.captions_by_line,
             passed_over=contents.skipped_members,
             tables=opened.tables,
-            images_checked=opened.recipe == "images",
+            images_checked=opened.recipe == "images"
+            or (opened.recipe == "tars" and bool(opened.params.get("decode"))),
         )
-        super().__init__(description, (shard.samples for shard in shards))
+        super().__init__(description, opened.starts.base)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_locations": {}}
@@ -75,7 +72,8 @@ class ReleasedTars(TarStorage):
 
     def source(self, index: int) -> str:
         number, row = self._position(index)
-        return str(self._shards[number].sample_table(self._read_table)["source"][row].as_py())
+        table = _tar_shard(self.split.shard(number)).sample_table(self.split.read_table)
+        return str(table["source"][row].as_py())
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:
         table = self.split.table(columns)
@@ -90,27 +88,43 @@ class ReleasedTars(TarStorage):
         return table
 
     def stamps(self) -> Sequence[Stamp]:
-        return [Stamp(each.identity, each.shard.size, 0, 0, 0) for each in self._shards]
+        shards = (each.base.shard for each in self.split.all_shards())
+        return [Stamp(tar_identity(each), each.size, 0, 0, 0) for each in shards]
 
     def _keys(self) -> pa.Table:
         return self.split.table(["key"])
 
-    def _open(self, shard: int) -> TarReader:
-        released = self._shards[shard]
+    def _open(self, shard: int, page: int | None) -> Opened[TarReader]:
+        split, base = self.split, self.split.shard(shard).base
+        released = _tar_shard(base)
         location = self._locations.get(shard) or self._find_tar(released)
         folder, name = location.folder, location.name
-        if self._files and folder.local(name) is None:
-            # Beyond the limit of open shards, a shard is opened again for each read.
-            self._locations[shard] = location
-            index = released.index(self._read_table)
-            cached = self._files.open(folder, name, released.identity, index.member_count)
-            return CachedTar(cached, index)
-        file = DataFile(folder.where(name), location.expected.size, release=self._ref)
+        file = None
+        if folder.local(name) is None:
+            remember(self._locations, shard, location)
+        else:
+            file = DataFile(folder.where(name), location.expected.size, release=self._ref)
         try:
-            return LocalTar(file, released.index(self._read_table), verify=not released.holds_tar)
+            table, held, is_page = split.read_index(base, INDEX_FILE, page)
+            index = TarIndex(table) if is_page else released.index(lambda _: table)
         except StoreError:
-            file.check()  # if the whole shard is gone, this raises the better error
+            if file:
+                file.check()  # if the whole shard is gone, this raises the better error
             raise
+        if file:
+            return Opened(LocalTar(file, index, verify=not released.holds_tar), held, is_page)
+        cached = split.files.open(folder, name, tar_identity(base.shard), index.member_count)
+        return Opened(CachedTar(cached, index), held, is_page)
+
+    def _check_source(self) -> bool:
+        """Look for some of the tars that the release only indexes. Return whether one is remote."""
+        split, remote = self.split, False
+        count = split.totals.shards
+        for number in range(0, count, -(-count // _TARS_CHECKED_AT_OPENING) or 1):
+            if (shard := split.shard(number)).shard.samples:
+                location = self._find_tar(_tar_shard(shard))
+                remote |= location.folder.local(location.name) is None
+        return remote
 
     def _find_tar(self, shard: TarShard) -> TarLocation:
         """Locate a shard's tar. One in a local source must exist and have the recorded size."""
@@ -125,14 +139,7 @@ class ReleasedTars(TarStorage):
             DataFile(str(path), location.expected.size, release=self._ref).check()
         return location
 
-    def _read_table(self, file: CheckedFile) -> pa.Table:
-        if self._files and file.folder.local(file.name) is None:
-            return self._files.table(file.folder, file.name, file.expected)
-        return map_table(file.folder.where(file.name))
 
-
-def _identities(shards: Sequence[TarShard]) -> list[str]:
-    """Return the cache identities of the shards' tars, indexes and sample tables."""
-    names = (INDEX_FILE, SAMPLE_TABLE)
-    tables = (each.shard.files[name].sha256 for each in shards for name in names)
-    return [*(each.identity for each in shards), *tables]
+def _tar_shard(shard: ReleasedShard) -> TarShard:
+    base = shard.base
+    return TarShard(base.stored, base.source, base.shard)

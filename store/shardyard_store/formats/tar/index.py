@@ -82,7 +82,8 @@ class IndexBuilder:
 class TarIndex:
     """Zero-copy lookups in an index table, at about a microsecond for each member.
 
-    Members are numbered from 0 across the whole tar, in the order of the index.
+    Members are numbered from 0 across the whole tar, in the order of the index. In a slice,
+    number 0 is the tar's `first_member`, and `member_count` is still that of the whole tar.
     """
 
     def __init__(self, table: pa.Table) -> None:
@@ -96,9 +97,11 @@ class TarIndex:
         self._codes = integers(suffixes.indices, "i")
         self._offsets = integers(offsets, "q")
         self._sizes = integers(sizes, "q")
-        stored = (table.schema.metadata or {}).get(b"decode")
+        metadata = table.schema.metadata or {}
+        stored = metadata.get(b"decode")
         self.decode_options = DecodeOptions(**json.loads(stored)) if stored else DEFAULT_OPTIONS
-        self.member_count = len(offsets)
+        self.first_member = int(metadata.get(b"first_member", 0))
+        self.member_count = int(metadata.get(b"member_count", len(offsets)))
         self.has_checksums: bool = "crc32" in table.schema.names
         self._checksums = None
         if self.has_checksums:
@@ -131,6 +134,13 @@ class TarIndex:
 
     def checksum(self, member: int) -> int | None:
         return None if self._checksums is None else self._checksums[member]
+
+
+def slice_index(index: pa.Table, first: int, rows: int) -> pa.Table:
+    """Return some rows of an index, which note where their members lie among the tar's."""
+    bounds = integers(_as_array(index["members"]), "i")
+    place = {b"first_member": str(bounds[first]), b"member_count": str(bounds[len(index)])}
+    return index.slice(first, rows).replace_schema_metadata((index.schema.metadata or {}) | place)
 
 
 def with_checksums(index: pa.Table, checksums: Iterable[Iterable[int]]) -> pa.Table:

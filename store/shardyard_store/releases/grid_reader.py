@@ -1,7 +1,7 @@
 """Reading the states of one split of a `grid` release."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -23,6 +23,7 @@ from shardyard_store.formats.grids.channels import (
 from shardyard_store.formats.grids.grid import ALL_CELLS, Cells, Floats, Grid, Targets
 from shardyard_store.formats.grids.statistics import measure_tendency_std
 from shardyard_store.formats.grids.times import Period, Times
+from shardyard_store.io.network_disk import can_map
 from shardyard_store.releases.arrays import ArrayFiles
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
@@ -143,10 +144,21 @@ class ReleasedStates:
 
     def _copy(self, channels: Sequence[int], targets: Targets, cells: Cells) -> None:
         runs = _runs([self._packed[channel] for channel in channels])
+        read: Callable[[slice], NDArray[Any]]
         for time, target in targets.items():
-            state = self._state(time)
+            if self._can_map:
+                read = self._state(time).__getitem__
+            else:
+                path = self._chunks[time].path
+                read = partial(packed.read_channels, path, self.grid.shape, self._dtype)
             for in_target, in_chunk in runs:
-                self._convert(target[in_target], state[(in_chunk, *cells)])
+                self._convert(target[in_target], read(in_chunk)[(slice(None), *cells)])
+
+    @cached_property
+    def _can_map(self) -> bool:
+        with suppress(OSError):
+            return can_map(self._chunks[0].path)
+        return False
 
     def _convert(self, target: Floats, stored: NDArray[Any]) -> None:
         np.copyto(target, stored)

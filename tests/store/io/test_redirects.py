@@ -73,3 +73,8 @@ def test_a_rate_limit_may_outlast_the_timeout_for_outages(hub, url, monkeypatch)
     hub.blocked_until["resolvers"] = time.time() + 1
     assert folder.read_range("0.tar", 0, 7) == b"000.bin"
     assert 1 <= hub.refused <= 2
+
+
+@pytest.mark.parametrize("rest", ["/data/*.tar", "/data", "@main/data/*.tar"])
+def test_a_folder_of_the_hub_can_be_listed(hub, rest):
+    assert len(Samples(f"hf://datasets/team/texts{rest}")) == len(TEXTS)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shardyard_loaders.cache import CachedFiles, Range, in_parallel
 from shardyard_store.formats.grids.grid import Cells, Floats, Targets
 from shardyard_store.formats.grids.packed import CHECKSUMS, chunk_name
+from shardyard_store.io.arrow import map_table
 from shardyard_store.releases.grid_reader import ReleasedStates
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
@@ -22,6 +23,10 @@ class LocalStates(ReleasedStates):
             np.copyto(target, stored)
         else:  # torch widens half precision with the CPU's instructions, and NumPy does not
             torch.from_numpy(target).copy_(torch.from_numpy(np.asarray(_Unprotected(stored))))
+
+    def _sample_tables(self) -> list[pa.Table]:
+        names = (self._stored.shard_file(shard, SAMPLE_TABLE) for shard in self._split.shards)
+        return [map_table(self._stored.folder.where(name), removable=True) for name in names]
 
 
 class _Unprotected:

@@ -8,6 +8,7 @@ is stored as -0, so the two can be told apart with no further array.
 """
 
 import json
+import math
 import os
 import struct
 import zlib
@@ -23,6 +24,7 @@ from shardyard_store.errors import StoreError
 from shardyard_store.formats.grids.grid import Floats, Grid, Mask
 from shardyard_store.formats.grids.metadata import Coordinate
 from shardyard_store.formats.grids.times import NO_CALENDAR, UNITS, Times
+from shardyard_store.io.network_disk import looking_again
 
 VARIABLE = "fields"
 CHECKSUMS = "crc32"
@@ -80,6 +82,20 @@ def map_state(
     try:
         with pa.memory_map(os.fspath(path)) as file:
             return np.frombuffer(file.read_buffer(), dtype).reshape(shape)
+    except (OSError, ValueError) as error:
+        raise unusable_chunk_error(path) from error
+
+
+def read_channels(
+    path: str, shape: Sequence[int], dtype: np.dtype[Any], channels: slice
+) -> NDArray[Any]:
+    """Read consecutive channels of a chunk, each of `shape`, without mapping it."""
+    size = dtype.itemsize * math.prod(shape)
+    count = channels.stop - channels.start
+    try:
+        with looking_again(pa.OSFile, path) as file:
+            data = file.read_at(count * size, channels.start * size)
+        return np.frombuffer(data, dtype).reshape(count, *shape)
     except (OSError, ValueError) as error:
         raise unusable_chunk_error(path) from error
 

@@ -1,6 +1,7 @@
 """The sensor, evaluated in this process on a real instance, and the conditions that follow it."""
 
 import shutil
+from contextlib import closing
 
 import dagster as dg
 import pytest
@@ -8,8 +9,11 @@ from dagster._core.definitions.data_version import CachingStaleStatusResolver
 from dagster._core.loader import LoadingContextForTest
 
 from shardyard.definitions import load_definitions
+from shardyard_assets.orchestration.internals import passed_partitions
+from tests.assets.counting import set_words, tar_bytes
+from tests.assets.inputs.downloads.server import Server
 from tests.helpers import write_classes, write_image
-from tests.schedules.family import set_family
+from tests.schedules.family import PETS, set_family
 
 SHARDS, RELEASE = (dg.AssetKey(["pets", name]) for name in ("shards", "release"))
 
@@ -94,6 +98,34 @@ def test_what_is_unsynced_is_what_the_plan_calls_stale(project, instance, tick):
     assert build(project) == 1
     assert "dog/002.jpg" in tick()
     assert "release" in unsynced(project, instance)
+
+
+def test_a_web_server_is_asked_about_its_files_only_with_auto(project, tick):
+    with closing(Server()) as server:
+        server.files = {f"/{n}.tar": tar_bytes(n) for n in range(2)}
+        source = f"{server.url}/{{0..1}}.tar"
+        set_words(project, source).build()
+        server.files["/1.tar"] = tar_bytes(1, words=5)
+        server.requests.clear()
+        assert "is current" in tick("words")
+        assert not server.requests
+        set_words(project, source, auto=True)
+        assert "1 of 2 shards" in tick("words")
+
+
+def test_damage_that_a_command_finds_in_a_views_base_fails_the_bases_partition(project, instance):
+    write_classes(project.data / "train", each=3)
+    project.write_catalog(pets=PETS, all={"recipe": "view", "from": "pets"})
+    assert build(project) == 0
+    check, tar = dg.AssetCheckKey(SHARDS, "reads_back"), project.shard_files()[0]
+    damaged, whole = project.release().split("train").shards[0].id, tar.read_bytes()
+    for name in ("all", "pets"):
+        tar.write_bytes(whole[::-1])
+        assert project.run("verify", name).status == 1
+        assert passed_partitions(instance, check) == keys(instance) - {damaged}
+        tar.write_bytes(whole)
+        assert project.run("verify", "pets").status == 0
+        assert passed_partitions(instance, check) == keys(instance)
 
 
 @pytest.mark.filterwarnings("ignore::dagster.BetaWarning")

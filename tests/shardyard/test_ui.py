@@ -15,6 +15,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from shardyard_assets.recipes.boundaries import shard_id
 from tests.helpers import Project, write_classes, write_image
 from tests.instances import new_instance
 from tests.servers.dagster_ui import REPOSITORY, browser_page, running_ui, until
@@ -85,7 +86,9 @@ def lineage(ui, page, name):
 
 
 def node(page, asset):
-    return page.locator("foreignObject").filter(has_text=re.compile(f"^{asset}"))
+    return page.locator("foreignObject").filter(
+        has_text=re.compile(rf"^(Unsynced \(\d+\))?{asset}")
+    )
 
 
 def preview(ui, kind, name, argument):
@@ -184,11 +187,13 @@ def test_changed_files_are_unsynced_and_materialize_unsynced_builds_just_those(u
     assert unsynced(ui, "edited") == set()
 
     write_image(folder / "cat/001.jpg", seed=1)
-    (folder / "dog/17.jpg").unlink()
+    known = keys_of(ui, "edited")
+    later = next(n for n in range(19, 9, -1) if shard_id("train", f"dog/{n}") not in known)
+    (folder / f"dog/{later}.jpg").unlink()  # not the first of its shard, which keeps its key
     changed = stale(ui, "edited")
     tick(ui, "edited")
     assert unsynced(ui, "edited") == {*changed, "release"}
-    assert 2 <= len(changed) < len(keys_of(ui, "edited"))
+    assert 2 <= len(changed) < len(known)
     page.goto(f"{ui.url}/assets/edited/shards?view=partitions&partition={min(changed)}")
     expect(page.get_by_text("Unsynced").first).to_be_visible()
     picture(page, "edited-partition")

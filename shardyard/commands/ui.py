@@ -31,7 +31,8 @@ def ui(
         from shardyard_assets.orchestration.server import serve
 
     say("Starting Dagster...")
-    serve(loaded.path, "shardyard.definitions", port, _announce)
+    pools = {each.traits.pool for each in loaded.datasets.values() if each.traits.pool}
+    serve(loaded.path, "shardyard.definitions", pools, port, _announce)
 
 
 def _announce(url: str) -> None:

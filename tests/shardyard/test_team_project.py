@@ -32,7 +32,7 @@ def instance(project, tmp_path_factory):
 def set_family(project, each=2):
     write_classes(project.data / "train", each=each)
     cats = {"recipe": "view", "from": "pets", "params": {"where": "label = 0"}, **INLINE}
-    project.write_catalog(pets=PETS | TIMED, cats=cats)
+    project.write_catalog(pets=PETS | TIMED, cats=cats | {"auto": True})
     with open(project.catalog, "a") as catalog:
         catalog.write("webhook: http://127.0.0.1:9/hook\n")
     return project
@@ -79,18 +79,16 @@ def test_two_catalogs_with_the_same_datasets_keep_apart(project, instance, tmp_p
         result = both.resolve_job_def(job).execute_in_process(instance=instance)
         assert datasets_of(instance.get_run_by_id(result.run_id))[0] == "lab/eu-1/pets"
     assert [rows(instance, f"lab/eu-1/{name}/release") for name in ("pets", "cats")] == [6, 3]
-    assert {each.path[0] for each in instance.get_asset_keys()} == {"lab"}
+    assert rows(instance, "pets/release") is None
     assert instance.get_dynamic_partitions("lab_eu_1_pets_shards")
     assert not instance.get_dynamic_partitions("pets_shards")
 
     sensor = both.resolve_sensor_def("discover_lab_eu_1_cats")
     instance.add_dynamic_partitions("lab_eu_1_cats_shards", ["gone"])
     context = dg.build_sensor_context(instance, definitions=both)
-    [request] = sensor.evaluate_tick(context).dynamic_partitions_requests
-    assert (request.partitions_def_name, request.partition_keys) == (
-        "lab_eu_1_cats_shards",
-        ["gone"],
-    )
+    sensor.evaluate_tick(context)
+    shards = [shard.id for shard in other.release("cats").split("train").shards]
+    assert instance.get_dynamic_partitions("lab_eu_1_cats_shards") == shards
 
 
 def test_selections_of_one_catalog_join_up(project):
@@ -115,12 +113,24 @@ def test_builds_and_checks_follow_the_keys_that_a_translation_gives(project, ins
     definitions = load_definitions(set_family(project).catalog, translation=translation)
     assert "scrape" in parents(definitions, "gold/pets_raw")
     assert "gold/pets" in parents(definitions, "gold/cats_raw")
+    dg.Definitions.validate_loadable(definitions)
     result = definitions.resolve_job_def("refresh_pets").execute_in_process(instance=instance)
     assert [rows(instance, f"gold/{name}") for name in ("pets", "cats")] == [4, 2]
     checked = {each.asset_check_key for each in result.get_asset_check_evaluations()}
     assert checked
     assert checked <= definitions.resolve_asset_graph().asset_check_keys
     assert {each.path[0] for each in instance.get_asset_keys()} == {"gold"}
+
+    def follow(cursor):
+        result = dg.evaluate_automation_conditions(definitions, instance, cursor=cursor)
+        return result.get_num_requested(key("gold/cats")), result.cursor
+
+    _, cursor = follow(None)
+    requested, cursor = follow(cursor)
+    assert requested == 0
+    write_classes(project.data / "train", each=3)
+    definitions.resolve_job_def("build_pets").execute_in_process(instance=instance)
+    assert follow(cursor)[0] == 1
 
 
 @pytest.mark.parametrize(

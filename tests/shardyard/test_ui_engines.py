@@ -6,7 +6,8 @@ import psutil
 import pytest
 
 from tests.assets.counting import on_sample, set_words, write_tars
-from tests.assets.engines.test_engines import STALL, dask, slurm  # noqa: F401
+from tests.assets.engines.conftest import dask_cluster, slurm  # noqa: F401
+from tests.assets.engines.test_engines import STALL, dask  # noqa: F401
 from tests.helpers import Project, is_running, wait_for
 from tests.servers.bucket import own_bucket
 from tests.servers.dagster_ui import running_ui, until
@@ -29,7 +30,7 @@ def store(s3_endpoint):
 @pytest.fixture(scope="module")
 def ui(store, tmp_path_factory):
     """One server for all: each run reads the catalog again, and so takes the test's engine."""
-    project = set_words(Project(tmp_path_factory.mktemp("ui"), store=store.url))
+    project = set_words(Project(tmp_path_factory.mktemp("ui"), store=store.url), pool="cluster")
     write_tars(project.data, 2)
     with running_ui(project, tmp_path_factory) as running:
         yield running
@@ -39,18 +40,20 @@ def ui(store, tmp_path_factory):
 def test_terminate_ends_the_work_on_the_cluster(ui, store, kind, request):
     project = set_words(ui.project, engine=request.getfixturevalue(kind), revision=kind)
     order = on_sample(project, "0a", STALL)
-    run = ui.launch("build_words")
+    run, second = ui.launch("build_words"), ui.launch("build_words")
     [started] = until(lambda: list(project.root.glob("started-*")))
     worker = psutil.Process(int(started.name.removeprefix("started-")))
     job = worker.environ().get("SLURM_ARRAY_JOB_ID")
     assert bool(job) == (kind == "slurm")
     assert any("dask_worker" in " ".join(each.cmdline()) for each in worker.parents()) != bool(job)
+    assert ui.status(second) == "QUEUED"  # the pool admits one
     order.unlink()
     started.unlink()
 
-    answer = ui.graphql(TERMINATE, ids=[run])["terminateRuns"]["terminateRunResults"]
-    assert answer == [{"__typename": "TerminateRunSuccess"}]
-    assert ui.outcome(run) == "CANCELED"
+    for each in (second, run):
+        answer = ui.graphql(TERMINATE, ids=[each])["terminateRuns"]["terminateRunResults"]
+        assert answer == [{"__typename": "TerminateRunSuccess"}]
+        assert ui.outcome(each) == "CANCELED"
     wait_for(lambda: not is_running(worker), 60)
     if job:
         queue = ["squeue", "--noheader", "--format=%F"]

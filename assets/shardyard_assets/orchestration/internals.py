@@ -53,6 +53,13 @@ def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, cause: str) -> No
         instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
 
 
+def create_pools(instance: dg.DagsterInstance, pools: Iterable[str]) -> None:
+    """Give new pools the default limit. Dagster does so only after it has launched their runs."""
+    if instance.global_op_concurrency_default_limit:
+        for pool in pools:
+            instance.event_log_storage.initialize_concurrency_limit_to_default(pool)
+
+
 def note_on_run(instance: dg.DagsterInstance, run: dg.DagsterRun, note: str) -> None:
     instance.report_engine_event(note, run)
 

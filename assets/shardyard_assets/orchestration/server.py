@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import yaml
 
 from shardyard_assets.orchestration.home import dagster_home
 from shardyard_assets.orchestration.instance import open_instance
+from shardyard_assets.orchestration.internals import create_pools
 from shardyard_store.errors import ShardyardError, UsageError
 from shardyard_store.errors.messages import as_lines, quoted
 
@@ -22,12 +23,15 @@ _HOST = "127.0.0.1"
 _GRACE_SECONDS = 8
 
 
-def serve(catalog: Path, module: str, port: int, on_ready: Callable[[str], object]) -> None:
+def serve(
+    catalog: Path, module: str, pools: Iterable[str], port: int, on_ready: Callable[[str], object]
+) -> None:
     """Serve the definitions in `module` until SIGINT, SIGTERM or SIGHUP."""
     if _is_listening(port):
         raise UsageError(f"Port {port} is taken, perhaps by another UI. Choose one with --port.")
     home = dagster_home(catalog)
-    with open_instance(catalog):
+    with open_instance(catalog) as instance:
+        create_pools(instance, pools)
         workspace = home / "shardyard-workspace.yaml"
         workspace.write_text(workspace_text(module, str(catalog.parent)))
     stop = threading.Event()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardyard_store.errors import MissingError, StoreError
-from shardyard_store.io import remote
+from shardyard_store.io import remote, retry
 from shardyard_store.io.opening import open_folder
 from tests.servers.proxy import FAULTS
 
@@ -113,7 +113,7 @@ def test_a_creator_whose_reply_is_lost_knows_whether_it_won(cloud):
 
 
 def test_every_operation_goes_through_faults(cloud, monkeypatch):
-    monkeypatch.setenv("SHARDYARD_TIMEOUT", "2")
+    monkeypatch.setattr(retry, "_MAX_READ_TIMEOUT", 0.5)
     folder = open_folder(cloud.url)
     for fault in (*FAULTS, "520", "524"):
         for operation, expected in [
@@ -166,7 +166,8 @@ def test_an_upload_whose_last_reply_is_lost_is_done(cloud, large):
         completes = request.method == "POST" and "uploadId=" in request.head
         return completes or "comp=blocklist" in request.head or "bytes 33554432-" in request.head
 
-    faults = ["lose"]
+    # AWS forgets an upload once it is complete.
+    faults = ["404 NoSuchUpload"] * cloud.url.startswith("s3") + ["lose"]
     cloud.proxy.fault = lambda seen: faults.pop() if faults and is_last(seen) else None
     open_folder(cloud.url).put(large, "large")
     assert cloud.get("large") == large.read_bytes()
@@ -174,8 +175,21 @@ def test_an_upload_whose_last_reply_is_lost_is_done(cloud, large):
     assert sum(each.received for each in cloud.proxy.requests) < 35 * MEGABYTE
 
 
+@pytest.mark.parametrize("step", ["partNumber=3", "POST"])
+def test_an_upload_that_s3_has_dropped_is_not_taken_for_done(s3, large, monkeypatch, step):
+    monkeypatch.setattr(remote, "store_timeout", lambda: 0.2)
+    s3.put("large", b"an earlier file")
+    s3.proxy.fault = lambda seen: (
+        "404 NoSuchUpload" if step in seen.head and "uploadId=" in seen.head else None
+    )
+    with pytest.raises(StoreError, match=r"dropped \w+ unfinished upload"):
+        open_folder(s3.url).put(large, "large")
+    assert (s3.get("large"), s3.proxy.requests[-1].method) == (b"an earlier file", "DELETE")
+
+
 def test_an_upload_that_the_server_stops_reading_is_sent_again(cloud, large, monkeypatch):
-    monkeypatch.setenv("SHARDYARD_TIMEOUT", "3")
+    monkeypatch.setattr("shardyard_store.io.cloud.read_timeout", lambda: 0.25)
+    monkeypatch.setattr("shardyard_store.io.cloud.store_timeout", lambda: 2)
     data = large.read_bytes()[: 15 * MEGABYTE]
     cloud.proxy.deaf = 1
     open_folder(cloud.url).write("large", data)

@@ -60,7 +60,10 @@ def _panels(name: str, values: Sequence[Any]) -> list[Panel]:
             return [Panel(name, "% of samples", partial(_draw_categories, counts))]
         unit = "characters" if isinstance(first, str) else "items"
         examples = Panel(name, "examples", partial(_draw_examples, texts))
-        return [examples, _histogram_panel(name, [len(each) for each in values], unit)]
+        lengths = [len(each) for each in values]
+        if len(set(lengths)) == 1:  # as of hashes, whose histogram would be one bar
+            return [examples]
+        return [examples, _histogram_panel(name, lengths, unit)]
     if not np.ndim(first):
         return [_histogram_panel(name, values, "value")]
     arrays = [each for each in values if each.size]

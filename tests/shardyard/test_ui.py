@@ -200,7 +200,7 @@ def test_changed_files_are_unsynced_and_materialize_unsynced_builds_just_those(u
     lineage(ui, page, "edited")
     expect(node(page, "release")).to_contain_text("Unsynced")
     picture(page, "edited-unsynced")
-    page.get_by_test_id("materialize-button-dropdown").click()
+    page.get_by_role("button", name="Materialize all").locator("xpath=following::button[1]").click()
     page.get_by_text("Materialize unsynced").click()
     page.get_by_role("button", name="Materialize 1 assets").click()
     run = until(lambda: runs_of(ui, "edited")[2:] and runs_of(ui, "edited")[0])

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 COLLECTED = "SHARDYARD_BENCH_TARGETS"
-_IDLE_SECONDS = 0.02
+_IDLE_SECONDS, _MAX_IDLE_WAIT = 0.02, 5
 _libc = ctypes.CDLL(None)
 
 Contender = Callable[[], int]
@@ -69,7 +69,11 @@ def measure(contender: Contender) -> Run:
 def _wait_until_idle(children: Sequence[psutil.Process]) -> None:
     """Wait until this process and these children use under a tenth of a core, and want no more."""
     before, after = -math.inf, _running_seconds(children)
+    deadline = time.monotonic() + _MAX_IDLE_WAIT
     while after - before > _IDLE_SECONDS / 10 or _runnable_threads(children) > 1:
+        if time.monotonic() > deadline:
+            print("Some worker does not come to rest, which skews the figures.", file=sys.stderr)
+            return
         time.sleep(_IDLE_SECONDS)
         before, after = after, _running_seconds(children)
 

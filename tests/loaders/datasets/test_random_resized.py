@@ -17,6 +17,7 @@ from shardyard_loaders.sampling.order import derive
 from shardyard_store import ShardyardError
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.decoding import EncodedImage
+from tests.helpers import Project
 from tests.loaders import data
 from tests.loaders.data import as_array, by_pillow, encoded, pixels, write_tar
 
@@ -209,6 +210,16 @@ def test_only_a_checked_release_is_decoded_in_part_with_equal_pixels(tmp_path, d
     released = draws(Images(**release_of(tmp_path / "store", jpeg), **options), 20)
     assert np.mean(decoded_heights[20:]) < 60
     assert torch.equal(released["image"], in_place["image"])
+
+
+@pytest.mark.parametrize("params", [{}, {"decode": False}], ids=str)
+def test_a_tars_release_is_checked_only_if_its_build_decoded_it(tmp_path, decoded_heights, params):
+    project = Project(tmp_path)
+    write_tar(project.data / "0.tar", {"a.jpg": encoded(pixels(0, 64, 64), "JPEG")})
+    project.write_catalog(web={"recipe": "tars", "source": "data", "params": params})
+    project.build("web")
+    draws(Images("web", store=project.store, size=16, crop="random_resized"), 20)
+    assert (min(decoded_heights[-20:]) < 64) == (not params)
 
 
 def test_real_photographs_are_equal_whether_decoded_in_part_or_whole(real_data):

@@ -41,6 +41,10 @@ class ReleasedTars(TarStorage):
         self.remote = opened.remote or (TAR_FILE not in found.sizes and self._check_source())
         self.paged = opened.wants_pages(found.sizes.get(INDEX_FILE, 0))
         contents = self._contents = TarContents.of(opened.tables, found)
+        # A manifest leaves out a parameter at its default, and a view's lacks those of its base.
+        decoded_tars = (opened.recipe, opened.is_view) == ("tars", False) and bool(
+            opened.params.get("decode", True)
+        )
         description = StorageInfo(
             title=release.ref,
             version=opened.version,
@@ -51,6 +55,7 @@ class ReleasedTars(TarStorage):
             passed_over=contents.skipped_members,
             tables=opened.tables,
             images_checked=opened.recipe == "images"
+            or decoded_tars
             or (opened.recipe == "tars" and bool(opened.params.get("decode"))),
         )
         super().__init__(description, opened.starts.base)

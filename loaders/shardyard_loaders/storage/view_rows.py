@@ -8,13 +8,18 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from shardyard_loaders.sampling.order import Indices
 from shardyard_loaders.storage.open_shards import Opened, Sharded
 from shardyard_loaders.storage.released_split import ReleasedSplit
 from shardyard_store.errors import StoreError
 from shardyard_store.releases.index_pages import PAGE_ROWS
 from shardyard_store.releases.sample_table import common_schema, conform
+from shardyard_store.releases.shard_list import MAX_INLINE_SHARDS
 from shardyard_store.releases.shards import ROWS_FILE
 from shardyard_store.releases.views import ROW
+
+_MAX_HELD_ROWS = 1 << 22
+"""A view on a disk that is no larger holds its rows in one array, which is faster to index."""
 
 
 class _Selection(NamedTuple):
@@ -29,12 +34,21 @@ class ViewRows(Sharded[_Selection]):
         self._split = split
         self.remote = split.remote
         self.paged = split.wants_pages(split.totals.size)
+        self._all: npt.NDArray[np.integer[Any]] | None = None
+        is_small = len(self) <= _MAX_HELD_ROWS and split.totals.shards <= MAX_INLINE_SHARDS
+        if is_small and not self.remote:
+            self._all = self.all_base_indices()
 
-    def base_indices(self, indices: Sequence[int]) -> list[int]:
+    def base_indices(self, indices: Indices) -> Indices:
         """Return the index of each of these samples among those of the base shards."""
-        return [each.base_start + each.rows[row] for each, row in self._locate_all(indices)]
+        if self._all is not None:
+            return self._all[indices].astype(np.int64)
+        located = self._locate_all(indices.tolist())
+        return np.array([each.base_start + each.rows[row] for each, row in located], np.int64)
 
     def all_base_indices(self) -> npt.NDArray[np.integer[Any]]:
+        if self._all is not None:
+            return self._all
         dtype = np.uint32 if self._split.starts.base[-1] < 1 << 32 else np.int64
         rows: npt.NDArray[Any] = np.empty(len(self), dtype)
 

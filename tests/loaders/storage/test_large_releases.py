@@ -11,7 +11,7 @@ import pytest
 
 from shardyard_loaders import Loader, Mix, Records, Samples
 from shardyard_loaders.cache import eviction
-from shardyard_loaders.storage import open_shards, released_split
+from shardyard_loaders.storage import open_shards, released_split, view_rows
 from shardyard_store.errors import StoreError
 from shardyard_store.releases import index_pages, store
 from tests.assets.recipes.view.viewing import build, view, write_records
@@ -63,6 +63,7 @@ def small_limits(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDYARD_CACHE_LIMIT", "0")
     monkeypatch.setattr(index_pages, "_MIN_INDEX_BYTES", 0)
     monkeypatch.setattr(released_split, "_MAX_WHOLE_INDEX_BYTES", 0)
+    monkeypatch.setattr(view_rows, "_MAX_HELD_ROWS", 0)
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
@@ -82,7 +81,7 @@ class _View(Renumbered):
         return self._view.all_base_indices()
 
     def inner_indices(self, indices: Indices) -> Indices:
-        return np.array(self._view.base_indices(indices.tolist()), np.int64)
+        return self._view.base_indices(indices)
 
     def read(self, request: Request, buffers: Buffers) -> Batch:
         if not self._fields:

@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -141,7 +142,7 @@ class RecordStorage(Sharded[RecordColumns]):
     def sources(self, count: int) -> list[str]:
         """The source files of the first `count` records, or of a view's first `count`."""
         if self.split and self.split.is_view:
-            rows = ViewRows(self.split).base_indices(range(count))
+            rows = ViewRows(self.split).base_indices(np.arange(count)).tolist()
             return [self.origin(row).source for row in rows]
         return [
             source

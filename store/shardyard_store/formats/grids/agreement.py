@@ -24,9 +24,12 @@ _SIMULATION = (
     *("source_id", "variant_label", "driving_source_id", "driving_variant_label"),
     *("model_id", "realization", "driving_model_id", "driving_model_ensemble_member"),
 )
+_NOT_SIMULATED = ("input4MIPs", "obs4MIPs")
 
 
 def require_same_simulation(files: Sequence[GridFile]) -> None:
+    # Forcing data and observations carry these attributes too, but are no simulation.
+    files = [x for x in files if str(x.whole.attrs.get("activity_id")) not in _NOT_SIMULATED]
     for name in _SIMULATION:
         found = {str(x.whole.attrs[name]): x for x in files if name in x.whole.attrs}
         if len(found) > 1:
@@ -143,6 +146,7 @@ def require_same_level(name: str, one: Located, data: Located) -> None:
 
 def require_matchable_levels(one: Located, data: Located) -> None:
     """Statistics with unlabelled levels are matched by index, which needs as many as the data."""
+    _require_same_close_levels(one, data)
     (file, field), (data_file, data_field) = one, data
     dimension, axis = field.structure.dimension, data_field.axis
     if not (dimension and field.structure.levels is None and axis and data_field.structure.levels):
@@ -156,6 +160,7 @@ def require_matchable_levels(one: Located, data: Located) -> None:
 
 def _require_same_levels(one: Located, other: Located) -> None:
     """Levels are matched by value. Without values, both files must have equally many."""
+    _require_same_close_levels(one, other)
     (file, field), (other_file, other_field) = one, other
     ours, theirs = field.structure, other_field.structure
     if not (ours.dimension and theirs.dimension) or None not in (ours.levels, theirs.levels):
@@ -167,6 +172,21 @@ def _require_same_levels(one: Located, other: Located) -> None:
             f"The levels of '{field.base}' in {file} and in {other_file} cannot be matched, as "
             f"{lacking} has no coordinate for `{dimension.dimension}`. Give it the levels' values."
         )
+
+
+def _require_same_close_levels(one: Located, other: Located) -> None:
+    """Levels that are too close to match by value are read by index, so their order must agree."""
+    (file, field), (other_file, other_field) = one, other
+    ours, theirs = field.structure, other_field.structure
+    are_labelled = all(each.dimension and each.coordinate for each in (ours, theirs))
+    if are_labelled and None in (ours.levels, theirs.levels):
+        values = file.values(ours.coordinate), other_file.values(theirs.coordinate)
+        first, second = (np.asarray(each, np.float32) for each in values)
+        if not np.array_equal(first, second, equal_nan=True):
+            raise SourceError(
+                f"The levels of '{field.base}' differ between {file} and {other_file}, and some "
+                "are too close to match by value. Give both the same levels, in the same order."
+            )
 
 
 def _labels(file: GridFile, field: Field) -> dict[str, Any]:

@@ -483,6 +483,22 @@ def test_levels_too_close_to_name_keep_their_indices(second):
         opened([data], "z@1000")
 
 
+@pytest.mark.parametrize("later", [[1000.004, 1000.0], [500.0, 500.001], [1000.0, 500.0]])
+def test_close_levels_are_read_by_index_only_if_the_files_agree(tmp_path, later):
+    early, late = (
+        each.isel(level=[0, 1]).assign_coords(level=[1000.0, 1000.004]) for each in (EARLY, LATE)
+    )
+    assert len(opened([early, late], "z_0").times) == 6
+    with refused(r"differ between .*b\.nc and .*a\.nc, and some are too close"):
+        opened(written(tmp_path, early, late.assign_coords(level=later)), "z_0")
+
+
+def test_a_model_may_be_forced_by_data_of_another_source(tmp_path):
+    model = RECORD[["z"]].assign_attrs(activity_id="OMIP", source_id="GFDL-OM4p5B")
+    forcing = RECORD[["t2m"]].assign_attrs(activity_id="input4MIPs", source_id="MRI-JRA55-do")
+    assert opened(written(tmp_path, model, forcing), "z_0", boundary=["t2m"]).shape[0] == 2
+
+
 @pytest.mark.parametrize(("below", "level"), [(None, 0), (np.nan, 1), (0, 1)])
 def test_numbered_neighbours_are_levels_only_if_they_end_at_the_sea_floor(below, level):
     field = RECORD["t2m"]

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.recipes.features.params import FeaturesParams
@@ -22,10 +23,15 @@ from shardyard_store.formats.tar.captions import decode_captions
 from shardyard_store.formats.tar.members import decode_label, find_image
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.released_shards import Sample, ShardSamples, read_verified
+from shardyard_store.releases.sample_table import common_schema, conform
 from shardyard_store.releases.tar_shards import TarContents, holds_tars
 
 Places = Mapping[str, Sequence[str]]
-"""For each input, its kind (image, column, field, member, label, text or texts) and stored name."""
+"""For each input, its kind (image, column, field, member, label, text or texts) and stored name.
+
+A column has, in place of a name, the type to convert it to if the shards differ in theirs.
+"""
+_MIXED_TYPES = (pa.float64(), pa.string())
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ def find_places(
             f"{subject} is made by the recipe '{listing.facts['recipe']}', and has no samples "
             "that a model can read. In `from`, name a dataset of images, tars or records."
         )
-    first |= {name: ["column", name] for name in view_columns if name != IMAGE}
+    first |= {name: ["column", ""] for name in view_columns if name != IMAGE}
     if "text" in view_columns:
         first["texts"] = ["texts", "txt"]
     columns: dict[str, Sequence[str]] = {}
@@ -67,7 +73,7 @@ def find_places(
         table = shard.table()
         # A table of tars has `label` even if no sample does.
         filled = (name for name in table.column_names if table[name].null_count < len(table))
-        columns |= {name: ["column", name] for name in filled}
+        columns |= {name: ["column", ""] for name in filled}
     known = last | columns | first
     for name in names:
         if name not in known and shards:
@@ -75,7 +81,16 @@ def find_places(
                 f"{subject} has no `{name}`. {nearest_hint(name, known)} Correct `inputs`, or "
                 "leave that split out of `splits`."
             )
-    return {name: known[name] for name in names if name in known}
+    places = {name: known[name] for name in names if name in known}
+    if may_differ := [n for n, (kind, _) in places.items() if kind == "column" and n != "text"]:
+        schemas = list(dict.fromkeys(shard.schema() for shard in shards))
+        for column in common_schema(schemas):
+            if column.name in may_differ and column.type in _MIXED_TYPES:
+                types = {
+                    each.field(column.name).type for each in schemas if column.name in each.names
+                }
+                places[column.name] = ["column", str(column.type) * (len(types) > 1)]
+    return places
 
 
 def read_inputs(job: ShardJob, params: FeaturesParams, reading: bool) -> Iterator[FeatureInput]:
@@ -98,6 +113,10 @@ class _ParentInputs:
         table = item.parent.table(read_verified, all_columns=True)
         wanted = {"key", "source", "content_hash", MEDIA_HASH, "text", *self._places}
         self._columns = table.select([n for n in table.column_names if n in wanted]).to_pydict()
+        for name, (kind, common) in self._places.items():
+            if kind == "column" and common:
+                schema = pa.schema({name: pa.type_for_alias(common)})
+                self._columns |= conform(table, schema).to_pydict()
         self._replaces_text = "text" in getattr(item.parent.selection(), "column_names", ())
         images = image_hashes(table)
         self._images = [] if images is None else images.to_pylist()
@@ -135,10 +154,13 @@ class _ParentInputs:
         for name, (kind, stored) in self._places.items():
             if kind == IMAGE:
                 decode = fetch_image(sample)
-            elif (value := _value(sample, name, kind, stored)) is None:
+                continue
+            value = (
+                self._column(name, row) if kind == "column" else _value(sample, name, kind, stored)
+            )
+            if value is None:
                 raise SampleError(f"it has no `{name}`")
-            else:
-                values[name] = value
+            values[name] = value
         if decode is None:
             return values.copy
         # The copy leaves the decoder's buffer free for the next image.
@@ -146,8 +168,8 @@ class _ParentInputs:
 
 
 def _value(sample: Sample, name: str, kind: str, stored: str) -> Any:
-    if kind in ("column", "field"):
-        return (sample.columns if kind == "column" else sample.fields).get(stored)
+    if kind == "field":
+        return sample.fields.get(stored)
     if kind == "texts" and "text" in sample.replaced:
         return [sample.replaced["text"]]
     if (member := sample.members.get(stored)) is None or kind == "member":

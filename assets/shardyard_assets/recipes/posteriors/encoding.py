@@ -50,6 +50,12 @@ class Encoder:
         assert isinstance(result, tuple | list)
         # Copy the output, since the model may reuse its memory.
         means, logvars = (each.to("cpu", torch.float32, copy=True).numpy() for each in result)
+        for key, mean, logvar in zip(keys, means, logvars, strict=True):
+            if not (np.isfinite(mean).all() and np.isfinite(logvar).all()):
+                raise ModelError(
+                    f"The encoder {name} returned NaN or infinity for '{key}'. Fix the encoder, "
+                    "or leave that sample out."
+                )
         return [
             {"latent": moments.draw(key), **moments._asdict()}
             | {name: value for name, value in inputs.items() if name != "values"}

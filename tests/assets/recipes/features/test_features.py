@@ -10,6 +10,7 @@ from shardyard_store.errors import UsageError
 from tests.features import PETS, build, seen, write_captioned, write_model
 from tests.helpers import write_classes, write_image
 from tests.loaders.conformance import check_conformance
+from tests.loaders.data import write_tar
 from tests.posteriors import records
 
 
@@ -163,3 +164,19 @@ def test_members_of_tars_and_a_sample_that_lacks_one(project):
     expected = {"key": "a", "size": 5, "said": "one\ntwo", "all": ["one", "two"], "twice": 8}
     assert records(project, "features") == {"a": expected}
     assert project.rejects("features") == {"0.tar": "key 'b': it has no `bin`"}
+
+
+def test_a_column_has_one_type_whatever_each_shard_holds(project):
+    project.data.mkdir(exist_ok=True)
+    for key, value in (("a", b"0.5"), ("b", b"4")):
+        write_tar(project.data / f"{key}.tar", {f"{key}.json": b'{"score": %s}' % value})
+    (project.root / "doubling.py").write_text(
+        "def load():\n    return lambda batch: {'twice': batch['score'] * 2}\n"
+    )
+    params = {"model": "doubling:load", "inputs": ["score"]}
+    project.write_catalog(
+        web={"recipe": "tars", "source": "data"},
+        features={"recipe": "features", "from": "web", "params": params},
+    )
+    assert project.try_build().status == 0
+    assert [each["twice"] for each in Records("features", store=project.store)] == [1, 8]

@@ -309,7 +309,7 @@ def test_a_wrong_encoder_gives_one_message(project, model, body, words):
 @pytest.mark.parametrize(
     ("body", "params", "words"),
     [
-        ("(x / 0, x)", {}, "finite values"),
+        ("(x / 0, x)", {}, "returned NaN or infinity for"),
         ("(x * 1e6, x)", {"dtype": "float16"}, "dtype: float32"),
         ("(x, x * 0 + 24)", {}, "log-variance in -30..20"),
         ("(x.transpose(1, 2),) * 2", {}, "one channel count"),

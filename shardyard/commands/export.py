@@ -20,7 +20,8 @@ def export(
 
     Images and tars are written as WebDataset shards in CLIP_benchmark's layout, records as Parquet,
     posteriors as .pt files and Parquet, and a grid as one Zarr store for each split. A view is
-    written as its parent would be. datasets.load_dataset(DIR) reads all but a grid.
+    written as its parent would be. datasets.load_dataset(DIR) reads each, but of a
+    grid only the times.
     """
     from shardyard_assets.export.exporter import export_release
 

@@ -11,7 +11,10 @@ from shardyard_assets.export.parquet_layout import parquet_files
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.posteriors import dump
 from shardyard_store.formats.posteriors.record import Posterior
+from shardyard_store.hashing import hash_json
 from shardyard_store.releases.released_shards import shards_of
+
+_MAX_NAME_BYTES = 255
 
 
 def export_dumps(export: ExportContext) -> list[str]:
@@ -35,7 +38,7 @@ def _write_dumps(export: ExportContext) -> list[str]:
             (drafts / split).mkdir()
             for key, posterior in _posteriors(export, split):
                 # On a file system that ignores case, two keys may have one name.
-                with open(drafts / split / dump.file_name(key), "xb") as file:
+                with open(drafts / split / _file_name(key), "xb") as file:
                     file.write(dump.encode_sample(posterior))
         for split, folder in folders.items():
             _commit(drafts / split, folder, previous[split], config)
@@ -45,6 +48,13 @@ def _write_dumps(export: ExportContext) -> list[str]:
             "Its latents are (C,H,W). Read them with torch.load; dump loaders take (T,C)."
         )
     return advice
+
+
+def _file_name(key: str) -> str:
+    """A key that is too long for a file's name, once it is escaped, ends in its hash instead."""
+    if len(name := dump.file_name(key)) <= _MAX_NAME_BYTES:
+        return name
+    return dump.file_name(f"{key[:16]}-{hash_json(key)[:32]}")
 
 
 def _previously_exported(folder: Path) -> set[str]:

@@ -204,3 +204,18 @@ def test_a_recipes_own_files_are_copied_beside_its_sample_table(project, tmp_pat
         }
         != {}
     )
+
+
+def test_keys_too_long_for_a_file_name_keep_their_own_pt_files(project, tmp_path):
+    keys = [f"cat/{'猫' * 40}{n}" for n in range(2)]
+    for n, key in enumerate(keys):
+        write_image(project.data / f"{key}.jpg", (16, 16 + n))
+    (project.root / "small_models.py").write_text(MODELS)
+    params = {"encoder": "small_models:pooling", "size": 8}
+    project.write_catalog(
+        pets={"recipe": "images", "source": "data"},
+        latents={"recipe": "posteriors", "from": "pets", "params": params},
+    )
+    build(project)
+    assert list(export(project, "latents", tmp_path / "out")["train"]["key"]) == keys
+    assert len(list((tmp_path / "out").glob("cat*.pt"))) == 2

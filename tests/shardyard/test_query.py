@@ -84,3 +84,24 @@ def test_bad_sql_gets_one_message(numbers, sql, said):
     result = numbers.run("query", "base", sql)
     assert (result.status, result.out) == (2, "")
     assert said in result.err
+
+
+def test_captions_that_a_view_replaced_do_not_show_through_a_view_of_it(project):
+    write_records(project, "base", {"a": {}})
+    (project.root / "captioned.py").write_text(
+        "def fields(sample, rng):\n    return {'captions': ['old'], 'tokens': ['old/ADJ']}\n"
+    )
+    project.write_catalog(
+        base={
+            "recipe": "records",
+            "source": "data/base",
+            "params": {"function": "captioned:fields"},
+        },
+        new=view(columns={"text": "'new'"}),
+        view=view("new"),
+    )
+    build(project)
+    assert ask(project, "base", "select captions from samples") == [{"captions": ["old"]}]
+    assert ask(project, "view", "select text from samples") == [{"text": "new"}]
+    for name in ("captions", "tokens"):
+        assert "has no column" in project.run("query", "view", f"select {name} from samples").err

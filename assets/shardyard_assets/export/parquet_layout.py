@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from shardyard_assets.export.context import ExportContext
 from shardyard_assets.export.hub_config import remove_config, write_config
 from shardyard_assets.export.output_folder import draft_folder
+from shardyard_assets.recipes.view.frames import superseded_fields
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, flat_values
 from shardyard_store.formats.records.fields import (
@@ -59,7 +60,8 @@ def parquet_files(export: ExportContext, advice: list[str]) -> Iterator[None]:
             for shard in shards:
                 if shard.shard.samples:
                     stem = f"{_FOLDER}/{split}-{len(files[split]):05d}"
-                    _write(_rows(shard, schema, fields), drafts / f"{stem}.parquet", release.ref)
+                    rows = _rows(shard, schema, fields, superseded_fields(release))
+                    _write(rows, drafts / f"{stem}.parquet", release.ref)
                     _copy_own_files(shard, drafts / stem)
                     files[split].append(f"{stem}.parquet")
                 export.advance(1)
@@ -100,7 +102,9 @@ def _write(tables: Iterator[pa.Table], path: Path, ref: str) -> None:
             writer.write_table(table)
 
 
-def _rows(shard: ReleasedShard, schema: pa.Schema, fields: Fields) -> Iterator[pa.Table]:
+def _rows(
+    shard: ReleasedShard, schema: pa.Schema, fields: Fields, hidden: Sequence[str]
+) -> Iterator[pa.Table]:
     """Yield a shard's sample table with its records' fields, some megabytes at a time."""
     table = conform(shard.table(read_verified), schema)
     if RECORDS_FILE not in shard.base.shard.files:
@@ -108,7 +112,7 @@ def _rows(shard: ReleasedShard, schema: pa.Schema, fields: Fields) -> Iterator[p
         return
     selection = shard.selection(read_verified)
     replaced = [] if selection is None else [name.lower() for name in selection.column_names]
-    replaced += ["captions", "tokens"] if "text" in replaced and "captions" in fields else []
+    replaced += hidden
     with shard.base.file(RECORDS_FILE).on_disk() as path:
         records = map_table(path)
         step = max(1, _GROUP_BYTES * len(records) // max(1, records.nbytes))

@@ -16,6 +16,7 @@ from shardyard_assets.previews.content import Drawing
 from shardyard_assets.previews.fields import MAX_FIELDS, ByteCount, draw_fields
 from shardyard_assets.previews.sampler import MAX_SAMPLE_BYTES, Sampler, drawable
 from shardyard_assets.previews.tar_samples import MAX_TEXT_BYTES, LocatedSample, locate
+from shardyard_assets.recipes.view.frames import superseded_fields
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE
@@ -43,11 +44,8 @@ def draw(sampler: Sampler) -> Drawing:
 
 
 def _draw_records(sampler: Sampler) -> Drawing:
-    types = {
-        n: _type_name(field) for n, field in fields_from_json(sampler.tables["fields"]).items()
-    }
-    if "text" in sampler.view_columns:  # it supersedes a posterior's captions
-        types = {n: kind for n, kind in types.items() if n not in ("captions", "tokens")}
+    stored, hidden = fields_from_json(sampler.tables["fields"]), superseded_fields(sampler.release)
+    types = {name: _type_name(field) for name, field in stored.items() if name not in hidden}
     types |= dict.fromkeys(sampler.view_columns, "column of the view")
     names = list(types)[:MAX_FIELDS]
     records = sampler.records(names, _MAX_ROWS)

@@ -26,12 +26,20 @@ def read_schema(release: Release) -> pa.Schema:
     schemas = release.dataset.folder.map(schema_of, shards)
     schema = common_schema(schemas)
     if all(RECORDS_FILE in shard.base.shard.files for shard in shards):
-        taken = {"split", *map(str.lower, schema.names)}
+        taken = {"split", *map(str.lower, schema.names), *superseded_fields(release)}
         for name, field in fields_from_json(release.manifest.tables.get("fields", {})).items():
             if name.lower() not in taken:
                 taken.add(name.lower())
                 schema = schema.append(pa.field(name, _arrow_type(field), metadata=_IS_FIELD))
     return pa.schema(column.with_type(_without_float16(column.type)) for column in schema)
+
+
+def superseded_fields(release: Release) -> tuple[str, ...]:
+    """The fields of records that describe the captions which a view has replaced by its `text`."""
+    view, fields = release.manifest.view, release.manifest.tables.get("fields", {})
+    return (
+        ("captions", "tokens") if view and "text" in view.columns and "captions" in fields else ()
+    )
 
 
 def release_schema(release: Release, cache: SummaryCache) -> pa.Schema:

@@ -146,6 +146,11 @@ def _list_folder(request: SourceRequest) -> Listing:
         return _list_images(request)
     if not request.pick_split and found == folder_layout.split_folders(request):
         names = {split: paths[0].name for split, paths in found.items()}
+        if list(names.values()) == [root.name]:
+            raise SourceError(
+                f"{root} wraps another folder named '{root.name}', which is no class. Give the "
+                f"split '{request.split}' the `source` {request.source.location}/{root.name}."
+            )
         fix = f"end `source` with /{{split}} and set `splits: [{', '.join(found)}]`"
         if any(split != name for split, name in names.items()):
             fix = "give each split its own `source`, as `shardyard init` does"

@@ -50,13 +50,13 @@ def list_samples(request: SourceRequest) -> Listing:
     may_pass: SpillDict[None] = SpillDict()
     for (url, sample, _), key in zip(rows, keys, strict=True):
         if sample.problem:
-            inputs.append(sample._replace(key=key))
+            inputs.append(_keyed(sample, key))
         elif isinstance(found := packs[url], UrlFailure):
-            inputs.append(sample._replace(key=key, problem=found.reason))
+            inputs.append(_keyed(sample, key)._replace(problem=found.reason))
             if found.transient:
                 may_pass[url] = None
         else:
-            inputs.append(sample._replace(key=key, **found._asdict()))
+            inputs.append(_keyed(sample, key)._replace(**found._asdict()))
     if failed := len(may_pass):
         warnings.append(
             f"{failed:,} of the URLs in '{request.split}' failed for a cause that may pass. "
@@ -120,6 +120,13 @@ def _keys(rows: Sequence[_Row], *, required: bool) -> tuple[Iterable[str], list[
         "hash of its URL. To have the ids as keys, give each row its own."
     )
     return _url_keys(SpillList(url for url, _, _ in rows)), [warning] if any(ids) else []
+
+
+def _keyed(sample: Input, key: str) -> Input:
+    """Give a sample its key. A `key` cell that says the same is not kept as metadata too."""
+    cells = sample.fields.get(metadata.INLINE, {})
+    kept = {name: x for name, x in cells.items() if (name.lower(), str(x)) != ("key", key)}
+    return sample._replace(key=key, fields={**sample.fields, metadata.INLINE: kept})
 
 
 def _url_keys(urls: Sequence[str]) -> Iterator[str]:

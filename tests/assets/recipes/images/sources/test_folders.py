@@ -62,6 +62,11 @@ def test_splits_are_not_taken_for_classes(project):
     assert "look like splits" in failure(project, "data")
 
 
+def test_a_split_that_wraps_a_folder_of_its_own_name_is_told_its_source(project):
+    write_pets(project.data / "train/train")
+    assert "data/train/train." in failure(project, "data/{split}")
+
+
 @pytest.mark.parametrize("pattern", ["data/*", "data/*/*"])
 def test_a_pattern_gives_what_its_folder_gives(project, pattern):
     version = build(project, write_pets(project.data))["version"]

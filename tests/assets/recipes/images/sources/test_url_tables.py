@@ -225,3 +225,10 @@ def test_a_wrong_or_missing_url_column_is_named(project, web):
     for name in ("urls.parquet", "urls.csv"):
         write_table(project, good(web, [0]), name, url_column=None)
         assert "url_column" in project.try_build().err
+
+
+@pytest.mark.parametrize(("keys", "kept"), [(["a", "b"], False), (["a", "a"], True)])
+def test_a_key_column_is_metadata_only_if_it_does_not_give_the_keys(project, web, keys, kept):
+    write_table(project, good(web, range(2)), columns={"key": keys})
+    project.build()
+    assert ("json_key" in Images("pets", store=project.store).table().column_names) == kept

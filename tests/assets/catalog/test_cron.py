@@ -173,7 +173,7 @@ def test_a_wrong_schedule_and_a_cycle_leave_the_others_in_the_ui(project):
     dg.Definitions.validate_loadable(definitions)
     assert {each.name for each in definitions.schedules} == {"refresh_good", "refresh_child"}
     graph = definitions.resolve_asset_graph()
-    assert len(graph.get_all_asset_keys()) == 2 * 3 + 3
+    assert len(graph.get_all_asset_keys()) == 2 * 4 + 3
     for name, message in (("late", "the hour '25'"), ("hen", "cycle"), ("egg", "cycle")):
         assert message in graph.get(dg.AssetKey([name, "release"])).description
 

@@ -1,5 +1,6 @@
 """`shardyard show` and Dagster's metadata, on synthetic data whose look is known beforehand."""
 
+import ast
 import base64
 import io
 import json
@@ -281,7 +282,7 @@ def test_a_remote_release_looks_the_same_and_is_not_fetched_whole(records, bucke
     assert preview.drawing.picture.tobytes() == look(records).drawing.picture.tobytes()
     assert release.manifest.splits["train"].size > 60e6
     assert sum(each.sent for each in bucket.proxy.requests) < 22e6
-    assert bucket.url in preview.code
+    assert bucket.url in ast.unparse(ast.parse(preview.code))  # a long text is wrapped
 
 
 def test_a_map_has_north_up_land_masked_and_values_in_their_units(project):

@@ -40,7 +40,7 @@ def test_a_view_shows_its_own_samples_and_columns(painted):
     assert colours(preview.drawing.picture) == {"green", "red"}
     assert len(preview.drawing.table.rows) == 10
     assert preview.drawing.table.rows[-1] == ["red/4", "red: this is red/4", "8x8", "0.2"]
-    assert 'Images("it@' in preview.code
+    assert 'Images("it@' in "".join(preview.code.split())
     shown = release_metadata(painted.release("it"), None)
     assert shown["preview"].value.startswith("![samples]")
     assert "not shown" not in shown

@@ -5,6 +5,7 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
+from shardyard_loaders import Records
 from tests.assets.recipes.view.viewing import build, view, write_records
 from tests.helpers import Project
 
@@ -105,3 +106,5 @@ def test_captions_that_a_view_replaced_do_not_show_through_a_view_of_it(project)
     assert ask(project, "view", "select text from samples") == [{"text": "new"}]
     for name in ("captions", "tokens"):
         assert "has no column" in project.run("query", "view", f"select {name} from samples").err
+    item = Records("view", store=project.store)[0]
+    assert (item["captions"], item["tokens"]) == (["new"], ["null"])

@@ -67,6 +67,8 @@ class Records(Dataset):
                 replaced[name] = ViewField(name)
             elif name == "captions" and name in storage.fields and "text" in own:
                 replaced[name] = ViewField("text", as_list)
+            elif name == "tokens" and {name, "captions"} <= storage.fields.keys() and "text" in own:
+                replaced[name] = ViewField("text", _no_tokens)
             elif name in storage.fields:
                 fields[name] = storage.fields[name]
             elif name != "key":
@@ -108,6 +110,11 @@ class _RecordsReader(StoredReader):
 
     def ranges(self, request: Request) -> list[Range]:
         return self._storage.ranges(request.indices, self._fields)
+
+
+def _no_tokens(text: str) -> list[str]:
+    """A posterior's `tokens` hold a JSON value for each caption. A view's `text` has none."""
+    return ["null"]
 
 
 def _stack(values: Sequence[Any], field: Field, buffers: Buffers) -> torch.Tensor:

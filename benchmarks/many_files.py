@@ -7,8 +7,10 @@ Each file takes an inode and a block of FOLDER's disk. Memory is the peak of the
 
 import argparse
 import io
+import multiprocessing
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from PIL import Image
@@ -19,26 +21,32 @@ from benchmarks.many_shards import SHARDYARD, Cost, describe, run
 CLASSES = 100
 SOURCES = {"classes": "data", "captions": "data", "csv": "data/labels.csv"}
 CATALOG = "datasets:\n  squares:\n    recipe: images\n    source: {}\n"
+PLAN = [*SHARDYARD, "plan"]
 BUILD = [*SHARDYARD, "build", "--no-dagster"]
 MAX_MEMORY_RATIO, MAX_TIME_FOR_EACH_FILE = 1.5, 1.1
 
 
 def write_samples(data: Path, numbers: range, source: str) -> None:
+    with multiprocessing.Pool() as pool:
+        by_class = [numbers[start::CLASSES] for start in range(CLASSES)]
+        pool.map(partial(write_class, data, source), filter(None, by_class))
+    if source == "csv":
+        with open(data / "labels.csv", "a") as table:
+            table.write("" if numbers.start else "image,label\n")
+            table.writelines(f"{stem_of(n)}.jpg,class{n % CLASSES}\n" for n in numbers)
+
+
+def write_class(data: Path, source: str, numbers: range) -> None:
     """Write JPEGs of 8 by 8 pixels, which differ in a comment so that none is a duplicate."""
     Image.new("RGB", (8, 8), "teal").save(encoded := io.BytesIO(), "JPEG", comment=b"#" * 12)
     before, after = encoded.getvalue().split(b"#" * 12)
-    for label in range(CLASSES):
-        (data / f"class{label}").mkdir(parents=True, exist_ok=True)
+    (data / stem_of(numbers[0])).parent.mkdir(parents=True, exist_ok=True)
     for number in numbers:
         stem = f"{data}/{stem_of(number)}"
         with open(f"{stem}.jpg", "wb", buffering=0) as image:
             image.write(b"%s%012d%s" % (before, number, after))
         if source == "captions":
             Path(f"{stem}.txt").write_text(f"square number {number}")
-    if source == "csv":
-        with open(data / "labels.csv", "a") as table:
-            table.write("" if numbers.start else "image,label\n")
-            table.writelines(f"{stem_of(n)}.jpg,class{n % CLASSES}\n" for n in numbers)
 
 
 def stem_of(number: int) -> str:
@@ -48,9 +56,13 @@ def stem_of(number: int) -> str:
 def measure(project: Path, count: int, source: str) -> dict[str, Cost]:
     (project / "shardyard.yaml").write_text(CATALOG.format(SOURCES[source]))
     write_samples(project / "data", range(count), source)
-    costs = {"`plan`": run(project, [*SHARDYARD, "plan"]), "first build": run(project, BUILD)}
-    write_samples(project / "data", range(count, count + 1), source)
-    return costs | {"one file added": run(project, BUILD), "nothing to do": run(project, BUILD)}
+    costs = {}
+    for work in ("`plan`", "first build", "one file added", "nothing to do"):
+        if work == "one file added":
+            write_samples(project / "data", range(count, count + 1), source)
+        costs[work] = run(project, PLAN if work == "`plan`" else BUILD)
+        print(f"{count:,} files, {work}: {describe(costs[work])}", flush=True)
+    return costs
 
 
 def main() -> None:
@@ -65,7 +77,7 @@ def main() -> None:
     costs = []
     for count in options.files:
         with tempfile.TemporaryDirectory(dir=options.folder) as project:
-            costs.append(measure(Path(project), count, options.source))
+            costs.append(measure(Path(project).absolute(), count, options.source))
     (few, many), (small, large) = options.files, costs
     heads = [f"{count:,} files" for count in options.files]
     print_table(["work", *heads], [[x, describe(small[x]), describe(large[x])] for x in small])

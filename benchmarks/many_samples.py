@@ -13,6 +13,7 @@ import os
 import sys
 import tarfile
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from benchmarks.many_shards import SHARDYARD, Cost, describe, run
 SAMPLES_A_TAR = 10_000
 CATALOG = "datasets:\n  web: {recipe: tars, source: data}\n"
 BUILD = ["build", "--no-dagster"]
+WORK = ("checking and publishing", "nothing to do")
 MAX_GROWTH = 1.5
 MAX_BYTES = 2e9
 
@@ -39,8 +41,9 @@ def prepare(project: Path, tars: int, samples: int) -> None:
         header = tarfile.TarInfo(f"{number}.bin").tobuf()
         (project / f"data/{number:06d}.tar").write_bytes(header + bytes(2 * tarfile.BLOCKSIZE))
     tasks = min(os.cpu_count() or 1, 4)
-    with multiprocessing.get_context("spawn").Pool(tasks) as pool:
-        pool.map(partial(build_task, project, samples), [f"{n}/{tasks}" for n in range(tasks)], 1)
+    names = [f"{number}/{tasks}" for number in range(tasks)]
+    with ProcessPoolExecutor(tasks, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(partial(build_task, project, samples), names))
 
 
 def build_task(project: Path, samples: int, task: str) -> None:
@@ -102,9 +105,13 @@ def made_up(tar: str, samples: int) -> pa.Table:
 
 def measure(under: Path | None, tars: int, samples: int, builds: int) -> list[Cost]:
     """The first build checks and publishes the shards, and any other has nothing to do."""
+    costs = []
     with tempfile.TemporaryDirectory(dir=under) as folder:
         prepare(project := Path(folder).absolute(), tars, samples)
-        return [run(project, [*SHARDYARD, *BUILD]) for _ in range(builds)]
+        for work in WORK[:builds]:
+            costs.append(run(project, [*SHARDYARD, *BUILD]))
+            print(f"{tars:,} tars of {samples:,}, {work}: {describe(costs[-1])}", flush=True)
+    return costs
 
 
 def megabytes(cost: Cost) -> str:
@@ -129,7 +136,7 @@ def main() -> None:
     [published] = measure(options.folder, options.shards, 1, 1)
     rows = [[few, *map(describe, small)], [many, *map(describe, large)]]
     rows.append([tiny, describe(published), ""])
-    print_table(["`tars`", "checking and publishing", "nothing to do"], rows)
+    print_table(["`tars`", *WORK], rows)
     growth = Target(
         f"`tars`, nothing to do: memory at {many}",
         few,

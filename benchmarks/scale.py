@@ -153,6 +153,8 @@ def main() -> None:
                 values = (opened * 1e3, first * 1e3, resumed * 1e3, memory / 1e6)
                 for name, value in zip(_MEASURES, values, strict=True):
                     found[name][size].append(value)
+                shown = (f"{n} {x:,.0f}" for n, x in zip(_MEASURES, values, strict=True))
+                print(f"{size:,} samples: {'; '.join(shown)}", flush=True)
     medians = {name: [statistics.median(found[name][s]) for s in sizes] for name in _MEASURES}
     rows = [[name, *(f"{value:,.0f}" for value in values)] for name, values in medians.items()]
     if not given.release:

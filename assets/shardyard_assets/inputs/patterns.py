@@ -3,11 +3,12 @@
 import glob
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.inputs.walking import is_hidden, visible
+from shardyard_assets.inputs.spilling import SpillList, distinct, spill_sorted
+from shardyard_assets.inputs.walking import is_hidden, visible_entries
 from shardyard_store.errors import SourceError
 from shardyard_store.io.braces import BRACES, expand_braces
 
@@ -25,13 +26,21 @@ def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
 
     A path that exists is never treated as a pattern. A gap in a range, or no match, is an error.
     """
+    root, paths = match_many(pattern, base)
+    return root, list(paths)
+
+
+def match_many(pattern: str, base: Path) -> tuple[Path, Sequence[Path]]:
+    """Like `match_local`, for a pattern that may match each sample. The paths may lie on disk."""
     pattern = os.path.expanduser(pattern)
     if (plain := Path(os.path.abspath(base / pattern))).exists():
         return plain.parent, [plain]
-    paths = []
+    paths: SpillList[str] = SpillList()
     for each in expand_braces(pattern):
         path = Path(os.path.abspath(base / each))
-        found = [path] if path.exists() else glob.glob(each, root_dir=base, recursive=True)
+        names = [each] if path.exists() else glob.iglob(each, root_dir=base, recursive=True)
+        absolute = (os.path.abspath(os.path.join(base, name)) for name in names)
+        found = spill_sorted(absolute, key=lambda name: name.split("/"))  # as paths compare
         if glob.has_magic(each) and not path.exists():
             _require_readable(each, base)
         if not found:
@@ -39,16 +48,16 @@ def match_local(pattern: str, base: Path) -> tuple[Path, list[Path]]:
                 f"{'Nothing matches' if glob.has_magic(each) else 'The source does not exist:'} "
                 f"{path}. Restore it, or correct the path or the split's name."
             )
-        paths += sorted(Path(os.path.abspath(base / name)) for name in found)
+        paths.extend(found)
     root = fixed_folder(pattern) or ("/" if pattern.startswith("/") else "")
-    return Path(os.path.abspath(base / root)), list(dict.fromkeys(paths))
+    return Path(os.path.abspath(base / root)), SpillList(map(Path, distinct(paths)))
 
 
 def _require_readable(pattern: str, base: Path) -> None:
     """Raise for an unreadable folder. `glob` treats one as empty, which would lose samples."""
     while (pattern := pattern if pattern.endswith("**") else os.path.dirname(pattern)).strip("/"):
         for name in glob.glob(f"{pattern}/", root_dir=base, recursive=True):
-            visible(base / name)
+            next(visible_entries(base / name), None)
         if not glob.has_magic(pattern):
             return
         pattern = pattern.removesuffix("*")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from shardyard_assets.inputs.patterns import match_local
 from shardyard_store import ShardyardError
 from shardyard_store.io.braces import expand_braces
+from tests.assets.inputs.spill_limits import spilling_after
 
 word = st.text("abc/.-", max_size=3)
 ranges = st.builds(
@@ -86,3 +87,13 @@ def test_a_folder_that_cannot_be_read_is_an_error_and_not_an_empty_one(
             patch.setattr(os, name, refusing(getattr(os, name)))
         with pytest.raises(ShardyardError, match="/b: Permission denied"):
             match_local(pattern, tmp_path)
+
+
+@pytest.mark.parametrize("limit", [4, 1000])
+def test_matches_sort_as_paths_within_each_choice_and_come_once(tmp_path, limit):
+    paths = [tmp_path / folder / f"{n}.png" for folder in ("a", "a-b", "b") for n in range(3)]
+    for path in paths:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    with spilling_after(limit):
+        assert match_local("{b,*}/*.png", tmp_path) == (tmp_path, paths[6:] + paths[:6])

@@ -32,6 +32,12 @@ def class_folders(data, images):
     return data
 
 
+def pattern(data, images):
+    """Its choices overlap."""
+    write_images(data, images)
+    return data / "{a,*}/*.png"
+
+
 def sidecars(data, images):
     for name in write_images(data, images, "{}.png".format):
         (data / name).with_suffix(".txt").write_text(f"about {name}")
@@ -81,7 +87,9 @@ def require_same_release_on_disk(project):
     assert expected["samples"] >= 20
 
 
-@pytest.mark.parametrize("write", [class_folders, sidecars, listing, archive, tars, parquet])
+@pytest.mark.parametrize(
+    "write", [class_folders, pattern, sidecars, listing, archive, tars, parquet]
+)
 def test_the_release_is_the_same(project, write):
     describe(project, write(project.data, list(map(encoded, range(20)))), rejects=1, max_count=9)
     require_same_release_on_disk(project)
@@ -105,8 +113,9 @@ def test_a_worker_process_gets_its_slice(project):
     assert project.stale() == {}
 
 
-def test_a_plan_holds_no_object_for_each_file(project):
-    describe(project, class_folders(project.data, [b"x"] * 4000), max_count=100)
+@pytest.mark.parametrize("write", [class_folders, pattern])
+def test_a_plan_holds_no_object_for_each_file(project, write):
+    describe(project, write(project.data, [b"x"] * 4000), max_count=100)
     plan_of(project)  # it imports modules
     peaks = []
     for limit in (64, 10_000):

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing, SplitSource
-from shardyard_assets.inputs.patterns import match_local
+from shardyard_assets.inputs.patterns import match_many
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.source_text import SourceText
@@ -36,7 +36,7 @@ def list_source(
     else:
         outer, member = archives.divided(source)
         if options.url_column and "://" not in outer.source:  # it is no list of files to mirror
-            root, paths = match_local(outer.source, outer.base)
+            root, paths = match_many(outer.source, outer.base)
         elif remote := access.remote(outer):
             if remote.is_folder:
                 folder, warnings = subsets.download(
@@ -47,11 +47,9 @@ def list_source(
                 root = access.mirror(remote.files)
                 paths = [root / file.name for file in remote.files]
         else:
-            root, paths = access.paths(outer)
+            root, paths = match_many(outer.source, outer.base)
         listing = forms.list_files(
-            SourceRequest(
-                source, root, tuple(paths), access, options, text, pick_split, member=member
-            )
+            SourceRequest(source, root, paths, access, options, text, pick_split, member=member)
         )
     if options.subset and "subset" not in listing.facts:
         raise SourceError(

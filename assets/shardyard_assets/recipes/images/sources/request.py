@@ -76,7 +76,7 @@ class SourceRequest:
     source: SplitSource
     root: Path
     """The common parent folder of `paths`."""
-    paths: tuple[Path, ...]
+    paths: Sequence[Path]
     access: SourceAccess
     options: SourceOptions
     text: SourceText
@@ -109,7 +109,7 @@ class SourceRequest:
     @cached_property
     def contents(self) -> tuple[Sequence[str], Sequence[str]]:
         """The relative names of all files, and of all folders, at or below the paths."""
-        if self.paths == (self.folder,):
+        if len(self.paths) == 1 and self.path == self.folder:
             return (tree := walk(self.folder)).files, tree.folders
         files: SpillList[str] = SpillList()
         folders: SpillList[str] = SpillList()

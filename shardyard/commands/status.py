@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -152,7 +153,7 @@ def _pointer_history(stored: StoredDataset, newest: Pointers) -> Iterator[dict[s
 
 
 def _flatten_rejects(rejects: dict[str, list[Reject]]) -> list[dict[str, str]]:
-    return [{"split": split, **each.model_dump()} for split in rejects for each in rejects[split]]
+    return [{"split": split, **asdict(each)} for split in rejects for each in rejects[split]]
 
 
 def _print_status(name: str, info: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib import metadata
 from typing import Any
@@ -145,7 +145,7 @@ def _not_shrunk(plan: Plan, stored: StoredDataset, splits: Mapping[str, Split]) 
 def _with_origin(reject: Reject, origins: Mapping[str, str]) -> Reject:
     """Add the sample's current row to the reason. It may have moved since the shard was built."""
     origin = origins.get(reject.key)
-    return reject.model_copy(update={"reason": f"{reject.reason} ({origin})"}) if origin else reject
+    return replace(reject, reason=f"{reject.reason} ({origin})") if origin else reject
 
 
 def _without_shards(

@@ -1,5 +1,6 @@
 """The JSON documents of a store, and the format version that each one carries."""
 
+import io
 import json
 from contextlib import suppress
 from typing import Any, ClassVar, Self
@@ -42,7 +43,10 @@ class Document(Frozen):
         value = self.model_dump(mode="json", exclude=absent)
         if self.sealed or self.format > 1:
             value["checksum"] = hash_json(value)[:16]
-        return json.dumps(value, indent=1).encode() + b"\n"
+        data = io.BytesIO()  # `json.dumps` would first list a string for each token
+        data.writelines(map(str.encode, json.JSONEncoder(indent=1).iterencode(value)))
+        data.write(b"\n")
+        return data.getvalue()
 
     @classmethod
     def read(cls, folder: Folder, name: str, /, **expected: Any) -> Self | None:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic.dataclasses import dataclass
+
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.documents import Document, Frozen
 
@@ -15,7 +17,8 @@ class StoredFile(Frozen):
     sha256: str
 
 
-class Reject(Frozen):
+@dataclass(frozen=True, slots=True)  # a model would be several times as large
+class Reject:
     """A sample that is in the source but not in the release."""
 
     key: str

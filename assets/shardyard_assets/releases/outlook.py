@@ -54,7 +54,7 @@ def basis_of(plan: Plan, records: Mapping[str, ShardRecord]) -> dict[str, str]:
 
 
 def outlook(plan: Plan, stored: StoredDataset) -> Outlook:
-    """Predict a build's outcome. This reads a few small files and one manifest, and writes none."""
+    """Predict a build's outcome. This reads a few small files, and writes none."""
     if stale := plan.stale:
         share = f"{len(stale):,} of {len(plan.shards):,} shards"
         return Outlook("stale", f"{share} must be built; {stale[0].part.id}: {stale[0].reason}.")
@@ -72,7 +72,7 @@ def outlook(plan: Plan, stored: StoredDataset) -> Outlook:
         return Outlook("changed", f"Changed since the last build: the {', the '.join(changed)}.")
     if last.version is None:
         return _after_failure(plan, last)
-    return _after_success(stored, last.version)
+    return _after_success(plan, stored, last.version)
 
 
 def _after_failure(plan: Plan, last: LastBuild) -> Outlook:
@@ -88,14 +88,14 @@ def _after_failure(plan: Plan, last: LastBuild) -> Outlook:
     )
 
 
-def _after_success(stored: StoredDataset, version: str) -> Outlook:
+def _after_success(plan: Plan, stored: StoredDataset, version: str) -> Outlook:
     pointers = stored.pointers.read()
     if version in pointers.rolled_back:
         return Outlook("rolled_back", rolled_back_note(stored.name, version))
     if version != pointers.latest:
         return Outlook("unpublished", f"The source makes {version}, which is not `latest`.")
     with suppress(DamagedError):
-        if stored.manifest(version) and stored.rejects(version):
+        if plan.released and stored.rejects(version):  # it is empty if the manifest is damaged
             return Outlook("current", f"{stored.name}@{version} is current.")
     return Outlook("stale", f"The manifest or the rejects of {version} must be written again.")
 

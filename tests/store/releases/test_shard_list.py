@@ -105,6 +105,7 @@ def test_damage_is_named_and_a_build_repairs_it(listed, number, harm):
     result = listed.run("verify", "pets")
     assert result.status
     assert path.name in "".join(result.err.split())
+    assert "must be written again" in listed.run("plan").out
     shards = {each: each.stat().st_ino for each in listed.store.rglob("data.tar")}
     assert listed.run("gc", "--grace", "0").status
     listed.build()

@@ -35,7 +35,8 @@ T = TypeVar("T")
 _MAX_WHOLE_INDEX_BYTES = 128 << 20
 """Larger indexes are read in pages, unless they are mapped from a disk or from the cache."""
 _CACHE_SHARE_OF_INDEXES = 50
-_MAX_MAPPED_TABLES = 4096
+_MAX_MAPPINGS = 16_384
+"""Tables are copied if the process would have more. Linux allows 65,530, open shards included."""
 _MAX_REMEMBERED = 4096
 
 
@@ -184,10 +185,11 @@ class ReleasedSplit:
 
     def _joined(self, part: Callable[[pa.Table], pa.Table], name: str = SAMPLE_TABLE) -> pa.Table:
         """Concatenate a part of one table of each shard that is not empty."""
+        may_map = _mappings() + len(self._shards) <= _MAX_MAPPINGS
 
         def read(shard: ReleasedShard) -> pa.Table:
             table = part(self.read_table((shard if name == ROWS_FILE else shard.base).file(name)))
-            if len(self._shards) <= _MAX_MAPPED_TABLES:
+            if may_map:
                 return table
             return pa.ipc.open_file(table_to_bytes(table)).read_all()  # a copy needs no mapping
 
@@ -221,6 +223,13 @@ class _Identities:
 def records_identity(shard: Shard) -> str:
     """The cache's identity of a shard's ranges, which depend on both its records and its index."""
     return shard.files[RECORDS_FILE].sha256 + shard.files[RECORD_INDEX].sha256
+
+
+def _mappings() -> int:
+    """The number of this process's memory mappings, where Linux lists them."""
+    with suppress(OSError), open("/proc/self/maps", "rb") as listed:
+        return listed.read().count(b"\n")
+    return 0
 
 
 def _identity(pages: IndexPages) -> str:

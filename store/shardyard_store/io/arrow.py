@@ -27,7 +27,7 @@ def map_table(path: str | os.PathLike[str], *, removable: bool = False) -> pa.Ta
         if removable:
             return pa.ipc.open_file(map_file(path)).read_all()
         with pa.memory_map(os.fspath(path)) as file:
-            return pa.ipc.open_file(file).read_all()
+            return pa.ipc.open_file(file.read_buffer()).read_all()
     except FileNotFoundError as error:
         raise MissingError(os.fspath(path)) from error
     except (OSError, pa.ArrowException) as error:

@@ -111,7 +111,7 @@ NAMES = ["tars", "records", "tars_view", "records_view"]
 @pytest.mark.parametrize("mapped", [True, False])
 def test_every_sample_is_read_from_a_disk_within_a_tiny_budget(project, monkeypatch, name, mapped):
     monkeypatch.setattr(open_shards, "_MAX_OPEN", 3)
-    monkeypatch.setattr(released_split, "_MAX_MAPPED_TABLES", 0)
+    monkeypatch.setattr(released_split, "_MAX_MAPPINGS", 0)
     for module in ("released_split", "records.storage"):
         monkeypatch.setattr(f"shardyard_loaders.storage.{module}.can_map", lambda _: mapped)
     dataset = pickle.loads(pickle.dumps(open_dataset(name, project.store)))
@@ -197,3 +197,14 @@ def test_the_sources_of_a_mix_share_one_budget_of_mappings(tmp_path, monkeypatch
     loader = Loader(Mix(sources), 4, workers=0, steps_per_epoch=100)
     assert len(check_batches("tars", islice(loader, 100))) == 400
     assert 0 < Path("/proc/self/maps").read_text().count(f"{tmp_path}/store") <= 10
+
+
+def test_the_tables_of_many_datasets_share_one_limit_of_mappings(project, monkeypatch):
+    def mapped():
+        return Path("/proc/self/maps").read_text().splitlines()
+
+    monkeypatch.setattr(released_split, "_MAX_MAPPINGS", len(mapped()) + 100)
+    dataset = Samples("tars", store=project.store)
+    tables = [dataset.table(["key"]) for _ in range(100)]  # each of four shards
+    assert sum("samples.arrow" in line for line in mapped()) < 200
+    assert tables[0] == tables[-1]

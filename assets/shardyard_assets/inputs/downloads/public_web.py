@@ -49,7 +49,7 @@ class PublicWebClient(Client):
     """Its errors are reasons for rejects: SampleError, or TransientError if a retry may succeed."""
 
     error = SampleError
-    ca_variables = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+    ca_variables = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 
     def __init__(self, policy: UrlPolicy, timeout: float, per_host: int) -> None:
         self.policy = policy
@@ -102,6 +102,10 @@ class PublicWebClient(Client):
 
     def ca_bundle(self) -> str:
         return super().ca_bundle() or certifi.where()
+
+    def explain(self, error: Exception, shown: str) -> Exception:
+        """Any connection may succeed later: certificates are renewed, and bundles corrected."""
+        return TransientError(str(super().explain(error, shown)).rstrip("."))
 
     @contextmanager
     def _within_timeout(self) -> Iterator[None]:

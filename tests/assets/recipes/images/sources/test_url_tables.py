@@ -14,6 +14,7 @@ from shardyard_assets.inputs import url_packs
 from shardyard_assets.inputs.downloads import many_urls, public_web
 from shardyard_loaders import Images
 from tests.assets.recipes.images.sources.building import encoded
+from tests.servers.raw import self_signed
 from tests.servers.scripted import scripted_server
 
 
@@ -232,3 +233,23 @@ def test_a_key_column_is_metadata_only_if_it_does_not_give_the_keys(project, web
     write_table(project, good(web, range(2)), columns={"key": keys})
     project.build()
     assert ("json_key" in Images("pets", store=project.store).table().column_names) == kept
+
+
+@pytest.mark.parametrize("variable", ["REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"])
+def test_https_is_fetched_once_its_certificate_is_trusted(
+    project, web, tmp_path, monkeypatch, variable
+):
+    for name in public_web.PublicWebClient.ca_variables:
+        monkeypatch.delenv(name, raising=False)
+    context, certificate = self_signed(tmp_path, "IP:127.0.0.1")
+    with scripted_server(context) as secure:
+        secure.answers = dict(web.answers)
+        web.answers["/moved"] = 301, {"Location": f"{secure.url}/2.png"}, b""
+        misnamed = good(secure, [3])[0].replace("127.0.0.1", "localhost")
+        write_table(project, [*good(web, [0]), *good(secure, [1]), f"{web.url}/moved", misnamed])
+        assert project.build()["rejected"] == 3
+        assert "certificate that is not trusted" in project.rejects()[f"{secure.url}/1.png"]
+        monkeypatch.setenv(variable, str(certificate))
+        project.build()
+    assert {each["png"] for each in project.samples().values()} == set(map(encoded, range(3)))
+    assert list(project.rejects()) == [misnamed]

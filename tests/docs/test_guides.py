@@ -152,7 +152,22 @@ def curated(reader):
     assert len(Records("states").by_key("005")["hidden"]) == 3  # the words of the new caption
 
 
+def resumed(reader):
+    inputs, labels = map(torch.cat, zip(*reader.names["rest"], strict=True))
+    assert inputs.shape == (60, 3) and labels.shape == (60,)
+    assert json.loads(json.dumps(reader.names["state"])) == reader.names["state"]
+
+
+def classified(reader):
+    assert reader.names["batch"]["image"].shape == (16, 3, 32, 32)
+    assert reader.names["batch"]["image"].min() < 0  # normalised
+    assert reader.names["loss"].isfinite()
+    assert len(reader.names["right"]) == counts("shapes")["test"] == 30
+
+
 OUTCOMES = {
+    "existing-script": resumed,
+    "classifier": classified,
     "text-to-image": curated,
     "mix-image-tars": mixed,
     "scene-features": cached,

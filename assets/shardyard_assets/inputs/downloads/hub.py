@@ -7,7 +7,9 @@ The Hub allows as few as 500 calls of its API in five minutes, and a call lists 
 the folders that a URL needs are listed, and the node's cache keeps them until the next commit.
 """
 
+import queue
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -32,6 +34,8 @@ _URL = re.compile(
     r"(?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?"
 )
 _PATHS_PER_CALL = 200
+_MAX_SILENCE = 300 + READ_TIMEOUT
+"""In seconds. Within a listing, huggingface_hub may wait out a rate limit of five minutes."""
 _MAX_HTTP_SIZE = 50 * 10**9
 """The Hub's CDN refuses to send a larger file, so it comes through the Xet protocol."""
 
@@ -157,7 +161,9 @@ class _Commit:
 
         def ask() -> _Entries:
             with _translate_errors(self._shown), suppress(EntryNotFoundError):
-                found = method(self._repo, what, **options, **self._arguments)
+                found = _unless_silent(
+                    lambda: method(self._repo, what, **options, **self._arguments)
+                )
                 return {each.path: _entry(each) for each in found}
             return {}
 
@@ -170,6 +176,28 @@ class _Commit:
         with suppress(StoreError):
             cache.write(name, _SavedEntries(commit=self._hash, entries=entries).to_bytes())
         return entries
+
+
+def _unless_silent(listing: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+    """Yield a listing's entries, or raise TimeoutError. huggingface_hub would wait for ever."""
+    arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def work() -> None:
+        try:
+            for each in listing():
+                arrived.put(each)
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=work, name="shardyard-hub", daemon=True).start()
+    try:
+        while (each := arrived.get(timeout=_MAX_SILENCE)) is not None:
+            if isinstance(each, Exception):
+                raise each
+            yield each
+    except queue.Empty:
+        raise TimeoutError from None
 
 
 def _parse(url: str) -> tuple[_Revision, str]:

@@ -1,5 +1,6 @@
 """hf:// sources, through the real huggingface_hub and a stand-in for the Hub on loopback."""
 
+import threading
 import time
 
 import numpy as np
@@ -124,6 +125,27 @@ def test_a_used_up_rate_limit_is_waited_out(project, hub, kind):
     hub.server.intercept = limit_from_the_first_call
     assert words(project, "/data/0.tar").build()["built"] == 1
     assert hub.refused == 1
+
+
+@pytest.mark.parametrize("call", ["tree", "paths-info"])
+def test_a_listing_that_gets_no_answer_is_asked_for_again(hub, monkeypatch, call):
+    monkeypatch.setattr("shardyard_assets.inputs.downloads.hub._MAX_SILENCE", 1)
+    answer, stalled, over = hub.server.intercept, [], threading.Event()
+
+    def stall_once(handler):
+        if f"/{call}/" in handler.path and not stalled:
+            stalled.append(handler)
+            over.wait()
+        return answer(handler)
+
+    hub.server.intercept = stall_once
+    url = f"{ROOT}/data/0.tar"
+    try:
+        listing = list_url(url, {}) if call == "tree" else list_urls({url: ""}, {})
+    finally:
+        over.set()
+    assert stalled
+    assert [file.size for file in listing.files] == [len(FIRST["data/0.tar"])]
 
 
 def test_a_file_too_large_for_the_cdn_comes_through_xet(project, hub, monkeypatch, tmp_path):

@@ -78,14 +78,16 @@ def run(
 
 
 def _submit(settings: EngineSettings, files: JobFolder) -> JobArray:
-    options = sbatch_options(settings) | {
-        "array": f"0-{files.jobs - 1}%{min(files.jobs, settings.max_parallel or files.jobs)}",
+    logs = {
         "output": f"{str(files.path).replace('%', '%%')}/%a.out",
         "open-mode": "append",  # a requeued job keeps its log
     }
+    array = f"0-{files.jobs - 1}%{min(files.jobs, settings.max_parallel or files.jobs)}"
+    options = logs | sbatch_options(settings) | {"array": array}
     arguments = map(str, (files.path, files.tasks, files.jobs, files.workers))
     command = shlex.join([sys.executable, "-u", "-m", slurm_job.__name__, *arguments])
-    return JobArray.submit(files.path / "job.sh", options, [*settings.setup, f"exec {command}"])
+    # With `exec`, a `trap` in the user's `setup` would never run.
+    return JobArray.submit(files.path / "job.sh", options, [*settings.setup, command])
 
 
 def _watch(

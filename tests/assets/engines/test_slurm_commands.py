@@ -67,6 +67,13 @@ def test_the_catalog_overrules_the_users_variables_and_those_fill_in_the_rest(ru
     assert run(tasks, workers=1) == ["debug", "lab", None]
 
 
+def test_extra_may_move_the_logs_and_setup_may_set_a_trap(run, tmp_path):
+    log = tmp_path / "own.log"
+    settings = {"extra": {"output": str(log)}, "setup": ["trap 'echo cleaned up' EXIT"]}
+    assert run([Variable("SLURM_JOB_NAME")], **settings) == ["shardyard"]
+    wait_for(lambda: "cleaned up" in log.read_text(), 30)
+
+
 def test_options_that_a_test_cluster_cannot_grant():
     extra = {"--mail_type": "END", "exclusive": False}
     settings = EngineSettings(

@@ -15,6 +15,7 @@ _SECRET_NAME = re.compile(
     r"|(api|access|account|private|secret)[-_]?key)$",
     re.IGNORECASE,
 )
+_BEFORE_HOST = re.compile(r"://[^/\s]*@")
 
 
 def with_secrets_hashed(value: Any, is_secret: bool = False) -> Any:
@@ -32,4 +33,5 @@ def with_secrets_hashed(value: Any, is_secret: bool = False) -> Any:
 
 
 def _is_url_with_login(text: str) -> bool:
-    return "://" in text and without_secrets(text) != text
+    """Azure's `CONTAINER@` counts too, since versions in existing stores depend on its hash."""
+    return "://" in text and (without_secrets(text) != text or bool(_BEFORE_HOST.search(text)))

@@ -4,11 +4,11 @@ import base64
 import os
 import shutil
 import socket
-import subprocess
 import time
 from contextlib import contextmanager, suppress
 
 from tests.servers.ports import free_port
+from tests.servers.programs import start_program
 
 ACCOUNT, KEY = "dummy", base64.b64encode(b"dummy-secret-7c1f").decode()
 
@@ -35,8 +35,7 @@ def running_azurite(folder):
     options = "--disableTelemetry --inMemoryPersistence --skipApiVersionCheck --silent"
     command = [find_azurite(), "--blobHost", "127.0.0.1", "--blobPort", str(port), *options.split()]
     environment = {"PATH": os.environ["PATH"], "AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"}
-    with open(folder / "log", "wb") as log:
-        server = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+    server = start_program(command, folder / "log", cwd=folder, env=environment)
     try:
         _wait_until_ready(port, server, folder / "log")
         yield f"http://127.0.0.1:{port}"

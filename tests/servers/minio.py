@@ -2,12 +2,12 @@
 
 import os
 import shutil
-import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
 
 from tests.servers.ports import free_port
+from tests.servers.programs import start_program
 
 KEY, SECRET = "dummy-key", "dummy-secret-7c1f"
 BUCKET = "shardyard"
@@ -61,8 +61,7 @@ def running_minio(folder, host="127.0.0.1"):
         "MINIO_CI_CD": "on",  # which lets it use the root disk
     }
     command = [find_minio(), "server", "--quiet", "--address", address, str(folder / "data")]
-    with open(folder / "log", "wb") as log:
-        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    server = start_program(command, folder / "log", env=environment)
     try:
         _wait_until_ready(f"http://{address}", server, folder / "log")
         with suppress(

@@ -93,13 +93,13 @@ def materialise_release(
     names, progress = specs.names, progress or LineProgress(context.log.info)
     with _step(context, names) as stack:
         dataset = load()
-        reporter = Reporter(context.instance, specs, dataset)
-        if not context.selected_asset_keys:
-            build = stack.enter_context(Build(dataset, progress, may_fetch=False))
-            yield from reporter.release_checks(build.check().checks)
-            yield from finished_outputs(context, [])
-            return
         try:
+            reporter = Reporter(context.instance, specs, dataset)
+            if not context.selected_asset_keys:
+                build = stack.enter_context(Build(dataset, progress, may_fetch=False))
+                yield from reporter.release_checks(build.check().checks)
+                yield from finished_outputs(context, [])
+                return
             build = stack.enter_context(Build(dataset, progress))
             groups = _update_partitions(context.instance, names, build)
             readable = reporter.readable()

@@ -1,6 +1,7 @@
 """Runs each benchmark in a process of its own, and prints all their targets as one table.
 
-`many_shards` and `gpu` are run by themselves: one takes half an hour, and the other needs a GPU.
+The rest are run by themselves. `many_files`, `many_samples`, `many_shards` and `scale --release`
+are slow, `urls` needs img2dataset, and `gpu` needs a GPU.
 """
 
 import argparse

@@ -182,13 +182,11 @@ def main() -> None:
     torch.set_num_threads(1)  # as in every contender's workers
     peers = ("litdata", "spdl") if given.peers else ()
     harness.print_machine("torch", "pillow", "simplejpeg", "webdataset", *peers)
-    targets: list[Target] = []
     for name in given.only:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as loaders:
             os.environ["SHARDYARD_CACHE"] = f"{folder}/cache"
             sizes = (given.samples, given.workers, given.rounds)
-            targets += parts[name](Bench(Path(folder), *sizes, given.peers, loaders))
-    harness.print_targets(targets)
+            harness.print_targets(parts[name](Bench(Path(folder), *sizes, given.peers, loaders)))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """The interface of all kinds of workers, and `Inline`, which runs tasks without a worker."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -49,12 +51,12 @@ class ThreadResult:
         return self.future.done()
 
     def wait(self, seconds: float) -> bool:
-        done = False
+        done, deadline = False, time.monotonic() + seconds
         try:
-            self.future.exception(seconds)
-            done = True
-        except TimeoutError:
-            pass
+            # Ctrl-C just before a wait is handled only after it, so each wait is short.
+            while not (done := self.future.done()) and (left := deadline - time.monotonic()) > 0:
+                with suppress(TimeoutError):
+                    self.future.exception(min(left, 1))
         finally:
             if self.stalled:
                 self.stalled.clear() if done else self.stalled.set()

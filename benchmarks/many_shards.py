@@ -52,7 +52,7 @@ PAGES = {
     "asset page": ("assets/words/shards", "dagster/partition_row_count"),
     "its partitions": ("assets/words/shards?view=partitions", "Materialized ("),
 }
-TIMEOUT_SECONDS = 120
+TIMEOUT_SECONDS = 60
 NOISE = 1.2
 """The ratio of two times that still counts as the same time."""
 
@@ -128,6 +128,7 @@ def open_pages(project: Path) -> dict[str, float]:
                     with suppress(TimeoutError):
                         page.get_by_text(text).first.wait_for()
                         seconds[name] = time.perf_counter() - start
+                    print(f"{name}, {project.name} shards: {seconds[name]:.1f} s", flush=True)
                     page.screenshot(path=project / f"{name.replace(' ', '-')}.png")
                 browser.close()
         finally:
@@ -146,12 +147,19 @@ def describe(cost: Cost) -> str:
 def compare(projects: Mapping[int, Path], rounds: int, *, with_ui: bool) -> None:
     few, many = projects
     heads = [f"{count:,} shards" for count in projects]
-    rows = [["first `build`", *(describe(prepare(at, count)) for count, at in projects.items())]]
+    builds, pages = [], []
+    for count, project in projects.items():
+        builds.append(describe(prepare(project, count)))
+        print(f"first `build`, {count} shards: {builds[-1]}", flush=True)
+        if with_ui:
+            pages.append(open_pages(project))
+    rows = [["first `build`", *builds]]
     targets = []
     for work, arguments in WORK.items() if rounds else ():
         costs = [[run(at, arguments) for at in projects.values()] for _ in range(rounds)]
         small, large = map(median, zip(*costs, strict=True))
         rows.append([work, describe(small), describe(large)])
+        print(*rows[-1], sep="; ", flush=True)
         for what, unit, ours, baseline in (
             ("time", "s", large.seconds, small.seconds),
             ("memory", "MB", large.peak_bytes / 1e6, small.peak_bytes / 1e6),
@@ -169,7 +177,7 @@ def compare(projects: Mapping[int, Path], rounds: int, *, with_ui: bool) -> None
             )
     print_table(["work", *heads], rows)
     if with_ui:
-        first, second = map(open_pages, projects.values())
+        first, second = pages
         rows = [[name, f"{first[name]:.1f} s", f"{second[name]:.1f} s"] for name in PAGES]
         print_table(["page", *heads], rows)
         targets.append(

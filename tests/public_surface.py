@@ -53,7 +53,7 @@ HANDED = {
     "Loader.sampler": "shardyard_loaders.loader:_Sampler",
     "ShardyardResource.release()": "shardyard_assets.orchestration.resource:PinnedRelease",
 }
-# These classes also serve the built-in recipes, so only what docs/records.md names is public.
+# These classes also serve the built-in recipes, so only what docs/reference/records.md names is public.
 _HOOKS = "Params derives params base list_inputs group summarise merge check finish user_code"
 RECIPE_MEMBERS = {
     "Input": "key source size fields file _replace",

@@ -1,4 +1,4 @@
-"""Check a store against the invariants of docs/store.md, without importing Shardyard."""
+"""Check a store against the invariants of docs/reference/store.md, without importing Shardyard."""
 
 import hashlib
 import json

@@ -56,3 +56,16 @@ def blocks_of(page, language=None):
         if token.type == "fence" and language in (None, token.info)
         if before.content.strip() != "<!-- fragment -->"
     ]
+
+
+def tables_of(page):
+    """Each table as its rows, the header first, with the Markdown of each cell."""
+    tables = []
+    for before, token in pairwise(tokens_of(page)):
+        if before.type == "table_open":
+            tables.append([])
+        elif before.type == "tr_open":
+            tables[-1].append([])
+        elif before.type in ("th_open", "td_open"):
+            tables[-1][-1].append(token.content)
+    return tables

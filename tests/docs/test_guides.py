@@ -14,11 +14,12 @@ import pytest
 import torch
 import webdataset
 import yaml
+from PIL import Image
 
 from shardyard_loaders import Loader, Records
 from shardyard_store.releases.release import open_release
 from tests.docs.pages import GUIDES, PAGES, blocks_of
-from tests.helpers import REPOSITORY, run_cli, write_classes
+from tests.helpers import REPOSITORY, run_cli
 from tests.loaders.launching import torchrun
 
 
@@ -186,13 +187,22 @@ def test_a_guide_leads_to_what_it_promises(reader, guide):
     OUTCOMES[guide.stem](reader.follow(guide))
 
 
-def test_the_readme_shows_what_init_writes_and_trains_on_it(reader):
-    for split, each in (("train", 40), ("test", 2)):
-        write_classes(Path("data/pets", split), each=each)
+def test_the_readme_shows_what_init_writes_and_trains_on_a_view_of_it(reader):
+    for split, numbers in (("train", range(70)), ("test", range(70, 74))):
+        for number in numbers:
+            folder = Path("data/pets", split, ("cat", "dog")[number % 2])
+            folder.mkdir(parents=True, exist_ok=True)
+            side = 63 if number < 3 else 64
+            Image.new("RGB", (80, side), (number, 0, 0)).save(folder / f"{number}.png")
+    shutil.copy("data/pets/train/cat/10.png", "data/pets/train/cat/copy.png")
     reader.shardyard("init", "data/pets")
     shown = blocks_of(PAGES[0], "yaml")[0].text
-    assert yaml.safe_load(Path("shardyard.yaml").read_text()) == yaml.safe_load(shown)
+    without_view = yaml.safe_load(shown)
+    del without_view["datasets"]["clean"]
+    assert yaml.safe_load(Path("shardyard.yaml").read_text()) == without_view
+    Path("shardyard.yaml").write_text(shown)
     reader.shardyard("build")
+    assert counts("clean") == {"train": 67, "test": 4}
     names = reader.follow(PAGES[0]).names
     assert names["images"].shape == (64, 3, 224, 224)
     assert json.loads(json.dumps(names["state"])) == names["state"]

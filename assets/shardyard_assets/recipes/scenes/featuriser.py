@@ -1,4 +1,24 @@
-"""The featuriser, which turns one raw scene into its record."""
+"""The featuriser, which turns one raw scene into its record. It is seeded by the `order_id`.
+
+1. Views. A view's camera is that of the COLMAP image whose name matches its id most closely; the
+   challenge's own package takes the first match. An unmatched view uses its own K, R and t, and is
+   left out if they are missing or zero. Distortion is ignored.
+2. Depth. A view's depth is scaled by its median ratio to COLMAP's, at tracked house points within
+   50 m. With under 10 of those, it takes the other views' median, else 1. Each view gives up to
+   4,096 pixels that are house in both gestalt and ADE.
+3. Votes. The views in a COLMAP point's track vote on its class. For a depth point, those vote whose
+   depth agrees within 5%. Colours must match exactly. Ties go to the earlier tier: corner, roof
+   line, roof, rest of the house, background.
+4. The box spans percentiles 2.5 to 97.5 of the house's points, except those that lie more than four
+   median absolute deviations beyond the median distance. Points beyond three scales are dropped. A
+   voxel keeps the point of its earliest tier, then of its highest confidence.
+5. The draw takes half of the points from cameras and COLMAP, and half from depth, where there are
+   enough. The tiers weigh 8, 4, 2, 1 and 0.1. Cameras come first, and the rest is shuffled.
+6. Chimneys are connected parts of the wireframe with at most four vertices and a hull under 2 m².
+
+`scene_geom_conf` is min(views / 4, 1) / (1 + pixel error) for a COLMAP point, and 1 for a camera.
+For depth it is exp(-5 * the fit's median relative residual), or 0.25 if there was no fit.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -47,6 +47,10 @@ class Trajectories(Dataset):
     `position_y` and `yaw`. A batch has `key`, `context_frames` (B,K,3,H,W), the target `image`
     (B,3,H,W), `action` (B,3) and `rel_time` (B,1).
 
+    `action` is the move as seen from the last context frame, divided by the waypoint spacing and
+    scaled from `min`..`max` to -1..1, and then the turn, in [-pi, pi). `rel_time` is the number of
+    frames to the target, divided by 128.
+
     Args:
         size, dtype, transform: As for `Images`. All frames of a sample get the same randomness.
         len_traj_pred: The target is 1 to `len_traj_pred` frames ahead, drawn at random.

@@ -187,6 +187,13 @@ def test_a_guide_leads_to_what_it_promises(reader, guide):
     OUTCOMES[guide.stem](reader.follow(guide))
 
 
+def test_the_start_leads_from_an_empty_folder_to_a_batch(reader):
+    names = reader.follow(REPOSITORY / "docs/start.md").names
+    assert (names["images"].shape, names["images"].dtype) == ((16, 3, 32, 32), torch.uint8)
+    assert (names["labels"].shape, names["labels"].dtype) == ((16,), torch.int64)
+    assert len(list(Path().glob("shapes@*.png"))) == 1
+
+
 def test_the_readme_shows_what_init_writes_and_trains_on_a_view_of_it(reader):
     for split, numbers in (("train", range(70)), ("test", range(70, 74))):
         for number in numbers:

@@ -1,8 +1,12 @@
-"""The reference names just the commands, options, keys and variables of tests/public.txt."""
+"""The reference has the commands, keys, defaults and variables of tests/public.txt, and no more."""
 
+import json
 import re
+import tomllib
 
 import pytest
+import yaml
+from pydantic import ByteSize, TypeAdapter
 
 from tests.docs.pages import tables_of
 from tests.helpers import REPOSITORY
@@ -25,7 +29,7 @@ def rows(page, heading):
 
 
 def names(page, heading):
-    return {name for row in rows(page, heading) for name in re.findall(r"`([\w.]+)`", row[0])}
+    return {name for row in rows(page, heading) for name in re.findall(r"`([\w.-]+)`", row[0])}
 
 
 def page_of(recipe):
@@ -77,8 +81,44 @@ def test_a_recipes_page_has_its_parameters_and_keys_of_splits(recipe):
         assert re.search(rf"`(\w+\.)?{key}[`:.]", text), key
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipes_page_has_no_parameter_that_its_recipes_lack(recipe):
-    page = page_of(recipe)
-    on_page = "|".join(each for each in RECIPES if page_of(each) == page)
-    assert names(page, "parameter") <= public(rf"recipe (?:{on_page}): params\.([\w.]+) ")
+def defaults_on(page):
+    """The parameters of the page's recipes, each with its defaults as JSON."""
+    recipes = "|".join(each for each in RECIPES if page_of(each) == page)
+    defaults = {}
+    for name, default in public(rf"recipe (?:{recipes}): params\.([\w.]+) (?:= (.*)|\[required)"):
+        defaults.setdefault(name, []).append(json.loads(default or "null"))
+    return defaults
+
+
+def literal(text):
+    """The value of a cell such as `keep`, 32 or 1GB. None if the cell is prose."""
+    if re.fullmatch(r"\d+[MG]B", text):
+        return TypeAdapter(ByteSize).validate_python(text)
+    return yaml.safe_load(text.strip("`")) if re.fullmatch(r"`[^`]+`|\d+", text) else None
+
+
+def test_the_tables_have_only_real_parameters_with_their_defaults():
+    compared = set()
+    for page in map(page_of, RECIPES):
+        defaults = defaults_on(page)
+        assert names(page, "parameter") <= defaults.keys(), page
+        for first, cell, *_ in (row for row in rows(page, "parameter") if len(row) == 3):
+            keys = re.findall(r"`(\w+)`", first)
+            cells = cell.split(", ") if len(keys) > 1 else [cell]
+            for key, stated in zip(keys, map(literal, cells), strict=False):
+                if stated is not None and defaults[key] != [None]:  # None is decided later
+                    assert stated in defaults[key], (page, key)
+                    compared.add(key)
+    assert compared >= {"image_format", "max_size", "connections_per_host", "fps", "k_verts"}
+
+
+@pytest.mark.parametrize(("name", "page"), [("Loader", "loader.md"), ("Images", "datasets.md")])
+def test_every_argument_is_described(name, page):
+    (signature,) = public(rf"shardyard_loaders\.{name}\((.*)\)$")
+    text = (REFERENCE / page).read_text()
+    assert [key for key in re.findall(r"(\w+)=", signature) if f"`{key}" not in text] == []
+
+
+def test_extras():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    assert names("../start.md", "extra") == project["optional-dependencies"].keys() - {"dev"}

@@ -1,10 +1,12 @@
 """Shortening long lists in messages."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from shardyard_store.errors.messages import Lines, as_lines
 
 MAX_LISTED = 5
+_QUOTED = re.compile(r"(?<!\w)('[^']*')(?!\w)")
 
 
 def listed(heading: str, lines: Sequence[str], total: int = 0) -> Lines:
@@ -17,3 +19,30 @@ def listed(heading: str, lines: Sequence[str], total: int = 0) -> Lines:
     return as_lines(
         heading, *(as_lines(line, indent="  ") for line in [*lines[:MAX_LISTED], *more])
     )
+
+
+def by_cause(failures: Mapping[str, str]) -> list[str]:
+    """Give a line for each cause in `failures`, which maps shards' ids to their messages.
+
+    Messages that differ in one quoted name only, such as a sample's key, have the same cause.
+    """
+    similar: dict[tuple[str, ...], list[str]] = {}
+    for shard, message in sorted(failures.items()):
+        similar.setdefault(tuple(_QUOTED.split(message)[::2]), []).append(shard)
+    lines = []
+    for shards in similar.values():
+        names = zip(*(_QUOTED.findall(failures[shard]) for shard in shards), strict=True)
+        varying = [list(dict.fromkeys(each)) for each in names if len(set(each)) > 1]
+        if len(varying) > 1:
+            equal: dict[str, list[str]] = {}
+            for shard in shards:
+                equal.setdefault(failures[shard], []).append(shard)
+            lines += [f"{_first(own, 1)}: " + message for message, own in equal.items()]
+        else:
+            others = f" The same for {_first(varying[0][1:], MAX_LISTED)}." if varying else ""
+            lines.append(f"{_first(shards, 1)}: " + failures[shards[0]] + others)
+    return lines
+
+
+def _first(names: Sequence[str], count: int) -> str:
+    return ", ".join(names[:count]) + f" and {len(names) - count:,} more" * (len(names) > count)

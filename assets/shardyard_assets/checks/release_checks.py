@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardyard_assets.catalog.schema import Strictness
 from shardyard_assets.checks.repeats import Repeats
-from shardyard_assets.messages import MAX_LISTED, listed
+from shardyard_assets.messages import MAX_LISTED, by_cause, listed
 from shardyard_assets.recipes.split_tables import SplitTable
 from shardyard_store.errors import ShardyardError
 from shardyard_store.errors.messages import as_lines, quoted
@@ -31,14 +31,7 @@ def all_shards_present(total: int, absent: Mapping[str, str]) -> Check:
     """Fail if a shard is missing. `absent` maps each such shard's id to the cause."""
     if not absent:
         return _passed("all_shards_present", f"All {total:,} shards are present.")
-    by_cause: dict[str, list[str]] = {}
-    for shard, cause in absent.items():
-        by_cause.setdefault(cause, []).append(shard)
-    lines = [
-        f"{shards[0]}{f' and {len(shards) - 1:,} more' if shards[1:] else ''}: " + cause
-        for cause, shards in by_cause.items()
-    ]
-    message = listed(f"{len(absent):,} of {total:,} shards could not be used.", lines)
+    message = listed(f"{len(absent):,} of {total:,} shards could not be used.", by_cause(absent))
     return Check(name="all_shards_present", outcome="failed", message=message)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shardyard_assets.building.shards import ShardResult
 from shardyard_assets.checks.release_checks import describe_reject
 from shardyard_assets.inputs.listing import Input
+from shardyard_assets.messages import by_cause
 from shardyard_assets.planning.plan import Plan
 from shardyard_assets.recipes.interface import SchemaError
 from shardyard_store.errors import ChecksumError, SourceError
@@ -162,5 +163,5 @@ def _combined(hashes: Sequence[str]) -> str:
 
 
 def _failures(results: Sequence[ShardResult]) -> str:
-    lines = [f"{each.part.id}: " + each.failure.message for each in results if each.failure]
-    return as_lines(*lines[:_MAX_SHOWN])
+    failures = {each.part.id: each.failure.message for each in results if each.failure}
+    return as_lines(*by_cause(failures)[:_MAX_SHOWN])

@@ -10,6 +10,7 @@ from shardyard_assets.building.candidate import Candidate
 from shardyard_assets.building.publish import publish
 from shardyard_assets.building.shards import ShardResult
 from shardyard_assets.catalog import DatasetEntry
+from shardyard_assets.messages import by_cause
 from shardyard_assets.orchestration.internals import finished_outputs
 from shardyard_assets.orchestration.names import PENDING, Names
 from shardyard_assets.orchestration.partitions import (
@@ -171,7 +172,6 @@ def _build_shards(
         for result in outcomes:
             results.append(result)
             if result.failure:
-                failures.append(f"{result.part.id}: " + result.failure.message)
                 log.error(f"{result.part.id}: " + result.failure.in_full)
             yield result
 
@@ -195,7 +195,7 @@ def _build_shards(
     for key, members in with_rejects:
         yield from report(key, members, block=block)
     yield from reporter.overall(overall_checks(results))
-    return failures
+    return by_cause({r.part.id: r.failure.message for r in results if r.failure}) + failures
 
 
 def _record_failure(build: Build, failures: Sequence[str]) -> None:

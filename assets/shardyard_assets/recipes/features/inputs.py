@@ -32,6 +32,7 @@ Places = Mapping[str, Sequence[str]]
 A column has, in place of a name, the type to convert it to if the shards differ in theirs.
 """
 _MIXED_TYPES = (pa.float64(), pa.string())
+_METADATA_TYPES = (pa.bool_(), pa.int64(), *_MIXED_TYPES)
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,11 @@ class FeatureInput(ModelInput):
 
 def find_places(
     names: Sequence[str], listing: Listing, view_columns: Sequence[str], subject: str
-) -> Places:
-    """Say where a split of the parent keeps each input. `subject` names the split in an error."""
+) -> tuple[Places, dict[str, str]]:
+    """Say where a split of the parent keeps each input. `subject` names the split in an error.
+
+    Also return the type of each column that may have another in other splits.
+    """
     shards = [each.parent for each in listing.inputs if each.parent]
     bases, tables = [each.base.shard for each in shards], listing.facts["tables"]
     first: dict[str, Sequence[str]] = {}
@@ -82,15 +86,34 @@ def find_places(
                 "leave that split out of `splits`."
             )
     places = {name: known[name] for name in names if name in known}
+    split_types = {}
     if may_differ := [n for n, (kind, _) in places.items() if kind == "column" and n != "text"]:
         schemas = list(dict.fromkeys(shard.schema() for shard in shards))
         for column in common_schema(schemas):
+            if column.name in may_differ and column.type in _METADATA_TYPES:
+                split_types[column.name] = str(column.type)
             if column.name in may_differ and column.type in _MIXED_TYPES:
                 types = {
                     each.field(column.name).type for each in schemas if column.name in each.names
                 }
                 places[column.name] = ["column", str(column.type) * (len(types) > 1)]
-    return places
+    return places, split_types
+
+
+def with_common_types(
+    places: Mapping[str, Places], types: Mapping[str, Mapping[str, str]]
+) -> dict[str, Places]:
+    """Have each column converted to one type in all splits. The arguments are by split."""
+    common = common_schema(
+        pa.schema({name: pa.type_for_alias(kind) for name, kind in own.items()})
+        for own in types.values()
+    )
+    result = {split: dict(own) for split, own in places.items()}
+    for column in common:
+        for split, own in types.items():
+            if own.get(column.name, str(column.type)) != str(column.type):
+                result[split][column.name] = ["column", str(column.type)]
+    return dict(result)
 
 
 def read_inputs(job: ShardJob, params: FeaturesParams, reading: bool) -> Iterator[FeatureInput]:

@@ -9,7 +9,12 @@ import pyarrow as pa
 
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.recipes.features.inputs import FeatureInput, find_places, read_inputs
+from shardyard_assets.recipes.features.inputs import (
+    FeatureInput,
+    find_places,
+    read_inputs,
+    with_common_types,
+)
 from shardyard_assets.recipes.features.params import FeaturesParams
 from shardyard_assets.recipes.features.phash import PerceptualHash
 from shardyard_assets.recipes.job import ShardJob
@@ -51,7 +56,7 @@ class FeaturesRecipe(ModelRecipe[FeaturesParams, FeatureInput]):
         release = access.release(str(source.parent))
         view_columns = release.manifest.view.columns if release.manifest.view else []
         subject = f"The split '{source.split}' of {release.ref}"
-        places = find_places(self.params.input_names, listing, view_columns, subject)
+        places, types = find_places(self.params.input_names, listing, view_columns, subject)
         fields = fields_from_json(listing.facts["tables"].get("fields", {}))
         ragged = [
             name
@@ -60,7 +65,8 @@ class FeaturesRecipe(ModelRecipe[FeaturesParams, FeatureInput]):
             or (kind == "field" and None in fields[name].shape)
         ]
         weights = find_weights(self.params, self.base, access)
-        return replace(listing, facts={"places": places, "ragged": ragged, "weights": weights})
+        facts = {"places": places, "types": types, "ragged": ragged, "weights": weights}
+        return replace(listing, facts=facts)
 
     def merge(
         self, summaries: Mapping[str, list[Any]], facts: Mapping[str, Mapping[str, Any]]
@@ -68,7 +74,11 @@ class FeaturesRecipe(ModelRecipe[FeaturesParams, FeatureInput]):
         first, *others = facts.values()
         if any(each["weights"] != first["weights"] for each in others):
             raise SourceError("The weights were changed during listing. Run the build again.")
-        return {**first, "places": {split: each["places"] for split, each in facts.items()}}
+        places = with_common_types(
+            {split: each["places"] for split, each in facts.items()},
+            {split: each["types"] for split, each in facts.items()},
+        )
+        return {"places": places, "ragged": first["ragged"], "weights": first["weights"]}
 
     def summary_for(self, split: str, summary: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**summary, "places": summary["places"][split]}

@@ -1,5 +1,7 @@
 """The `features` recipe with a model of the user's own."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -166,17 +168,35 @@ def test_members_of_tars_and_a_sample_that_lacks_one(project):
     assert project.rejects("features") == {"0.tar": "key 'b': it has no `bin`"}
 
 
-def test_a_column_has_one_type_whatever_each_shard_holds(project):
-    project.data.mkdir(exist_ok=True)
-    for key, value in (("a", b"0.5"), ("b", b"4")):
-        write_tar(project.data / f"{key}.tar", {f"{key}.json": b'{"score": %s}' % value})
+def test_a_column_has_one_type_whatever_each_shard_or_split_holds(project):
+    for split, key, value in (("train", "a", b"0.5"), ("train", "b", b"4"), ("val", "c", b"3")):
+        (project.data / split).mkdir(parents=True, exist_ok=True)
+        write_tar(project.data / split / f"{key}.tar", {f"{key}.json": b'{"score": %s}' % value})
     (project.root / "doubling.py").write_text(
         "def load():\n    return lambda batch: {'twice': batch['score'] * 2}\n"
     )
     params = {"model": "doubling:load", "inputs": ["score"]}
     project.write_catalog(
-        web={"recipe": "tars", "source": "data"},
+        web={"recipe": "tars", "source": "data/{split}", "splits": ["train", "val"]},
         features={"recipe": "features", "from": "web", "params": params},
     )
     assert project.try_build().status == 0
     assert [each["twice"] for each in Records("features", store=project.store)] == [1, 8]
+    twice = Records("features", "val", store=project.store).table(["twice"])["twice"]
+    assert (str(twice.type), twice.to_pylist()) == ("double", [6])
+
+
+def test_a_fault_in_every_shard_is_reported_once(project):
+    project.data.mkdir(exist_ok=True)
+    for key in "abcdefgh":
+        write_tar(project.data / f"{key}.tar", {f"{key}.txt": key.encode()})
+    write_model(project, "{'x': [np.nan for k in batch['key']]}")
+    params = {"model": "my_model:load", "inputs": ["text"]}
+    project.write_catalog(
+        web={"recipe": "tars", "source": "data"},
+        features={"recipe": "features", "from": "web", "params": params},
+    )
+    message = " ".join(project.try_build().err.split())
+    assert message.count("NaN") == 1
+    assert "8 of 8 shards" in message
+    assert re.search(r"The same for ('[a-h]', ){4}'[a-h]' and 2 more\.", message)

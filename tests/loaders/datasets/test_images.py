@@ -100,6 +100,24 @@ def test_size_is_a_bicubic_resize_and_a_centre_crop(tmp_path, stored, size, resi
     assert np.abs(as_array(image).astype(int) - expected).max() <= 2
 
 
+@pytest.mark.parametrize(
+    ("stored", "resized", "corner"),
+    [
+        ((500, 375), (341, 256), (58, 16)),
+        ((224, 224), (256, 256), (16, 16)),
+        ((256, 300), (256, 300), (16, 38)),
+    ],
+)
+@pytest.mark.parametrize("draft", [False, True])
+def test_resize_gives_imagenets_evaluation_crop(tmp_path, stored, resized, corner, draft):
+    jpeg = encoded(smooth(*stored), "JPEG")
+    write_tar(tmp_path / "0.tar", {"a.jpg": jpeg})
+    whole = Image.fromarray(by_pillow(jpeg)).resize(resized, Image.BILINEAR)
+    expected = np.array(whole.crop((*corner, corner[0] + 224, corner[1] + 224)), int)
+    dataset = Images(tmp_path, resize=256, size=224, interpolation="bilinear", draft=draft)
+    assert np.abs(as_array(dataset[0]["image"]) - expected).max() <= 2
+
+
 def test_random_crops_and_flips_reach_every_window(tmp_path):
     tar = write_tar(tmp_path / "0.tar", {"a.png": encoded(pixels(0))})
     windows = [pixels(0)[:, left : left + 8] for left in range(5)]
@@ -273,6 +291,9 @@ def test_torchs_own_dataloader_takes_it(images):
         ({"size": 0}, "size must"),
         ({"size": (1, 2, 3)}, "size must"),
         ({"size": "32"}, "size must .* not '32'"),
+        ({"resize": 256}, "`resize` needs `size`"),
+        ({"resize": 224, "size": 256}, "size=256 cannot be cropped from resize=224"),
+        ({"resize": 9, "size": 8, "crop": "random_resized"}, "Leave `resize` out"),
         ({"crop": "centre"}, "crop must.*'center'"),
         ({"crop": "random"}, "needs a size"),
         ({"crop": "random_resized"}, "crop='random_resized' needs a size"),

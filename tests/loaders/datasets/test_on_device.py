@@ -90,7 +90,7 @@ def assert_close(found, expected, device, unit=1):
         (RECIPE, {"workers": 1}),
         (RECIPE | NORMAL, {"workers": 2, "backend": "threads", "repeats": 2}),
         ({"size": (20, 30), "dtype": torch.float32}, {}),
-        ({"size": 24, "crop": "random", "flip": True}, {}),
+        ({"size": 24, "resize": 28, "crop": "random", "flip": True}, {}),
         (RECIPE | {"size": None, "buckets": [(16, 24), (24, 16)]}, {"drop_last": False}),
     ],
     ids=["recipe", "normalised", "centre", "random", "buckets"],

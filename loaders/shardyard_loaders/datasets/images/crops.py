@@ -43,9 +43,14 @@ def is_flipped(seed: int) -> bool:
     return bool(draw(seed, _FLIP) & 1)
 
 
-def covering_window(image: Shape, size: Shape, seed: int | None) -> Window:
-    """Resize the whole image to just cover `size`. The crop is drawn, or central with no seed."""
-    rows, columns = covering_shape(image, *size)
+def covering_window(
+    image: Shape, size: Shape, seed: int | None, cover: Shape | None = None
+) -> Window:
+    """Resize the whole image to just cover `cover`, by default `size`, and crop it to `size`.
+
+    The crop is drawn, or central with no seed.
+    """
+    rows, columns = covering_shape(image, *(cover or size))
     top, left = _corner(rows - size[0], columns - size[1], seed)
     return Window(Box(0, 0, *image), (rows, columns), Box(top, left, *size))
 

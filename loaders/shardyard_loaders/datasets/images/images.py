@@ -57,6 +57,7 @@ class Images(Dataset):
         data: A REF. Or, as a `Path` or with a slash, a folder, tar, glob or `{000..009}` range.
         limit: Use only the first `limit` samples.
         size: A side, or a height and a width. Images are resized to cover it, then cropped.
+        resize: What to cover in place of `size`. ImageNet is evaluated at resize=256, size=224.
         crop: "random_resized" instead resizes a random box, as torchvision's RandomResizedCrop.
         flip: Mirror half of the images, at random.
         dtype: uint8, or a floating type for values in 0..1.
@@ -81,6 +82,7 @@ class Images(Dataset):
         store: Location | None = None,
         limit: int | None = None,
         size: Size = None,
+        resize: Size = None,
         crop: Crop = "center",
         flip: bool = False,
         dtype: torch.dtype | str = torch.uint8,
@@ -98,11 +100,14 @@ class Images(Dataset):
     ) -> None:
         if buckets is not None and size is not None:
             raise UsageError("`buckets` takes the place of `size`. Pass only one of them.")
+        if resize is not None and size is None:
+            raise UsageError("`resize` needs `size`, which is cropped from the resized image.")
         sizes = None if buckets is None else parse_buckets(buckets)
         preprocessing = Preprocessing.of(
             sizes[0] if sizes else size,
             dtype,
             transform,
+            resize=resize,
             crop=crop,
             flip=flip,
             exif=exif,

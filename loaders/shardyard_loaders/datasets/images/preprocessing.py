@@ -52,6 +52,8 @@ class Preprocessing:
     interpolation: Interpolation
     mean_and_std: tuple[tuple[float, ...], tuple[float, ...]] | None
     decode: Decode
+    resize: Shape | None = None
+    """What the resized image covers, if that is more than `size`."""
 
     @classmethod
     def of(
@@ -60,6 +62,7 @@ class Preprocessing:
         dtype: object = torch.uint8,
         transform: Callable[[Any], Any] | None = None,
         *,
+        resize: Size = None,
         crop: Crop = "center",
         flip: bool = False,
         exif: bool = True,
@@ -85,12 +88,11 @@ class Preprocessing:
         if decode == "gpu" and (transform or draft):
             other = "transform" if transform else "draft"
             raise UsageError(f"`{other}` works on the CPU. Leave it or decode='gpu' out.")
-        shape = None
-        if size is not None:
-            is_pair = isinstance(size, Sequence) and not isinstance(size, str) and len(size) == 2
-            sides: Any = size if is_pair else (size, size)
-            height, width = (whole_number("size", side, minimum=1) for side in sides)
-            shape = (height, width)
+        shape, cover = _shape("size", size), _shape("resize", resize)
+        if cover and crop == "random_resized":
+            raise UsageError("crop='random_resized' resizes its box to `size`. Leave `resize` out.")
+        if cover and shape and (cover[0] < shape[0] or cover[1] < shape[1]):
+            raise UsageError(f"size={size!r} cannot be cropped from resize={resize!r}.")
         name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
         name = "float32" if name == "float" else name
         check_choice("dtype", name, *_DTYPES)
@@ -103,7 +105,7 @@ class Preprocessing:
         cropping = boxes if crop == "random_resized" else crop
         return cls(
             shape, cropping, flip, _DTYPES[name], transform, exif, draft, interpolation, moments,
-            decode,
+            decode, cover,
         )  # fmt: skip
 
     def for_bucket(self, size: Shape) -> Self:
@@ -127,7 +129,9 @@ class Preprocessing:
         assert self.size
         if isinstance(self.crop, RandomResized):
             return self.crop.window(image, self.size, seed)
-        return covering_window(image, self.size, seed if self.crop == "random" else None)
+        return covering_window(
+            image, self.size, seed if self.crop == "random" else None, self.resize
+        )
 
     def is_flipped(self, seed: int) -> bool:
         return self.flip and is_flipped(seed)
@@ -140,9 +144,9 @@ class Preprocessing:
         if isinstance(self.crop, RandomResized):
             pixels, shape = self._random_resized(picture, seed)
         else:
-            pixels = picture.decode(into, self.size if self.draft else None)
+            pixels = picture.decode(into, (self.resize or self.size) if self.draft else None)
             shape = pixels.shape[:2]
-            if self.size and shape != self.size:
+            if self.size and (self.resize or shape != self.size):
                 pixels = resample(pixels, self.window(shape, seed), self.interpolation)
         if self.flip and is_flipped(seed):
             # Ten times as fast as copying NumPy's reversed view.
@@ -221,6 +225,15 @@ def resample(pixels: Pixels, window: Window, interpolation: Interpolation) -> Pi
         image = interpolate(image, window.resized, mode=interpolation, antialias=True)
         pixels = image.numpy()[0].transpose(1, 2, 0)
     return pixels[window.kept.slices]
+
+
+def _shape(name: str, given: Size) -> Shape | None:
+    if given is None:
+        return None
+    is_pair = isinstance(given, Sequence) and not isinstance(given, str) and len(given) == 2
+    sides: Any = given if is_pair else (given, given)
+    height, width = (whole_number(name, side, minimum=1) for side in sides)
+    return height, width
 
 
 def _numbers(given: Any) -> list[float]:

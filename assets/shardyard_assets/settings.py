@@ -51,6 +51,8 @@ ByteCount = Annotated[int, Field(gt=0), BeforeValidator(_parse_bytes)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_parse_fraction)]
 Seconds = Annotated[int, Field(gt=0), BeforeValidator(_parse_seconds)]
 Location = Annotated[str, Field(min_length=1)]
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+"""Annotates a list of text that may also be given as a single string."""
 
 
 class SplitSettings(Settings):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from shardyard_store.releases.released_shards import all_shards_of
 from shardyard_assets.export.context import ExportContext
 from shardyard_assets.export.dump_layout import export_dumps
 from shardyard_assets.export.output_folder import require_outside
@@ -42,9 +43,9 @@ def _writer(release: Release) -> Callable[[ExportContext], list[str]]:
     manifest = release.manifest
     if manifest.recipe == "grid":
         return export_zarr
-    if (manifest.view or manifest).recipe == "posteriors":
+    if manifest.base_recipe == "posteriors":
         return export_dumps
-    shards = [shard.base.shard for split in manifest.splits for shard in shards_of(release, split)]
+    shards = [shard.base.shard for shard in all_shards_of(release)]
     return export_tars if holds_tars(shards) else export_parquet
 
 

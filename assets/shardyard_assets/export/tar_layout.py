@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.export.clip_layout import ClipMetadata, clip_folder
 from shardyard_assets.export.context import ExportContext
 from shardyard_assets.export.hub_config import write_config
@@ -27,7 +28,6 @@ from shardyard_store.releases.released_shards import (
 )
 from shardyard_store.releases.tar_shards import TarContents
 
-_ROLES = ("text", "label")
 _COMPRESSIONS = ("gz", "bz2", "xz", "lz4", "zst")
 _HUB_TYPES = {
     **dict.fromkeys(("txt", "text", "transcript"), "string"),
@@ -69,13 +69,11 @@ def export_tars(export: ExportContext) -> list[str]:
     return [*advice, *metadata.advice(counts), *_split_advice(release, metadata.task, members)]
 
 
-def _view_columns(release: Release) -> Sequence[str]:
-    return release.manifest.view.columns if release.manifest.view else ()
 
 
 def _task(release: Release) -> str:
     task: str = release.manifest.tables.get("task", "none")
-    columns = _view_columns(release)
+    columns = release.manifest.view_columns
     if "label" in columns and task != "retrieval":
         return "classification"
     return "retrieval" if task == "none" and "text" in columns else task
@@ -85,7 +83,7 @@ def _class_names(release: Release) -> list[str]:
     """The names for `cls`, if every label is known to have one of its own."""
     tables = release.manifest.tables
     names = list(map(str, tables.get("classes", ())))
-    is_checked = "task" in tables and "label" not in _view_columns(release)
+    is_checked = "task" in tables and "label" not in release.manifest.view_columns
     return names if is_checked and len(set(names)) == len(names) else []
 
 
@@ -156,7 +154,7 @@ def _with_view_columns(sample: Sample) -> dict[str, bytes]:
     columns = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in sample.replaced.items()
-        if name not in _ROLES
+        if name not in ROLE_MEMBERS
     }
     if columns:
         suffix = find_metadata(members) or METADATA_SUFFIX
@@ -176,14 +174,14 @@ def _as_text(value: object) -> str:
 
 def _split_advice(release: Release, task: str, members: _Members) -> Iterator[str]:
     """Name the splits that CLIP_benchmark cannot evaluate, or reads differently from `Images`."""
-    columns = _view_columns(release)
+    columns = release.manifest.view_columns
     for name in release.manifest.splits if task != "none" else ():
         shards = [shard.base.shard for shard in shards_of(release, name)]
         contents = TarContents.of(release.manifest.tables, shards)
         multiline = (
             members.has_multiline_text if "text" in columns else not contents.captions_by_line
         )
-        if not contents.roles and not set(columns).intersection(_ROLES):
+        if not contents.roles and not set(columns).intersection(ROLE_MEMBERS):
             yield f"'{name}' has no labels or captions, so clip_benchmark cannot evaluate on it."
         elif multiline:
             yield f"'{name}' has captions with line breaks. clip_benchmark takes each line for one."

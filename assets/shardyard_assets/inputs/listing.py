@@ -45,10 +45,6 @@ class ParentShard(ReleasedShard):
     position: int = 0
     """The shard's index in its split. Sorting by it keeps the parent's order of samples."""
 
-    def on_disk(self, name: str) -> AbstractContextManager[Path]:
-        """A local path to one of its files, verified by hash and downloaded if it is remote."""
-        return self.file(name).on_disk()
-
 
 # SourceFile and Input are tuples, the fastest to create and pickle, since there may be millions.
 class SourceFile(NamedTuple):

@@ -135,8 +135,8 @@ class SourceAccess:
             for index, each in enumerate(shards_of(release, source.split))
             if each.shard.samples or not view
         ]
-        recipe = view.recipe if view else release.manifest.recipe
-        return Listing(inputs, facts={"recipe": recipe, "tables": release.manifest.tables})
+        facts = {"recipe": release.manifest.base_recipe, "tables": release.manifest.tables}
+        return Listing(inputs, facts=facts)
 
     def with_digests(self, inputs: Sequence[Input]) -> list[Input]:
         """Fill in the inputs' hashes that are known without reading or downloading anything."""

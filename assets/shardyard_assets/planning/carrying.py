@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from shardyard_store.releases.released_shards import all_shards_of
 from shardyard_assets.inputs.spilling import spill_sorted
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan, PlannedShard
@@ -89,7 +90,7 @@ def _replaced_shards(
         return
     current = {shard.record.shard.mark for shard in plan.shards if shard.record}
     unusable = current | stored.damaged()
-    shards = [s for s in _all_shards(release) if s.shard.samples and s.shard.mark not in unusable]
+    shards = [s for s in all_shards_of(release) if s.shard.samples and s.shard.mark not in unusable]
     wanted = _of_results(stale.method.made_from([], []), recipe)
     parents = _parent_shards(release)
 
@@ -115,12 +116,10 @@ def _parent_shards(release: Release) -> dict[str, ReleasedShard]:
     with suppress(ShardyardError):  # the parent may be gone
         if ref := release.manifest.parent:
             parent = open_release(ref, release.dataset.folder.address)
-            return {hash_json([each.shard.checksum]): each for each in _all_shards(parent)}
+            return {hash_json([each.shard.checksum]): each for each in all_shards_of(parent)}
     return {}
 
 
-def _all_shards(release: Release) -> Iterator[ReleasedShard]:
-    return (shard for split in release.manifest.splits for shard in shards_of(release, split))
 
 
 def _numbered(

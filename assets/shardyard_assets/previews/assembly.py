@@ -83,7 +83,7 @@ def _draw(release: Release, split: str, matches: Matches | None) -> Drawing:
         "posteriors": posteriors.draw,
         "scenes": scenes.draw,
     }
-    draw = by_recipe.get((release.manifest.view or release.manifest).recipe, generic.draw)
+    draw = by_recipe.get(release.manifest.base_recipe, generic.draw)
     with np.errstate(all="ignore"):  # the data may hold NaN, infinity or huge values
         drawing = draw(Sampler(release, split, matches))
     return replace(drawing, table=_printable(drawing.table))

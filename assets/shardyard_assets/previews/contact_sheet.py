@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.previews.content import Drawing, Section
 from shardyard_assets.previews.page import LINE_HEIGHT, Box, Panel, draw_page, panel_width
 from shardyard_assets.previews.sampler import Sampler
@@ -66,7 +67,7 @@ def contact_sheet(
         [key, label, "{}x{}".format(*thumb.size) if thumb.size else thumb.problem]
         for key, thumb, label in tiles
     ]
-    own = [name for name in sampler.view_columns if name not in ("text", "label")]
+    own = [name for name in sampler.view_columns if name not in ROLE_MEMBERS]
     extra = list(dict.fromkeys([*samples[0].results, *own]))[:_MAX_COLUMNS]
     for row, sample in zip(rows, samples, strict=True):
         values = {**sample.replaced, **sample.results}

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import groupby
 
+from shardyard_store.releases.lineage import parent_of
 from shardyard_assets.previews import generic
 from shardyard_assets.previews.contact_sheet import contact_sheet
 from shardyard_assets.previews.content import Drawing
@@ -21,7 +22,7 @@ _IMAGES = 15
 def draw(sampler: Sampler) -> Drawing:
     manifest = sampler.release.manifest
     saw_images = not manifest.view and IMAGE in manifest.params.get("inputs", [IMAGE])
-    if not (sampler.is_search and saw_images and (parent := _parent(sampler))):
+    if not (sampler.is_search and saw_images and (parent := parent_of(sampler.release))):
         return generic.draw(sampler)
     rows = sampler.table_rows(_IMAGES)
     matches: Matches = {}
@@ -39,9 +40,3 @@ def draw(sampler: Sampler) -> Drawing:
     return replace(contact_sheet(images, samples, sampler), dataset_class="Records", arguments={})
 
 
-def _parent(sampler: Sampler) -> Release | None:
-    """The parent, unless the store lacks it, as one that this release was copied to does."""
-    name, _, version = str(sampler.release.manifest.parent).partition("@")
-    stored = StoredDataset(sampler.folder, name)
-    manifest = stored.manifest(version)
-    return Release(stored, manifest) if manifest else None

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.previews import filmstrips
 from shardyard_assets.previews.arrow_ranges import ArrowRanges, TooLargeError
 from shardyard_assets.previews.contact_sheet import contact_sheet, images_per_sheet
@@ -66,7 +67,7 @@ def _draw_members(sampler: Sampler, samples: list[LocatedSample]) -> Drawing:
         with_member = [sample for sample in samples if suffix in sample.names()]
         types[suffix], fields[suffix] = _member_values(sampler, with_member, suffix)
     for name in sampler.view_columns:
-        shown = {"text": "txt", "label": "cls"}.get(name, name)
+        shown = ROLE_MEMBERS.get(name, name)
         types[shown] = "column of the view"
         fields[shown] = [
             drawable(s.replaced[name]) for s in samples if s.replaced[name] is not None

@@ -85,7 +85,7 @@ class Sampler:
         self.release, self.split = release, split
         self.folder = release.dataset.folder
         self.tables = release.manifest.tables
-        self.view_columns = release.manifest.view.columns if release.manifest.view else []
+        self.view_columns = release.manifest.view_columns
         self.is_search = matches is not None
         self.is_subset = self.is_search or release.manifest.view is not None
         """Whether some rows of `shards` are not among the samples."""

@@ -66,8 +66,7 @@ def locate(sampler: Sampler, positions: Iterable[SamplePosition]) -> list[Locate
         file, row = sampler.open(position.shard, INDEX_FILE), position.row
         values = {name: file.column(name, row, row + 1)[0] for name in file.schema.names}
         index = TarIndex.of_row(values, file.schema)
-        shard = sampler.released(position.shard)
-        tar = TarShard(shard.stored, shard.source, position.shard).locate()
+        tar = sampler.released(position.shard).locate_tar()
         sample = LocatedSample(_RangeReader(tar, index), 0)
         sample.replaced, sample.results = sampler.replaced(position), {}
         return sample

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_loaders.arguments import check_callable
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
@@ -60,7 +61,7 @@ class Records(Dataset):
         own = view_columns(storage.split)
         names = [columns] if isinstance(columns, str) else columns
         if names is None:
-            names = [*storage.fields, *(name for name in own if name in ROLES)]
+            names = [*storage.fields, *(name for name in own if name in ROLE_MEMBERS)]
         fields, replaced = {}, {}
         for name in names:
             if name in own:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_loaders.arguments import check_callable
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
@@ -58,7 +59,7 @@ class Samples(Dataset):
         self.passed_over = description.passed_over
         """The number of tar members that belong to no sample, such as folders and hidden files."""
         fields = view_fields(storage.split, columns)
-        for role, suffix in (("text", "txt"), ("label", "cls")):
+        for role, suffix in ROLE_MEMBERS.items():
             if role in fields:
                 fields[suffix] = ViewField(role, _as_member)
                 if role not in (columns or ()):

@@ -17,7 +17,7 @@ class StoredReader(BatchReader):
     _storage: Storage[Any] | RecordStorage
 
     def origin(self, index: int) -> Origin:
-        return Origin(*self._storage.origin(index))
+        return self._storage.origin(index)
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:
         return self._storage.table(columns)

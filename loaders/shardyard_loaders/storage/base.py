@@ -125,10 +125,10 @@ class Storage(Sharded[T]):
     def stamps(self) -> Sequence[Stamp]:
         """Return a stamp for each shard, which changes whenever its samples do."""
 
-    def origin(self, index: int) -> tuple[str, str, str]:
+    def origin(self, index: int) -> Origin:
         """Return a sample's key, shard and source."""
         sample = self.sample(index)
-        return sample.key, sample.shard, self.source(index)
+        return Origin(sample.key, sample.shard, self.source(index))
 
     def ranges(
         self, indices: Sequence[int], names: Collection[str | None] | None

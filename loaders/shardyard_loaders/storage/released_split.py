@@ -57,8 +57,8 @@ class ReleasedSplit:
         self.ref = release.ref
         self.version = manifest.version
         self.is_view = view is not None
-        self.view_column_names: Sequence[str] = view.columns if view else ()
-        self.recipe = view.recipe if view else manifest.recipe
+        self.view_column_names: Sequence[str] = manifest.view_columns
+        self.recipe = manifest.base_recipe
         self.params = {} if view else manifest.params
         """The parameters of `recipe`. A view does not record those of its base."""
         self.tables = manifest.tables

@@ -16,7 +16,7 @@ def ancestors(release: Release) -> Iterator[Release]:
     while current and current.ref not in seen:
         seen.add(current.ref)
         yield current
-        current = _parent_of(current)
+        current = parent_of(current)
 
 
 def origin_of(release: Release, split: str) -> Origin:
@@ -28,7 +28,8 @@ def origin_of(release: Release, split: str) -> Origin:
     return Origin(dataset=name, split=split)
 
 
-def _parent_of(release: Release) -> Release | None:
+def parent_of(release: Release) -> Release | None:
+    """Return the release that this one was made `from:`, if its manifest is in the store."""
     if ref := release.manifest.parent:
         name, _, version = ref.partition("@")
         stored = StoredDataset(release.dataset.folder, name)

@@ -136,6 +136,16 @@ class Manifest(Document):
         return ({"from": self.parent} if self.parent else {}) | self.joins
 
     @property
+    def base_recipe(self) -> str:
+        """The recipe that wrote the samples: for a view, that of its base."""
+        return (self.view or self).recipe
+
+    @property
+    def view_columns(self) -> list[str]:
+        """The columns that a view adds or replaces. Any other release has none."""
+        return self.view.columns if self.view else []
+
+    @property
     def lists(self) -> list[ShardList]:
         """The lists of shards that are stored beside the manifest."""
         return [s.shards for s in self.splits.values() if isinstance(s.shards, ShardList)]

@@ -11,6 +11,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardyard_store.releases.views import ROLE_MEMBERS, with_view_columns
+from shardyard_store.releases.tar_location import TarLocation, find_tar
+from shardyard_store.formats.tar.stream import FileReader
+from shardyard_store.formats.tar.index import INDEX_FILE, TarIndex
+from shardyard_store.errors import StoreError
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile, flat_values
 from shardyard_store.formats.tar.reader import TarReader, TarSample
 from shardyard_store.hashing import hash_bytes
@@ -20,11 +25,11 @@ from shardyard_store.releases.release import Release
 from shardyard_store.releases.sample_table import METADATA_PREFIX, sample_rows
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
 from shardyard_store.releases.store import StoredDataset
-from shardyard_store.releases.tar_shards import ReadTable, TarShard, holds_tars
+from shardyard_store.releases.tar_shards import holds_tars
 from shardyard_store.releases.views import LEFT_OUT_FILE, ROW, ROWS_FILE, base_shard
 
-_SUPERSEDED = {"text": "captions", "label": "labels"}
-"""A view's `text` and `label` also stand for the parent's lists of them."""
+ReadTable = Callable[[CheckedFile], pa.Table]
+"""Fetches one of a shard's Arrow files."""
 
 
 def read_mapped(file: CheckedFile) -> pa.Table:
@@ -122,6 +127,20 @@ class ReleasedShard:
         selection = self.selection(read_verified)
         return table if selection is None else table.take(selection[ROW])
 
+    def locate_tar(self) -> TarLocation:
+        """Find the base's tar. In a remote store, this costs a request unless the base holds it."""
+        base = self.base
+        return find_tar(base.stored, base.source, base.shard)
+
+    def tar_index(self, read: ReadTable) -> TarIndex:
+        """Return the index of the base's tar. Its rows are those of the base's sample table."""
+        base = self.base
+        file = base.file(INDEX_FILE)
+        if len(index := TarIndex(read(file))) != base.shard.samples:
+            where = file.folder.where(file.name)
+            raise StoreError(f"{where} is damaged. Delete it, and run `shardyard build`.")
+        return index
+
     @contextmanager
     def open(self) -> Iterator["ShardSamples"]:
         """Yield the shard's samples. Remote files are downloaded for the duration of the block.
@@ -132,8 +151,10 @@ class ReleasedShard:
         with ExitStack() as stack:
             tar, records = None, None
             if holds_tars([base.shard]):
-                tar_shard = TarShard(base.stored, base.source, base.shard)
-                tar, _ = stack.enter_context(tar_shard.on_disk())
+                location = base.locate_tar()
+                index = base.tar_index(lambda each: map_table(stack.enter_context(each.on_disk())))
+                file = stack.enter_context(open(stack.enter_context(location.on_disk()), "rb"))
+                tar = FileReader(file, location.folder.where(location.name), index)
             elif RECORDS_FILE in base.shard.files:
                 records = RecordFile(stack.enter_context(base.file(RECORDS_FILE).on_disk()))
             yield ShardSamples(
@@ -151,6 +172,10 @@ def shards_of(release: Release, split: str) -> list[ReleasedShard]:
         return [ReleasedShard(stored, shard, found.source) for shard in found.shards]
     source = view.splits[split].base_source
     return [ReleasedShard(stored, shard, source, view.base_dataset) for shard in found.shards]
+
+
+def all_shards_of(release: Release) -> list[ReleasedShard]:
+    return [shard for split in release.manifest.splits for shard in shards_of(release, split)]
 
 
 class ShardSamples:
@@ -220,8 +245,8 @@ class _Overlay(Mapping[str, Any]):
 
 
 def _as_members(replaced: Mapping[str, Any]) -> dict[str, bytes]:
-    suffixes = {"text": "txt", "label": "cls"}
-    return {suffixes[name]: str(replaced[name]).encode() for name in suffixes if name in replaced}
+    roles = (role for role in ROLE_MEMBERS if role in replaced)
+    return {ROLE_MEMBERS[role]: str(replaced[role]).encode() for role in roles}
 
 
 def _as_fields(replaced: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
@@ -236,10 +261,4 @@ def _selected(table: pa.Table, selection: pa.Table | None) -> pa.Table:
     """Take the rows that `selection` lists, and add or replace its other columns."""
     if selection is None:
         return table
-    own = selection.drop_columns(ROW)
-    # SQL ignores the case of a name.
-    gone = {name.lower() for name in own.column_names}
-    gone |= {_SUPERSEDED[name] for name in _SUPERSEDED if name in gone}
-    names = [n for n in table.column_names if n.lower().removeprefix(METADATA_PREFIX) not in gone]
-    kept = table.select(names).take(selection[ROW])
-    return pa.table(kept.columns + own.columns, kept.column_names + own.column_names)
+    return with_view_columns(table, selection.drop_columns(ROW), selection[ROW])

@@ -1,9 +1,4 @@
-"""The reader of released tar shards, which the loader, the recipes and the previews share.
-
-`TarContents` says what a split's samples hold, from the manifest alone. `TarShard` knows the files
-of one shard. Samples are read through a `TarReader`, which the caller provides with a way to fetch
-bytes; `TarShard.on_disk` provides one for reading a whole shard.
-"""
+"""What the samples of released tar shards hold, as far as the manifest alone says."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +14,6 @@ from shardyard_store.formats.tar.reader import TarReader
 from shardyard_store.formats.tar.stream import FileReader
 from shardyard_store.io.arrow import map_table
 from shardyard_store.releases.checked_files import CheckedFile
-from shardyard_store.releases.shard_list import MULTILINE_CAPTIONS as MULTILINE_CAPTIONS
 from shardyard_store.releases.shard_list import Contents
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
 from shardyard_store.releases.store import StoredDataset
@@ -27,8 +21,6 @@ from shardyard_store.releases.tar_location import TarLocation, find_tar, indexed
 
 _SUFFIXES_OF_TASK = {"classification": ["cls"], "multilabel": ["npy"], "retrieval": ["txt"]}
 
-ReadTable = Callable[[CheckedFile], pa.Table]
-"""Fetches one of a shard's Arrow files."""
 
 
 def holds_tars(shards: Iterable[Shard]) -> bool:
@@ -81,54 +73,3 @@ class TarContents:
         )
 
 
-@dataclass(frozen=True)
-class TarShard:
-    """The tar, the index and the sample table of one released shard.
-
-    Row i of the sample table describes row i of the index.
-    """
-
-    stored: StoredDataset
-    source: str
-    """The source of the shard's split, which still holds the tars of a `tars` release."""
-    shard: Shard
-
-    @property
-    def holds_tar(self) -> bool:
-        """False if the shard only indexes its tar, which may then change without notice."""
-        return TAR_FILE in self.shard.files
-
-    def locate(self) -> TarLocation:
-        """Find the tar. In a remote store, this costs a request unless the shard holds it."""
-        return find_tar(self.stored, self.source, self.shard)
-
-    def index(self, read: ReadTable) -> TarIndex:
-        file = self._file(INDEX_FILE)
-        if len(index := TarIndex(read(file))) != self.shard.samples:
-            where = file.folder.where(file.name)
-            raise StoreError(f"{where} is damaged. Delete it, and run `shardyard build`.")
-        return index
-
-    def sample_table(self, read: ReadTable) -> pa.Table:
-        return read(self._file(SAMPLE_TABLE))
-
-    @contextmanager
-    def on_disk(self) -> Iterator[tuple[TarReader, pa.Table]]:
-        """Open the whole shard, and yield its reader and its sample table.
-
-        Remote files are downloaded for the duration of the block. Every file is compared with
-        its SHA-256 first, and one that differs raises WrongBytesError.
-        """
-        location = self.locate()
-        with (
-            self._file(INDEX_FILE).on_disk() as index_path,
-            self._file(SAMPLE_TABLE).on_disk() as table_path,
-            location.on_disk() as tar_path,
-            open(tar_path, "rb") as file,
-        ):
-            index = self.index(lambda _: map_table(index_path))
-            reader = FileReader(file, location.folder.where(location.name), index)
-            yield reader, map_table(table_path)
-
-    def _file(self, name: str) -> CheckedFile:
-        return CheckedFile.of_shard(self.stored, self.shard, name)

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardyard_store.releases.sample_table import METADATA_PREFIX
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.manifest import Split
 from shardyard_store.releases.release import Release
@@ -20,6 +21,23 @@ ROW = "$row"
 """The column that gives a row of the base shard, as uint32 in ascending order."""
 LEFT_OUT_FILE = "left-out.arrow"
 """The samples that were left out: `ROW`, `cause` and, with `dedupe`, `duplicate_of`."""
+
+
+ROLE_MEMBERS = {"label": "cls", "text": "txt"}
+"""The columns of a view that replace a sample's annotation, each with its member in a tar."""
+_SUPERSEDED = {"text": "captions", "label": "labels"}
+"""A view's `text` and `label` also replace the parent's lists of them."""
+
+
+def with_view_columns(
+    table: pa.Table, own: pa.Table, rows: pa.ChunkedArray | None = None
+) -> pa.Table:
+    """Take `rows` of the base's table, or all, and add or replace the view's `own` columns."""
+    gone = {name.lower() for name in own.column_names}  # SQL ignores the case of a name
+    gone |= {_SUPERSEDED[name] for name in _SUPERSEDED if name in gone}
+    names = [n for n in table.column_names if n.lower().removeprefix(METADATA_PREFIX) not in gone]
+    kept = table.select(names) if rows is None else table.select(names).take(rows)
+    return pa.table(kept.columns + own.columns, kept.column_names + own.column_names)
 
 
 def shard_details(base: Shard, rows: pa.Table, left_out: Mapping[str, int]) -> dict[str, Any]:

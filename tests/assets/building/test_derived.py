@@ -20,7 +20,7 @@ class Keys(Recipe):
 
     def build(self, job):
         [parent] = job.inputs()
-        with parent.parent.on_disk("samples.arrow") as path:
+        with parent.parent.file("samples.arrow").on_disk() as path:
             table = map_table(path)
         (job.folder / "keys.txt").write_text(" ".join(table["key"].to_pylist()))
         return table.select(["key", "source", "content_hash"])

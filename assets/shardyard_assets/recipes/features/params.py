@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from shardyard_assets.settings import OneOrMany
 from shardyard_assets.recipes.model_step.params import ModelKind, ModelParams, is_reference
 
 _TRANSFORMERS = "transformers:"
@@ -11,9 +12,7 @@ _TRANSFORMERS = "transformers:"
 
 class FeaturesParams(ModelParams):
     model: str
-    inputs: Annotated[
-        list[str], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)
-    ] = ["image"]
+    inputs: Annotated[list[str], Field(min_length=1), OneOrMany] = ["image"]
     dtype: Literal["float32", "float16", "bfloat16"] = "float32"
     hidden: bool | None = None
     """Whether a `transformers:` model's token states are stored. By default they are for text."""

@@ -54,7 +54,7 @@ class FeaturesRecipe(ModelRecipe[FeaturesParams, FeatureInput]):
     def list_inputs(self, source: SplitSource, access: SourceAccess) -> Listing:
         listing = access.parent_shards(source)
         release = access.release(str(source.parent))
-        view_columns = release.manifest.view.columns if release.manifest.view else []
+        view_columns = release.manifest.view_columns
         subject = f"The split '{source.split}' of {release.ref}"
         places, types = find_places(self.params.input_names, listing, view_columns, subject)
         fields = fields_from_json(listing.facts["tables"].get("fields", {}))

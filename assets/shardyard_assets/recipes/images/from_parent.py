@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.images.sources.metadata import as_json, encode_metadata
@@ -57,7 +58,7 @@ def metadata_of(sample: Sample) -> tuple[bytes, Any] | None:
     added: Mapping[str, Any] = {
         name: value.hex() if isinstance(value, bytes) else as_json(value)
         for name, value in sample.replaced.items()
-        if name not in ("text", "label")
+        if name not in ROLE_MEMBERS
     }
     member = sample.members.get(METADATA_SUFFIX)
     value = {} if member is None else parse_metadata(member)

@@ -20,9 +20,8 @@ class MemberDigests:
     """Digests of the members of a shard of tars, or of a view of one, by the sample's row."""
 
     def __init__(self, shard: ReleasedShard) -> None:
-        base = shard.base
-        self._index = TarShard(base.stored, base.source, base.shard).index(read_verified)
-        self._checksum = base.shard.checksum
+        self._index = shard.tar_index(read_verified)
+        self._checksum = shard.base.shard.checksum
         selection, table = shard.selection(read_verified), shard.stored_table(read_verified)
         self._rows = range(len(table)) if selection is None else selection[ROW].to_pylist()
         self.keys: list[str] = table["key"].to_pylist()

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from shardyard_assets.recipes.tar_inputs import parent_tars
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.inputs.listing import Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.images.encoding import crop_corner, framed
@@ -27,23 +29,15 @@ from shardyard_store.formats.tar.members import decode_label
 from shardyard_store.releases.released_shards import Sample, read_verified
 from shardyard_store.releases.tar_shards import TarContents, holds_tars
 
-_VIEW_MEMBERS = {"label": "cls", "text": "txt"}
 
 
 def list_images(source: SplitSource, access: SourceAccess) -> Listing:
     """List the parent's shards. The listing's facts name the label and caption members to keep."""
-    listing = access.parent_shards(source)
+    listing = parent_tars(source, access)
     shards = [each.parent.base.shard for each in listing.inputs if each.parent]
-    if not holds_tars(shards):
-        raise UsageError(
-            f"'{source.parent}' is made by the recipe '{listing.facts['recipe']}', and holds no "
-            "images. In `from`, name a dataset of the recipe `images` or `tars`."
-        )
     contents = TarContents.of(listing.facts["tables"], shards)
-    view = access.release(str(source.parent)).manifest.view
-    roles = contents.roles | {
-        role: suffix for role, suffix in _VIEW_MEMBERS.items() if view and role in view.columns
-    }
+    replaced = access.release(str(source.parent)).manifest.view_columns
+    roles = contents.roles | {role: each for role, each in ROLE_MEMBERS.items() if role in replaced}
     annotations = {"members": list(roles.values()), "by_line": contents.captions_by_line}
     return replace(listing, facts={"annotations": annotations, "classes": contents.classes})
 

@@ -69,7 +69,7 @@ class PosteriorsRecipe(ModelRecipe[PosteriorsParams, EncoderInput]):
 
     def group(self, inputs: Sequence[Input]) -> list[Sequence[Input]]:
         if inputs[0].parent:
-            return super().group(sorted(inputs, key=lambda x: x.parent.position if x.parent else 0))
+            return super().group(inputs)
         keys, sizes = [each.key for each in inputs], [each.size for each in inputs]
         runs = stable_runs(keys, sizes, self.params.max_count, self.params.max_size)
         return [inputs[run] for run in runs]

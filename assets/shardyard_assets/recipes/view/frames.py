@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardyard_store.releases.released_shards import all_shards_of
 from shardyard_assets.inputs.summary_cache import SummaryCache, Values
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE
 from shardyard_store.formats.records.fields import BFLOAT16, BYTES, TEXT, Field, fields_from_json
@@ -16,7 +17,7 @@ from shardyard_store.releases.sample_table import common_schema, conform
 
 def read_schema(release: Release) -> pa.Schema:
     """Return every column of a release. Shards differ in their metadata, so all are looked at."""
-    shards = [s for split in release.manifest.splits for s in shards_of(release, split)]
+    shards = all_shards_of(release)
     distinct: dict[pa.Schema, pa.Schema] = {}  # one of 256 columns takes tens of kilobytes
 
     def schema_of(shard: ReleasedShard) -> pa.Schema:
@@ -36,10 +37,8 @@ def read_schema(release: Release) -> pa.Schema:
 
 def superseded_fields(release: Release) -> tuple[str, ...]:
     """The fields of records that describe the captions which a view has replaced by its `text`."""
-    view, fields = release.manifest.view, release.manifest.tables.get("fields", {})
-    return (
-        ("captions", "tokens") if view and "text" in view.columns and "captions" in fields else ()
-    )
+    own, fields = release.manifest.view_columns, release.manifest.tables.get("fields", {})
+    return ("captions", "tokens") if "text" in own and "captions" in fields else ()
 
 
 def release_schema(release: Release, cache: SummaryCache) -> pa.Schema:

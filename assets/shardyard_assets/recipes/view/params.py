@@ -5,6 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from shardyard_assets.settings import OneOrMany
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.recipes.interface import Params
 from shardyard_assets.settings import Fraction, Location, Settings, SplitSettings
 from shardyard_store.releases.store import NAME_PATTERN
@@ -37,8 +39,6 @@ def _checked_ref(ref: str) -> str:
     return ref
 
 
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 Sql = Annotated[str, Field(min_length=1)]
@@ -50,7 +50,7 @@ class Dedupe(Settings):
     by: Sql
     distance: Annotated[int, Field(ge=0, le=64, strict=True)] | None = None
     similarity: Annotated[Fraction, Field(gt=0)] | None = None
-    against: Annotated[list[Ref], Field(max_length=100), BeforeValidator(_as_list)] = []
+    against: Annotated[list[Ref], Field(max_length=100), OneOrMany] = []
 
     @model_validator(mode="after")
     def _one_measure(self) -> Self:
@@ -93,7 +93,7 @@ class ViewParams(Params):
         for name in columns:
             if name.lower() in _FIXED_COLUMNS:
                 raise ValueError(f"a view cannot replace '{name}'. Choose another name")
-            if name != name.lower() in ("text", "label"):
+            if name != name.lower() in ROLE_MEMBERS:
                 raise ValueError(f"write '{name}' as '{name.lower()}'")
         return columns
 

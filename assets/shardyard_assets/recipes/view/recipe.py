@@ -160,12 +160,10 @@ class ViewRecipe(SelectingRecipe[ViewParams]):
             splits |= dict.fromkeys(division.splits, viewed)
         above = parent.manifest.view
         replaced = {name.lower() for name in self.params.columns}
-        inherited = [
-            name for name in (above.columns if above else ()) if name.lower() not in replaced
-        ]
+        inherited = [name for name in parent.manifest.view_columns if name.lower() not in replaced]
         return View(
             base=above.base if above else parent.ref,
-            recipe=above.recipe if above else parent.manifest.recipe,
+            recipe=parent.manifest.base_recipe,
             columns=[*inherited, *self.params.columns],
             splits=splits,
         )

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.view.frames import in_canonical_form
 from shardyard_assets.recipes.view.query import COMPARED, POSITION, Query, stored_columns
@@ -90,7 +91,7 @@ class Selector:
         rows = inherited.drop_columns(replaced).take(positions[ours])
         for name, values in stored_columns(evaluated.select(names).take(ours), names).items():
             rows = rows.append_column(name, values)
-            if name in ("text", "label") and values.null_count:
+            if name in ROLE_MEMBERS and values.null_count:
                 raise self._null_error(
                     name, positions[ours][pc.index(values.is_null(), True).as_py()]
                 )

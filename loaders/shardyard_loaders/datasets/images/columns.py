@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_loaders.datasets.wrappers.view import ROLES, ViewField, as_list, view_columns
 from shardyard_loaders.storage.base import Sample, Storage
 from shardyard_store.errors import SampleError, UsageError, nearest_hint
@@ -48,7 +49,7 @@ def choose_columns(
     """
     description = storage.description
     own = view_columns(storage.split)
-    roles = description.roles | {role: role for role in ROLES if role in own}
+    roles = description.roles | {role: role for role in ROLE_MEMBERS if role in own}
     if isinstance(columns, str):
         columns = [columns]
     if columns is None:

@@ -25,7 +25,7 @@ from shardyard_loaders.datasets.reader import (
     with_sample_location,
 )
 from shardyard_loaders.datasets.transforms import isolated_generators
-from shardyard_loaders.datasets.wrappers.view import view_table
+from shardyard_store.releases.views import with_view_columns
 from shardyard_loaders.sampling.order import Indices, draw
 from shardyard_loaders.storage.base import Origin, Storage, StorageInfo
 from shardyard_loaders.storage.opening import Data, Location, open_storage
@@ -191,7 +191,7 @@ def _frame_table(storage: Storage[Any], columns: Sequence[str] | None) -> tuple[
     if not (storage.split and storage.split.is_view):
         return storage.table(columns), np.arange(len(storage))
     rows = ViewRows(storage.split).all_base_indices().astype(np.int64)
-    return view_table(storage.table(columns).take(rows), storage.split), rows
+    return with_view_columns(storage.table(columns).take(rows), storage.split.view_columns()), rows
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy.typing as npt
 import pyarrow as pa
 
+from shardyard_store.releases.views import ROLE_MEMBERS, with_view_columns
 from shardyard_loaders.datasets.collate import collate
 from shardyard_loaders.datasets.reader import Batch, BatchReader, Request
 from shardyard_loaders.datasets.wrappers.selection import Renumbered
@@ -16,10 +17,7 @@ from shardyard_loaders.storage.view_rows import ViewRows
 from shardyard_loaders.workers.buffers import Buffers, FreshBuffers
 from shardyard_store.errors import UsageError, nearest_hint
 
-ROLES = ("label", "text")
-"""The columns of a view that are in its batches without being asked for."""
 
-_SUPERSEDED = {"text": "captions", "label": "labels"}
 _FRESH = FreshBuffers()
 
 
@@ -48,7 +46,7 @@ def view_fields(split: ReleasedSplit | None, columns: Iterable[str] | None) -> d
                 f"columns: {split.ref if split else 'Data in place'} has no view column '{name}'. "
                 f"{nearest_hint(str(name), own)} A view declares them in `params.columns`."
             )
-    return {name: ViewField(name) for name in own if name in ROLES or name in names}
+    return {name: ViewField(name) for name in own if name in ROLE_MEMBERS or name in names}
 
 
 def viewed(
@@ -58,13 +56,6 @@ def viewed(
     return _View(base, split, fields) if split and split.is_view else base
 
 
-def view_table(selected: pa.Table, split: ReleasedSplit) -> pa.Table:
-    """Put a view's columns into its rows of the base's table."""
-    own = split.view_columns()
-    gone = {name.lower() for name in own.column_names}  # SQL ignores the case of a name
-    gone |= {_SUPERSEDED[name] for name in gone.intersection(_SUPERSEDED)}
-    kept = selected.select([name for name in selected.column_names if name.lower() not in gone])
-    return pa.table(kept.columns + own.columns, kept.column_names + own.column_names)
 
 
 class _View(Renumbered):
@@ -108,7 +99,7 @@ class _View(Renumbered):
     def table(self, columns: Sequence[str] | None) -> pa.Table:
         own = self._split.view_column_names
         inherited = columns and [name for name in columns if name not in own]
-        return view_table(super().table(inherited), self._split)
+        return with_view_columns(super().table(inherited), self._split.view_columns())
 
     def _values(self, indices: Sequence[int]) -> dict[str, list[Any]]:
         by_column: dict[str, list[Any]] = {}

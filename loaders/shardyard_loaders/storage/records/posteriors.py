@@ -46,7 +46,7 @@ def open_posteriors(
         return _open_in_place(_dump_folder(data, split), limit)
     release = open_release(str(data), store)
     if "latents" not in release.manifest.tables:
-        recipe = base_release(release).manifest.recipe
+        recipe = release.manifest.base_recipe
         raise UsageError(
             f"{release.ref} was made by the recipe '{recipe}', and holds no "
             "posteriors. Read it with the dataset class of that recipe."

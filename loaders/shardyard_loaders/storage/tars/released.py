@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardyard_store.releases.shards import SAMPLE_TABLE
 from shardyard_loaders.storage.base import StorageInfo
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import Stamp
@@ -54,9 +55,7 @@ class ReleasedTars(TarStorage):
             captions_by_line=contents.captions_by_line,
             passed_over=contents.skipped_members,
             tables=opened.tables,
-            images_checked=opened.recipe == "images"
-            or decoded_tars
-            or (opened.recipe == "tars" and bool(opened.params.get("decode"))),
+            images_checked=opened.recipe == "images" or decoded_tars,
         )
         super().__init__(description, opened.starts.base)
 
@@ -77,7 +76,7 @@ class ReleasedTars(TarStorage):
 
     def source(self, index: int) -> str:
         number, row = self._position(index)
-        table = _tar_shard(self.split.shard(number)).sample_table(self.split.read_table)
+        table = self.split.read_table(self.split.shard(number).base.file(SAMPLE_TABLE))
         return str(table["source"][row].as_py())
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:
@@ -101,8 +100,7 @@ class ReleasedTars(TarStorage):
 
     def _open(self, shard: int, page: int | None) -> Opened[TarReader]:
         split, base = self.split, self.split.shard(shard).base
-        released = _tar_shard(base)
-        location = self._locations.get(shard) or self._find_tar(released)
+        location = self._locations.get(shard) or self._find_tar(base)
         folder, name = location.folder, location.name
         file = None
         if folder.local(name) is None:
@@ -111,13 +109,15 @@ class ReleasedTars(TarStorage):
             file = DataFile(folder.where(name), location.expected.size, release=self._ref)
         try:
             table, held, is_page = split.read_index(base, INDEX_FILE, page)
-            index = TarIndex(table) if is_page else released.index(lambda _: table)
+            index = TarIndex(table) if is_page else base.tar_index(lambda _: table)
         except StoreError:
             if file:
                 file.check()  # if the whole shard is gone, this raises the better error
             raise
         if file:
-            return Opened(LocalTar(file, index, verify=not released.holds_tar), held, is_page)
+            # A tar that the shard only indexes may change without notice.
+            verify = TAR_FILE not in base.shard.files
+            return Opened(LocalTar(file, index, verify=verify), held, is_page)
         cached = split.files.open(folder, name, tar_identity(base.shard), index.member_count)
         return Opened(CachedTar(cached, index), held, is_page)
 
@@ -127,13 +127,13 @@ class ReleasedTars(TarStorage):
         count = split.totals.shards
         for number in range(0, count, -(-count // _TARS_CHECKED_AT_OPENING) or 1):
             if (shard := split.shard(number)).shard.samples:
-                location = self._find_tar(_tar_shard(shard))
+                location = self._find_tar(shard)
                 remote |= location.folder.local(location.name) is None
         return remote
 
-    def _find_tar(self, shard: TarShard) -> TarLocation:
+    def _find_tar(self, shard: ReleasedShard) -> TarLocation:
         """Locate a shard's tar. One in a local source must exist and have the recorded size."""
-        location = shard.locate()
+        location = shard.locate_tar()
         if not location.in_store and (path := location.folder.local(location.name)):
             if not os.path.lexists(path):
                 raise StoreError(
@@ -145,6 +145,3 @@ class ReleasedTars(TarStorage):
         return location
 
 
-def _tar_shard(shard: ReleasedShard) -> TarShard:
-    base = shard.base
-    return TarShard(base.stored, base.source, base.shard)

@@ -1,12 +1,24 @@
 """Shortening long lists in messages."""
 
+import heapq
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from shardyard_store.errors.messages import Lines, as_lines
 
 MAX_LISTED = 5
 _QUOTED = re.compile(r"(?<!\w)('[^']*')(?!\w)")
+
+
+def first_few(names: Sequence[str], limit: int, total: int = 0) -> str:
+    """Join the first `limit` names, as in "a, b and 3 more". `total` is as for `listed`."""
+    more = (total or len(names)) - limit
+    return ", ".join(names[:limit]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def some_of(names: Collection[str], limit: int = MAX_LISTED) -> str:
+    """Like `first_few`, for names in any order. It gives the first in sorted order."""
+    return first_few(heapq.nsmallest(limit, names), limit, len(names))
 
 
 def listed(heading: str, lines: Sequence[str], total: int = 0) -> Lines:

@@ -16,6 +16,7 @@ from typing import Annotated, Any
 import typer
 import yaml
 
+from shardyard_assets.messages import first_few
 from shardyard.commands.options import CatalogFile
 from shardyard.terminal import counted, say, say_error, say_table, terminal_progress
 from shardyard_assets.catalog import DatasetEntry, load_catalog
@@ -33,7 +34,7 @@ from shardyard_assets.catalog.json_schema import catalog_schema
 from shardyard_assets.inputs.split_names import canonical_split, plain_name
 from shardyard_assets.inputs.walking import is_image
 from shardyard_assets.planning.trial import FoundSplit, Trial, first_that_works
-from shardyard_assets.recipes.images.sources.folder_names import some_of
+from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.errors.messages import as_lines
@@ -171,9 +172,8 @@ def _report(trial: Trial, source: Path, shown: Callable[[str], str]) -> None:
     else:
         say(f"Found the splits {', '.join(trial.guess.splits)}. {_why_uncounted(trial)}")
     if classes := trial.classes:
-        more = f" and {len(classes) - _MAX_NAMED:,} more" if len(classes) > _MAX_NAMED else ""
         noun = "class" if len(classes) == 1 else "classes"
-        say(f"  {len(classes):,} {noun}: {', '.join(classes[:_MAX_NAMED])}{more}")
+        say(f"  {len(classes):,} {noun}: {first_few(classes, _MAX_NAMED)}")
     warnings = list(trial.warnings)
     if not all(map(_DOCUMENT.search, trial.passed_over)):
         warnings.append(f"Passed over: {_outline(trial.passed_over)}.")
@@ -224,8 +224,7 @@ def _outline(names: Sequence[str]) -> str:
         elif group not in counted_groups:
             counted_groups.add(group)
             parts.append(f"{counts[group]:,} {kind} {f'in {folder}' if folder else f'like {name}'}")
-    more = f" and {len(parts) - 2 * _MAX_NAMED:,} more" if len(parts) > 2 * _MAX_NAMED else ""
-    return ", ".join(parts[: 2 * _MAX_NAMED]) + more
+    return first_few(parts, 2 * _MAX_NAMED)
 
 
 def _lines(name: str, guess: Guess) -> list[str]:

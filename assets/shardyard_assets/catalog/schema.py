@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
+from typing import Annotated
+from shardyard_assets.settings import OneOrMany
 from shardyard_assets.catalog.traits import Traits
 from shardyard_assets.engines import EngineSettings
 from shardyard_assets.settings import Fraction, Location, Settings
@@ -28,12 +30,7 @@ class CheckSettings(Settings):
     leakage: Strictness = "warn"
     duplicates: Strictness = "warn"
     max_shrink: Fraction = 0.5
-    custom: list[Reference] = []
-
-    @field_validator("custom", mode="before")
-    @classmethod
-    def _as_list(cls, custom: object) -> object:
-        return [custom] if isinstance(custom, str) else custom
+    custom: Annotated[list[Reference], OneOrMany] = []
 
     @field_validator("custom")
     @classmethod

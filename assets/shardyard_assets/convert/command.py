@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from shardyard_assets.messages import first_few
 from shardyard_assets.convert.image_bytes import checked_format
 from shardyard_assets.convert.sharding import (
     Members,
@@ -126,12 +127,7 @@ def convert_source(args: argparse.Namespace, progress: Progress) -> str:
     ):
         lines.append(f"The source is named like the split '{named}'. If so, pass --split {named}.")
     if listing.passed_over:
-        count, first = len(listing.passed_over), listing.passed_over[0]
-        lines.append(
-            f"Skipped, as they are not samples: {first}"
-            + f" and {count - 1:,} more" * (count > 1)
-            + "."
-        )
+        lines.append(f"Skipped, as they are not samples: {first_few(listing.passed_over, 1)}.")
     if guessed := samples.guessed:
         lines.append(
             f"The range of {len(guessed):,} of the images was guessed from their own values, such "
@@ -226,7 +222,7 @@ class _EncodedSamples:
         self.jpeg_bytes_in = self.jpeg_bytes_out = 0
         """The total size of the source's JPEGs, before and after conversion."""
         self.guessed: dict[str, int] = {}
-        """By source, the value that was taken for white, where that was a guess."""
+        """The value that was guessed to be white in each source file that needed a guess."""
 
     def __iter__(self) -> Iterator[Members]:
         rejects = []

@@ -28,7 +28,7 @@ _DATA, _INDEX = "data.bin", "index.jsonl"
 _MAX_PACK_BYTES = 1 << 30
 _MAX_PACK_SECONDS = 60
 _URLS_AT_ONCE = 100_000
-"""Enough for many hosts to take turns, and for the wait for the slowest to matter little."""
+"""The URLs in one round of downloads. A large round hides the wait for its slowest host."""
 
 
 class Packed(NamedTuple):
@@ -44,7 +44,7 @@ class UrlPacks:
         self._policy = policy
         self._policy_hash = hash_json(astuple(policy))[:12]
         self._known: SpillDict[Packed | UrlFailure] = SpillDict()
-        """By the hash of the URL, since a URL may hold a secret."""
+        """Each URL's outcome. The key is the URL's hash, since a URL may hold a secret."""
         self._numbers = count()
         self._next = self._load_existing()
 
@@ -57,7 +57,7 @@ class UrlPacks:
 
         def is_wanted(url: str) -> bool:
             return (found := known.get(_name(url))) is None or (
-                may_download and is_transient(found)
+                may_download and _failed_transiently(found)
             )
 
         if not (wanted := distinct(SpillList(filter(is_wanted, urls)))):
@@ -80,7 +80,7 @@ class UrlPacks:
                 for url, outcome in outcomes:
                     advance(1)
                     # Keep the first cause of a transient failure, or its shard would be rebuilt.
-                    if not (is_transient(outcome) and _name(url) in known):
+                    if not (_failed_transiently(outcome) and _name(url) in known):
                         yield url, outcome
 
             pending = changes()
@@ -133,7 +133,7 @@ class UrlPacks:
         return folder.name
 
 
-def is_transient(outcome: object) -> bool:
+def _failed_transiently(outcome: object) -> bool:
     return isinstance(outcome, UrlFailure) and outcome.transient
 
 

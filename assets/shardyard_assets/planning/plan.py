@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from shardyard_assets.messages import first_few
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.listing import Input, SourceFile
 from shardyard_assets.inputs.remote_file import RemoteFile
@@ -213,7 +214,4 @@ def _released_fingerprints(stored: StoredDataset, version: str | None) -> dict[s
 
 def skipped_files_note(plan: Plan) -> str:
     names = plan.passed_over
-    if not names:
-        return ""
-    more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-    return f"Skipped files that are not samples: {', '.join(names[:3])}{more}."
+    return f"Skipped files that are not samples: {first_few(names, 3)}." if names else ""

@@ -5,21 +5,20 @@ import os
 import re
 from urllib.parse import unquote
 
+from shardyard_store.io.opening import is_web
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.io.braces import BRACES, expand_braces
 from shardyard_store.io.opening import open_folder
 from shardyard_store.io.secrets import without_secrets
 
 _MAX_REMOTE_SUBFOLDERS = 64
-"""In a bucket, it takes one request to tell whether a name is a folder or a file."""
+"""The most names that are tried as subfolders in a bucket, where each costs a request."""
 
 
 def is_url(location: str) -> bool:
     return "://" in location
 
 
-def is_web(location: str) -> bool:
-    return location.lower().startswith(("http://", "https://"))
 
 
 def absolute(given: str) -> str:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from shardyard_store.io.opening import is_web
 from shardyard_loaders.storage.arrow_in_place import ArrowInPlace
 from shardyard_loaders.storage.base import Storage
 from shardyard_loaders.storage.locations import (
@@ -15,7 +16,6 @@ from shardyard_loaders.storage.locations import (
     is_file,
     is_folder,
     is_url,
-    is_web,
     matches,
     names_in,
     subfolders,

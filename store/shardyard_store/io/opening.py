@@ -8,6 +8,10 @@ from shardyard_store.io.folder import Folder
 from shardyard_store.io.local import LocalFolder
 
 
+def is_web(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
 def open_folder(location: str | os.PathLike[str]) -> Folder:
     """Open a folder without any I/O. A remote client is imported only when its scheme is used."""
     scheme, is_url, rest = os.fspath(location).partition("://")

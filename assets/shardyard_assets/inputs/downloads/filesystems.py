@@ -31,7 +31,7 @@ class FsspecTransport:
     def probe(self) -> tuple[str, int | None]:
         with translate_errors(self.shown):
             info = self.listed or self.filesystem.info(self.path)
-        return stamp_of(info) or f" {info['size']}", info["size"]
+        return stamp_or_size(info), info["size"]
 
     @contextmanager
     def open(self, offset: int) -> Iterator[FileResponse]:
@@ -52,6 +52,11 @@ class FsspecTransport:
         self.filesystem.invalidate_cache()
         info: Mapping[str, Any] = self.filesystem.info(self.path)
         return info
+
+
+def stamp_or_size(info: Mapping[str, Any]) -> str:
+    """Return a file's stamp. If the backend gives only a size, the stamp is made of that."""
+    return stamp_of(info) or f" {info['size']}"
 
 
 def open_filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:

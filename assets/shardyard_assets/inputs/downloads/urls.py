@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
+from shardyard_store.io.opening import is_web
 from shardyard_assets.inputs.downloads.filesystems import (
     FsspecTransport,
     list_filesystem,
@@ -27,7 +28,7 @@ _HTTP_OPTIONS = ("headers", "token")
 def list_url(url: str, options: Mapping[str, Any]) -> RemoteListing:
     if url.startswith("hf://"):
         return list_hub(url, options)
-    if not is_http(url):
+    if not is_web(url):
         return list_filesystem(url, options)
     path = _split(url).path
     if "*" in path or path.endswith("/"):
@@ -44,7 +45,7 @@ def list_url(url: str, options: Mapping[str, Any]) -> RemoteListing:
 
 def list_urls(urls: Mapping[str, str], options: Mapping[str, Any]) -> RemoteListing:
     """Name each URL's file by its base name, or by its whole path if base names collide."""
-    hosts = {_split(url).netloc.rpartition("@")[2] for url in urls if is_http(url)}
+    hosts = {_split(url).netloc.rpartition("@")[2] for url in urls if is_web(url)}
     if len(hosts) > 1 and any(name in options for name in _HTTP_OPTIONS):
         raise UsageError(
             f"The token or headers would go to several hosts: {', '.join(sorted(hosts))}. "
@@ -66,7 +67,7 @@ def list_urls(urls: Mapping[str, str], options: Mapping[str, Any]) -> RemoteList
 
 def _file(url: str, checksum: str, options: Mapping[str, Any]) -> RemoteFile:
     shown, identity = without_secrets(url), hash_json(checksum or url)
-    if not is_http(url):
+    if not is_web(url):
         transport = FsspecTransport(*open_filesystem(url, options), shown)
         return RemoteFile("", shown, identity, checksum, None, transport)
     for name in options.keys() - set(_HTTP_OPTIONS):
@@ -122,5 +123,3 @@ def _path(url: str) -> str:
     return unquote(urlsplit(url).path)
 
 
-def is_http(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://"))

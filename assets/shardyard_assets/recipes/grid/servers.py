@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+from shardyard_assets.inputs.downloads.filesystems import stamp_or_size
+from shardyard_store.io.opening import is_web
 from shardyard_assets.inputs.downloads.filesystems import open_filesystem, translate_errors
 from shardyard_assets.inputs.downloads.http import HttpTransport
-from shardyard_assets.inputs.downloads.urls import is_http, list_url
+from shardyard_assets.inputs.downloads.urls import list_url
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.remote_file import AbsentError, DeniedError, RemoteFile, retry_source
 from shardyard_store.errors import SourceError
@@ -35,7 +37,7 @@ class Server(ABC):
 
     @abstractmethod
     def stamp(self, key: str) -> str | None:
-        """None if there is no such object."""
+        """Return an object's stamp, or None if there is no such object."""
 
     @abstractmethod
     def read(self, key: str, start: int, end: int | None) -> bytes: ...
@@ -60,7 +62,7 @@ class Bucket(Server):
     def stamp(self, key: str) -> str | None:
         with suppress(AbsentError), translate_errors(self.shown), suppress(NotADirectoryError):
             info = self.filesystem.info(f"{self.root}/{key}")
-            return None if info["type"] == "directory" else _stamp_of(info)
+            return None if info["type"] == "directory" else stamp_or_size(info)
         return None
 
     def read(self, key: str, start: int, end: int | None) -> bytes:
@@ -70,7 +72,7 @@ class Bucket(Server):
     def stamps_under(self, folder: str) -> dict[str, str]:
         with translate_errors(self.shown):
             found = self.filesystem.find(f"{self.root}/{folder}", detail=True)
-        return {path.removeprefix(f"{self.root}/"): _stamp_of(each) for path, each in found.items()}
+        return {path.removeprefix(f"{self.root}/"): stamp_or_size(each) for path, each in found.items()}
 
     def names_in(self, folder: str) -> list[str]:
         with translate_errors(self.shown):
@@ -81,7 +83,7 @@ class Bucket(Server):
 @dataclass(frozen=True)
 class WebServer(Server):
     transport: HttpTransport
-    """Of the store's own URL. A query, such as a signature, is sent with every request."""
+    """The transport of the store's URL. Its query, such as a signature, goes with every request."""
 
     can_list = False
 
@@ -126,7 +128,7 @@ def zarr_servers(source: SplitSource) -> list[Server]:
     servers: list[Server] = []
     if url.startswith("hf://"):
         return _hub_folders(url, list_url(url, options).files)
-    if is_http(url):
+    if is_web(url):
         for file in list_url(url, options).files:
             assert isinstance(file.transport, HttpTransport)
             servers.append(WebServer(file.shown.rstrip("/"), file.transport))
@@ -162,5 +164,3 @@ def _hub_folders(url: str, files: list[RemoteFile]) -> list[Server]:
     return []
 
 
-def _stamp_of(info: Mapping[str, Any]) -> str:
-    return stamp_of(info) or f" {info['size']}"

@@ -29,7 +29,7 @@ from shardyard_assets.recipes.images.sources import (
     subsets,
 )
 from shardyard_assets.recipes.images.sources.class_folders import shared_subfolders
-from shardyard_assets.recipes.images.sources.folder_names import some_of
+from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.image_search import ImageIndex
 from shardyard_assets.recipes.images.sources.listed_images import search_folder
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest

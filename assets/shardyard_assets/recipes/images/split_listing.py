@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardyard_assets.messages import first_few
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.recipes.images.sources import SourceOptions, list_source, metadata
 from shardyard_assets.recipes.images.sources.columns import NOTES, NoAnnotationError
 from shardyard_assets.recipes.images.sources.flat_folder import captions_in
-from shardyard_assets.recipes.images.sources.folder_names import some_of
+from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.labels import (
     MISSING_VALUE,
     fields_of,
@@ -121,9 +122,8 @@ def _odd_label_warnings(inputs: Sequence[Input]) -> list[str]:
     is_padded = all(map(str.isdecimal, labels)) and len(set(map(len, labels))) == 1
     if not odd or 2 * len(odd) > len(cells) or is_padded:
         return []
-    named = ", ".join(f"{label!r} ({where})" for label, where in odd[:3])
-    more = f" and {len(odd) - 3:,} more" if odd[3:] else ""
+    named = first_few([f"{label!r} ({where})" for label, where in odd[:3]], 3, len(odd))
     return [
-        f"Most labels are numbers, but not {named}{more}. Unless `classes` lists them, all labels "
+        f"Most labels are numbers, but not {named}. Unless `classes` lists them, all labels "
         "are therefore sorted as names, and a number may not keep its value."
     ]

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from shardyard_loaders.cache import CachedFiles, in_parallel
 from shardyard_loaders.storage.index_cache import Stamp
-from shardyard_loaders.storage.locations import is_web
+from shardyard_store.io.opening import is_web
 from shardyard_loaders.storage.tars.base import CachedTar
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.formats.tar.index import TarIndex

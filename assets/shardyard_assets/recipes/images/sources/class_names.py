@@ -10,7 +10,7 @@ from string import Formatter
 
 from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.split_names import canonical_split
-from shardyard_assets.recipes.images.sources.folder_names import some_of
+from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.labels import fields_of, labels_of
 from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SourceError

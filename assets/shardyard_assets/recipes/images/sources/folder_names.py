@@ -140,7 +140,3 @@ def is_generic(name: str) -> bool:
     )
 
 
-def some_of(names: Collection[str], limit: int = 5) -> str:
-    """The first names in order, for a message."""
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(heapq.nsmallest(limit, names)) + more

@@ -36,7 +36,7 @@ from shardyard_assets.recipes.images.sources.class_names import (
     TYPE_FILE,
     with_class_files,
 )
-from shardyard_assets.recipes.images.sources.folder_names import some_of
+from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_store.errors import SourceError

@@ -23,7 +23,7 @@ from shardyard_assets.inputs.split_names import split_in_name
 from shardyard_assets.inputs.unpacking import PendingError
 from shardyard_assets.inputs.walking import is_image, read_bytes, source_file
 from shardyard_assets.recipes.images.sources import folder_layout, folder_names
-from shardyard_assets.recipes.images.sources.folder_names import some_of
+from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError, nearest_hint, needs_extra
 

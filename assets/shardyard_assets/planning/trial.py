@@ -18,7 +18,7 @@ from shardyard_assets.planning.layout import lay_out
 from shardyard_assets.recipes.images.sources.columns import AmbiguousColumnError
 from shardyard_assets.recipes.images.sources.forms import CLIP_BENCHMARK_FILES
 from shardyard_assets.recipes.images.sources.labels import labels_of
-from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess, TooLargeError
+from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess, SplitTooLargeError
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_store.errors import SourceError
 
@@ -114,7 +114,7 @@ def _try(guess: Guess, dataset: DatasetEntry, access: SampledAccess) -> Trial:
         return Trial(guess, warnings=guess.warnings)
     try:
         layout = lay_out(dataset, access)
-    except TooLargeError:
+    except SplitTooLargeError:
         return Trial(guess, warnings=guess.warnings)
     inputs: dict[str, list[Input]] = {}
     for part in layout.parts:

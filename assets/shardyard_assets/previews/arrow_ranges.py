@@ -25,7 +25,7 @@ _METADATA_BYTES = 64 << 10
 """Bytes fetched from the start of each Arrow message: the metadata of about 4,000 buffers."""
 
 
-class TooLargeError(StoreError):
+class RowsTooLargeError(StoreError):
     """A read would exceed the preview's byte budget."""
 
 
@@ -193,5 +193,5 @@ class _SparseFile(io.RawIOBase):
                 self._pages[(low + offset) // _PAGE_BYTES] = data[offset : offset + _PAGE_BYTES]
         return b"".join(self._pages[page] for page in pages)[start % _PAGE_BYTES :][: stop - start]
 
-    def _too_large(self) -> TooLargeError:
-        return TooLargeError(f"{self._folder.where(self._name)} has rows too large to preview.")
+    def _too_large(self) -> RowsTooLargeError:
+        return RowsTooLargeError(f"{self._folder.where(self._name)} has rows too large to preview.")

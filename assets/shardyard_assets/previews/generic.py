@@ -11,7 +11,7 @@ from typing import Any
 
 from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.previews import filmstrips
-from shardyard_assets.previews.arrow_ranges import ArrowRanges, TooLargeError
+from shardyard_assets.previews.arrow_ranges import ArrowRanges, RowsTooLargeError
 from shardyard_assets.previews.contact_sheet import contact_sheet, images_per_sheet
 from shardyard_assets.previews.content import Drawing
 from shardyard_assets.previews.fields import MAX_FIELDS, ByteCount, draw_fields
@@ -105,7 +105,7 @@ def _draw_sample_table(sampler: Sampler) -> Drawing:
         types = {f.name: str(f.type) for f in rows.schema if not f.name.endswith("_hash")}
         columns = {}
         for name in list(types)[:MAX_FIELDS]:
-            with suppress(TooLargeError):
+            with suppress(RowsTooLargeError):
                 columns[name] = rows.column(name, start, stop)
         return types, columns
 

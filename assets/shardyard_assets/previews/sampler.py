@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from shardyard_assets.previews.arrow_ranges import ArrowRanges, TooLargeError
+from shardyard_assets.previews.arrow_ranges import ArrowRanges, RowsTooLargeError
 from shardyard_assets.releases.querying import Matches
 from shardyard_store.errors import StoreError
 from shardyard_store.formats.records.arrow_file import BFLOAT16_METADATA, RECORDS_FILE
@@ -189,7 +189,7 @@ class Sampler:
             records = [{"key": key} for key in rows.column("key", start, stop)]
             for name in (name for name in stored if name in rows.schema.names):
                 is_bfloat16 = rows.schema.field(name).metadata == BFLOAT16_METADATA
-                with suppress(TooLargeError):
+                with suppress(RowsTooLargeError):
                     for record, value in zip(records, rows.column(name, start, stop), strict=True):
                         is_array = isinstance(value, dict)
                         record[name] = _as_array(value, is_bfloat16) if is_array else value

@@ -22,7 +22,7 @@ _TICK_SECONDS = 0.004
 """How long to let replies gather. Waking up costs more than reading one."""
 
 
-class Request(NamedTuple):
+class RangeRequest(NamedTuple):
     start: Callable[[], PendingRange | None]
     """Sends the request, if that needs no waiting."""
     finish: Callable[[bytes], bool]
@@ -31,23 +31,23 @@ class Request(NamedTuple):
     """Does it all from the start if either fails. It may wait, and must not raise."""
 
 
-class Requests:
+class RangeRequests:
     """Starts requests in the order submitted, up to `limit` at a time."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._queue: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[RangeRequest | None] = queue.SimpleQueue()
         self._pool = Pool(limit, "shardyard-request")
         self._in_pool: deque[None] = deque()
         """One item for each request in the pool. Unlike a number, threads can change it safely."""
-        self._sent: dict[int, tuple[PendingRange, Request, float]] = {}
+        self._sent: dict[int, tuple[PendingRange, RangeRequest, float]] = {}
         """By descriptor, in the order sent, each with the time of that."""
         self._timeout = read_timeout()
         self._poll = select.poll()
         self._closed = False
         threading.Thread(target=self._work, name="shardyard-requests", daemon=True).start()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RangeRequest) -> None:
         self._queue.put(request)
 
     def close(self) -> None:
@@ -70,7 +70,7 @@ class Requests:
         for pending, _, _ in self._sent.values():
             pending.close()
 
-    def _start(self, request: Request) -> None:
+    def _start(self, request: RangeRequest) -> None:
         try:
             pending = request.start()
         except Exception:  # the pool meets it again, and reports it
@@ -100,7 +100,7 @@ class Requests:
         if not done:
             self._hand_over(request)
 
-    def _hand_over(self, request: Request) -> None:
+    def _hand_over(self, request: RangeRequest) -> None:
         def run() -> None:
             request.run()
             self._in_pool.pop()

@@ -24,7 +24,7 @@ from shardyard_loaders.datasets.reader import (
 from shardyard_loaders.datasets.tables import keys_of, positions
 from shardyard_loaders.datasets.wrappers.selection import Rows, combined_version
 from shardyard_loaders.sampling.order import Indices
-from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.storage.base import SampleOrigin
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
 from shardyard_store.formats.records.input_hashes import IMAGE, hash_input
@@ -135,7 +135,7 @@ class _Joined(BatchReader):
             if part.info.remote:
                 yield from part.ranges(request)
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         return _first(self._parts).origin(index)
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:

@@ -37,7 +37,7 @@ import pyarrow as pa
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.collate import collate_as_torch, collate_items, keep_listed
 from shardyard_loaders.sampling.order import Indices, Seeds, derive
-from shardyard_loaders.storage.base import Named, Origin
+from shardyard_loaders.storage.base import Named, SampleOrigin
 from shardyard_loaders.workers.buffers import Buffers, FreshBuffers
 from shardyard_store.errors import SampleError
 
@@ -224,7 +224,7 @@ class BatchReader(ABC):
         """
 
     @abstractmethod
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         """Return a sample's key, shard and source file, without decoding the sample."""
 
     def items(self, request: Request) -> list[Any]:
@@ -292,7 +292,7 @@ class Wrapper(BatchReader):
     def ranges(self, request: Request) -> Iterable[Range]:
         return self.inner.ranges(request)
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         return self.inner.origin(index)
 
     def items(self, request: Request) -> list[Any]:

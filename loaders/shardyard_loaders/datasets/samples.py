@@ -17,7 +17,7 @@ from shardyard_loaders.datasets.wrappers.view import (
     view_fields,
     viewed,
 )
-from shardyard_loaders.storage.base import Sample
+from shardyard_loaders.storage.base import LazySample
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.storage.tars.base import TarStorage
 from shardyard_loaders.workers.buffers import Buffers
@@ -110,7 +110,7 @@ class _SamplesReader(StoredReader):
     def ranges(self, request: Request) -> Iterable[Range]:
         return self._storage.ranges(request.indices.tolist(), None)
 
-    def _build_item(self, row: int, sample: Sample, seed: int) -> dict[str, Any]:
+    def _build_item(self, row: int, sample: LazySample, seed: int) -> dict[str, Any]:
         item = {name: sample.get(name) for name in sample.names()}
         if "key" in item:
             item[_field_name("key")] = item["key"]

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardyard_loaders.datasets.reader import BatchReader, ContentHashes
-from shardyard_loaders.storage.base import Origin, Storage
+from shardyard_loaders.storage.base import SampleOrigin, Storage
 from shardyard_loaders.storage.records.storage import RecordStorage
 from shardyard_store.formats.records.input_hashes import IMAGE
 
@@ -16,7 +16,7 @@ class StoredReader(BatchReader):
 
     _storage: Storage[Any] | RecordStorage
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         return self._storage.origin(index)
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:

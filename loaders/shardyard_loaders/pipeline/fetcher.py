@@ -13,7 +13,7 @@ from shardyard_loaders.cache.node_cache import Bytes, Cache, FetchedRun
 from shardyard_loaders.cache.pool import Pool
 from shardyard_loaders.cache.prefetched import Address, Prefetched
 from shardyard_loaders.cache.remote_files import Range, not_cached, runs_of
-from shardyard_loaders.cache.requests import Request, Requests
+from shardyard_loaders.cache.requests import RangeRequest, RangeRequests
 from shardyard_loaders.sampling.shares import Share
 from shardyard_store.io.http_ranges import PendingRange
 
@@ -58,7 +58,7 @@ class Fetcher:
     """Takes shares in order, and returns their prefetched bytes in that order.
 
     Planner threads ask the dataset for each share's ranges, and the cache which of those it lacks.
-    `Requests` downloads them. One writer thread adds the replies to the cache, many at a time.
+    `RangeRequests` downloads them. One writer thread adds the replies to the cache, many at a time.
     """
 
     def __init__(self, ranges: Callable[[Share], Iterable[Range]], fetchers: int = 1) -> None:
@@ -75,7 +75,7 @@ class Fetcher:
         self._bytes_held = 0
         self._closed = False
         self._planners = Pool(_MAX_PLANNERS, "shardyard-plan")
-        self._requests = Requests(_MAX_REQUESTS)
+        self._requests = RangeRequests(_MAX_REQUESTS)
         self._outcomes: queue.SimpleQueue[_Outcome | None] = queue.SimpleQueue()
         threading.Thread(target=self._write_replies, name="shardyard-cache", daemon=True).start()
 
@@ -187,7 +187,7 @@ class Fetcher:
         for run in runs_of(download.range for download in wanted + joined):
             own = [self._downloads[each.address] for each in run]
             start, finish = partial(self._start, run, own), partial(self._finish, run, own)
-            self._requests.submit(Request(start, finish, partial(self._fetch, own)))
+            self._requests.submit(RangeRequest(start, finish, partial(self._fetch, own)))
 
     def _start(self, run: list[Range], downloads: list[_Download]) -> PendingRange | None:
         if any(download.users for download in downloads) and len(not_cached([run])) == len(run):

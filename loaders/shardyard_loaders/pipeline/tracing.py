@@ -7,7 +7,7 @@ from typing import Any
 from shardyard_loaders.datasets.reader import BatchReader
 from shardyard_loaders.sampling.schedule import Cursor, Schedule
 from shardyard_loaders.sampling.shares import shares
-from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.storage.base import SampleOrigin
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class TracedStep:
     """The dataset's name in the mix, or None for a single dataset."""
     dataset: str | list[str]
     version: str | list[str]
-    samples: list[Origin]
+    samples: list[SampleOrigin]
     """The samples of the global batch, in rank order."""
 
     def as_json(self) -> dict[str, Any]:

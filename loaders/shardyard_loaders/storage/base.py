@@ -17,7 +17,7 @@ from shardyard_store.formats.images.decoding import Pixels
 T = TypeVar("T")
 
 
-class Origin(NamedTuple):
+class SampleOrigin(NamedTuple):
     """Where a sample is stored, and the source file that it came from."""
 
     key: str
@@ -43,7 +43,7 @@ class Named(Protocol):
         """The path or URL of the file that holds the sample."""
 
 
-class Sample(Named, Protocol):
+class LazySample(Named, Protocol):
     """One sample, whose members or columns are read on demand."""
 
     key: str
@@ -111,7 +111,7 @@ class Storage(Sharded[T]):
         """Return the default image's name, or None if it varies. Raises if there are no images."""
 
     @abstractmethod
-    def sample(self, index: int) -> Sample: ...
+    def sample(self, index: int) -> LazySample: ...
 
     @abstractmethod
     def source(self, index: int) -> str:
@@ -125,10 +125,10 @@ class Storage(Sharded[T]):
     def stamps(self) -> Sequence[Stamp]:
         """Return a stamp for each shard, which changes whenever its samples do."""
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         """Return a sample's key, shard and source."""
         sample = self.sample(index)
-        return Origin(sample.key, sample.shard, self.source(index))
+        return SampleOrigin(sample.key, sample.shard, self.source(index))
 
     def ranges(
         self, indices: Sequence[int], names: Collection[str | None] | None

@@ -11,7 +11,7 @@ import pyarrow as pa
 from PIL import Image
 
 from shardyard_loaders.cache.remote_files import fetch_now, use_prefetched
-from shardyard_loaders.storage.base import Sample, Storage
+from shardyard_loaders.storage.base import LazySample, Storage
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary
 from shardyard_store.errors import SampleError, StoreError
 from shardyard_store.formats.images.decoding import image_format
@@ -28,7 +28,7 @@ def scan(
     storage: Storage[Any],
     purpose: object,
     names: Collection[str | None],
-    describe: Callable[[Iterator[Sample]], pa.Table],
+    describe: Callable[[Iterator[LazySample]], pa.Table],
 ) -> list[pa.Table]:
     """Return `describe(samples)` for each shard, computing in parallel what is not cached.
 
@@ -68,14 +68,14 @@ def scan_sizes(storage: Storage[Any], name: str | None, exif: bool) -> pa.Table:
 
 def _samples(
     storage: Storage[Any], indices: range, names: Collection[str | None]
-) -> Generator[Sample, None, None]:
+) -> Generator[LazySample, None, None]:
     for start in range(0, len(indices), _SAMPLES_PER_FETCH):
         some = indices[start : start + _SAMPLES_PER_FETCH]
         with use_prefetched(fetch_now(storage.ranges(some, names)) if storage.remote else None):
             yield from map(storage.sample, some)
 
 
-def _sizes(samples: Iterator[Sample], name: str | None, exif: bool) -> pa.Table:
+def _sizes(samples: Iterator[LazySample], name: str | None, exif: bool) -> pa.Table:
     rows = []
     for sample in samples:
         try:
@@ -86,7 +86,7 @@ def _sizes(samples: Iterator[Sample], name: str | None, exif: bool) -> pa.Table:
     return pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(SIZE_COLUMNS, pa.int32())))
 
 
-def _size(sample: Sample, name: str | None, exif: bool) -> tuple[int, ...]:
+def _size(sample: LazySample, name: str | None, exif: bool) -> tuple[int, ...]:
     """Return an image's height and width: from its header if that is certain, else by decoding."""
     picture = sample.image(name, exif)
     if shape := getattr(picture, "shape", None):

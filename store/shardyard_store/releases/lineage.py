@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from shardyard_store.releases.documents import DamagedError
-from shardyard_store.releases.manifest import Origin
+from shardyard_store.releases.manifest import SplitOrigin
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.store import StoredDataset
 
@@ -19,13 +19,13 @@ def ancestors(release: Release) -> Iterator[Release]:
         current = parent_of(current)
 
 
-def origin_of(release: Release, split: str) -> Origin:
+def origin_of(release: Release, split: str) -> SplitOrigin:
     """Say where the samples of a split come from."""
     for each in ancestors(release):
         if view := each.manifest.view:
             return view.splits[split].origin
     name = (each.manifest.parent or each.ref).partition("@")[0]
-    return Origin(dataset=name, split=split)
+    return SplitOrigin(dataset=name, split=split)
 
 
 def parent_of(release: Release) -> Release | None:

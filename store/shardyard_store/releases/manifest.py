@@ -70,7 +70,7 @@ class Split(Frozen):
         return sum(getattr(each, name) for each in parts)
 
 
-class Origin(Frozen):
+class SplitOrigin(Frozen):
     """The split that some samples were first built in, which is where their keys are unique."""
 
     dataset: str
@@ -83,7 +83,7 @@ class ViewedSplit(Frozen):
     parent_split: str
     base_source: str
     """The location of the base's source, which holds the data of a `tars` release."""
-    origin: Origin
+    origin: SplitOrigin
 
 
 class View(Frozen):

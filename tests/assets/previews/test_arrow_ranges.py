@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardyard_assets.previews.arrow_ranges import ArrowRanges, TooLargeError
+from shardyard_assets.previews.arrow_ranges import ArrowRanges, RowsTooLargeError
 from shardyard_store.errors import StoreError
 from shardyard_store.io.opening import open_folder
 
@@ -61,7 +61,7 @@ def test_rows_are_those_that_arrow_reads_at_a_part_of_the_cost(large, start, cou
 
 
 def test_a_read_over_the_budget_is_refused(large):
-    with pytest.raises(TooLargeError):
+    with pytest.raises(RowsTooLargeError):
         ArrowRanges(*large[1], budget=128 << 10).column("nested", 0, ROWS)
 
 

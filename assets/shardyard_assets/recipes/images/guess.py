@@ -33,7 +33,7 @@ from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.image_search import ImageIndex
 from shardyard_assets.recipes.images.sources.listed_images import search_folder
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
-from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess, TooLargeError
+from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess, SplitTooLargeError
 from shardyard_assets.recipes.source_text import SourceText
 from shardyard_store.errors import SourceError
 
@@ -67,7 +67,7 @@ def _of_paths(request: SourceRequest, source: str) -> list[Reading]:
         return _of_folder(request)
     try:
         kind = forms.kind_of(request)
-    except TooLargeError:
+    except SplitTooLargeError:
         kind = ""
     splits: list[str] = []
     if kind == "archive":

@@ -22,7 +22,7 @@ _CONTRACTS = {
 }
 
 
-class Encoder:
+class EncoderModel:
     """Encodes each sample's `values`. Its other inputs are passed on to its result."""
 
     def __init__(self, params: PosteriorsParams, base: Path, weights: Mapping[str, str]) -> None:

@@ -107,9 +107,9 @@ class PosteriorsRecipe(ModelRecipe[PosteriorsParams, EncoderInput]):
         return pictures.read_images(job, self.params, reading)
 
     def load(self, summary: Mapping[str, Any]) -> Model:
-        from shardyard_assets.recipes.posteriors.encoding import Encoder
+        from shardyard_assets.recipes.posteriors.encoding import EncoderModel
 
-        return Encoder(self.params, self.base, summary["weights"])
+        return EncoderModel(self.params, self.base, summary["weights"])
 
     def earlier_digests(self, shard: EarlierShard) -> Sequence[str | None]:
         return pictures.earlier_digests(shard) if shard.parent else super().earlier_digests(shard)

@@ -20,7 +20,7 @@ from shardyard_assets.inputs.unpacking import PendingError
 from shardyard_assets.recipes.interface import RunTasks
 from shardyard_assets.recipes.view import sql
 from shardyard_assets.recipes.view.dedupe import Deduplicator
-from shardyard_assets.recipes.view.joins import Join, Matcher
+from shardyard_assets.recipes.view.joins import JoinedTable, Matcher
 from shardyard_assets.recipes.view.params import SAMPLES, Dedupe
 from shardyard_assets.recipes.view.query import FAILS, check_expressions, in_parent_order, names_in
 from shardyard_assets.recipes.view.selection import (
@@ -46,7 +46,7 @@ class AcrossShards:
     parent_schema: pa.Schema
     unread: Sequence[ReleasedShard]
     """The shards of those of the parent's splits that the view does not read."""
-    joins: Sequence[Join]
+    joins: Sequence[JoinedTable]
     dedupe: Dedupe | None
     access: SourceAccess
     run_tasks: RunTasks

@@ -28,7 +28,7 @@ from shardyard_assets.recipes.view.join_files import JoinFile
 from shardyard_assets.recipes.view.sql import quoted
 from shardyard_store.errors import SourceError
 from shardyard_store.releases.lineage import origin_of
-from shardyard_store.releases.manifest import Origin
+from shardyard_store.releases.manifest import SplitOrigin
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.released_shards import ReleasedShard, read_verified, shards_of
 from shardyard_store.releases.sample_table import common_schema, conform
@@ -43,7 +43,7 @@ _IS_REPEAT = "$repeat"
 """Whether a joined row is there already for another scope. A subquery must see it only once."""
 
 
-class Join(ABC):
+class JoinedTable(ABC):
     """One entry of `join`."""
 
     def __init__(self, alias: str, title: str, identity: object) -> None:
@@ -61,9 +61,9 @@ class Join(ABC):
         """Yield the rows in batches, each with the parent's splits that it is for, or ['']."""
 
 
-class DatasetJoin(Join):
+class DatasetJoin(JoinedTable):
     def __init__(
-        self, alias: str, release: Release, parent: Mapping[str, Origin], access: SourceAccess
+        self, alias: str, release: Release, parent: Mapping[str, SplitOrigin], access: SourceAccess
     ) -> None:
         """`parent` has the origin of each of the parent's splits that the view reads."""
         own = {split: origin_of(release, split) for split in release.manifest.splits}
@@ -82,7 +82,7 @@ class DatasetJoin(Join):
                 yield scopes, read_frame(shard, schema)
 
 
-def _same_samples(wanted: Origin, origins: Mapping[str, Origin]) -> list[str]:
+def _same_samples(wanted: SplitOrigin, origins: Mapping[str, SplitOrigin]) -> list[str]:
     """Choose the splits of a joined dataset in which to look for the keys of `wanted`.
 
     A key is unique only within the split that it was first built in, whatever a view has since
@@ -93,7 +93,7 @@ def _same_samples(wanted: Origin, origins: Mapping[str, Origin]) -> list[str]:
     return chosen if chosen or is_related else list(origins)
 
 
-class FileJoin(Join):
+class FileJoin(JoinedTable):
     def __init__(self, alias: str, title: str, paths: Sequence[Path], access: SourceAccess) -> None:
         self._listed = {(file := source_file(p)): access.cache.digest(file) for p in paths}
         super().__init__(alias, title, list(self._listed.values()))
@@ -136,7 +136,7 @@ class Matcher:
             rows |= {"split": pa.repeat(split, len(keys)), "$shard": pa.repeat(number, len(keys))}
             sql.append(connection, "$parent", pa.table(rows))
 
-    def add(self, join: Join, names: Collection[str] | None) -> None:
+    def add(self, join: JoinedTable, names: Collection[str] | None) -> None:
         """Load the columns `names` of a join. In a subquery, its alias then names its table."""
         schema = only(join.schema, None if names is None else {*names, "split"})
         name, table = f"${join.alias}", quoted(f"${join.alias}")
@@ -180,7 +180,7 @@ class Matcher:
         tables = sql.tables_by_shard(self._connection, query, range(self._count))
         return map(in_canonical_form, tables)
 
-    def _require_unique(self, join: Join, table: str, columns: str) -> None:
+    def _require_unique(self, join: JoinedTable, table: str, columns: str) -> None:
         if key := self._first(f"FROM {table} GROUP BY {columns} HAVING count(*) > 1"):
             raise SourceError(
                 f"{join.title} has the key '{key}' more than once. Keep one row for each key."
@@ -200,7 +200,7 @@ class Matcher:
         both = f'FROM "$unread" SEMI JOIN {table} USING (key) SEMI JOIN {_PARENT} USING (key)'
         return self._first(both) is not None
 
-    def _check_matches(self, join: Join, table: str, on: str) -> None:
+    def _check_matches(self, join: JoinedTable, table: str, on: str) -> None:
         unmatched = f"FROM {table} ANTI JOIN {_PARENT} ON {on}"
         counts = f"SELECT (SELECT count(*) FROM {table}), (SELECT count(*) {unmatched})"
         [(total, unused)] = self._connection.execute(counts).fetchall()

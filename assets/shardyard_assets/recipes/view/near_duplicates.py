@@ -24,7 +24,7 @@ _PROBES = 16
 """The number of cells in which the neighbours of an embedding are looked for."""
 
 
-class Groups:
+class UnionFind:
     """A union-find over rows, which takes pairs as arrays."""
 
     def __init__(self, count: int) -> None:
@@ -52,7 +52,7 @@ def group_hashes(hashes: NDArray[np.uint8], distance: int) -> Rows:
     # Equal hashes are merged first: a placeholder image may come a million times.
     whole = np.ascontiguousarray(hashes).view(f"V{HASH_BYTES}").ravel()
     _, firsts, inverse = np.unique(whole, return_index=True, return_inverse=True)
-    groups = Groups(len(hashes))
+    groups = UnionFind(len(hashes))
     groups.connect(np.arange(len(hashes)), firsts[inverse])
     if distance and len(firsts) > 1:
         for first, second in _close_hashes(hashes[firsts], distance):
@@ -102,7 +102,7 @@ def group_embeddings(vectors: NDArray[np.float32], similarity: float) -> Rows:
     """
     import faiss
 
-    groups = Groups(len(vectors))
+    groups = UnionFind(len(vectors))
     cells = _nearest_cells(vectors)
     members = _rows_by_value(cells[:, 0], int(cells.max()) + 1)
     visitors = _rows_by_value(cells.ravel(), len(members))

@@ -15,7 +15,7 @@ from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.split_tables import by_shard
 from shardyard_assets.recipes.view.across_shards import AcrossShards
 from shardyard_assets.recipes.view.frames import only, release_schema
-from shardyard_assets.recipes.view.joins import DatasetJoin, FileJoin, Join
+from shardyard_assets.recipes.view.joins import DatasetJoin, FileJoin, JoinedTable
 from shardyard_assets.recipes.view.params import ViewParams, ViewSplit, names_dataset
 from shardyard_assets.recipes.view.query import Query, as_spelled, expressions_of, names_in
 from shardyard_assets.recipes.view.selection import Selector
@@ -23,7 +23,7 @@ from shardyard_assets.recipes.view.splits import Division, divisions_of, parent_
 from shardyard_store.errors import SourceError
 from shardyard_store.io.arrow import table_to_bytes
 from shardyard_store.releases.lineage import ancestors, origin_of
-from shardyard_store.releases.manifest import Origin, View, ViewedSplit
+from shardyard_store.releases.manifest import SplitOrigin, View, ViewedSplit
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.released_shards import shards_of
 from shardyard_store.releases.views import LEFT_OUT_FILE, ROWS_FILE, shard_details
@@ -133,8 +133,8 @@ class ViewRecipe(SelectingRecipe[ViewParams]):
         return found
 
     def _join(
-        self, alias: str, source: SplitSource, origins: Mapping[str, Origin], access: SourceAccess
-    ) -> Join:
+        self, alias: str, source: SplitSource, origins: Mapping[str, SplitOrigin], access: SourceAccess
+    ) -> JoinedTable:
         location = self.params.join[alias]
         if names_dataset(location):
             return DatasetJoin(alias, access.release(location), origins, access)
@@ -147,7 +147,7 @@ class ViewRecipe(SelectingRecipe[ViewParams]):
         return FileJoin(alias, source.location, paths, access)
 
     def _describe(
-        self, parent: Release, divisions: Sequence[Division], origins: Mapping[str, Origin]
+        self, parent: Release, divisions: Sequence[Division], origins: Mapping[str, SplitOrigin]
     ) -> View:
         splits: dict[str, ViewedSplit] = {}
         for division in divisions:

@@ -18,7 +18,7 @@ from shardyard_loaders.datasets.reader import (
     Request,
     Wrapper,
 )
-from shardyard_loaders.storage.base import Origin, Storage
+from shardyard_loaders.storage.base import SampleOrigin, Storage
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 
@@ -125,8 +125,8 @@ class Prompts(BatchReader):
     def ranges(self, request: Request) -> Iterable[Range]:
         return self._storage.ranges(request.indices.tolist(), {"text"})
 
-    def origin(self, index: int) -> Origin:
-        return Origin(*self._storage.origin(index))
+    def origin(self, index: int) -> SampleOrigin:
+        return SampleOrigin(*self._storage.origin(index))
 
 
 def _parse_caption(value: Any) -> tuple[Any]:

@@ -13,7 +13,7 @@ from shardyard_loaders.arguments import check_choice, whole_number
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.reader import Batch, BatchReader, DatasetInfo, Identity, Request
 from shardyard_loaders.sampling.order import Indices, draw_many
-from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.storage.base import SampleOrigin
 from shardyard_loaders.storage.grids.opening import ReopenableStates
 from shardyard_loaders.storage.grids.released import RemoteStates
 from shardyard_loaders.workers.buffers import Buffers
@@ -164,9 +164,9 @@ class WindowsReader(BatchReader):
             if isinstance(states, RemoteStates):
                 yield from states.ranges(channels, np.unique(starts + each).tolist())
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         states, time = self.inputs.states, int(self._starts[index])
-        return Origin(states.times.key(time), *states.origin(time))
+        return SampleOrigin(states.times.key(time), *states.origin(time))
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:
         """The key of each window, and the parts of its first date."""

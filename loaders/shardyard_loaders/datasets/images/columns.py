@@ -9,7 +9,7 @@ import numpy as np
 
 from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_loaders.datasets.wrappers.view import ROLES, ViewField, as_list, view_columns
-from shardyard_loaders.storage.base import Sample, Storage
+from shardyard_loaders.storage.base import LazySample, Storage
 from shardyard_store.errors import SampleError, UsageError, nearest_hint
 from shardyard_store.formats.tar.captions import decode_captions
 from shardyard_store.formats.tar.members import decode_label
@@ -29,7 +29,7 @@ class Column:
     default: Any = None
     """The value to use when it is missing. If this is None, a missing value is an error."""
 
-    def read(self, sample: Sample) -> tuple[Any, ...]:
+    def read(self, sample: LazySample) -> tuple[Any, ...]:
         if (value := sample.get(self.stored)) is None and (value := self.default) is None:
             raise SampleError(
                 f"its '{self.stored}' is missing (`columns` can leave '{self.names[0]}' out)"

@@ -35,7 +35,7 @@ from shardyard_loaders.datasets.transforms import isolated_generators
 from shardyard_loaders.datasets.wrappers.view import (
     viewed,
 )
-from shardyard_loaders.storage.base import LazyImage, Sample, Storage
+from shardyard_loaders.storage.base import LazyImage, LazySample, Storage
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
@@ -43,7 +43,7 @@ from shardyard_store.formats.images.buckets import parse_buckets
 from shardyard_store.formats.images.decoding import EncodedImage
 from shardyard_store.formats.tar.reader import TarSample
 
-_Fetched = tuple[Sample, LazyImage, tuple[Any, ...]]
+_Fetched = tuple[LazySample, LazyImage, tuple[Any, ...]]
 """A sample, its undecoded image, and its key followed by the values of its columns."""
 
 

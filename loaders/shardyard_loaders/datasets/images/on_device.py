@@ -12,7 +12,7 @@ from shardyard_loaders.datasets.deferred import CopyToDevice, Deferred
 from shardyard_loaders.datasets.images.crops import Shape, Window
 from shardyard_loaders.datasets.images.device_decoder import device_decoder
 from shardyard_loaders.datasets.images.preprocessing import Preprocessing
-from shardyard_loaders.storage.base import LazyImage, Sample
+from shardyard_loaders.storage.base import LazyImage, LazySample
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.formats.images.decoding import EncodedImage
 
@@ -110,7 +110,7 @@ class UndecodedBatch:
         self._files: list[bytes] = []
         self._pixels: list[torch.Tensor] = []
 
-    def fill_row(self, row: int, sample: Sample, picture: LazyImage, seed: int) -> Shape:
+    def fill_row(self, row: int, sample: LazySample, picture: LazyImage, seed: int) -> Shape:
         preprocessing = self._preprocessing
         # The GPU's decoders report no damage, so they get only what is known to have none.
         if isinstance(picture, EncodedImage) and (data := picture.intact_baseline()):

@@ -20,7 +20,7 @@ from shardyard_loaders.datasets.images.crops import (
     is_flipped,
 )
 from shardyard_loaders.datasets.transforms import call_seeded
-from shardyard_loaders.storage.base import LazyImage, Sample
+from shardyard_loaders.storage.base import LazyImage, LazySample
 from shardyard_loaders.workers.buffers import Buffers, FreshBuffers
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.images.decoding import EncodedImage, Pixels
@@ -287,7 +287,7 @@ class ImageBatch:
         assert self._batch is not None
         return self._batch if self._preprocessing.transform else self._batch.permute(0, 3, 1, 2)
 
-    def fill_row(self, row: int, sample: Sample, picture: LazyImage, seed: int) -> Shape:
+    def fill_row(self, row: int, sample: LazySample, picture: LazyImage, seed: int) -> Shape:
         """Return the size of the image in which the window was placed."""
         into = self._scratch if self._rows is None else self._rows[row]
         pixels, shape = self._preprocessing.pixels(picture, seed, into)
@@ -295,7 +295,7 @@ class ImageBatch:
             self._put(row, pixels, sample, seed)
         return shape
 
-    def _put(self, row: int, pixels: Pixels, sample: Sample, seed: int) -> None:
+    def _put(self, row: int, pixels: Pixels, sample: LazySample, seed: int) -> None:
         if self._preprocessing.transform:
             image = call_seeded(
                 self._preprocessing.transform, Image.fromarray(pixels), seed, sample
@@ -325,7 +325,7 @@ class ImageBatch:
         else:
             self._scratch = np.empty(shape, np.uint8)
 
-    def _put_transformed(self, row: int, result: object, sample: Sample) -> None:
+    def _put_transformed(self, row: int, result: object, sample: LazySample) -> None:
         if isinstance(result, Image.Image):
             result = np.atleast_3d(np.array(result))
         if not isinstance(result, torch.Tensor | np.ndarray):

@@ -27,7 +27,7 @@ from shardyard_loaders.datasets.reader import (
 from shardyard_loaders.datasets.transforms import isolated_generators
 from shardyard_store.releases.views import with_view_columns
 from shardyard_loaders.sampling.order import Indices, draw
-from shardyard_loaders.storage.base import Origin, Storage, StorageInfo
+from shardyard_loaders.storage.base import SampleOrigin, Storage, StorageInfo
 from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.storage.view_rows import ViewRows
 from shardyard_loaders.workers.buffers import Buffers
@@ -159,10 +159,10 @@ class _TrajectoriesReader(BatchReader):
             rows += frames.rows[self._choose_frames(now, ahead, seed)].tolist()
         return self._storage.ranges(rows, {self._image_name})
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         key, now, _ = self._frames.find(index)
         row = int(self._frames.rows[now])
-        return Origin(key, self._storage.sample(row).shard, self._storage.source(row))
+        return SampleOrigin(key, self._storage.sample(row).shard, self._storage.source(row))
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:
         """Describe each sample by the row of its current frame."""

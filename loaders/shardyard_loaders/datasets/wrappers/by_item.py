@@ -30,7 +30,7 @@ from shardyard_loaders.datasets.transforms import (
     set_generator_seeds,
 )
 from shardyard_loaders.datasets.wrappers.selection import combined_version
-from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.storage.base import SampleOrigin
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, UsageError
 
@@ -151,9 +151,9 @@ class Numbered(Description):
         self.info = DatasetInfo(Identity(kind, {}), version, length, False, torch_collated=True)
         self._columns = columns
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         name = self.info.identity.kind.removeprefix(FOREIGN)
-        return Origin(str(index), name, f"{name}[{index}]")
+        return SampleOrigin(str(index), name, f"{name}[{index}]")
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:
         keys = pa.array(np.arange(self.info.length)).cast(pa.large_string())
@@ -203,7 +203,7 @@ class Concatenated(Description):
                 indices = request.indices[own] - self._starts[number]
                 yield from part.ranges(Request(indices, request.seeds[own], None))
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         number = bisect_right(self._starts, index) - 1
         return self._parts[number].origin(index - self._starts[number])
 
@@ -233,7 +233,7 @@ class Concatenated(Description):
 class NumberedKeys(Wrapper):
     """Replaces the keys of `inner` by its indices."""
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         return self.inner.origin(index)._replace(key=str(index))
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:

@@ -23,7 +23,7 @@ from shardyard_loaders.datasets.reader import (
 )
 from shardyard_loaders.datasets.tables import rows_of_keys, take
 from shardyard_loaders.sampling.order import Indices
-from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.storage.base import SampleOrigin
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
 from shardyard_store.hashing import hash_bytes, hash_json
@@ -56,7 +56,7 @@ class Renumbered(Wrapper):
     def ranges(self, request: Request) -> Iterable[Range]:
         return self.inner.ranges(self._translated(request))
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         return self.inner.origin(self._inner_index(index))
 
     def table(self, columns: Sequence[str] | None) -> pa.Table:

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 from shardyard_loaders.cache import CachedFile, Range, in_parallel
 from shardyard_loaders.cache.remote_files import fetch_now, use_prefetched
 from shardyard_loaders.sampling.order import Indices
-from shardyard_loaders.storage.base import Origin
+from shardyard_loaders.storage.base import SampleOrigin
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import IndexCache, Stamp, Summary, unchanged
 from shardyard_loaders.storage.open_shards import Opened, Sharded
@@ -134,10 +134,10 @@ class RecordStorage(Sharded[RecordColumns]):
             for each in file.remote_ranges(row, names)
         ]
 
-    def origin(self, index: int) -> Origin:
+    def origin(self, index: int) -> SampleOrigin:
         row, (number, place) = self.row(index), self._position(index)
         [source] = self._sources(number, range(place, place + 1))
-        return Origin(row.key, row.shard, source)
+        return SampleOrigin(row.key, row.shard, source)
 
     def sources(self, count: int) -> list[str]:
         """The source files of the first `count` records, or of a view's first `count`."""

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardyard_loaders.cache import CachedFile, Range
-from shardyard_loaders.storage.base import Sample, Storage
+from shardyard_loaders.storage.base import LazySample, Storage
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.scanning import SIZE_COLUMNS, scan, scan_sizes
 from shardyard_store.errors import SampleError, ShardyardError, UsageError
@@ -116,7 +116,7 @@ class TarStorage(Storage[TarReader]):
         """Return the column `key`, from the tars' indexes."""
 
 
-def _annotations(samples: Iterator[Sample], roles: Mapping[str, str], by_line: bool) -> pa.Table:
+def _annotations(samples: Iterator[LazySample], roles: Mapping[str, str], by_line: bool) -> pa.Table:
     """Tabulate labels, captions and JSON fields. A malformed member gives nulls."""
     rows = []
     metadata: list[dict[str, Any]] = []

@@ -9,11 +9,11 @@ from shardyard_store.errors import SourceError
 from shardyard_store.formats.grids.axes import is_member, is_version_or_lead
 from shardyard_store.formats.grids.decoding import is_packed
 from shardyard_store.formats.grids.grid_file import Coordinates, GridFile
-from shardyard_store.formats.grids.layouts import Field
+from shardyard_store.formats.grids.layouts import GridField
 from shardyard_store.formats.grids.times import Times
 from shardyard_store.formats.grids.units import same_units
 
-Located = tuple[GridFile, Field]
+Located = tuple[GridFile, GridField]
 """A channel in one file."""
 
 _GREGORIAN = {"standard", "proleptic_gregorian"}
@@ -189,7 +189,7 @@ def _require_same_close_levels(one: Located, other: Located) -> None:
             )
 
 
-def _labels(file: GridFile, field: Field) -> dict[str, Any]:
+def _labels(file: GridFile, field: GridField) -> dict[str, Any]:
     """A field's level and ensemble member, and its value on each further dimension of length 1."""
     data = file.data
     members = (str(n) for n, v in data.coords.items() if not v.ndim and is_member(str(n), data))

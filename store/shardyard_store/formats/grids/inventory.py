@@ -10,7 +10,7 @@ from shardyard_store.errors import SourceError, UsageError, nearest_hint
 from shardyard_store.formats.grids.agreement import Located
 from shardyard_store.formats.grids.channels import at_level, base_channel
 from shardyard_store.formats.grids.grid_file import GridFile, Openable
-from shardyard_store.formats.grids.layouts import Layout, Structure
+from shardyard_store.formats.grids.layouts import GridLayout, Structure
 from shardyard_store.formats.grids.masks import DEFAULT_MASK_NAMES
 from shardyard_store.formats.grids.selection import NOTHING, Select, chosen_values, position_of
 from shardyard_store.formats.grids.units import is_pressure
@@ -21,7 +21,7 @@ class Inventory:
         self.files = [GridFile.open(source, select) for source in sources]
         self.title = str(self.files[0]) + (f" and {len(sources) - 1} more" if sources[1:] else "")
         self._require_selectable(select)
-        self.layout = Layout(self.files)
+        self.layout = GridLayout(self.files)
         self.fields: dict[str, list[Located]] = {}
         """By each of its names, the files that hold a field, with or without a time."""
         self.channels: dict[str, list[Located]] = {}

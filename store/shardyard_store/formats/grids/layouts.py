@@ -70,7 +70,7 @@ class Structure:
     """The further dimensions of length one."""
 
 
-class Field(NamedTuple):
+class GridField(NamedTuple):
     """Where a file holds a channel, and which level it is."""
 
     variable: str
@@ -92,7 +92,7 @@ class Field(NamedTuple):
         return dict.fromkeys(self.structure.single, 0) | along
 
 
-class Layout:
+class GridLayout:
     """The levels of a source's files, which number its channels, statistics and masks alike."""
 
     def __init__(self, files: Sequence[GridFile]) -> None:
@@ -117,12 +117,12 @@ class Layout:
             self._flat_axis = self._by_name["lev"] = om4 if om4.holds(named) else named
         self._depth_axis = self._flat_axis or om4
 
-    def fields(self, file: GridFile, *, on_grid: bool = True) -> dict[str, Field]:
+    def fields(self, file: GridFile, *, on_grid: bool = True) -> dict[str, GridField]:
         """Each channel that a file holds, under each of its names.
 
         The file need not be one of the source's. Without `on_grid`, a variable needs no y and x.
         """
-        found: dict[str, Field] = {}
+        found: dict[str, GridField] = {}
         grid = {file.axes.y, file.axes.x} if on_grid else set()
         for variable, structure in self.structures(file).items():
             if grid <= set(file.data.variables[variable].dims) and not structure.further:
@@ -138,8 +138,8 @@ class Layout:
 
     def _fields_of(
         self, file: GridFile, variable: str, structure: Structure
-    ) -> Iterator[tuple[str, Field]]:
-        plain = Field(variable, variable, structure)
+    ) -> Iterator[tuple[str, GridField]]:
+        plain = GridField(variable, variable, structure)
         if structure.dimension:
             fields = list(self._by_level(file, plain))
             yield from ((name, field) for field in fields for name in _level_names(field))
@@ -155,7 +155,7 @@ class Layout:
             if structure.single:
                 yield f"{variable}_0", plain
 
-    def _by_level(self, file: GridFile, plain: Field) -> Iterator[Field]:
+    def _by_level(self, file: GridFile, plain: GridField) -> Iterator[GridField]:
         """A field for each of a variable's levels. Those that the source lacks are skipped."""
         structure = plain.structure
         axis = self._by_variable.get(plain.variable) or self._by_name.get(structure.coordinate)
@@ -173,14 +173,14 @@ class Layout:
                 level = axis.values[number] if structure.is_vertical else None
                 yield plain._replace(position=index, axis=axis, number=number, level=level)
 
-    def _by_suffix(self, plain: Field) -> Field | None:
+    def _by_suffix(self, plain: GridField) -> GridField | None:
         """The field of a variable whose name ends in a depth or in a level's number."""
         if match := _BY_DEPTH.fullmatch(plain.variable):
             axis = self._depth_axis
             if (number := axis.number(_depth(match))) is None:
                 return None
             level = float(axis.values[number])
-            return Field(plain.variable, match[1], plain.structure, 0, axis, number, level, True)
+            return GridField(plain.variable, match[1], plain.structure, 0, axis, number, level, True)
         if not (match := _BY_INDEX.fullmatch(plain.variable)) or match[2] != str(int(match[2])):
             return None
         # A number may also be a height, as in `u_10`, or a pressure, as in `t_850`.
@@ -195,7 +195,7 @@ class Layout:
         return plain._replace(may_be_surface=True) if has_neighbour else None
 
 
-def _level_names(field: Field) -> list[str]:
+def _level_names(field: GridField) -> list[str]:
     by_number = [] if field.number is None else [f"{field.base}_{field.number}"]
     return by_number + ([] if field.level is None else [at_level(field.base, field.level)])
 

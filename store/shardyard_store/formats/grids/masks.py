@@ -11,7 +11,7 @@ from shardyard_store.formats.grids.agreement import Located
 from shardyard_store.formats.grids.decoding import unpack
 from shardyard_store.formats.grids.grid import Mask
 from shardyard_store.formats.grids.grid_file import GridFile
-from shardyard_store.formats.grids.layouts import Field, Layout, LevelAxis
+from shardyard_store.formats.grids.layouts import GridField, GridLayout, LevelAxis
 from shardyard_store.formats.grids.selection import Select
 from shardyard_store.formats.grids.units import is_pressure, same_units
 
@@ -23,7 +23,7 @@ Masks = dict[int, Located]
 
 
 def find_masks(
-    files: Sequence[GridFile], layout: Layout, names: re.Pattern[str] = DEFAULT_MASK_NAMES
+    files: Sequence[GridFile], layout: GridLayout, names: re.Pattern[str] = DEFAULT_MASK_NAMES
 ) -> Masks:
     """The masks whose names match `names`. For each level, the first file that has one wins."""
     masks: Masks = {}
@@ -36,7 +36,7 @@ def find_masks(
 
 
 def named_masks(
-    given: str, base: Path, files: Sequence[GridFile], layout: Layout, select: Select, where: str
+    given: str, base: Path, files: Sequence[GridFile], layout: GridLayout, select: Select, where: str
 ) -> Masks:
     """The masks that the `mask` parameter names: a file relative to `base`, or else a variable."""
     if (path := base / Path(given).expanduser()).exists():
@@ -56,7 +56,7 @@ def named_masks(
     return masks
 
 
-def mask_level(masks: Masks, name: str, field: Field | None, where: str) -> int:
+def mask_level(masks: Masks, name: str, field: GridField | None, where: str) -> int:
     """The key in `masks` for a channel. `field` is None for a boundary channel."""
     level = 0 if field is None else _own_level(masks, field)
     if level is None or level not in masks:
@@ -68,7 +68,7 @@ def mask_level(masks: Masks, name: str, field: Field | None, where: str) -> int:
     return level
 
 
-def read_mask(file: GridFile, field: Field) -> Mask:
+def read_mask(file: GridFile, field: GridField) -> Mask:
     """Read one mask on the file's whole grid. Zero and missing values are land."""
     axes = file.axes
     with file.reading():
@@ -80,7 +80,7 @@ def read_mask(file: GridFile, field: Field) -> Mask:
     return water
 
 
-def _own_level(masks: Masks, field: Field) -> int | None:
+def _own_level(masks: Masks, field: GridField) -> int | None:
     """The key of a prognostic channel's mask, or None if the masks lack its level."""
     if field.number is None:
         return 0

@@ -15,7 +15,7 @@ from shardyard_store.errors import SourceError
 from shardyard_store.formats.grids.decoding import unpack
 from shardyard_store.formats.grids.grid import ALL_CELLS, Floats, Mask
 from shardyard_store.formats.grids.grid_file import GridFile, RemoteZarr
-from shardyard_store.formats.grids.layouts import Field
+from shardyard_store.formats.grids.layouts import GridField
 from shardyard_store.formats.grids.selection import Region, indexer
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.source_files import unreadable_error
@@ -42,7 +42,7 @@ class FieldRequest(NamedTuple):
 class Variable:
     """One variable of a file, read through xarray."""
 
-    def __init__(self, file: GridFile, field: Field) -> None:
+    def __init__(self, file: GridFile, field: GridField) -> None:
         self.file = file
         self.name = field.variable
         self.missing = file.missing_data(self.name)
@@ -105,7 +105,7 @@ class Variable:
 class ZarrVariable(Variable):
     """A Zarr variable. It checks that chunks exist, since Zarr fills in a missing one silently."""
 
-    def __init__(self, file: GridFile, field: Field) -> None:
+    def __init__(self, file: GridFile, field: GridField) -> None:
         super().__init__(file, field)
         with file.reading():
             store = file.remote.store() if file.remote else file.path
@@ -236,7 +236,7 @@ class ZarrVariable(Variable):
 
 
 class RemoteZarrVariable(ZarrVariable):
-    def __init__(self, file: GridFile, field: Field, remote: RemoteZarr) -> None:
+    def __init__(self, file: GridFile, field: GridField, remote: RemoteZarr) -> None:
         super().__init__(file, field)
         self._remote = remote
 
@@ -260,7 +260,7 @@ class RemoteZarrVariable(ZarrVariable):
         return self._remote.stamp(key) is not None
 
 
-def open_variable(file: GridFile, field: Field) -> Variable:
+def open_variable(file: GridFile, field: GridField) -> Variable:
     if file.remote:
         return RemoteZarrVariable(file, field, file.remote)
     return (ZarrVariable if file.is_zarr else Variable)(file, field)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardyard_assets.recipes.view import near_duplicates
-from shardyard_assets.recipes.view.near_duplicates import Groups, group_embeddings, group_hashes
+from shardyard_assets.recipes.view.near_duplicates import UnionFind, group_embeddings, group_hashes
 from shardyard_store.io import partitions
 from tests.assets.recipes.view.viewing import build, keys, left_out, refusal, view, write_records
 from tests.helpers import write_image
@@ -26,7 +26,7 @@ def components(count, pairs):
 
 @given(st.lists(st.lists(st.tuples(st.integers(0, 24), st.integers(0, 24)), max_size=12)))
 def test_groups_are_the_connected_components(batches):
-    groups = Groups(25)
+    groups = UnionFind(25)
     for batch in batches:
         groups.connect(*np.array(batch, np.int64).reshape(-1, 2).T)
     assert groups.all_roots().tolist() == components(25, [p for batch in batches for p in batch])

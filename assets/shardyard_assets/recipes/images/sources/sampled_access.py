@@ -21,7 +21,7 @@ _IMAGES_PER_FOLDER = 8
 _SMALL_FILE = 512
 
 
-class TooLargeError(Exception):
+class SplitTooLargeError(Exception):
     """The split cannot be listed within the limit."""
 
 
@@ -60,7 +60,7 @@ class SampledAccess(SourceAccess):
 
     def require_content(self, *paths: Path) -> None:
         if not self.sparse.isdisjoint(map(str, paths)):
-            raise TooLargeError
+            raise SplitTooLargeError
 
     def first_files(self, split: str, paths: Sequence[Path], *, all_or_none: bool) -> list[Path]:
         """As many of a split's tables or tars as the limit allows."""
@@ -72,7 +72,7 @@ class SampledAccess(SourceAccess):
         ]
         if len(first) < len(paths):
             if all_or_none or not first:
-                raise TooLargeError
+                raise SplitTooLargeError
             self.read_in_part[split] = len(first), len(paths)
         return first
 

@@ -69,6 +69,8 @@ RECIPE_MEMBERS = {
 }
 NOT_MADE_BY_USERS = {"DataloaderResult", "ShardyardError"}
 PRIVATE_ARGUMENTS = {"Listing": {"passed_over"}, "Record": {"columns"}, "reject": {"traceback"}}
+# Accelerate and pydantic look these up by name, so they cannot start with an underscore.
+PRIVATE_MEMBERS = {"Loader": {"collate_fn", "prefetch_factor"}, "ShardyardResource": {"model_config"}}
 PRIVATE_VARIABLES = {"SHARDYARD_WORKER_SLOT"}
 PROTOCOLS = {"__len__", "__iter__", "__getitem__", "__enter__", "__exit__"}
 
@@ -114,7 +116,7 @@ def member_lines(title, cls, only=None):
     names = {name for each in ours for name in (*vars(each), *instance_attributes(each))}
     if only is None:
         only = [name for name in names if not name.startswith("_") or name in PROTOCOLS]
-    for name in sorted(names.intersection(only) - {"__init__"}):
+    for name in sorted(names.intersection(only) - {"__init__", *PRIVATE_MEMBERS.get(cls.__name__, ())}):
         member = inspect.getattr_static(cls, name, None)
         if name in PROTOCOLS or name == "_replace":
             yield f"{title}.{name}"

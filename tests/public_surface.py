@@ -53,7 +53,7 @@ HANDED = {
     "Loader.sampler": "shardyard_loaders.loader:_Sampler",
     "ShardyardResource.release()": "shardyard_assets.orchestration.resource:PinnedRelease",
 }
-# These classes also serve the built-in recipes, so only what docs/reference/records.md names is public.
+# These classes also serve the built-in recipes, so only what the reference names is public.
 _HOOKS = "Params derives params base list_inputs group summarise merge check finish user_code"
 RECIPE_MEMBERS = {
     "Input": "key source size fields file _replace",
@@ -70,7 +70,10 @@ RECIPE_MEMBERS = {
 NOT_MADE_BY_USERS = {"DataloaderResult", "ShardyardError"}
 PRIVATE_ARGUMENTS = {"Listing": {"passed_over"}, "Record": {"columns"}, "reject": {"traceback"}}
 # Accelerate and pydantic look these up by name, so they cannot start with an underscore.
-PRIVATE_MEMBERS = {"Loader": {"collate_fn", "prefetch_factor"}, "ShardyardResource": {"model_config"}}
+PRIVATE_MEMBERS = {
+    "Loader": {"collate_fn", "prefetch_factor"},
+    "ShardyardResource": {"model_config"},
+}
 PRIVATE_VARIABLES = {"SHARDYARD_WORKER_SLOT"}
 PROTOCOLS = {"__len__", "__iter__", "__getitem__", "__enter__", "__exit__"}
 
@@ -116,7 +119,9 @@ def member_lines(title, cls, only=None):
     names = {name for each in ours for name in (*vars(each), *instance_attributes(each))}
     if only is None:
         only = [name for name in names if not name.startswith("_") or name in PROTOCOLS]
-    for name in sorted(names.intersection(only) - {"__init__", *PRIVATE_MEMBERS.get(cls.__name__, ())}):
+    for name in sorted(
+        names.intersection(only) - {"__init__", *PRIVATE_MEMBERS.get(cls.__name__, ())}
+    ):
         member = inspect.getattr_static(cls, name, None)
         if name in PROTOCOLS or name == "_replace":
             yield f"{title}.{name}"

@@ -102,7 +102,7 @@ def _request(
     conflicts: Callable[[dg.DagsterRun], bool],
     decide: Callable[[], Decision],
 ) -> _Outcome:
-    """`run_key` holds the tick's time, not the stale work, so that failed work is retried."""
+    """Request a run. `run_key` is the tick's time, not the stale work, so failures are retried."""
 
     def skip_if_busy() -> dg.SkipReason | None:
         for run in filter(conflicts, unfinished_runs(instance)):

@@ -39,7 +39,7 @@ class _Cursor:
 
 
 def webhook_sensor(name: str, webhook: Webhook, datasets: Collection[str]) -> dg.SensorDefinition:
-    """Retries happen on later ticks, so ticks stay short and a brief outage loses no message."""
+    """A sensor that posts failures. It retries on later ticks, so an outage loses no message."""
     loaded = time.time()
 
     @dg.sensor(

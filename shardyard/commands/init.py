@@ -16,7 +16,6 @@ from typing import Annotated, Any
 import typer
 import yaml
 
-from shardyard_assets.messages import first_few
 from shardyard.commands.options import CatalogFile
 from shardyard.terminal import counted, say, say_error, say_table, terminal_progress
 from shardyard_assets.catalog import DatasetEntry, load_catalog
@@ -33,8 +32,8 @@ from shardyard_assets.catalog.guess import Guess, guess_source
 from shardyard_assets.catalog.json_schema import catalog_schema
 from shardyard_assets.inputs.split_names import canonical_split, plain_name
 from shardyard_assets.inputs.walking import is_image
+from shardyard_assets.messages import first_few, some_of
 from shardyard_assets.planning.trial import FoundSplit, Trial, first_that_works
-from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.errors.messages import as_lines

@@ -5,11 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
-from typing import Annotated
-from shardyard_assets.settings import OneOrMany
 from shardyard_assets.catalog.traits import Traits
 from shardyard_assets.engines import EngineSettings
-from shardyard_assets.settings import Fraction, Location, Settings
+from shardyard_assets.settings import Fraction, Location, OneOrMany, Settings
 from shardyard_assets.user_code.references import Reference
 from shardyard_store.io.locate import DEFAULT_STORE
 from shardyard_store.releases.store import NAME_PATTERN

@@ -16,7 +16,7 @@ from shardyard_store.io.partitions import Partitions, Scratch
 
 _SCHEMA = pa.schema({"value": pa.large_string(), "split": pa.int32(), "row": pa.int64()})
 _ROW_BYTES = 84
-"""With a hash as the value. Most keys are shorter."""
+"""The estimated size of a row whose value is a hash. Most keys are shorter."""
 
 Numbers = NDArray[np.int64]
 
@@ -95,7 +95,7 @@ def _compared_hash(table: pa.Table) -> pa.ChunkedArray:
 
 
 class _Repeated:
-    """Those rows of one partition whose value is not alone in it, in the release's order."""
+    """The rows of one partition whose value occurs more than once, in the release's order."""
 
     def __init__(self, partition: pa.Table, names: list[str]) -> None:
         self._names = names

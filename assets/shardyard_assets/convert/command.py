@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.messages import first_few
 from shardyard_assets.convert.image_bytes import checked_format
 from shardyard_assets.convert.sharding import (
     Members,
@@ -24,6 +23,7 @@ from shardyard_assets.export.output_folder import require_outside
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.split_names import canonical_split, split_in_name, unread_row_warnings
+from shardyard_assets.messages import first_few
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.recipes.images.annotations import Annotator
 from shardyard_assets.recipes.images.encoding import ImageFormat, encode_image

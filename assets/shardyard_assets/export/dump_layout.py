@@ -51,7 +51,7 @@ def _write_dumps(export: ExportContext) -> list[str]:
 
 
 def _file_name(key: str) -> str:
-    """A key that is too long for a file's name, once it is escaped, ends in its hash instead."""
+    """Name a sample's file. A key that is too long for that is cut, and ends in its hash."""
     if len(name := dump.file_name(key)) <= _MAX_NAME_BYTES:
         return name
     return dump.file_name(f"{key[:16]}-{hash_json(key)[:32]}")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from shardyard_store.releases.released_shards import all_shards_of
 from shardyard_assets.export.context import ExportContext
 from shardyard_assets.export.dump_layout import export_dumps
 from shardyard_assets.export.output_folder import require_outside
@@ -14,7 +13,7 @@ from shardyard_assets.progress import Progress
 from shardyard_store.errors import StoreError, UsageError
 from shardyard_store.releases.checked_files import WrongBytesError
 from shardyard_store.releases.release import Release
-from shardyard_store.releases.released_shards import shards_of
+from shardyard_store.releases.released_shards import all_shards_of
 from shardyard_store.releases.tar_shards import holds_tars
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.export.clip_layout import ClipMetadata, clip_folder
 from shardyard_assets.export.context import ExportContext
 from shardyard_assets.export.hub_config import write_config
@@ -27,6 +26,7 @@ from shardyard_store.releases.released_shards import (
     shards_of,
 )
 from shardyard_store.releases.tar_shards import TarContents
+from shardyard_store.releases.views import ROLE_MEMBERS
 
 _COMPRESSIONS = ("gz", "bz2", "xz", "lz4", "zst")
 _HUB_TYPES = {
@@ -69,8 +69,6 @@ def export_tars(export: ExportContext) -> list[str]:
     return [*advice, *metadata.advice(counts), *_split_advice(release, metadata.task, members)]
 
 
-
-
 def _task(release: Release) -> str:
     task: str = release.manifest.tables.get("task", "none")
     columns = release.manifest.view_columns
@@ -88,7 +86,7 @@ def _class_names(release: Release) -> list[str]:
 
 
 class _Members:
-    """What the exported samples hold. `datasets` would infer it from the first five alone."""
+    """The members of all exported samples. `datasets` would infer them from the first five."""
 
     def __init__(self) -> None:
         self.suffixes: dict[str, dict[str, Any]] = {}

@@ -3,7 +3,6 @@
 import os
 import stat
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -70,7 +69,7 @@ class Input(NamedTuple):
     key: str
     """The input's id, unique within its split."""
     source: str
-    """Its name relative to the source, so that moving the source changes nothing."""
+    """The input's name relative to the source, so that moving the source changes nothing."""
     file: SourceFile | None = None
     fields: Mapping[str, Any] = {}
     """Other data for the shard, such as a label, as JSON values. Part of the fingerprint."""

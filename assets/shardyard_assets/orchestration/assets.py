@@ -28,7 +28,7 @@ def dataset_assets(
 def _shards_asset(
     dataset: DatasetEntry, specs: DatasetSpecs, load: steps.LoadEntry
 ) -> dg.AssetsDefinition:
-    """`raw` and `shards` share a step, since the worker that builds a shard hashes its inputs."""
+    """Define `raw` and `shards` as one step: the worker that builds a shard hashes its inputs."""
     names, partitions = specs.names, specs.built[0].partitions_def
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dg.PreviewWarning)

@@ -29,7 +29,7 @@ def follow_inputs(names: Names) -> dg.AutomationCondition[dg.AssetKey]:
 
 
 def automation_sensor(name: str, datasets: Sequence[Names]) -> dg.SensorDefinition:
-    """Dagster's default sensor would do the same, but is off until someone starts it."""
+    """An automation sensor that starts by itself. Dagster's default one is off until started."""
     return dg.AutomationConditionSensorDefinition(
         name,
         target=dg.AssetSelection.assets(*(names.release for names in datasets)),

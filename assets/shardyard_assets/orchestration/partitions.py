@@ -54,7 +54,7 @@ class Versions:
 
     raw: str
     shards: str
-    """Empty if one of its shards is not built."""
+    """The data version of `shards`, or '' if a shard of the partition is not built."""
 
     @classmethod
     def of(cls, plan: Plan, results: Sequence[ShardResult]) -> "Versions":

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 LOCK_FILE = "shardyard.lock"
-"""Shardyard creates it in Dagster's home, so it has the mode that an ordinary file gets there."""
+"""A file that Shardyard creates in Dagster's home. Its mode is that of an ordinary file there."""
 
 _SQLITE_MODE = 0o644
 

@@ -27,7 +27,7 @@ class DatasetSpecs:
     """`raw` and `shards`. A dataset whose entry is invalid has neither."""
     release: dg.AssetSpec
     source: dg.AssetSpec | None = None
-    """No run materialises it. The sensor gives it a new version, which makes `release` unsynced."""
+    """The source's spec. Only the sensor gives it a new version, which makes `release` unsynced."""
 
     @classmethod
     def of(cls, names: Names, specs: Sequence[dg.AssetSpec]) -> "DatasetSpecs":

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from shardyard_store.releases.released_shards import all_shards_of
 from shardyard_assets.inputs.spilling import spill_sorted
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan, PlannedShard
@@ -23,7 +22,7 @@ from shardyard_assets.recipes.model_step.recipe import ModelRecipe
 from shardyard_store.errors import ShardyardError, StoreError
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.release import Release, open_release, read_release
-from shardyard_store.releases.released_shards import ReleasedShard, shards_of
+from shardyard_store.releases.released_shards import ReleasedShard, all_shards_of
 from shardyard_store.releases.store import StoredDataset
 
 T = TypeVar("T")
@@ -118,8 +117,6 @@ def _parent_shards(release: Release) -> dict[str, ReleasedShard]:
             parent = open_release(ref, release.dataset.folder.address)
             return {hash_json([each.shard.checksum]): each for each in all_shards_of(parent)}
     return {}
-
-
 
 
 def _numbered(

@@ -25,7 +25,7 @@ class Part:
     id: str
     split: str
     inputs: Sequence[Input]
-    """Those of a large source lie on disk, and are read at each pass or when they are pickled."""
+    """For a large source, the inputs are spilled to disk, and each pass reads them again."""
 
 
 @dataclass(frozen=True)

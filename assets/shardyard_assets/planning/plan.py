@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from shardyard_assets.messages import first_few
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.listing import Input, SourceFile
 from shardyard_assets.inputs.remote_file import RemoteFile
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.spilling import column
+from shardyard_assets.messages import first_few
 from shardyard_assets.planning.corrections import correction
 from shardyard_assets.planning.fingerprint import Method, fingerprint, what_changed
 from shardyard_assets.planning.layout import Part, lay_out, with_inputs

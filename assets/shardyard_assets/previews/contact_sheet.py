@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.previews.content import Drawing, Section
 from shardyard_assets.previews.page import LINE_HEIGHT, Box, Panel, draw_page, panel_width
 from shardyard_assets.previews.sampler import Sampler
@@ -21,6 +20,7 @@ from shardyard_assets.previews.tar_samples import (
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.releases.tar_shards import TarContents
+from shardyard_store.releases.views import ROLE_MEMBERS
 
 _DEFAULT_SIZE = 224
 _MAX_COLUMNS = 6

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from itertools import groupby
 
-from shardyard_store.releases.lineage import parent_of
 from shardyard_assets.previews import generic
 from shardyard_assets.previews.contact_sheet import contact_sheet
 from shardyard_assets.previews.content import Drawing
@@ -13,8 +12,7 @@ from shardyard_assets.releases.querying import Matches, find_keys
 from shardyard_store.formats.records.fields import fields_from_json
 from shardyard_store.formats.records.input_hashes import IMAGE
 from shardyard_store.formats.tar.index import INDEX_FILE
-from shardyard_store.releases.release import Release
-from shardyard_store.releases.store import StoredDataset
+from shardyard_store.releases.lineage import parent_of
 
 _IMAGES = 15
 
@@ -38,5 +36,3 @@ def draw(sampler: Sampler) -> Drawing:
         row = rows.pop([each["key"] for each in rows].index(sample.key))
         sample.results = {name: row[name] for name in scalars}
     return replace(contact_sheet(images, samples, sampler), dataset_class="Records", arguments={})
-
-

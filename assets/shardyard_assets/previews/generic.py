@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.previews import filmstrips
 from shardyard_assets.previews.arrow_ranges import ArrowRanges, RowsTooLargeError
 from shardyard_assets.previews.contact_sheet import contact_sheet, images_per_sheet
@@ -24,6 +23,7 @@ from shardyard_store.formats.records.arrow_file import RECORDS_FILE
 from shardyard_store.formats.records.fields import Field, fields_from_json
 from shardyard_store.formats.tar.index import INDEX_FILE
 from shardyard_store.releases.shards import SAMPLE_TABLE
+from shardyard_store.releases.views import ROLE_MEMBERS
 
 _MAX_ROWS = 2048
 _TAR_SAMPLES, _MAX_MEMBERS = 64, 6

@@ -15,7 +15,6 @@ from shardyard_store.formats.tar.index import INDEX_FILE, TarIndex
 from shardyard_store.formats.tar.members import find_image
 from shardyard_store.formats.tar.reader import TarReader, TarSample
 from shardyard_store.releases.tar_location import TarLocation
-from shardyard_store.releases.tar_shards import TarShard
 
 MAX_TEXT_BYTES = 4096
 """The most bytes of a text member that a preview reads."""

@@ -58,8 +58,8 @@ class Recipe(ABC, Generic[P]):
 
     `build`, `schema` and `read_back` run in a worker, on a new instance of the recipe. Import heavy
     libraries inside them, because the module is also imported whenever the catalog is read. The
-    members listed in docs/reference/records.md are public; the others are for the built-in recipes, and may
-    change.
+    members listed in docs/reference/records.md are public; the others are for the built-in
+    recipes, and may change.
     """
 
     Params: ClassVar[type[Params]] = Params

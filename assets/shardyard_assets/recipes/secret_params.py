@@ -33,5 +33,5 @@ def with_secrets_hashed(value: Any, is_secret: bool = False) -> Any:
 
 
 def _is_url_with_login(text: str) -> bool:
-    """Azure's `CONTAINER@` counts too, since versions in existing stores depend on its hash."""
+    """Whether a URL has a login. Azure's `CONTAINER@` counts, as stored versions depend on it."""
     return "://" in text and (without_secrets(text) != text or bool(_BEFORE_HOST.search(text)))

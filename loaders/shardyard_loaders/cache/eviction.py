@@ -123,7 +123,7 @@ class CacheSpace:
 
     @property
     def may_have_space(self) -> bool:
-        """False for a while after a refusal, so that a full cache costs almost no time."""
+        """Whether to try reserving. It is false for a while after a refusal, which saves time."""
         return time.monotonic() >= self._refused_until
 
     def renew_lease(self) -> None:

@@ -28,7 +28,7 @@ class RangeRequest(NamedTuple):
     finish: Callable[[bytes], bool]
     """Takes the reply, and returns whether it is valid."""
     run: Callable[[], None]
-    """Does it all from the start if either fails. It may wait, and must not raise."""
+    """Repeats the whole request if `start` or `finish` fails. It may wait, and must not raise."""
 
 
 class RangeRequests:
@@ -41,7 +41,7 @@ class RangeRequests:
         self._in_pool: deque[None] = deque()
         """One item for each request in the pool. Unlike a number, threads can change it safely."""
         self._sent: dict[int, tuple[PendingRange, RangeRequest, float]] = {}
-        """By descriptor, in the order sent, each with the time of that."""
+        """The requests in flight by file descriptor, oldest first, with the time each was sent."""
         self._timeout = read_timeout()
         self._poll = select.poll()
         self._closed = False

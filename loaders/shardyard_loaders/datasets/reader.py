@@ -125,7 +125,7 @@ class Request:
 
     indices: Indices
     seeds: Seeds
-    """One for each sample. All of a sample's randomness must come from it, through `order.draw`."""
+    """Each sample's seed. All of its randomness must come from that, through `order.draw`."""
     substitutes: Substitutes | None
     """A wrapper that maps `indices` must map these too, or a sample that it hides may be read.
 
@@ -263,9 +263,9 @@ class ContentHashes(NamedTuple):
     """Hashes with a row for each sample, by the name of an input such as `image` or `text`."""
 
     held: dict[str, pa.ChunkedArray]
-    """Of what the sample holds. The values in its table are left out: they can be hashed."""
+    """Hashes of what the sample holds, except for the values in its table, which can be hashed."""
     computed_from: dict[str, pa.ChunkedArray]
-    """Of the inputs from which a model computed the sample."""
+    """Hashes of the inputs from which a model computed the sample."""
     first_ancestor: Callable[[], str | None] | None
     """Looks up the name of the dataset that first released the samples, if that can be known."""
 

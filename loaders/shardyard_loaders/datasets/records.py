@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_loaders.arguments import check_callable
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
@@ -15,7 +14,7 @@ from shardyard_loaders.datasets.reader import Batch, DatasetInfo, Identity, Requ
 from shardyard_loaders.datasets.stored import StoredReader
 from shardyard_loaders.datasets.transforms import ItemTransform
 from shardyard_loaders.datasets.wrappers.mapping import Mapped
-from shardyard_loaders.datasets.wrappers.view import ROLES, ViewField, as_list, view_columns, viewed
+from shardyard_loaders.datasets.wrappers.view import ViewField, as_list, view_columns, viewed
 from shardyard_loaders.storage.opening import Location
 from shardyard_loaders.storage.records.storage import (
     RecordStorage,
@@ -27,6 +26,7 @@ from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.formats.records.fields import BFLOAT16, Field
 from shardyard_store.releases.release import open_release
+from shardyard_store.releases.views import ROLE_MEMBERS
 
 
 class Records(Dataset):
@@ -114,7 +114,7 @@ class _RecordsReader(StoredReader):
 
 
 def _no_tokens(text: str) -> list[str]:
-    """A posterior's `tokens` hold a JSON value for each caption. A view's `text` has none."""
+    """The `tokens` of a view's `text`: JSON's null, in place of the stored caption's tokens."""
     return ["null"]
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_loaders.arguments import check_callable
 from shardyard_loaders.cache import Range
 from shardyard_loaders.datasets.base import Dataset
@@ -22,6 +21,7 @@ from shardyard_loaders.storage.opening import Data, Location, open_storage
 from shardyard_loaders.storage.tars.base import TarStorage
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError
+from shardyard_store.releases.views import ROLE_MEMBERS
 
 
 class Samples(Dataset):

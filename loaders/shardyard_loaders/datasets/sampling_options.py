@@ -115,7 +115,7 @@ def check_sources(sources: Sequence[Source], schedule: Schedule) -> None:
 
 
 def _for_each_source(argument: str, given: Any, names: Iterable[str]) -> Mapping[str, Any]:
-    """A name holds for all sources of a mix. Anything else is given in a dict, by source."""
+    """Return an argument's value for each source. A string serves all; others come in a dict."""
     names = list(names)
     if names == [""] or given is None or isinstance(given, str):
         return dict.fromkeys(names, given)

@@ -24,7 +24,7 @@ _WRITE_DELAY_SECONDS = 0.01
 """How long to collect replies: adding ten to the cache costs little more than adding one."""
 _MAX_BYTES_AHEAD = 128 << 20
 _MAX_BYTES_HELD = 1 << 30
-"""Beyond this, a request is no longer extended to the rest of its run."""
+"""While this many bytes are held, no request is extended to the rest of its run."""
 
 
 @dataclass(slots=True, eq=False)
@@ -37,7 +37,7 @@ class _Download:
     requested: bool = False
     done: bool = False
     data: Bytes | None = None
-    """Stays None if the range turned up in the cache before it was requested."""
+    """The downloaded bytes; None if the range reached the cache before it was requested."""
     error: BaseException | None = None
 
 

@@ -99,7 +99,7 @@ class _FetchThread:
 
 @dataclass
 class _Lane:
-    """One fetcher, which gets every so many steps."""
+    """One fetcher. Steps are dealt to the lanes round-robin."""
 
     workers: Workers
     announced: int = 0

@@ -61,7 +61,7 @@ class Registrations:
 
 
 def _unregister(address: int, memory: object, owner_pid: int) -> None:
-    """`memory` is here to stay mapped until this has run."""
+    """Unregister a block. The reference to `memory` keeps it mapped until then."""
     if os.getpid() == owner_pid:
         torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
 

@@ -12,7 +12,7 @@ from shardyard_loaders.storage.base import SampleOrigin
 
 @dataclass(frozen=True)
 class TracedStep:
-    """In a mix per sample, `source`, `dataset` and `version` are lists, like `samples`."""
+    """The samples of one step. In a mix per sample, `source`, `dataset` and `version` are lists."""
 
     epoch: int
     step: int

@@ -124,7 +124,7 @@ class _Batches(NamedTuple):
     """How many batches of the same group come before each."""
     samples: Indices
     draws: Indices
-    """By group: the number of its draws."""
+    """The number of draws of each group."""
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ import os
 import re
 from urllib.parse import unquote
 
-from shardyard_store.io.opening import is_web
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.io.braces import BRACES, expand_braces
-from shardyard_store.io.opening import open_folder
+from shardyard_store.io.opening import is_web, open_folder
 from shardyard_store.io.secrets import without_secrets
 
 _MAX_REMOTE_SUBFOLDERS = 64
@@ -17,8 +16,6 @@ _MAX_REMOTE_SUBFOLDERS = 64
 
 def is_url(location: str) -> bool:
     return "://" in location
-
-
 
 
 def absolute(given: str) -> str:

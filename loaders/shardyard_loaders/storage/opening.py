@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from shardyard_store.io.opening import is_web
 from shardyard_loaders.storage.arrow_in_place import ArrowInPlace
 from shardyard_loaders.storage.base import Storage
 from shardyard_loaders.storage.locations import (
@@ -27,6 +26,7 @@ from shardyard_loaders.storage.tars.remote import RemoteTars
 from shardyard_store.errors import SourceError, UsageError, nearest_hint
 from shardyard_store.formats.images.saved_dataset import is_saved_dataset, saved_splits
 from shardyard_store.io.braces import BRACES, expand_braces
+from shardyard_store.io.opening import is_web
 from shardyard_store.io.secrets import without_secrets
 from shardyard_store.releases.release import open_release
 

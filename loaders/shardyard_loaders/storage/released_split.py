@@ -237,7 +237,7 @@ def _identity(pages: IndexPages) -> str:
 
 
 def remember(known: dict[int, T], number: int, value: T) -> None:
-    """Note what it took a request to learn of a shard, in bounded memory."""
+    """Cache a value that cost a request, by shard number. A full cache is emptied."""
     if len(known) >= _MAX_REMEMBERED:
         known.clear()
     known[number] = value

@@ -19,7 +19,7 @@ class PendingResult(Protocol):
 
     @property
     def worker(self) -> str:
-        """Who works on it, for messages."""
+        """The name of the task's worker, for messages."""
 
     def done(self) -> bool: ...
 

@@ -208,7 +208,7 @@ class _Reply:
 
 
 def _worker_main(job: Job | None, end: socket.socket) -> None:
-    """Without a `job`, the first message brings it as a file."""
+    """Run a worker. Without a `job`, it reads one from the file in its first message."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # drop a handler inherited from the trainer
     gc.freeze()  # a collection would write to, and so copy, every page shared with the parent

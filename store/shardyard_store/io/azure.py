@@ -24,7 +24,7 @@ _SCOPE = "https://storage.azure.com/.default"
 
 
 class _BlockUpload(Upload):
-    """A block is named by its hash, so two writers of one file can never mix their bytes."""
+    """An upload in blocks. Each is named by its hash, so two writers never mix their bytes."""
 
     async def send(self, client: Any, number: int, offset: int, data: bytes) -> object:
         block = hashlib.sha256(data).hexdigest()
@@ -149,7 +149,7 @@ def _blob(client: Any, path: str) -> Any:
 
 
 def _options() -> dict[str, float]:
-    """Only our own retry policy decides how long to keep trying."""
+    """The options that turn the client's retries off, since `io.retry` does the retrying."""
     return {"retry_total": 0, "connection_timeout": read_timeout(), "read_timeout": read_timeout()}
 
 

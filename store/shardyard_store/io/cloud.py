@@ -38,7 +38,7 @@ class ReadAccess:
     """How to request a folder's files without the cloud's client, for some time. It is a secret."""
 
     url_of: Callable[[str], str] | None
-    """None if the client has settings that only it can honour. It then reads the files itself."""
+    """Gives a file's URL. None if the client must read files itself, because of its settings."""
     headers: Mapping[str, str]
     expires: float
     http: StoreClient

@@ -24,7 +24,7 @@ class Signer:
     date_and_scope: str
     key: bytes
     headers: Mapping[str, str]
-    """Those that are signed beside Host, by their names in lower case."""
+    """The headers that are signed besides Host, by lower-case name."""
 
     @classmethod
     def from_url(

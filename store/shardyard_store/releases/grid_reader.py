@@ -130,7 +130,7 @@ class ReleasedStates:
         return metadata.coordinates_from_tables(self._release.manifest.annotations, self._load)
 
     def tendency_std(self) -> Floats:
-        """Those that the build did not record are measured, over the times of the statistics."""
+        """Return the recorded values, and measure any others over the times of the statistics."""
         manifest, frequency = self._release.manifest, self._period.frequency
         recorded = manifest.annotations.get("tendency_std") if frequency is None else None
         found = np.array([recorded and recorded[each] for each in self._packed], np.float32)

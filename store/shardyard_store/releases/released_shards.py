@@ -11,22 +11,28 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_store.releases.views import ROLE_MEMBERS, with_view_columns
-from shardyard_store.releases.tar_location import TarLocation, find_tar
-from shardyard_store.formats.tar.stream import FileReader
-from shardyard_store.formats.tar.index import INDEX_FILE, TarIndex
 from shardyard_store.errors import StoreError
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, RecordFile, flat_values
+from shardyard_store.formats.tar.index import INDEX_FILE, TarIndex
 from shardyard_store.formats.tar.reader import TarReader, TarSample
+from shardyard_store.formats.tar.stream import FileReader
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.io.arrow import map_table
 from shardyard_store.releases.checked_files import CheckedFile
 from shardyard_store.releases.release import Release
-from shardyard_store.releases.sample_table import METADATA_PREFIX, sample_rows
+from shardyard_store.releases.sample_table import sample_rows
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
 from shardyard_store.releases.store import StoredDataset
+from shardyard_store.releases.tar_location import TarLocation, find_tar
 from shardyard_store.releases.tar_shards import holds_tars
-from shardyard_store.releases.views import LEFT_OUT_FILE, ROW, ROWS_FILE, base_shard
+from shardyard_store.releases.views import (
+    LEFT_OUT_FILE,
+    ROLE_MEMBERS,
+    ROW,
+    ROWS_FILE,
+    base_shard,
+    with_view_columns,
+)
 
 ReadTable = Callable[[CheckedFile], pa.Table]
 """Fetches one of a shard's Arrow files."""
@@ -62,7 +68,7 @@ class Sample:
     fields: Mapping[str, Any] = field(default_factory=dict)
     """For a record, its fields."""
     replaced: Mapping[str, Any] = field(default_factory=dict)
-    """Those of `columns` that a view has added or replaced."""
+    """The `columns` that a view has added or replaced."""
     tar: TarSample | None = None
     """The sample of a tar as it is stored, which can find and decode its image."""
 

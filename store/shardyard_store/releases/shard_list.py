@@ -79,7 +79,7 @@ class Totals(Frozen):
     size: int
     left_out: dict[str, int]
     contents: Contents
-    """Of the shards that are not empty; for a view, of their base shards."""
+    """What the shards with samples hold; for a view, what their base shards hold."""
     schemas: list[int]
     """For a view, the number of one shard for each way in which its columns are typed."""
 
@@ -124,7 +124,7 @@ class Starts(NamedTuple):
 
     own: Sequence[int]
     base: Sequence[int]
-    """Among all samples of the base shards that a view selects any of. Otherwise equal to `own`."""
+    """Each shard's start among the samples of a view's base shards; otherwise equal to `own`."""
 
 
 ReadLine = Callable[[int, int, int, int], bytes]

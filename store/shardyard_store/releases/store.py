@@ -27,7 +27,7 @@ D = TypeVar("D", bound=Document)
 
 _MAX_SHARDS_WITHOUT_LISTING = 64
 _LAST_BUILD = "builds/last.json"
-"""It has its own folder, because a file's modification time is only known from a listing."""
+"""The last build's record. It has its own folder, since only a listing gives a file's time."""
 
 
 class Store:

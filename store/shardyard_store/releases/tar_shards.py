@@ -1,26 +1,16 @@
 """What the samples of released tar shards hold, as far as the manifest alone says."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-
-from shardyard_store.errors import StoreError
-from shardyard_store.formats.tar.index import INDEX_FILE, MAX_SUFFIXES, TAR_FILE, TarIndex
+from shardyard_store.formats.tar.index import INDEX_FILE, MAX_SUFFIXES, TAR_FILE
 from shardyard_store.formats.tar.members import default_roles
-from shardyard_store.formats.tar.reader import TarReader
-from shardyard_store.formats.tar.stream import FileReader
-from shardyard_store.io.arrow import map_table
-from shardyard_store.releases.checked_files import CheckedFile
 from shardyard_store.releases.shard_list import Contents
-from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
-from shardyard_store.releases.store import StoredDataset
-from shardyard_store.releases.tar_location import TarLocation, find_tar, indexed_tar
+from shardyard_store.releases.shards import Shard
+from shardyard_store.releases.tar_location import indexed_tar
 
 _SUFFIXES_OF_TASK = {"classification": ["cls"], "multilabel": ["npy"], "retrieval": ["txt"]}
-
 
 
 def holds_tars(shards: Iterable[Shard]) -> bool:
@@ -71,5 +61,3 @@ class TarContents:
             captions_by_line=has_task and not contents.multiline_captions,
             skipped_members=contents.passed_over,
         )
-
-

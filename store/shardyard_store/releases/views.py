@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_store.releases.sample_table import METADATA_PREFIX
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.manifest import Split
 from shardyard_store.releases.release import Release
+from shardyard_store.releases.sample_table import METADATA_PREFIX
 from shardyard_store.releases.shards import ROWS_FILE as ROWS_FILE
 from shardyard_store.releases.shards import Shard
 from shardyard_store.releases.store import StoredDataset

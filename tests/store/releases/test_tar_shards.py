@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from shardyard_store.formats.tar.index import TAR_FILE
-from shardyard_store.releases.released_shards import shards_of
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.tar.captions import decode_captions
+from shardyard_store.formats.tar.index import TAR_FILE
 from shardyard_store.formats.tar.members import decode_label
 from shardyard_store.formats.tar.reader import TarReader
 from shardyard_store.releases.checked_files import WrongBytesError
-from shardyard_store.releases.tar_shards import TarContents, TarShard
+from shardyard_store.releases.released_shards import shards_of
+from shardyard_store.releases.tar_shards import TarContents
 from tests.tar_samples import write_samples
 
 

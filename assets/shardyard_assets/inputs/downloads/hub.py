@@ -34,8 +34,8 @@ _URL = re.compile(
     r"(?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?"
 )
 _PATHS_PER_CALL = 200
-_MAX_SILENCE = 300 + READ_TIMEOUT
-"""In seconds. Within a listing, huggingface_hub may wait out a rate limit of five minutes."""
+_READ_TIMEOUT = 300 + READ_TIMEOUT
+"""The read timeout, in seconds. huggingface_hub may wait out a rate limit of five minutes."""
 _MAX_HTTP_SIZE = 50 * 10**9
 """The Hub's CDN refuses to send a larger file, so it comes through the Xet protocol."""
 
@@ -192,7 +192,7 @@ def _unless_silent(listing: Callable[[], Iterable[Any]]) -> Iterator[Any]:
 
     threading.Thread(target=work, name="shardyard-hub", daemon=True).start()
     try:
-        while (each := arrived.get(timeout=_MAX_SILENCE)) is not None:
+        while (each := arrived.get(timeout=_READ_TIMEOUT)) is not None:
             if isinstance(each, Exception):
                 raise each
             yield each

@@ -41,12 +41,12 @@ class UrlPolicy:
 
     @property
     def waived(self) -> list[str]:
-        """The checks that a download is spared, and that its bytes cannot answer later."""
+        """The checks that this policy turns off, and that cannot be made later from the bytes."""
         return ["address"] * self.allow_private + ["robots"] * (not self.respect_robots_tag)
 
 
 class PublicWebClient(Client):
-    """Its errors are reasons for rejects: SampleError, or TransientError if a retry may succeed."""
+    """Downloads untrusted URLs. It raises SampleError, or TransientError if a retry may succeed."""
 
     error = SampleError
     ca_variables = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
@@ -104,7 +104,7 @@ class PublicWebClient(Client):
         return super().ca_bundle() or certifi.where()
 
     def explain(self, error: Exception, shown: str) -> Exception:
-        """Any connection may succeed later: certificates are renewed, and bundles corrected."""
+        """Treat every failed connection as transient, since even a certificate may be renewed."""
         return TransientError(str(super().explain(error, shown)).rstrip("."))
 
     @contextmanager
@@ -146,7 +146,7 @@ class PublicWebClient(Client):
         return addresses
 
     def _tls_context(self) -> ssl.SSLContext:
-        """One for all connections, since loading the certificates takes longer than a download."""
+        """Make the context that all connections share, as loading certificates is slow."""
         bundle = self.ca_bundle()
         try:
             if Path(bundle).is_dir():

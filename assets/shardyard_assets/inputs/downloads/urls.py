@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from shardyard_store.io.opening import is_web
 from shardyard_assets.inputs.downloads.filesystems import (
     FsspecTransport,
     list_filesystem,
@@ -20,6 +19,7 @@ from shardyard_assets.inputs.remote_file import RemoteFile, RemoteListing
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.braces import expand_braces
+from shardyard_store.io.opening import is_web
 from shardyard_store.io.secrets import without_secrets
 
 _HTTP_OPTIONS = ("headers", "token")
@@ -121,5 +121,3 @@ def http_headers(options: Mapping[str, Any]) -> dict[str, str]:
 
 def _path(url: str) -> str:
     return unquote(urlsplit(url).path)
-
-

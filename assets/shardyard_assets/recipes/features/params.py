@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from shardyard_assets.settings import OneOrMany
 from shardyard_assets.recipes.model_step.params import ModelKind, ModelParams, is_reference
+from shardyard_assets.settings import OneOrMany
 
 _TRANSFORMERS = "transformers:"
 

@@ -12,7 +12,7 @@ _FREQUENCIES, _SIDE = 16, 64
 _COSINES = np.cos(np.pi * np.outer(np.arange(_FREQUENCIES), np.arange(_SIDE) + 0.5) / _SIDE)
 """The first rows of the DCT-II matrix."""
 _BLANK_DEVIATION = 0.5
-"""In grey levels. Below it, the bits would come from rounding and compression alone."""
+"""An image whose grey levels deviate less is blank: its hash would come from noise alone."""
 
 
 def perceptual_hash(pixels: Pixels) -> str:

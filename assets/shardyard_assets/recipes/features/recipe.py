@@ -36,7 +36,7 @@ _RESERVED = ("key", "split", "source", "content_hash", MEDIA_HASH, "fields")
 
 
 class FeaturesRecipe(ModelRecipe[FeaturesParams, FeatureInput]):
-    """A record's `content_hash` is the digest of its inputs."""
+    """Stores a model's results as records, whose `content_hash` is the digest of their inputs."""
 
     Params = FeaturesParams
     unit = "shards"

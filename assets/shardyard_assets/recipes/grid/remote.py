@@ -43,11 +43,11 @@ _FETCHED = "fetched"
 
 @dataclass(frozen=True)
 class ZarrAddress:
-    """What opens a store in a worker, with the listing's knowledge of its metadata."""
+    """All that a worker needs to open a store, including the metadata found during listing."""
 
     shown: str
     server: Server | None
-    """None in an offline build."""
+    """The server of the store's objects; None in an offline build."""
     can_list: bool
     folder: Path | None
     """Where objects are kept. None for a plan of a dataset that was never built."""

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
-from shardyard_assets.inputs.downloads.filesystems import stamp_or_size
-from shardyard_store.io.opening import is_web
-from shardyard_assets.inputs.downloads.filesystems import open_filesystem, translate_errors
+from shardyard_assets.inputs.downloads.filesystems import (
+    open_filesystem,
+    stamp_or_size,
+    translate_errors,
+)
 from shardyard_assets.inputs.downloads.http import HttpTransport
 from shardyard_assets.inputs.downloads.urls import list_url
 from shardyard_assets.inputs.listing import SplitSource
@@ -19,7 +21,7 @@ from shardyard_assets.inputs.remote_file import AbsentError, DeniedError, Remote
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.grids.file_types import ZARR_MARKERS
 from shardyard_store.io.braces import expand_braces
-from shardyard_store.io.fsspec_info import stamp_of
+from shardyard_store.io.opening import is_web
 from shardyard_store.io.secrets import without_secrets
 
 
@@ -72,7 +74,9 @@ class Bucket(Server):
     def stamps_under(self, folder: str) -> dict[str, str]:
         with translate_errors(self.shown):
             found = self.filesystem.find(f"{self.root}/{folder}", detail=True)
-        return {path.removeprefix(f"{self.root}/"): stamp_or_size(each) for path, each in found.items()}
+        return {
+            path.removeprefix(f"{self.root}/"): stamp_or_size(each) for path, each in found.items()
+        }
 
     def names_in(self, folder: str) -> list[str]:
         with translate_errors(self.shown):
@@ -162,5 +166,3 @@ def _hub_folders(url: str, files: list[RemoteFile]) -> list[Server]:
             root = HttpTransport(file.transport.url.removesuffix(file.name), file.transport.headers)
             return [Hub(without_secrets(url), root, stamps)]
     return []
-
-

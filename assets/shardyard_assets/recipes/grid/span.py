@@ -152,7 +152,7 @@ class _SpanStatistics:
         np.copyto(self._previous, state)
 
     def add(self, state: Floats, time: int, *, follows: bool) -> None:
-        """`follows` says whether the previous state is one step earlier."""
+        """Accumulate one state. `follows` says whether the previous one is one step earlier."""
         if self._seen is None:
             self._seen = np.zeros(state.shape, bool)
         for channel, field in enumerate(state):

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.images.sources.metadata import as_json, encode_metadata
@@ -16,6 +15,7 @@ from shardyard_store.formats.tar.members import find_image
 from shardyard_store.formats.tar.metadata import METADATA_SUFFIX, parse_metadata
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.releases.released_shards import ReleasedShard, Sample
+from shardyard_store.releases.views import ROLE_MEMBERS
 
 
 def list_parent(source: SplitSource, access: SourceAccess) -> Listing:

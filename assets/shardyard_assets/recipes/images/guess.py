@@ -11,6 +11,7 @@ from typing import Any
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.patterns import match_local
 from shardyard_assets.inputs.walking import is_image, visible, walk
+from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images import guess_folders, guess_listings, guess_urls
 from shardyard_assets.recipes.images.guess_folders import ImageTree, SplitFolder
 from shardyard_assets.recipes.images.guess_listings import FoundListing
@@ -29,7 +30,6 @@ from shardyard_assets.recipes.images.sources import (
     subsets,
 )
 from shardyard_assets.recipes.images.sources.class_folders import shared_subfolders
-from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.image_search import ImageIndex
 from shardyard_assets.recipes.images.sources.listed_images import search_folder
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest

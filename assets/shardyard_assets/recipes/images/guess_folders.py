@@ -15,7 +15,7 @@ class ImageTree:
     """A folder, with the relative names of all images below it."""
 
     path: str
-    """Its own relative name with a final slash, or '' for the top."""
+    """The folder's relative name with a final slash, or '' for the top."""
     images: Sequence[str] = field(repr=False)
 
     @cached_property

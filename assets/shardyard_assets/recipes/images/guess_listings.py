@@ -32,7 +32,7 @@ _NO_ANNOTATION = re.compile(
     re.IGNORECASE,
 )
 _OF_ALL_SPLITS = re.compile(r"partition|train.*test", re.IGNORECASE)
-"""In the name of a table that divides all images, as `list_eval_partition` does."""
+"""Matches the name of a table that divides all images, such as `list_eval_partition`."""
 
 
 @dataclass(frozen=True)

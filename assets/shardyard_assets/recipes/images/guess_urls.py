@@ -69,7 +69,7 @@ def url_tables(request: SourceRequest, source: str) -> UrlTables | None:
 
 
 def _rows(path: Path, request: SourceRequest) -> list[dict[str, Any]]:
-    """A table's rows: of Parquet only the first, and of other tables none unless it has URLs."""
+    """Read the first rows of Parquet, or all rows of a text table if it has URLs."""
     if path.suffix.lower() == ".parquet":
         return arrow_files.first_rows(path)
     if not (found := _header_options(path, request)):
@@ -79,7 +79,7 @@ def _rows(path: Path, request: SourceRequest) -> list[dict[str, Any]]:
 
 
 def _header_options(path: Path, request: SourceRequest) -> dict[str, Any]:
-    """What finds a text table's header, which is the row above its first URL, or stands for it."""
+    """The options for a text table of URLs: its URL column, or column names if it has no header."""
     rows = [] if path.suffix.lower() == ".parquet" else guess_listings.first_rows(path, request)
     for above, row in pairwise([[], *rows]):
         if urls := [n for n, cell in enumerate(row) if _URL.match(cell)]:

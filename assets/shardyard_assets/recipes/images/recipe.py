@@ -50,8 +50,8 @@ from shardyard_store.formats.tar.writer import TarWriter, confirm_index
 from shardyard_store.io.arrow import map_table, table_to_bytes
 from shardyard_store.io.locate import resolve_location
 from shardyard_store.releases.sample_table import with_metadata
-from shardyard_store.releases.shards import ShardRecord
 from shardyard_store.releases.shard_list import MULTILINE_CAPTIONS
+from shardyard_store.releases.shards import ShardRecord
 
 if TYPE_CHECKING:
     from pandera.pyarrow import DataFrameSchema

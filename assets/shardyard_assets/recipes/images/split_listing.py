@@ -5,14 +5,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from shardyard_assets.messages import first_few
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.spilling import SpillList
+from shardyard_assets.messages import first_few, some_of
 from shardyard_assets.recipes.images.sources import SourceOptions, list_source, metadata
 from shardyard_assets.recipes.images.sources.columns import NOTES, NoAnnotationError
 from shardyard_assets.recipes.images.sources.flat_folder import captions_in
-from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.labels import (
     MISSING_VALUE,
     fields_of,

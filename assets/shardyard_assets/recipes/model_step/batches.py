@@ -16,7 +16,7 @@ S = TypeVar("S", bound=ModelInput)
 
 _BATCHES_AHEAD = 2
 _MAX_HELD_BYTES = 256 << 20
-"""Results wait for earlier samples whose batch is not full. Past this, that batch is run."""
+"""The most bytes of results that wait for an earlier, partial batch before it is run anyway."""
 
 
 class ModelError(ShardyardError):

@@ -30,7 +30,7 @@ _EXACT = {
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Restores the settings afterwards, since the engine `inline` runs in the user's process."""
+    """Turn TF32 and auto-tuning off for a block only, as `inline` builds in the user's process."""
     matmul = "highest"
     with suppress(RuntimeError):  # the newer interface has overruled the default
         matmul = torch.get_float32_matmul_precision()

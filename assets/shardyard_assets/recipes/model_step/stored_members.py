@@ -12,7 +12,6 @@ from shardyard_store.formats.records.input_hashes import image_hashes
 from shardyard_store.formats.tar.members import find_image
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.released_shards import ReleasedShard, Sample, read_verified
-from shardyard_store.releases.tar_shards import TarShard
 from shardyard_store.releases.views import ROW
 
 

@@ -33,7 +33,7 @@ class EncoderModel:
         return inputs
 
     def group(self, inputs: Values) -> object:
-        """Padding would change the latents, so a batch has one shape."""
+        """Group samples by shape, since padding would change their latents."""
         return inputs["values"].shape
 
     def run(self, keys: Sequence[str], samples: Sequence[Values]) -> list[Values]:

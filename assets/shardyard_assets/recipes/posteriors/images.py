@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_assets.recipes.tar_inputs import parent_tars
-from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.inputs.listing import Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.images.encoding import crop_corner, framed
@@ -20,15 +18,16 @@ from shardyard_assets.recipes.model_step.stored_members import MemberDigests, fe
 from shardyard_assets.recipes.posteriors.params import PosteriorsParams
 from shardyard_assets.recipes.posteriors.samples import EncoderInput
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
-from shardyard_store.errors import SampleError, UsageError
+from shardyard_assets.recipes.tar_inputs import parent_tars
+from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.buckets import nearest_buckets
 from shardyard_store.formats.images.decoding import Pixels
 from shardyard_store.formats.posteriors.record import Caption
 from shardyard_store.formats.tar.captions import decode_captions
 from shardyard_store.formats.tar.members import decode_label
 from shardyard_store.releases.released_shards import Sample, read_verified
-from shardyard_store.releases.tar_shards import TarContents, holds_tars
-
+from shardyard_store.releases.tar_shards import TarContents
+from shardyard_store.releases.views import ROLE_MEMBERS
 
 
 def list_images(source: SplitSource, access: SourceAccess) -> Listing:

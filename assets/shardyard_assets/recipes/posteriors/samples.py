@@ -9,7 +9,7 @@ from shardyard_store.formats.posteriors.record import Caption
 
 @dataclass(frozen=True)
 class EncoderInput(ModelInput):
-    """Its `values` are a sequence of (frames, features), or an image of (3, H, W) in -1..1."""
+    """A sample to encode: a sequence of (frames, features), or an image of (3, H, W) in -1..1."""
 
     captions: tuple[Caption, ...] | None = None
     label: Any = None

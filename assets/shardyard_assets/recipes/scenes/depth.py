@@ -75,7 +75,7 @@ def _growing_subsets(size: int, rng: np.random.Generator) -> Iterator[PixelIndic
 def _on_house(
     view: CameraView, fit: DepthFit, pixels: PixelIndices, shape: tuple[int, ...]
 ) -> PixelIndices:
-    """Those of `pixels` that both segmentations call house, and whose depth is in range."""
+    """The `pixels` that both segmentations call house, and whose depth is in range."""
     positions = ViewPoints.centres(pixels, shape)
     [house] = np.nonzero(IS_HOUSE[positions.read(view.ade)])
     positions = positions[house]

@@ -16,7 +16,7 @@ ANY_IMAGE = "image"
 
 class CheckedImage(NamedTuple):
     shape: tuple[int, ...] = ()
-    """Empty if no image was decoded."""
+    """The decoded image's shape; empty if no image was decoded."""
     assumed_max: int | None = None
 
 

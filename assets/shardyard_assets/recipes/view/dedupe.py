@@ -24,7 +24,7 @@ from shardyard_store.releases.release import Release
 from shardyard_store.releases.released_shards import shards_of
 
 _AGAINST, _HELD_OUT, _TRAIN = range(3)
-"""Of each group, the first sample of the lowest of these ranks is kept."""
+"""The ranks of samples. A group of duplicates keeps its first sample of the lowest rank."""
 _NAMES = pa.schema({"key": pa.string(), POSITION: pa.int64()})
 _HASHES = pa.schema({"hash": pa.binary(HASH_BYTES), "rank": pa.int8(), "row": pa.int64()})
 

@@ -6,12 +6,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardyard_store.releases.released_shards import all_shards_of
 from shardyard_assets.inputs.summary_cache import SummaryCache, Values
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE
 from shardyard_store.formats.records.fields import BFLOAT16, BYTES, TEXT, Field, fields_from_json
 from shardyard_store.releases.release import Release
-from shardyard_store.releases.released_shards import ReleasedShard, read_verified, shards_of
+from shardyard_store.releases.released_shards import (
+    ReleasedShard,
+    all_shards_of,
+    read_verified,
+)
 from shardyard_store.releases.sample_table import common_schema, conform
 
 
@@ -74,7 +77,7 @@ def read_frame(shard: ReleasedShard, schema: pa.Schema) -> pa.Table:
 
 
 def nan_as_null(table: pa.Table) -> pa.Table:
-    """In DuckDB, NaN is above every number, so a missing score would pass `score > 5`."""
+    """Replace NaN by null. DuckDB puts NaN above every number, so it would pass `score > 5`."""
     for number, column in enumerate(table.schema):
         if pa.types.is_floating(column.type):
             values = table.column(number)

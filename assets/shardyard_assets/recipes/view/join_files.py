@@ -19,7 +19,7 @@ from shardyard_store.io.text import decode_text
 
 _DELIMITERS = ",\t;|"
 _BLOCK_SIZE = 1 << 24
-"""No row of a CSV file may be longer."""
+"""The bytes that are parsed at a time. No row of a CSV file may be longer."""
 _ID = r"^\s*[+-]?(0[0-9xX]|[0-9]{19,}\s*$)"
 """A cell that would lose its zeros or its last digits as a number."""
 _CSV_TYPES = (
@@ -125,7 +125,7 @@ class _Text:
         return file
 
     def for_arrow(self) -> str | pa.BufferReader:
-        """pyarrow reads ahead on its own threads, which must not depend on a Python file."""
+        """Return a path or a buffer. pyarrow reads ahead on threads, which must not call Python."""
         return str(self._path) if self._streamed else pa.BufferReader(self.open().read())
 
 
@@ -223,7 +223,7 @@ class _JsonLines:
 
 
 def _with_dates_as_text(column: pa.Field) -> pa.Field:
-    """pyarrow turns text that looks like a date into a timestamp, which loses its spelling."""
+    """Type a column's timestamps as text. pyarrow infers them from text, and loses its spelling."""
     if pa.types.is_struct(column.type):
         return column.with_type(pa.struct(map(_with_dates_as_text, column.type)))
     if pa.types.is_list(column.type):

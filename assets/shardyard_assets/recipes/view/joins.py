@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 
 _PARENT = '"$parent"'
 _SCOPE = "$scope"
-"""In a joined table, the split of the parent in which a row's key is looked for; '' for all."""
+"""The column that names the parent's split in which a joined row is matched; '' for all."""
 _IS_REPEAT = "$repeat"
 """Whether a joined row is there already for another scope. A subquery must see it only once."""
 

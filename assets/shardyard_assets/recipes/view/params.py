@@ -3,13 +3,12 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from shardyard_assets.settings import OneOrMany
-from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.recipes.interface import Params
-from shardyard_assets.settings import Fraction, Location, Settings, SplitSettings
+from shardyard_assets.settings import Fraction, Location, OneOrMany, Settings, SplitSettings
 from shardyard_store.releases.store import NAME_PATTERN
+from shardyard_store.releases.views import ROLE_MEMBERS
 
 EXACT = "content_hash"
 DEFAULT_DISTANCE = 31
@@ -37,8 +36,6 @@ def _checked_ref(ref: str) -> str:
     if not names_dataset(ref):
         raise ValueError("it should name a dataset of the catalog")
     return ref
-
-
 
 
 Sql = Annotated[str, Field(min_length=1)]

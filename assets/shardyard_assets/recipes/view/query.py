@@ -124,7 +124,7 @@ def names_in(expressions: Sequence[Expression], table: str = SAMPLES) -> set[str
 
 
 def as_spelled(schema: pa.Schema, expressions: Sequence[Expression]) -> pa.Schema:
-    """Of columns whose names differ only in case, which SQL ignores, keep the one that is named."""
+    """Where two columns differ only in case, which SQL ignores, keep the one that the SQL names."""
     spelled = {part for each in expressions for parts in each.columns for part in parts}
     for first, second in combinations(schema.names, 2):
         if first.lower() == second.lower() in map(str.lower, spelled):

@@ -133,7 +133,11 @@ class ViewRecipe(SelectingRecipe[ViewParams]):
         return found
 
     def _join(
-        self, alias: str, source: SplitSource, origins: Mapping[str, SplitOrigin], access: SourceAccess
+        self,
+        alias: str,
+        source: SplitSource,
+        origins: Mapping[str, SplitOrigin],
+        access: SourceAccess,
     ) -> JoinedTable:
         location = self.params.join[alias]
         if names_dataset(location):

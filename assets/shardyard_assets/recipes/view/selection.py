@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from shardyard_store.releases.views import ROLE_MEMBERS
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.view.frames import in_canonical_form
 from shardyard_assets.recipes.view.query import COMPARED, POSITION, Query, stored_columns
@@ -18,7 +17,7 @@ from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.io.arrow import table_to_bytes
 from shardyard_store.releases.released_shards import ReleasedShard, read_verified
-from shardyard_store.releases.views import ROW
+from shardyard_store.releases.views import ROLE_MEMBERS, ROW
 
 JOINED, EVALUATED, DUPLICATES = "joined rows", "SQL results", "duplicates"
 """The kinds of `Piece`. A plan uses these words to say what has changed."""

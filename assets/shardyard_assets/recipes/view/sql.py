@@ -31,7 +31,7 @@ _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "lo
 """SQL's functions without parentheses, which are parsed as the names of columns."""
 
 _connections: dict[tuple[int, int], "Connection"] = {}
-"""One for each process and thread. None is dropped, since closing one after a fork would hang."""
+"""A connection for each process and thread. None is closed, since that hangs after a fork."""
 _registered: dict[int, set[str]] = {}
 """The names of the tables in each of those connections, by its id."""
 
@@ -190,7 +190,7 @@ class Expression:
 
 
 def _argument_count(call: dict[str, Any]) -> int:
-    """In `x.f(y)`, the first argument is parsed as the function's schema."""
+    """Count a call's arguments. DuckDB parses the `x` of `x.f(y)` as the function's schema."""
     return len(call.get("children", call.get("arguments", ()))) + bool(call.get("schema"))
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_store.releases.views import ROLE_MEMBERS
-from shardyard_loaders.datasets.wrappers.view import ROLES, ViewField, as_list, view_columns
+from shardyard_loaders.datasets.wrappers.view import ViewField, as_list, view_columns
 from shardyard_loaders.storage.base import LazySample, Storage
 from shardyard_store.errors import SampleError, UsageError, nearest_hint
 from shardyard_store.formats.tar.captions import decode_captions
 from shardyard_store.formats.tar.members import decode_label
+from shardyard_store.releases.views import ROLE_MEMBERS
 
 Columns = Sequence[str] | Mapping[str, str] | None
 

@@ -25,7 +25,6 @@ from shardyard_loaders.datasets.reader import (
     with_sample_location,
 )
 from shardyard_loaders.datasets.transforms import isolated_generators
-from shardyard_store.releases.views import with_view_columns
 from shardyard_loaders.sampling.order import Indices, draw
 from shardyard_loaders.storage.base import SampleOrigin, Storage, StorageInfo
 from shardyard_loaders.storage.opening import Data, Location, open_storage
@@ -33,6 +32,7 @@ from shardyard_loaders.storage.view_rows import ViewRows
 from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import SampleError, SourceError, UsageError
 from shardyard_store.io.nesting import parse_json
+from shardyard_store.releases.views import with_view_columns
 
 _STATS_FILE = "recon_action_stats.json"
 _POSE = ("position_x", "position_y", "yaw")

@@ -190,7 +190,7 @@ class Posteriors(Dataset):
 
 
 def _no_tokens(text: str) -> None:
-    """The stored tokens are those of the caption that a view has replaced."""
+    """Give a view's `text` no tokens, since the stored ones belong to the caption it replaced."""
 
 
 def choose_captions(captions: Sequence[Sequence[str]], request: Request) -> list[str]:

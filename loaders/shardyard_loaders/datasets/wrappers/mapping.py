@@ -23,7 +23,7 @@ from shardyard_store.errors.messages import one_line
 
 
 class Mapped(Wrapper):
-    """It keeps the identity and version of `inner`: the same samples come in the same order."""
+    """Applies a function to each item. The identity and the version stay those of `inner`."""
 
     def __init__(
         self, inner: BatchReader, function: ItemTransform, title: str = "The function of `map`"

@@ -34,7 +34,7 @@ _MAX_BYTES_IN_STATE = 6000
 
 
 class Renumbered(Wrapper):
-    """Each sample is one of `inner`, by which batches are read at its full speed."""
+    """A reader whose samples are rows of `inner`, which still reads whole batches."""
 
     @property
     @abstractmethod

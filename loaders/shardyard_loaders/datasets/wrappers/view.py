@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy.typing as npt
 import pyarrow as pa
 
-from shardyard_store.releases.views import ROLE_MEMBERS, with_view_columns
 from shardyard_loaders.datasets.collate import collate
 from shardyard_loaders.datasets.reader import Batch, BatchReader, Request
 from shardyard_loaders.datasets.wrappers.selection import Renumbered
@@ -16,7 +15,7 @@ from shardyard_loaders.storage.released_split import ReleasedSplit
 from shardyard_loaders.storage.view_rows import ViewRows
 from shardyard_loaders.workers.buffers import Buffers, FreshBuffers
 from shardyard_store.errors import UsageError, nearest_hint
-
+from shardyard_store.releases.views import ROLE_MEMBERS, with_view_columns
 
 _FRESH = FreshBuffers()
 
@@ -54,8 +53,6 @@ def viewed(
 ) -> BatchReader:
     """Apply a view to the reader of its base shards. Any other reader is returned as it is."""
     return _View(base, split, fields) if split and split.is_view else base
-
-
 
 
 class _View(Renumbered):

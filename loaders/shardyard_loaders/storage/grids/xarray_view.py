@@ -16,7 +16,7 @@ from shardyard_store.formats.grids.metadata import ChannelInfo
 from shardyard_store.formats.grids.times import NO_CALENDAR, UNITS
 
 _ABSENT = -1
-"""In place of a channel, for a level that a variable was not built with."""
+"""The channel number of a level that a variable was not built with."""
 
 
 def coordinates(states: States) -> xr.Dataset:

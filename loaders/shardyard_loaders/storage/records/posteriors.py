@@ -24,7 +24,6 @@ from shardyard_store.formats.records.fields import fields_from_json, fields_to_j
 from shardyard_store.hashing import hash_bytes, hash_json
 from shardyard_store.releases.manifest import VERSION_LENGTH
 from shardyard_store.releases.release import open_release
-from shardyard_store.releases.views import base_release
 
 _FILES_PER_SHARD = 512
 _PLACEHOLDER = Posterior(np.empty((0, 0), np.float32), None, 0, 0, ())

@@ -213,7 +213,7 @@ def released_records(release: Release, split: str | None) -> RecordStorage:
 
 
 class _ReleasedRecords(RecordStorage):
-    """It needs no check before a read: a store replaces its files, and never truncates one."""
+    """A release's records. A store never truncates a file, so none is checked before a read."""
 
     split: ReleasedSplit
 

@@ -116,7 +116,9 @@ class TarStorage(Storage[TarReader]):
         """Return the column `key`, from the tars' indexes."""
 
 
-def _annotations(samples: Iterator[LazySample], roles: Mapping[str, str], by_line: bool) -> pa.Table:
+def _annotations(
+    samples: Iterator[LazySample], roles: Mapping[str, str], by_line: bool
+) -> pa.Table:
     """Tabulate labels, captions and JSON fields. A malformed member gives nulls."""
     rows = []
     metadata: list[dict[str, Any]] = []

@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_store.releases.shards import SAMPLE_TABLE
 from shardyard_loaders.storage.base import StorageInfo
 from shardyard_loaders.storage.data_file import DataFile
 from shardyard_loaders.storage.index_cache import Stamp
@@ -19,8 +18,9 @@ from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE, TarIndex
 from shardyard_store.formats.tar.reader import TarReader
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.released_shards import ReleasedShard
+from shardyard_store.releases.shards import SAMPLE_TABLE
 from shardyard_store.releases.tar_location import TarLocation
-from shardyard_store.releases.tar_shards import TarContents, TarShard, tar_identity
+from shardyard_store.releases.tar_shards import TarContents, tar_identity
 
 _TARS_CHECKED_AT_OPENING = 64
 
@@ -143,5 +143,3 @@ class ReleasedTars(TarStorage):
                 )
             DataFile(str(path), location.expected.size, release=self._ref).check()
         return location
-
-

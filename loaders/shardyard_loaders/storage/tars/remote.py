@@ -9,7 +9,6 @@ from urllib.parse import unquote
 
 from shardyard_loaders.cache import CachedFiles, in_parallel
 from shardyard_loaders.storage.index_cache import Stamp
-from shardyard_store.io.opening import is_web
 from shardyard_loaders.storage.tars.base import CachedTar
 from shardyard_store.errors import SourceError, StoreError
 from shardyard_store.formats.tar.index import TarIndex
@@ -17,7 +16,7 @@ from shardyard_store.formats.tar.remote_scan import scan_by_ranges
 from shardyard_store.formats.tar.scan import ScannedTar
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.http import RefusedError
-from shardyard_store.io.opening import open_folder
+from shardyard_store.io.opening import is_web, open_folder
 from shardyard_store.io.remote import RemoteFolder, ReplacedError
 
 _PARALLEL_REQUESTS = 64

@@ -55,7 +55,7 @@ def require_same_calendar(file: GridFile, first: GridFile) -> None:
 def require_same_grid(
     file: GridFile, first: GridFile, theirs: Coordinates, *, may_lack_coordinates: bool = False
 ) -> None:
-    """`theirs` are the coordinates of `first`."""
+    """Require that `file` is on the grid of `first`, whose coordinates are `theirs`."""
     ours, axes = file.coordinates(), file.axes
     differing = [
         n for n, a, b in zip((axes.y, axes.x), file.shape, first.shape, strict=True) if a != b
@@ -135,7 +135,7 @@ def require_same_units(one: Located, other: Located) -> None:
 
 
 def require_same_level(name: str, one: Located, data: Located) -> None:
-    """Statistics of one scalar level must be of the data's."""
+    """Require that statistics with a scalar level are for the data's level."""
     ours, theirs = one[1].level, data[1].level
     if ours is not None and theirs is not None and f"{ours:g}" != f"{theirs:g}":
         raise SourceError(

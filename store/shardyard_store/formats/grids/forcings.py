@@ -16,7 +16,7 @@ _YEAR = 365.2422
 
 
 class Forcing(NamedTuple):
-    """Its statistics are fixed, so a time has the same value in every dataset."""
+    """A computed channel. Its statistics are fixed, so a time has one value in every dataset."""
 
     units: str = "1"
     mean: float = 0.0

@@ -21,7 +21,7 @@ class Geometry:
         """The coordinates of the file's whole grid."""
         self._names = file.axes.latitude, file.axes.longitude
         self.is_geographic = latitudes is not None or _are_degrees(file, self.of_file)
-        """If not, `latitudes` and `longitudes` are the grid's y and x, or its cells' indices."""
+        """Whether `latitudes` and `longitudes` are degrees, and not y and x or cell indices."""
         if latitudes is None or longitudes is None or _are_a_mesh_of_the_axes(self.of_file):
             self._names = file.axes.y, file.axes.x
             latitudes, longitudes = (

@@ -29,7 +29,7 @@ class Grid:
     channels: Channels
     latitudes: NDArray[np.float64]
     longitudes: NDArray[np.float64]
-    """Both are vectors, or on a curvilinear or projected grid both are (y, x)."""
+    """Latitudes and longitudes are both vectors, or on a curvilinear or projected grid (y, x)."""
     mask: Mask
     """(channel, y, x)"""
     mean: Floats
@@ -122,7 +122,7 @@ class States(Protocol):
     grid: Grid
     times: Times
     info: Mapping[str, ChannelInfo]
-    """By the name of each channel and static field."""
+    """The description of each channel and static field, by name."""
 
     @property
     def static(self) -> Mapping[str, Floats]:

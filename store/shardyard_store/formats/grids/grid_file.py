@@ -43,7 +43,7 @@ class RemoteZarr(Protocol):
     """A Zarr store at a URL. `str` gives the URL without credentials."""
 
     can_list: bool
-    """If not, its metadata must be consolidated."""
+    """Whether the server lists objects. If not, the store's metadata must be consolidated."""
 
     def store(self) -> Any:
         """The store as the Zarr library reads it."""
@@ -68,7 +68,7 @@ class Coordinates(NamedTuple):
     x: NDArray[np.float64] | None
     latitudes: NDArray[np.float64] | None
     longitudes: NDArray[np.float64] | None
-    """Both are vectors, or both are (y, x)."""
+    """Latitudes and longitudes are both vectors, or both (y, x)."""
 
 
 class GridFile:
@@ -176,7 +176,7 @@ class GridFile:
         return axes.time in self.data.variables[name].dims if axes.time else bool(axes.dates)
 
     def scalars_of(self, name: str, scalars: Iterable[str]) -> list[str]:
-        """Those of the scalar coordinates that describe the variable `name`."""
+        """The scalar coordinates that describe the variable `name`."""
         found = []
         for scalar in scalars:
             dimensions = self.whole.variables[scalar].dims  # it has one if `select` picked it

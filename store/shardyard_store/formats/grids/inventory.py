@@ -23,9 +23,9 @@ class Inventory:
         self._require_selectable(select)
         self.layout = GridLayout(self.files)
         self.fields: dict[str, list[Located]] = {}
-        """By each of its names, the files that hold a field, with or without a time."""
+        """The files that hold each field, with or without a time, under each of its names."""
         self.channels: dict[str, list[Located]] = {}
-        """Those of them that have a time and are not masks."""
+        """The `fields` that have a time and are not masks."""
         for file in self.files:
             for name, field in self.layout.fields(file).items():
                 self.fields.setdefault(name, []).append((file, field))

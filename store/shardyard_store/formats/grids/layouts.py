@@ -60,7 +60,7 @@ class Structure:
     dimension: str
     """The dimension that its channels are taken along, if there is one."""
     is_vertical: bool
-    """If not, nothing marks `dimension` as levels, and its channels only have numbers."""
+    """Whether `dimension` is marked as levels. If not, its channels only have numbers."""
     coordinate: str
     """The variable with the levels, which may be a scalar."""
     levels: tuple[float, ...] | None
@@ -180,7 +180,9 @@ class GridLayout:
             if (number := axis.number(_depth(match))) is None:
                 return None
             level = float(axis.values[number])
-            return GridField(plain.variable, match[1], plain.structure, 0, axis, number, level, True)
+            return GridField(
+                plain.variable, match[1], plain.structure, 0, axis, number, level, True
+            )
         if not (match := _BY_INDEX.fullmatch(plain.variable)) or match[2] != str(int(match[2])):
             return None
         # A number may also be a height, as in `u_10`, or a pressure, as in `t_850`.

@@ -36,7 +36,12 @@ def find_masks(
 
 
 def named_masks(
-    given: str, base: Path, files: Sequence[GridFile], layout: GridLayout, select: Select, where: str
+    given: str,
+    base: Path,
+    files: Sequence[GridFile],
+    layout: GridLayout,
+    select: Select,
+    where: str,
 ) -> Masks:
     """The masks that the `mask` parameter names: a file relative to `base`, or else a variable."""
     if (path := base / Path(given).expanduser()).exists():

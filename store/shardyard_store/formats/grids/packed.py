@@ -62,7 +62,7 @@ def encode_state(state: Floats, dtype: np.dtype[Any], valid: Mask | None) -> NDA
 
 
 def cells_without_value(state: Floats) -> Mask:
-    """Of a time that has water with no value, that water and the land."""
+    """Return the land and the water without a value, for a time that has such water."""
     found: Mask = state.view(np.int32) == 0
     return found
 

@@ -19,7 +19,7 @@ NOTHING: Select = {}
 
 _AXES = {"lat": "lat", "latitude": "lat", "lon": "lon", "longitude": "lon", "y": "y", "x": "x"}
 _TOLERANCE = 1e-4
-"""In degrees. Coordinates are often float32."""
+"""The degrees by which a coordinate may miss a bound, since coordinates are often float32."""
 
 
 def parse_select(given: object) -> dict[str, Value | list[float]]:
@@ -61,7 +61,7 @@ class Region:
 
     rows: NDArray[np.intp]
     columns: NDArray[np.intp]
-    """They wrap around if the region crosses the longitude at which the file's grid begins."""
+    """The region's columns. They wrap around if it crosses the first longitude of the file."""
 
     @classmethod
     def of(

@@ -25,7 +25,7 @@ class Field(NamedTuple):
     dtype: str
     """A NumPy dtype's name, `TEXT`, `BYTES` or `BFLOAT16`."""
     shape: tuple[int | None, ...]
-    """Empty for a scalar. None stands for a length that varies from record to record."""
+    """The shape, empty for a scalar. None stands for a length that varies between records."""
 
     @property
     def stacks(self) -> bool:

@@ -68,7 +68,7 @@ class Columns:
     others: tuple[str, ...]
     """The columns that are kept as metadata."""
     set_aside: tuple[str, ...]
-    """Those of `others` that would be labels or captions, if `task` were not none."""
+    """The columns in `others` that would be labels or captions, if `task` were not none."""
 
     @classmethod
     def among(

@@ -9,11 +9,11 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from shardyard_assets.messages import some_of
 from shardyard_assets.inputs.listing import WARN_IF_ALL, Listing, SplitSource
 from shardyard_assets.inputs.spilling import SpillList, column, distinct
 from shardyard_assets.inputs.split_names import split_in_name
 from shardyard_assets.inputs.walking import source_file, visible_entries
+from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources import folder_layout, folder_names, listings
 from shardyard_assets.recipes.images.sources.folder_names import split_kind
 from shardyard_assets.recipes.images.sources.labels import fields_of, labels_of

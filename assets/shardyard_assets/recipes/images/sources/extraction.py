@@ -56,7 +56,7 @@ class ArchiveMember:
     is_unicode: bool = True
     """Whether the archive stores its name as UTF-8."""
     stored_name: str = ""
-    """Its name before backslashes were taken for slashes."""
+    """The name as the archive stores it, before backslashes are turned into slashes."""
 
     @property
     def has_unclear_backslash(self) -> bool:

@@ -13,8 +13,8 @@ from shardyard_assets.inputs.walking import (
     normalize_name,
     source_file,
 )
-from shardyard_assets.recipes.images.sources.class_folders import files_by_folder
 from shardyard_assets.messages import some_of
+from shardyard_assets.recipes.images.sources.class_folders import files_by_folder
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.sidecars import files_beside, spellings, stem_of
 from shardyard_assets.recipes.images.sources.tar_captions import whole_texts, with_whole_caption

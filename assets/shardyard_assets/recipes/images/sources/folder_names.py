@@ -1,9 +1,8 @@
 """Telling from their names whether folders are splits, shards, wrappers or annotations."""
 
-import heapq
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple
 
@@ -138,5 +137,3 @@ def is_generic(name: str) -> bool:
     return (
         is_filler or holds_images(name) or bool(_NO_CLASS.fullmatch(name) or splits_among([name]))
     )
-
-

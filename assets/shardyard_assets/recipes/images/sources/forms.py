@@ -9,6 +9,7 @@ from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.inputs.spilling import SpillDict, SpillList
 from shardyard_assets.inputs.split_names import choose_split
 from shardyard_assets.inputs.walking import is_image, normalize_name, require_distinct
+from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources import (
     archives,
     arrow_files,
@@ -36,7 +37,6 @@ from shardyard_assets.recipes.images.sources.class_names import (
     TYPE_FILE,
     with_class_files,
 )
-from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_store.errors import SourceError

@@ -35,7 +35,7 @@ class SampledAccess(SourceAccess):
         self.sparse: set[str] = set()
         """The unpacked files that have their size, but not their content."""
         self.read_in_part: dict[str, tuple[int, int]] = {}
-        """By split, the number of its files that were read, and that it has."""
+        """For each split, the number of files that were read, and the number that it has."""
         self._archives: dict[str, str] = {}
 
     def unpacking(self, archive: Path, folder: Path) -> Callable[[Path, int], bool]:

@@ -8,8 +8,8 @@ from typing import Any
 from shardyard_assets.inputs.listing import Input, Listing
 from shardyard_assets.inputs.spilling import SpillDict, SpillList
 from shardyard_assets.inputs.walking import normalize_name, source_file
-from shardyard_assets.recipes.images.sources.columns import annotation_in, role_of
 from shardyard_assets.messages import some_of
+from shardyard_assets.recipes.images.sources.columns import annotation_in, role_of
 from shardyard_assets.recipes.images.sources.metadata import INLINE, with_metadata_file
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SampleError

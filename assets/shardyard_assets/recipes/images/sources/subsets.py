@@ -22,8 +22,8 @@ from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.split_names import split_in_name
 from shardyard_assets.inputs.unpacking import PendingError
 from shardyard_assets.inputs.walking import is_image, read_bytes, source_file
-from shardyard_assets.recipes.images.sources import folder_layout, folder_names
 from shardyard_assets.messages import some_of
+from shardyard_assets.recipes.images.sources import folder_layout, folder_names
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError, nearest_hint, needs_extra
 
@@ -184,7 +184,7 @@ def _from_card(configs: list[dict[str, Any]], root: Path, shown: object) -> Subs
 
 
 def _if_present(resolve: Callable[[], Any]) -> Any:
-    """None if no file matches, as when only a part of the repository was downloaded."""
+    """Call `resolve`. Return None if no file matches, as in a partly downloaded repository."""
     with suppress(FileNotFoundError):
         return resolve()
     return None

@@ -28,12 +28,12 @@ from shardyard_assets.catalog.editing import (
     entry_lines,
     param_lines,
 )
-from shardyard_assets.catalog.guess import Guess, guess_source
 from shardyard_assets.catalog.json_schema import catalog_schema
+from shardyard_assets.guessing.entries import Guess, guess_source
+from shardyard_assets.guessing.trial import FoundSplit, Trial, first_that_works
 from shardyard_assets.inputs.split_names import canonical_split, plain_name
 from shardyard_assets.inputs.walking import is_image
 from shardyard_assets.messages import first_few, some_of
-from shardyard_assets.planning.trial import FoundSplit, Trial, first_that_works
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_store.errors import SourceError, UsageError
 from shardyard_store.errors.messages import as_lines

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from shardyard_assets.catalog import DatasetEntry
-from shardyard_assets.catalog.guess import Guess
+from shardyard_assets.guessing.entries import Guess
 from shardyard_assets.inputs.listing import Input
 from shardyard_assets.inputs.patterns import is_pattern, match_local
 from shardyard_assets.inputs.walking import is_image, normalize_name

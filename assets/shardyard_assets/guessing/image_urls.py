@@ -10,9 +10,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardyard_assets.guessing import image_listings
 from shardyard_assets.inputs.split_names import split_in_cell
 from shardyard_assets.inputs.walking import is_image, walk
-from shardyard_assets.recipes.images import guess_listings
 from shardyard_assets.recipes.images.sources import arrow_files, extraction, folder_layout, listings
 from shardyard_assets.recipes.images.sources.columns import (
     Columns,
@@ -80,7 +80,7 @@ def _rows(path: Path, request: SourceRequest) -> list[dict[str, Any]]:
 
 def _header_options(path: Path, request: SourceRequest) -> dict[str, Any]:
     """The options for a text table of URLs: its URL column, or column names if it has no header."""
-    rows = [] if path.suffix.lower() == ".parquet" else guess_listings.first_rows(path, request)
+    rows = [] if path.suffix.lower() == ".parquet" else image_listings.first_rows(path, request)
     for above, row in pairwise([[], *rows]):
         if urls := [n for n, cell in enumerate(row) if _URL.match(cell)]:
             if len(above) > urls[0]:
@@ -95,7 +95,7 @@ def _names_local_images(path: Path, request: SourceRequest) -> bool:
     if path.suffix.lower() == ".parquet":
         return False
     index = ImageIndex(walk(search_folder(path)).files)
-    return guess_listings.recognise(path, request, index, ()) is not None
+    return image_listings.recognise(path, request, index, ()) is not None
 
 
 def _url_column(rows: Sequence[dict[str, Any]], path: Path) -> str | None:

@@ -8,15 +8,15 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from shardyard_assets.guessing.grid import guess_grid
+from shardyard_assets.guessing.image_urls import FAILING_URLS
+from shardyard_assets.guessing.images import Reading, readings_of
+from shardyard_assets.guessing.posteriors import MOTION_LINES, dump_splits, motion_splits
+from shardyard_assets.guessing.scenes import scene_splits, version_lines
 from shardyard_assets.inputs.split_names import plain_name, split_in_name
-from shardyard_assets.recipes.grid.guess import guess_grid
-from shardyard_assets.recipes.images.guess import Reading, readings_of
-from shardyard_assets.recipes.images.guess_urls import FAILING_URLS
 from shardyard_assets.recipes.images.sources.folder_names import short_name, split_kind
 from shardyard_assets.recipes.images.sources.request import SourceOptions
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
-from shardyard_assets.recipes.posteriors.guess import MOTION_LINES, dump_splits, motion_splits
-from shardyard_assets.recipes.scenes.guess import scene_splits, version_lines
 from shardyard_store.errors import SourceError, UsageError
 
 

@@ -375,7 +375,7 @@ def test_an_entry_with_some_bad_files_builds(project):
 
 
 def test_samples_that_were_not_tried_are_counted_and_allowed_for(project, monkeypatch):
-    monkeypatch.setattr("shardyard_assets.planning.trial._MAX_PROBES", 10)
+    monkeypatch.setattr("shardyard_assets.guessing.trial._MAX_PROBES", 10)
     write_tree(project.data, "{10..46}.jpg", **{"00.jpg": "<html>", "01.jpg": "?", "99.png": ""})
     assert "Not decoded yet: 28 samples" in project.run("init", project.data).out
     assert "3 rejected" in project.run("build").out

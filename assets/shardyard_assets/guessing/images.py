@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from shardyard_assets.guessing import image_folders, image_listings, image_urls
+from shardyard_assets.guessing.image_folders import ImageTree, SplitFolder
+from shardyard_assets.guessing.image_listings import FoundListing
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.patterns import match_local
 from shardyard_assets.inputs.walking import is_image, visible, walk
 from shardyard_assets.messages import some_of
-from shardyard_assets.recipes.images import guess_folders, guess_listings, guess_urls
-from shardyard_assets.recipes.images.guess_folders import ImageTree, SplitFolder
-from shardyard_assets.recipes.images.guess_listings import FoundListing
 from shardyard_assets.recipes.images.sources import (
     archives,
     arrow_files,
@@ -56,7 +56,7 @@ def readings_of(source: str, options: SourceOptions, access: SampledAccess) -> l
     root, paths = match_local(outer.source, Path())
     text = SourceText(access.cache, options.encoding)
     request = SourceRequest(outer, root, tuple(paths), access, options, text, member=member)
-    if not member and (tables := guess_urls.url_tables(request, source)):
+    if not member and (tables := image_urls.url_tables(request, source)):
         return [Reading(*tables)]
     return _of_paths(request, source)
 
@@ -83,7 +83,7 @@ def _of_paths(request: SourceRequest, source: str) -> list[Reading]:
         splits = list(karpathy.rows_by_split(request.path, request))
     elif kind == "listing":
         splits = [
-            x for path in request.paths for x in guess_listings.read_plain(path, request).splits
+            x for path in request.paths for x in image_listings.read_plain(path, request).splits
         ]
     return [Reading(dict.fromkeys(splits or [""], source))]
 
@@ -111,7 +111,7 @@ def _of_archives(request: SourceRequest, source: str) -> list[Reading]:
 def _of_folder(request: SourceRequest) -> list[Reading]:
     root, (files, _) = request.path, request.contents
     tree = ImageTree("", list(filter(is_image, files)))
-    wrappers = list(guess_folders.unwrapping(tree))
+    wrappers = list(image_folders.unwrapping(tree))
     folders = [root / each.path for each in wrappers]
     while not tree.images and len(only := visible(folders[-1])) == 1 and only[0].is_dir():
         folders.append(only[0])
@@ -124,7 +124,7 @@ def _of_folder(request: SourceRequest) -> list[Reading]:
                 f"{root} holds no images, and no listing, table or archive of any.{others}"
             )
         readings = _of_files(request, found)
-    readings = readings or _of_images(request, guess_folders.split_folders(wrappers, root.name))
+    readings = readings or _of_images(request, image_folders.split_folders(wrappers, root.name))
     readings = [replace(x, warnings=(*x.warnings, *_numbered_splits(x))) for x in readings]
     paths = {name: f"{root}/{name}" for name in files if not extraction.is_archive(name)}
     paths |= {
@@ -211,15 +211,15 @@ def _of_one_listing(request: SourceRequest) -> Reading:
     path, found = request.path, None
     if not _is_plain(path, request):
         index = ImageIndex(walk(search_folder(path)).files)
-        found = guess_listings.recognise(path, request, index, ())
-    found = found or guess_listings.read_plain(path, request)
+        found = image_listings.recognise(path, request, index, ())
+    found = found or image_listings.read_plain(path, request)
     return Reading(dict.fromkeys(found.splits or [""], str(path)), found.params)
 
 
 def _of_images(request: SourceRequest, folders: dict[str, SplitFolder]) -> list[Reading]:
     """The readings of a tree of images: with the listings in it, and by its folders alone."""
     index = ImageIndex([])
-    if tables := guess_listings.tables_among(request.contents[0]):
+    if tables := image_listings.tables_among(request.contents[0]):
         index = ImageIndex(request.contents[0])
     classes = {name for each in folders.values() for name in each.tree.classes}
     offers: dict[str, list[_Offer]] = {}
@@ -261,18 +261,18 @@ def _read(
     """Describe a table if it lists images. It `is_evident` if a build would find it by itself."""
     path = request.path / name
     if folder_layout.is_metadata(name) or is_evident:
-        return guess_listings.read_plain(path, request, classes)
+        return image_listings.read_plain(path, request, classes)
     with suppress(SourceError):  # a build would not read it either, and it is named as unread
         if path.suffix.lower() != ".json" and listings.is_listing(path, request):
-            return guess_listings.read_plain(path, request, classes)
-    return guess_listings.recognise(path, request, index, classes)
+            return image_listings.read_plain(path, request, classes)
+    return image_listings.recognise(path, request, index, classes)
 
 
 def _offers(
     found: FoundListing, name: str, index: ImageIndex, folders: Mapping[str, SplitFolder]
 ) -> Iterator[tuple[str, _Offer]]:
     """Yield the splits whose images a table lists. `name` is its relative name."""
-    own = guess_listings.split_of(name)
+    own = image_listings.split_of(name)
     top, files = None, []
     with suppress(SourceError):
         if located := index.locate(found.names, own or "train", found.path):

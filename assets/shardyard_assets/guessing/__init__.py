@@ -1,0 +1,1 @@
+"""Guessing a catalog entry from its source and trying it, for `shardyard init`."""

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardyard_assets.inputs.listing import Input, Listing
+from shardyard_assets.recipes.decoding.pixels import framed
 from shardyard_assets.recipes.features.params import FeaturesParams
-from shardyard_assets.recipes.images.encoding import framed
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.model_step.samples import ModelInput, SampleSource, Values
 from shardyard_assets.recipes.model_step.stored_members import MemberDigests, fetch_image

@@ -5,34 +5,18 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, TypeAdapter, field_validator
 
-from shardyard_assets.recipes.images.decode_params import DecodeParams
+from shardyard_assets.recipes.decoding.params import DecodeParams, Size, frame_of
 from shardyard_assets.recipes.images.encoding import ImageFormat
 from shardyard_assets.recipes.images.sources import SourceOptions
 from shardyard_assets.recipes.images.sources.class_names import template_problem
 from shardyard_assets.settings import ByteCount, Count
 
-_TEXTS, _COUNT, _PAIR = TypeAdapter(list[str]), TypeAdapter(Count), TypeAdapter(tuple[Count, Count])
+_TEXTS = TypeAdapter(list[str])
 
 
-# These pick one type of the union before validating, so that an error mentions only that type.
 def _list_or_file(value: object) -> object:
+    """Pick one type of the union before validating, so that an error mentions only that type."""
     return value if isinstance(value, str) else _TEXTS.validate_python(value)
-
-
-def _side_or_sides(value: object) -> object:
-    if not isinstance(value, list | tuple):
-        return _COUNT.validate_python(value)
-    if len(value) != 2:
-        raise ValueError("it should be one number, or [height, width]")
-    return _PAIR.validate_python(value)
-
-
-Size = Annotated[int | tuple[int, int], BeforeValidator(_side_or_sides)]
-
-
-def frame_of(size: Size | None) -> tuple[int, int] | None:
-    """A `size` parameter as (height, width)."""
-    return (size, size) if isinstance(size, int) else size
 
 
 class ImagesParams(SourceOptions, DecodeParams):

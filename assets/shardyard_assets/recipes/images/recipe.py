@@ -14,9 +14,9 @@ from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.spilling import column
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
+from shardyard_assets.recipes.decoding.params import guess_warnings, with_guesses
 from shardyard_assets.recipes.images import from_parent
 from shardyard_assets.recipes.images.annotations import COLUMNS, Annotator
-from shardyard_assets.recipes.images.decode_params import guess_warnings, with_guesses
 from shardyard_assets.recipes.images.encoding import encode_image
 from shardyard_assets.recipes.images.params import ImagesParams
 from shardyard_assets.recipes.images.redecoding import corrected_image

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, JsonValue, TypeAdapter, ValidationError
 
-from shardyard_assets.recipes.images.params import Size, frame_of
+from shardyard_assets.recipes.decoding.params import Size, frame_of
 from shardyard_assets.recipes.interface import Params
 from shardyard_assets.settings import Count
 from shardyard_assets.user_code.references import Reference

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from shardyard_assets.recipes.images.decode_params import ASSUMED_MAX
-from shardyard_assets.recipes.images.encoding import decode_source
+from shardyard_assets.recipes.decoding.params import ASSUMED_MAX
+from shardyard_assets.recipes.decoding.pixels import decode_source
 from shardyard_store.formats.images.any_format import DecodeOptions
 from shardyard_store.formats.images.decoding import Pixels
 from shardyard_store.formats.records.input_hashes import image_hashes

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardyard_assets.inputs.listing import Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.recipes.images.encoding import crop_corner, framed
+from shardyard_assets.recipes.decoding.pixels import crop_corner, framed
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.model_step.batches import reject
 from shardyard_assets.recipes.model_step.earlier import EarlierShard

@@ -11,7 +11,7 @@ from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.walking import normalize_name
 from shardyard_assets.recipes.class_counts import class_counts
-from shardyard_assets.recipes.images.decode_params import DecodeParams, guess_warnings
+from shardyard_assets.recipes.decoding.params import DecodeParams, guess_warnings
 from shardyard_assets.recipes.interface import Recipe
 from shardyard_assets.recipes.job import ShardJob, file_of
 from shardyard_assets.recipes.split_tables import by_shard

@@ -5,7 +5,7 @@ from functools import partial
 from shardyard_assets.inputs.listing import Input
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.unpacking import PendingError
-from shardyard_assets.recipes.images.redecoding import changed_pixels, changed_verdict
+from shardyard_assets.recipes.decoding.corrections import changed_pixels, changed_verdict
 from shardyard_store.formats.images.decoding import decode_image
 from shardyard_store.formats.images.signatures import HEAD_SIZE, may_be_deep
 from shardyard_store.formats.tar.members import find_image

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardyard_assets.recipes.images.decode_params import with_guesses
+from shardyard_assets.recipes.decoding.params import with_guesses
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH, hash_members
 from shardyard_assets.recipes.tars.checks import CheckedImage
 from shardyard_store.errors import SampleError

@@ -1,4 +1,4 @@
-"""The parameters with which `images` and `tars` decode, and the report of guessed ranges."""
+"""The parameters with which images are decoded and resized, and the report of guessed ranges."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated
@@ -9,13 +9,32 @@ from pydantic import BeforeValidator, FiniteFloat, TypeAdapter
 
 from shardyard_assets.recipes.interface import Params
 from shardyard_assets.recipes.split_tables import SplitTable, all_shards
+from shardyard_assets.settings import Count
 from shardyard_store.formats.images.any_format import DecodeOptions
 from shardyard_store.formats.images.depth import PixelRange
 
 ASSUMED_MAX = "assumed_max"
 """The sample table's column for the value that was taken for white, where that was a guess."""
 
+_COUNT, _PAIR = TypeAdapter(Count), TypeAdapter(tuple[Count, Count])
 _NUMBERS = TypeAdapter(list[FiniteFloat])
+
+
+def _side_or_sides(value: object) -> object:
+    """Pick one type of the union before validating, so that an error mentions only that type."""
+    if not isinstance(value, list | tuple):
+        return _COUNT.validate_python(value)
+    if len(value) != 2:
+        raise ValueError("it should be one number, or [height, width]")
+    return _PAIR.validate_python(value)
+
+
+Size = Annotated[int | tuple[int, int], BeforeValidator(_side_or_sides)]
+
+
+def frame_of(size: Size | None) -> tuple[int, int] | None:
+    """A `size` parameter as (height, width)."""
+    return (size, size) if isinstance(size, int) else size
 
 
 def _black_and_white(value: object) -> object:

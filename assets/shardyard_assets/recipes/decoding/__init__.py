@@ -1,0 +1,1 @@
+"""Decoding and resizing images while building, which several recipes share."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from shardyard_assets.messages import MAX_LISTED
 from shardyard_assets.recipes.sample_hashes import MEDIA_HASH
 from shardyard_assets.recipes.split_tables import SplitTable
-from shardyard_store.io.partitions import Partitions, Scratch
+from shardyard_assets.spilling.partitions import Partitions, Scratch
 
 _SCHEMA = pa.schema({"value": pa.large_string(), "split": pa.int32(), "row": pa.int64()})
 _ROW_BYTES = 84

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from shardyard_assets.inputs.listing import SourceFile
-from shardyard_assets.inputs.spilling import batches, temporary_database, temporary_space
+from shardyard_assets.spilling.containers import batches, temporary_database, temporary_space
 from shardyard_store.io.local import LocalFolder
 
 _SCHEMA = pa.schema(

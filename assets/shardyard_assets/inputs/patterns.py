@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardyard_assets.inputs.spilling import SpillList, distinct, spill_sorted
 from shardyard_assets.inputs.walking import is_hidden, visible_entries
+from shardyard_assets.spilling.containers import SpillList, distinct, spill_sorted
 from shardyard_store.errors import SourceError
 from shardyard_store.io.braces import BRACES, expand_braces
 

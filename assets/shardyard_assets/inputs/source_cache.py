@@ -14,8 +14,8 @@ from typing import Any
 
 from shardyard_assets.inputs.file_hashes import FileHashes
 from shardyard_assets.inputs.listing import SourceFile
-from shardyard_assets.inputs.spilling import SpillList, batches
 from shardyard_assets.progress import Progress
+from shardyard_assets.spilling.containers import SpillList, batches
 from shardyard_store.errors import ChecksumError
 from shardyard_store.hashing import hash_file, hash_json
 from shardyard_store.io.source_files import unreadable_error

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from shardyard_assets.inputs.spilling import spill_sorted
+from shardyard_assets.spilling.containers import spill_sorted
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.processes import has_ended, this_process

@@ -18,9 +18,9 @@ from shardyard_assets.inputs.downloads.many_urls import Outcome, UrlFailure, dow
 from shardyard_assets.inputs.downloads.public_web import PublicWebClient, UrlPolicy
 from shardyard_assets.inputs.listing import SourceFile
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.spilling import SpillDict, SpillList, batches, distinct
 from shardyard_assets.inputs.unpacking import PendingError
 from shardyard_assets.inputs.walking import source_file
+from shardyard_assets.spilling.containers import SpillDict, SpillList, batches, distinct
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_bytes, hash_json
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, SourceFile
-from shardyard_assets.inputs.spilling import SpillList, repeated, spill_sorted
+from shardyard_assets.spilling.containers import SpillList, repeated, spill_sorted
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.writer import safe_key
 from shardyard_store.io.lfs import POINTER, is_pointer_file, refuse_pointer

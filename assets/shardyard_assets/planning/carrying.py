@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from shardyard_assets.inputs.spilling import spill_sorted
 from shardyard_assets.planning.layout import Part
 from shardyard_assets.planning.plan import Plan, PlannedShard
 from shardyard_assets.recipes.model_step.earlier import (
@@ -19,6 +18,7 @@ from shardyard_assets.recipes.model_step.earlier import (
     stored_names,
 )
 from shardyard_assets.recipes.model_step.recipe import ModelRecipe
+from shardyard_assets.spilling.containers import spill_sorted
 from shardyard_store.errors import ShardyardError, StoreError
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.release import Release, open_release, read_release

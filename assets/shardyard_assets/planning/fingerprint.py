@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input
-from shardyard_assets.inputs.spilling import column
+from shardyard_assets.spilling.containers import column
 from shardyard_store.hashing import hash_json
 
 

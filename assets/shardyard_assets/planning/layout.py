@@ -10,10 +10,10 @@ from typing import Any
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.listing import WARN_IF_ALL, Input, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.spilling import SpillList, column, is_spilled, spill_sorted
 from shardyard_assets.inputs.split_names import unread_row_warnings
 from shardyard_assets.recipes.boundaries import shard_id
 from shardyard_assets.recipes.source_text import ASSUMED_ENCODINGS, encoding_warnings
+from shardyard_assets.spilling.containers import SpillList, column, is_spilled, spill_sorted
 from shardyard_store.errors import SourceError
 from shardyard_store.releases.manifest import View
 

@@ -9,13 +9,13 @@ from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.inputs.listing import Input, SourceFile
 from shardyard_assets.inputs.remote_file import RemoteFile
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.spilling import column
 from shardyard_assets.messages import first_few
 from shardyard_assets.planning.corrections import correction
 from shardyard_assets.planning.fingerprint import Method, fingerprint, what_changed
 from shardyard_assets.planning.layout import Part, lay_out, with_inputs
 from shardyard_assets.planning.summarising import summarise
 from shardyard_assets.recipes.registry import code_of
+from shardyard_assets.spilling.containers import column
 from shardyard_store.releases.arrays import ArrayFiles
 from shardyard_store.releases.documents import DamagedError
 from shardyard_store.releases.manifest import View

@@ -12,9 +12,9 @@ from pydantic import AfterValidator
 
 from shardyard_assets.inputs.listing import Listing, SourceFile
 from shardyard_assets.inputs.source_cache import SourceCache, require_unchanged
-from shardyard_assets.inputs.spilling import SpillDict, spill_sorted
 from shardyard_assets.inputs.walking import normalize_name, read_bytes, source_file
 from shardyard_assets.recipes.boundaries import stable_runs
+from shardyard_assets.spilling.containers import SpillDict, spill_sorted
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.text import decode

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardyard_assets.spilling.partitions import Partitions, temporary_folder
 from shardyard_store.errors import StoreError
 from shardyard_store.hashing import hash_bytes
 from shardyard_store.io.arrow import map_table
-from shardyard_store.io.partitions import Partitions, temporary_folder
 from shardyard_store.releases.checked_files import CheckedFile
 from shardyard_store.releases.manifest import Manifest
 from shardyard_store.releases.release import Release

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shardyard_assets.checks import release_checks
 from shardyard_assets.checks.repeats import find_repeats
 from shardyard_assets.recipes.split_tables import SplitTable
-from shardyard_store.io import partitions
+from shardyard_assets.spilling import partitions
 
 SAMPLE = st.fixed_dictionaries(
     {

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from shardyard_assets.inputs.patterns import match_local
 from shardyard_store import ShardyardError
 from shardyard_store.io.braces import expand_braces
-from tests.assets.inputs.spill_limits import spilling_after
+from tests.assets.spilling.limits import spilling_after
 
 word = st.text("abc/.-", max_size=3)
 ranges = st.builds(

@@ -11,11 +11,11 @@ import pytest
 
 from shardyard_assets.catalog import load_catalog
 from shardyard_assets.inputs import url_packs
-from shardyard_assets.inputs.spilling import is_spilled
 from shardyard_assets.planning.dry_run import dry_plan
 from shardyard_assets.progress import Progress
-from tests.assets.inputs.spill_limits import spilling_after
+from shardyard_assets.spilling.containers import is_spilled
 from tests.assets.recipes.images.sources.building import describe, encoded, write_tar
+from tests.assets.spilling.limits import spilling_after
 from tests.servers.scripted import scripted_server
 
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardyard_assets.releases.diff import diff_releases
+from shardyard_assets.spilling import partitions
 from shardyard_store.hashing import hash_bytes
-from shardyard_store.io import partitions
 from shardyard_store.io.arrow import table_to_bytes
 from shardyard_store.releases.manifest import Manifest, Split
 from shardyard_store.releases.release import Release

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.spilling import column
 from shardyard_assets.recipes.boundaries import stable_runs
 from shardyard_assets.recipes.class_counts import class_counts
 from shardyard_assets.recipes.decoding.params import guess_warnings, with_guesses
@@ -42,6 +41,7 @@ from shardyard_assets.recipes.interface import Recipe
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_assets.recipes.source_text import SourceText
 from shardyard_assets.recipes.split_tables import SplitTable, by_shard
+from shardyard_assets.spilling.containers import column
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.encoding import RAW_SUFFIX
 from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE, TarIndex

@@ -7,7 +7,6 @@ from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing, SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.messages import first_few, some_of
 from shardyard_assets.recipes.images.sources import SourceOptions, list_source, metadata
 from shardyard_assets.recipes.images.sources.columns import NOTES, NoAnnotationError
@@ -20,6 +19,7 @@ from shardyard_assets.recipes.images.sources.labels import (
 )
 from shardyard_assets.recipes.images.sources.tar_captions import MULTILINE
 from shardyard_assets.recipes.images.summary import EMPTY_COLUMNS, UNCLEAR_COLUMNS
+from shardyard_assets.spilling.containers import SpillList
 
 Notes = Mapping[str, Sequence[str]]
 """The names of the columns for each kind of note that `Columns.fields` makes."""

@@ -17,9 +17,9 @@ from shardyard_assets.recipes.view.near_duplicates import HASH_BYTES, group_embe
 from shardyard_assets.recipes.view.params import DEFAULT_DISTANCE, EXACT, Dedupe
 from shardyard_assets.recipes.view.query import COMPARED, POSITION, Query, compared_sql
 from shardyard_assets.recipes.view.sql import quoted
+from shardyard_assets.spilling.partitions import Partitions
 from shardyard_store.errors import SourceError, nearest_hint
 from shardyard_store.io.arrow import map_table
-from shardyard_store.io.partitions import Partitions
 from shardyard_store.releases.release import Release
 from shardyard_store.releases.released_shards import shards_of
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from shardyard_assets.recipes.view import near_duplicates
 from shardyard_assets.recipes.view.near_duplicates import UnionFind, group_embeddings, group_hashes
-from shardyard_store.io import partitions
+from shardyard_assets.spilling import partitions
 from tests.assets.recipes.view.viewing import build, keys, left_out, refusal, view, write_records
 from tests.helpers import write_image
 from tests.loaders.data import write_tar

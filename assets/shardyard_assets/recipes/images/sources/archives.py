@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.patterns import is_pattern, match_local
-from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.inputs.split_names import canonical_split
 from shardyard_assets.inputs.walking import normalize_name, source_file, visible_entries
 from shardyard_assets.recipes.images.sources import extraction, tars
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_assets.recipes.source_text import SET_ENCODING
+from shardyard_assets.spilling.containers import SpillList
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.scan import compression, scan_tar
 

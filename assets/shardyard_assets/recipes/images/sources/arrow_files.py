@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from shardyard_assets.inputs.listing import Input, Listing, SourceFile
 from shardyard_assets.inputs.source_cache import require_unchanged
-from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.inputs.split_names import split_in_cell
 from shardyard_assets.inputs.walking import file_input, source_file
 from shardyard_assets.recipes.images.sources.columns import (
@@ -33,6 +32,7 @@ from shardyard_assets.recipes.images.sources.spool import (
     split_names,
     spooled,
 )
+from shardyard_assets.spilling.containers import SpillList
 from shardyard_store.errors import SampleError, SourceError, needs_extra
 from shardyard_store.formats.images.saved_dataset import map_stream
 

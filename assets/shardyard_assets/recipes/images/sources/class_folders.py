@@ -5,11 +5,11 @@ from itertools import groupby
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillList, spill_sorted
 from shardyard_assets.inputs.walking import file_input, is_image, keys_for, normalize_name
 from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources import folder_names
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.spilling.containers import SpillList, spill_sorted
 from shardyard_store.errors import SourceError
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.inputs.walking import visible
 from shardyard_assets.recipes.images.sources.json_files import entries, read_document
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
 from shardyard_assets.recipes.images.sources.metadata import other_fields
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.spilling.containers import SpillList
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.writer import safe_key
 

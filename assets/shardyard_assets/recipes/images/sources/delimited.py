@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.inputs.walking import IMAGE_SUFFIXES, is_image
 from shardyard_assets.recipes.images.sources.columns import normalized_name, role_of
+from shardyard_assets.spilling.containers import SpillList
 from shardyard_store.errors import SourceError
 
 _SEPARATORS = ",\t;|"

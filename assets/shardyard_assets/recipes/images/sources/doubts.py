@@ -10,7 +10,6 @@ from itertools import chain
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import WARN_IF_ALL, Listing, SplitSource
-from shardyard_assets.inputs.spilling import SpillList, column, distinct
 from shardyard_assets.inputs.split_names import split_in_name
 from shardyard_assets.inputs.walking import source_file, visible_entries
 from shardyard_assets.messages import some_of
@@ -18,6 +17,7 @@ from shardyard_assets.recipes.images.sources import folder_layout, folder_names,
 from shardyard_assets.recipes.images.sources.folder_names import split_kind
 from shardyard_assets.recipes.images.sources.labels import fields_of, labels_of
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
+from shardyard_assets.spilling.containers import SpillList, column, distinct
 from shardyard_store.errors import SourceError
 from shardyard_store.io.lfs import POINTER, is_pointer_file
 

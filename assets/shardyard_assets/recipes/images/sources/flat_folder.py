@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillDict, SpillList
 from shardyard_assets.inputs.walking import (
     file_input,
     is_image,
@@ -19,6 +18,7 @@ from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.sidecars import files_beside, spellings, stem_of
 from shardyard_assets.recipes.images.sources.tar_captions import whole_texts, with_whole_caption
 from shardyard_assets.recipes.source_text import ParsedFile
+from shardyard_assets.spilling.containers import SpillDict, SpillList
 from shardyard_store.formats.tar.writer import safe_key
 
 _SUFFIXES = (".txt", ".caption")

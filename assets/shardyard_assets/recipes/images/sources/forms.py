@@ -6,7 +6,6 @@ from itertools import chain
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing
-from shardyard_assets.inputs.spilling import SpillDict, SpillList
 from shardyard_assets.inputs.split_names import choose_split
 from shardyard_assets.inputs.walking import is_image, normalize_name, require_distinct
 from shardyard_assets.messages import some_of
@@ -39,6 +38,7 @@ from shardyard_assets.recipes.images.sources.class_names import (
 )
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
+from shardyard_assets.spilling.containers import SpillDict, SpillList
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.images.saved_dataset import is_saved_dataset
 from shardyard_store.io.lfs import refuse_pointer

@@ -8,9 +8,9 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
-from shardyard_assets.inputs.spilling import SpillDict, SpillList, spill_sorted
 from shardyard_assets.inputs.walking import is_image, normalize_name
 from shardyard_assets.recipes.images.sources import folder_names
+from shardyard_assets.spilling.containers import SpillDict, SpillList, spill_sorted
 from shardyard_store.errors import SourceError
 
 

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardyard_assets.inputs.spilling import SpillList
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.spilling.containers import SpillList
 from shardyard_store.errors import SourceError
 from shardyard_store.io.nesting import require_shallow
 

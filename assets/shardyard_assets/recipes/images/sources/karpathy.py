@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillList, by_first_cell
 from shardyard_assets.inputs.split_names import choose_rows
 from shardyard_assets.recipes.images.sources.json_files import entries, read_document
 from shardyard_assets.recipes.images.sources.listed_images import ListedImage, inputs_for
 from shardyard_assets.recipes.images.sources.metadata import other_fields
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.spilling.containers import SpillList, by_first_cell
 from shardyard_store.errors import SourceError
 
 _FLICKR_FOLDERS = ("flickr30k-images", "flickr30k_images", "Flicker8k_Dataset", "Images")

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillList, column
+from shardyard_assets.spilling.containers import SpillList, column
 from shardyard_store.errors import SampleError
 
 Label = str | int

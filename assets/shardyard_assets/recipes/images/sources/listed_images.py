@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.listing import Input
-from shardyard_assets.inputs.spilling import SpillDict, SpillList, column, repeated
 from shardyard_assets.inputs.walking import file_input, is_image, keys_for, normalize_name, walk
 from shardyard_assets.recipes.images.sources.folder_names import holds_annotations
 from shardyard_assets.recipes.images.sources.image_search import ImageIndex, Spellings
 from shardyard_assets.recipes.images.sources.labels import labels_of
 from shardyard_assets.recipes.images.sources.metadata import INLINE, merged_metadata
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.spilling.containers import SpillDict, SpillList, column, repeated
 from shardyard_store.errors import SourceError
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")

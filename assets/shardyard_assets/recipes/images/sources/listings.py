@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillDict, SpillList, by_first_cell
 from shardyard_assets.inputs.split_names import (
     canonical_split,
     choose_rows,
@@ -28,6 +27,7 @@ from shardyard_assets.recipes.images.sources.metadata import local_numbers, type
 from shardyard_assets.recipes.images.sources.request import SourceOptions, SourceRequest
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
 from shardyard_assets.recipes.source_text import SET_ENCODING
+from shardyard_assets.spilling.containers import SpillDict, SpillList, by_first_cell
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.tar.writer import safe_key
 from shardyard_store.hashing import hash_json

@@ -11,10 +11,10 @@ from pydantic import Field
 
 from shardyard_assets.inputs.listing import SplitSource
 from shardyard_assets.inputs.source_access import SourceAccess
-from shardyard_assets.inputs.spilling import SpillList, distinct, spill_sorted
 from shardyard_assets.inputs.walking import is_image, source_file, walk
 from shardyard_assets.recipes.source_text import Encoding, SourceText
 from shardyard_assets.settings import ByteCount, Count, Settings
+from shardyard_assets.spilling.containers import SpillList, distinct, spill_sorted
 from shardyard_store.errors import SourceError
 from shardyard_store.io.locate import resolve_location
 

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillDict, SpillList
 from shardyard_assets.inputs.walking import normalize_name, source_file
 from shardyard_assets.messages import some_of
 from shardyard_assets.recipes.images.sources.columns import annotation_in, role_of
 from shardyard_assets.recipes.images.sources.metadata import INLINE, with_metadata_file
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.spilling.containers import SpillDict, SpillList
 from shardyard_store.errors import SampleError
 from shardyard_store.io.nesting import parse_json
 

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillList, repeated
 from shardyard_assets.inputs.split_names import canonical_split, choose_rows
 from shardyard_assets.inputs.walking import file_input, keys_for, normalize_name, source_file
 from shardyard_assets.progress import Advance
 from shardyard_assets.recipes.images.sources import metadata
 from shardyard_assets.recipes.images.sources.columns import NoAnnotationError, normalized_name
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.spilling.containers import SpillList, repeated
 from shardyard_store.errors import SourceError
 from shardyard_store.hashing import hash_bytes
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from shardyard_assets.inputs.listing import SourceFile
-from shardyard_assets.inputs.spilling import SpillDict
 from shardyard_assets.recipes.images.sources import extraction
 from shardyard_assets.recipes.images.sources.class_names import TYPE_FILE
 from shardyard_assets.recipes.images.sources.request import SourceRequest
+from shardyard_assets.spilling.containers import SpillDict
 
 MULTILINE = "multiline"
 """The field of a sample whose one caption keeps its line breaks in the `txt` member."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillList, repeated, spill_sorted
 from shardyard_assets.inputs.walking import is_image, normalize_name, source_file
 from shardyard_assets.recipes.images.sources import extraction, metadata
 from shardyard_assets.recipes.images.sources.class_names import COUNT_FILE, split_lines
@@ -23,6 +22,7 @@ from shardyard_assets.recipes.images.sources.tar_captions import (
     is_retrieval_set,
     with_whole_caption,
 )
+from shardyard_assets.spilling.containers import SpillList, repeated, spill_sorted
 from shardyard_store.errors import SampleError, SourceError
 from shardyard_store.formats.images.encoding import RAW_SUFFIX
 from shardyard_store.formats.npy import decode_npy

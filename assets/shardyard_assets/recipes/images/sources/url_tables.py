@@ -9,7 +9,6 @@ from pathlib import Path
 from shardyard_assets.inputs.downloads.many_urls import UrlFailure
 from shardyard_assets.inputs.downloads.public_web import UrlPolicy
 from shardyard_assets.inputs.listing import Input, Listing
-from shardyard_assets.inputs.spilling import SpillDict, SpillList, repeated
 from shardyard_assets.inputs.split_names import choose_rows
 from shardyard_assets.inputs.url_packs import UrlPacks
 from shardyard_assets.inputs.walking import keys_for
@@ -17,6 +16,7 @@ from shardyard_assets.recipes.images.sources import listings, metadata
 from shardyard_assets.recipes.images.sources.columns import Columns, normalized_name
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.spool import split_names
+from shardyard_assets.spilling.containers import SpillDict, SpillList, repeated
 from shardyard_store.errors import SampleError, SourceError, nearest_hint
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.http import split_login

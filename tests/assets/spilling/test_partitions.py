@@ -3,10 +3,10 @@ import resource
 import pyarrow as pa
 import pytest
 
+from shardyard_assets.spilling import partitions
+from shardyard_assets.spilling.partitions import Partitions
 from shardyard_store.errors import StoreError
-from shardyard_store.io import partitions
 from shardyard_store.io.local import LocalFolder
-from shardyard_store.io.partitions import Partitions
 
 ROWS = pa.table({"name": [str(n % 70) for n in range(3000)], "row": range(3000)})
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardyard_assets.inputs.listing import Input, SourceFile
-from shardyard_assets.inputs.spilling import (
+from shardyard_assets.spilling.containers import (
     SpillDict,
     SpillList,
     column,
@@ -18,7 +18,7 @@ from shardyard_assets.inputs.spilling import (
     spill_sorted,
 )
 from shardyard_store.errors import StoreError
-from tests.assets.inputs.spill_limits import spilling_after
+from tests.assets.spilling.limits import spilling_after
 
 names = st.text("ab\0é\udc80\U0001f600", max_size=2)
 pairs = st.lists(st.tuples(names, st.integers()), max_size=60)

@@ -2,9 +2,9 @@
 
 from unittest.mock import patch
 
-from shardyard_assets.inputs import spilling
+from shardyard_assets.spilling import containers
 
 
 def spilling_after(rows, merged_runs=3):
     limits = {"_IN_MEMORY": rows, "_CHUNK": max(2, rows // 16), "_MERGED_RUNS": merged_runs}
-    return patch.multiple(spilling, **limits)
+    return patch.multiple(containers, **limits)

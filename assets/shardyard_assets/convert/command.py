@@ -27,7 +27,8 @@ from shardyard_assets.messages import first_few
 from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.recipes.images.annotations import Annotator
 from shardyard_assets.recipes.images.encoding import ImageFormat, encode_image
-from shardyard_assets.recipes.images.sources import SourceOptions, list_source, torchvision_names
+from shardyard_assets.recipes.images.sources import SourceOptions, list_source
+from shardyard_assets.recipes.images.sources.python import torchvision_names
 from shardyard_assets.recipes.images.sources.request import Task
 from shardyard_assets.recipes.images.split_listing import with_lines_as_captions, with_warnings
 from shardyard_assets.recipes.images.summary import (

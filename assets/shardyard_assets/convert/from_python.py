@@ -21,7 +21,7 @@ from shardyard_assets.progress import LineProgress, Progress
 from shardyard_assets.recipes.images.annotations import captioned, several_classes, single_class
 from shardyard_assets.recipes.images.sources.class_names import template_problem
 from shardyard_assets.recipes.images.sources.labels import as_label, to_python
-from shardyard_assets.recipes.images.sources.python_values import as_image, iterate, names_of
+from shardyard_assets.recipes.images.sources.python.values import as_image, iterate, names_of
 from shardyard_store.errors import SampleError, SourceError, UsageError
 from shardyard_store.formats.images.decoding import Pixels, decode_image
 from shardyard_store.formats.images.encoding import suffix_if_kept

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from shardyard_assets.recipes.images.sources.python_values import as_image
+from shardyard_assets.recipes.images.sources.python.values import as_image
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.formats.images.decoding import Pixels, decode_image
 from shardyard_store.formats.images.encoding import encode_pixels

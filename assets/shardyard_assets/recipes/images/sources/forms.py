@@ -13,7 +13,6 @@ from shardyard_assets.recipes.images.sources import (
     archives,
     arrow_files,
     class_folders,
-    clip_benchmark_names,
     coco,
     doubts,
     extraction,
@@ -22,11 +21,9 @@ from shardyard_assets.recipes.images.sources import (
     json_files,
     karpathy,
     listings,
-    python_code,
     sidecars,
     subsets,
     tars,
-    torchvision_names,
     url_tables,
 )
 from shardyard_assets.recipes.images.sources.class_names import (
@@ -35,6 +32,11 @@ from shardyard_assets.recipes.images.sources.class_names import (
     TEMPLATES_FILE,
     TYPE_FILE,
     with_class_files,
+)
+from shardyard_assets.recipes.images.sources.python import (
+    clip_benchmark_names,
+    torchvision_names,
+    user_code,
 )
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess
@@ -46,7 +48,7 @@ from shardyard_store.io.lfs import refuse_pointer
 Form = Callable[[SourceRequest], Listing]
 
 _BY_SCHEME: dict[str, Form] = {
-    "python": python_code.list_samples,
+    "python": user_code.list_samples,
     "torchvision": torchvision_names.list_samples,
     "clip_benchmark": clip_benchmark_names.list_samples,
 }

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from shardyard_assets.inputs.listing import Listing
-from shardyard_assets.recipes.images.sources.python_datasets import list_dataset
+from shardyard_assets.recipes.images.sources.python.datasets import list_dataset
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.user_code.references import load_object
 from shardyard_store.errors import UsageError

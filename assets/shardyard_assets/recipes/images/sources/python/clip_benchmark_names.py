@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardyard_assets.inputs.listing import Listing
-from shardyard_assets.recipes.images.sources.python_datasets import leave_files_unread, list_dataset
+from shardyard_assets.recipes.images.sources.python.datasets import leave_files_unread, list_dataset
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_store.errors import SourceError, needs_extra
 

@@ -14,7 +14,7 @@ from shardyard_assets.inputs.listing import Listing
 from shardyard_assets.recipes.images.sources.class_names import template_problem
 from shardyard_assets.recipes.images.sources.columns import Columns
 from shardyard_assets.recipes.images.sources.labels import as_label, to_python
-from shardyard_assets.recipes.images.sources.python_values import as_source_image, iterate, names_of
+from shardyard_assets.recipes.images.sources.python.values import as_source_image, iterate, names_of
 from shardyard_assets.recipes.images.sources.request import SourceRequest
 from shardyard_assets.recipes.images.sources.spool import Contents, Item, split_listing, spooled
 from shardyard_assets.spilling.containers import SpillDict, SpillList

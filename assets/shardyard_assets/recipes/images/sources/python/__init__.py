@@ -1,0 +1,1 @@
+"""Sources that are Python datasets: the user's own, torchvision's and CLIP_benchmark's."""

@@ -13,6 +13,7 @@ from shardyard_store.formats.posteriors import dump
 from shardyard_store.formats.posteriors.record import Posterior
 from shardyard_store.hashing import hash_json
 from shardyard_store.releases.released_shards import shards_of
+from shardyard_store.releases.views import caption_fields
 
 _MAX_NAME_BYTES = 255
 
@@ -80,7 +81,7 @@ def _posteriors(export: ExportContext, split: str) -> Iterator[tuple[str, Poster
                 for sample in samples:
                     fields = dict(sample.fields)
                     if "text" in sample.replaced:
-                        fields |= {"captions": [sample.replaced["text"]], "tokens": ["null"]}
+                        fields |= caption_fields(sample.replaced["text"])
                     yield sample.key, Posterior.from_record(fields, fields.__getitem__)
         export.advance(1)
 

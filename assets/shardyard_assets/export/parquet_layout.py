@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 from shardyard_assets.export.context import ExportContext
 from shardyard_assets.export.hub_config import remove_config, write_config
 from shardyard_assets.export.output_folder import draft_folder
-from shardyard_assets.recipes.view.frames import superseded_fields
 from shardyard_store.errors import UsageError
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE, flat_values
 from shardyard_store.formats.records.fields import (
@@ -29,7 +28,7 @@ from shardyard_store.io.arrow import map_table
 from shardyard_store.releases.released_shards import ReleasedShard, read_verified, shards_of
 from shardyard_store.releases.sample_table import common_schema, conform
 from shardyard_store.releases.shards import SAMPLE_TABLE
-from shardyard_store.releases.views import ROW
+from shardyard_store.releases.views import ROW, superseded_fields
 
 _FOLDER = "parquet"
 _RELEASE_KEY = b"shardyard_release"
@@ -53,6 +52,7 @@ def parquet_files(export: ExportContext, advice: list[str]) -> Iterator[None]:
     everything = [shard for shards in by_split.values() for shard in shards if shard.shard.samples]
     schema = common_schema(release.dataset.folder.map(ReleasedShard.schema, everything))
     fields = fields_from_json(release.manifest.tables.get("fields", {}))
+    hidden = superseded_fields(release.manifest.view_columns, fields)
     files: dict[str, list[str]] = {split: [] for split in by_split}
     with draft_folder(export.folder, by_split) as drafts:
         (drafts / _FOLDER).mkdir()
@@ -60,7 +60,7 @@ def parquet_files(export: ExportContext, advice: list[str]) -> Iterator[None]:
             for shard in shards:
                 if shard.shard.samples:
                     stem = f"{_FOLDER}/{split}-{len(files[split]):05d}"
-                    rows = _rows(shard, schema, fields, superseded_fields(release))
+                    rows = _rows(shard, schema, fields, hidden)
                     _write(rows, drafts / f"{stem}.parquet", release.ref)
                     _copy_own_files(shard, drafts / stem)
                     files[split].append(f"{stem}.parquet")

@@ -16,14 +16,13 @@ from shardyard_assets.previews.content import Drawing
 from shardyard_assets.previews.fields import MAX_FIELDS, ByteCount, draw_fields
 from shardyard_assets.previews.sampler import MAX_SAMPLE_BYTES, Sampler, drawable
 from shardyard_assets.previews.tar_samples import MAX_TEXT_BYTES, LocatedSample, locate
-from shardyard_assets.recipes.view.frames import superseded_fields
 from shardyard_store.errors import SampleError
 from shardyard_store.formats.npy import decode_npy
 from shardyard_store.formats.records.arrow_file import RECORDS_FILE
 from shardyard_store.formats.records.fields import Field, fields_from_json
 from shardyard_store.formats.tar.index import INDEX_FILE
 from shardyard_store.releases.shards import SAMPLE_TABLE
-from shardyard_store.releases.views import ROLE_MEMBERS
+from shardyard_store.releases.views import ROLE_MEMBERS, superseded_fields
 
 _MAX_ROWS = 2048
 _TAR_SAMPLES, _MAX_MEMBERS = 64, 6
@@ -45,7 +44,8 @@ def draw(sampler: Sampler) -> Drawing:
 
 
 def _draw_records(sampler: Sampler) -> Drawing:
-    stored, hidden = fields_from_json(sampler.tables["fields"]), superseded_fields(sampler.release)
+    stored = fields_from_json(sampler.tables["fields"])
+    hidden = superseded_fields(sampler.view_columns, stored)
     types = {name: _type_name(field) for name, field in stored.items() if name not in hidden}
     types |= dict.fromkeys(sampler.view_columns, "column of the view")
     names = list(types)[:MAX_FIELDS]

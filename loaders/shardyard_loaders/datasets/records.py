@@ -1,6 +1,7 @@
 """Records of numbers, arrays and text, read from Arrow files."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from shardyard_loaders.datasets.reader import Batch, DatasetInfo, Identity, Requ
 from shardyard_loaders.datasets.stored import StoredReader
 from shardyard_loaders.datasets.transforms import ItemTransform
 from shardyard_loaders.datasets.wrappers.mapping import Mapped
-from shardyard_loaders.datasets.wrappers.view import ViewField, as_list, view_columns, viewed
+from shardyard_loaders.datasets.wrappers.view import ViewField, view_columns, viewed
 from shardyard_loaders.storage.opening import Location
 from shardyard_loaders.storage.records.storage import (
     RecordStorage,
@@ -26,7 +27,7 @@ from shardyard_loaders.workers.buffers import Buffers
 from shardyard_store.errors import UsageError, nearest_hint
 from shardyard_store.formats.records.fields import BFLOAT16, Field
 from shardyard_store.releases.release import open_release
-from shardyard_store.releases.views import ROLE_MEMBERS
+from shardyard_store.releases.views import ROLE_MEMBERS, caption_fields, superseded_fields
 
 
 class Records(Dataset):
@@ -66,10 +67,8 @@ class Records(Dataset):
         for name in names:
             if name in own:
                 replaced[name] = ViewField(name)
-            elif name == "captions" and name in storage.fields and "text" in own:
-                replaced[name] = ViewField("text", as_list)
-            elif name == "tokens" and {name, "captions"} <= storage.fields.keys() and "text" in own:
-                replaced[name] = ViewField("text", _no_tokens)
+            elif name in superseded_fields(own, storage.fields):
+                replaced[name] = ViewField("text", partial(_caption_field, name))
             elif name in storage.fields:
                 fields[name] = storage.fields[name]
             elif name != "key":
@@ -113,9 +112,8 @@ class _RecordsReader(StoredReader):
         return self._storage.ranges(request.indices, self._fields)
 
 
-def _no_tokens(text: str) -> list[str]:
-    """The `tokens` of a view's `text`: JSON's null, in place of the stored caption's tokens."""
-    return ["null"]
+def _caption_field(name: str, text: str) -> list[str]:
+    return caption_fields(text)[name]
 
 
 def _stack(values: Sequence[Any], field: Field, buffers: Buffers) -> torch.Tensor:

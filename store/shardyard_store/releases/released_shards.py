@@ -31,6 +31,8 @@ from shardyard_store.releases.views import (
     ROW,
     ROWS_FILE,
     base_shard,
+    caption_fields,
+    superseded_fields,
     with_view_columns,
 )
 
@@ -256,11 +258,8 @@ def _as_members(replaced: Mapping[str, Any]) -> dict[str, bytes]:
 
 
 def _as_fields(replaced: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
-    if "text" not in replaced or "captions" not in names:
-        return replaced
-    # A posterior's `tokens` hold a JSON value for each caption.
-    tokens = {"tokens": ["null"]} if "tokens" in names else {}
-    return {**replaced, "captions": [replaced["text"]], **tokens}
+    superseded = superseded_fields(replaced, names)
+    return {**replaced, **{name: caption_fields(replaced["text"])[name] for name in superseded}}
 
 
 def _selected(table: pa.Table, selection: pa.Table | None) -> pa.Table:

@@ -4,7 +4,7 @@ The base is the release whose files hold the samples. A view of a view has its p
 a reader never follows more than one link.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -27,6 +27,18 @@ ROLE_MEMBERS = {"label": "cls", "text": "txt"}
 """The columns of a view that replace a sample's annotation, each with its member in a tar."""
 _SUPERSEDED = {"text": "captions", "label": "labels"}
 """A view's `text` and `label` also replace the parent's lists of them."""
+
+
+def caption_fields(text: str) -> dict[str, list[str]]:
+    """A view's `text` as the fields of a record. `tokens` holds a JSON value for each caption."""
+    return {"captions": [text], "tokens": ["null"]}
+
+
+def superseded_fields(view_columns: Container[str], fields: Container[str]) -> list[str]:
+    """The `fields` of records that describe the captions which a view replaces by its `text`."""
+    if "text" not in view_columns or "captions" not in fields:
+        return []
+    return [name for name in caption_fields("") if name in fields]
 
 
 def with_view_columns(

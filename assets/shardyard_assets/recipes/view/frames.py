@@ -16,6 +16,7 @@ from shardyard_store.releases.released_shards import (
     read_verified,
 )
 from shardyard_store.releases.sample_table import common_schema, conform
+from shardyard_store.releases.views import superseded_fields
 
 
 def read_schema(release: Release) -> pa.Schema:
@@ -30,18 +31,14 @@ def read_schema(release: Release) -> pa.Schema:
     schemas = release.dataset.folder.map(schema_of, shards)
     schema = common_schema(schemas)
     if all(RECORDS_FILE in shard.base.shard.files for shard in shards):
-        taken = {"split", *map(str.lower, schema.names), *superseded_fields(release)}
-        for name, field in fields_from_json(release.manifest.tables.get("fields", {})).items():
+        fields = fields_from_json(release.manifest.tables.get("fields", {}))
+        hidden = superseded_fields(release.manifest.view_columns, fields)
+        taken = {"split", *map(str.lower, schema.names), *hidden}
+        for name, field in fields.items():
             if name.lower() not in taken:
                 taken.add(name.lower())
                 schema = schema.append(pa.field(name, _arrow_type(field), metadata=_IS_FIELD))
     return pa.schema(column.with_type(_without_float16(column.type)) for column in schema)
-
-
-def superseded_fields(release: Release) -> tuple[str, ...]:
-    """The fields of records that describe the captions which a view has replaced by its `text`."""
-    own, fields = release.manifest.view_columns, release.manifest.tables.get("fields", {})
-    return ("captions", "tokens") if "text" in own and "captions" in fields else ()
 
 
 def release_schema(release: Release, cache: SummaryCache) -> pa.Schema:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardyard_loaders.datasets.wrappers.view import ViewField, as_list, view_columns
+from shardyard_loaders.datasets.wrappers.view import ViewField, view_columns
 from shardyard_loaders.storage.base import LazySample, Storage
 from shardyard_store.errors import SampleError, UsageError, nearest_hint
 from shardyard_store.formats.tar.captions import decode_captions
@@ -67,7 +67,7 @@ def choose_columns(
     replaced.pop("image", None)
     wanted = {name: stored for name, stored in wanted.items() if name not in replaced}
     if "text" in replaced:
-        replaced["texts"] = replaced["text"]._replace(convert=as_list)
+        replaced["texts"] = replaced["text"]._replace(convert=_as_list)
     for stored in wanted.values():
         if stored in description.roles.values() or stored in storage.names:
             continue
@@ -113,3 +113,7 @@ def _parse_captions(by_line: bool, value: Any) -> tuple[str, list[str]]:
 
 def _unparsed(value: Any) -> tuple[Any]:
     return (value,)
+
+
+def _as_list(text: str) -> list[str]:
+    return [text]

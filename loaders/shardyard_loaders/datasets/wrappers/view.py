@@ -27,10 +27,6 @@ class ViewField(NamedTuple):
     convert: Callable[[Any], Any] | None = None
 
 
-def as_list(value: Any) -> list[Any]:
-    return [value]
-
-
 def view_columns(split: ReleasedSplit | None) -> Sequence[str]:
     return split.view_column_names if split else ()
 

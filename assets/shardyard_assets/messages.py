@@ -49,12 +49,8 @@ def by_cause(failures: Mapping[str, str]) -> list[str]:
             equal: dict[str, list[str]] = {}
             for shard in shards:
                 equal.setdefault(failures[shard], []).append(shard)
-            lines += [f"{_first(own, 1)}: " + message for message, own in equal.items()]
+            lines += [f"{first_few(own, 1)}: " + message for message, own in equal.items()]
         else:
-            others = f" The same for {_first(varying[0][1:], MAX_LISTED)}." if varying else ""
-            lines.append(f"{_first(shards, 1)}: " + failures[shards[0]] + others)
+            others = f" The same for {first_few(varying[0][1:], MAX_LISTED)}." if varying else ""
+            lines.append(f"{first_few(shards, 1)}: " + failures[shards[0]] + others)
     return lines
-
-
-def _first(names: Sequence[str], count: int) -> str:
-    return ", ".join(names[:count]) + f" and {len(names) - count:,} more" * (len(names) > count)

@@ -12,7 +12,7 @@ from typing import Any
 from shardyard_assets.catalog import DatasetEntry
 from shardyard_assets.guessing.entries import Guess
 from shardyard_assets.inputs.listing import Input
-from shardyard_assets.inputs.patterns import is_pattern, match_local
+from shardyard_assets.inputs.patterns import match_local
 from shardyard_assets.inputs.walking import is_image, normalize_name
 from shardyard_assets.planning.layout import lay_out
 from shardyard_assets.recipes.images.sources.columns import AmbiguousColumnError
@@ -21,6 +21,7 @@ from shardyard_assets.recipes.images.sources.labels import labels_of
 from shardyard_assets.recipes.images.sources.sampled_access import SampledAccess, SplitTooLargeError
 from shardyard_assets.recipes.job import ShardJob
 from shardyard_store.errors import SourceError
+from shardyard_store.io.braces import is_pattern
 
 _MAX_PROBES = 2_000
 """How many of a split's samples are built. Fewer are, if they exceed `_MAX_PROBED_BYTES`."""

@@ -63,10 +63,6 @@ def _require_readable(pattern: str, base: Path) -> None:
         pattern = pattern.removesuffix("*")
 
 
-def is_pattern(text: str) -> bool:
-    return bool(glob.has_magic(text) or BRACES.search(text))
-
-
 @dataclass(frozen=True)
 class Selection:
     names: dict[str, str]

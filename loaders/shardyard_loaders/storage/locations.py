@@ -6,7 +6,7 @@ import re
 from urllib.parse import unquote
 
 from shardyard_store.errors import SourceError, UsageError
-from shardyard_store.io.braces import BRACES, expand_braces
+from shardyard_store.io.braces import BRACES, expand_braces, is_pattern
 from shardyard_store.io.opening import is_web, open_folder
 from shardyard_store.io.secrets import without_secrets
 
@@ -32,7 +32,7 @@ def absolute(given: str) -> str:
 def is_file(location: str) -> bool:
     if not is_url(location):
         return os.path.isfile(location)
-    if _is_pattern(location) or location.count("/") < 3:
+    if is_pattern(location) or location.count("/") < 3:
         return False
     # A tar is assumed to exist: a missing one is noticed when the tars are opened, in parallel.
     folder, _, name = location.rpartition("/")
@@ -42,7 +42,7 @@ def is_file(location: str) -> bool:
 def is_folder(location: str) -> bool:
     if not is_url(location):
         return os.path.isdir(location)
-    if is_web(location) or _is_pattern(location) or location.lower().endswith(".tar"):
+    if is_web(location) or is_pattern(location) or location.lower().endswith(".tar"):
         return False
     return bool(names_in(location))
 
@@ -85,7 +85,3 @@ def web_files(url: str) -> list[str]:
             "a range such as train-{000..127}.tar, or a list of URLs."
         )
     return expand_braces(url)
-
-
-def _is_pattern(location: str) -> bool:
-    return glob.has_magic(location) or bool(BRACES.search(location))

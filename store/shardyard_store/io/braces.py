@@ -1,5 +1,6 @@
 """Expanding the `{000..009}` ranges and `{a,b}` choices in a path or URL."""
 
+import glob
 import re
 from itertools import product
 from math import prod
@@ -10,6 +11,11 @@ from shardyard_store.errors import UsageError
 
 BRACES = re.compile(r"(\{(?:\d+\.\.\d+|[^{}]*,[^{}]*)\})")
 _MAX_NAMES = 1_000_000
+
+
+def is_pattern(text: str) -> bool:
+    """Whether a path or URL has a glob's wildcard, a range or a choice."""
+    return glob.has_magic(text) or bool(BRACES.search(text))
 
 
 def expand_braces(pattern: str) -> list[str]:

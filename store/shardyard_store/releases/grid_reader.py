@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardyard_store.errors import StoreError, UsageError
+from shardyard_store.errors import StoreError
 from shardyard_store.formats.grids import metadata, packed
 from shardyard_store.formats.grids.channels import (
     Names,
@@ -25,7 +25,7 @@ from shardyard_store.formats.grids.statistics import measure_tendency_std
 from shardyard_store.formats.grids.times import Period, Times
 from shardyard_store.io.network_disk import can_map
 from shardyard_store.releases.arrays import ArrayFiles
-from shardyard_store.releases.release import Release
+from shardyard_store.releases.release import Release, wrong_class_error
 from shardyard_store.releases.shards import SAMPLE_TABLE, Shard
 
 # A chunk that stays mapped is copied with no page faults, but its page tables cost 0.2% of it.
@@ -59,10 +59,7 @@ class ReleasedStates:
     ) -> None:
         manifest, stored = release.manifest, release.dataset
         if manifest.recipe != "grid":
-            raise UsageError(
-                f"{release.ref} was made by the recipe '{manifest.recipe}', and holds no grid. "
-                "Read it with the dataset class of that recipe."
-            )
+            raise wrong_class_error(release.ref, manifest.recipe, "grid")
         self.title = f"{release.ref}, split '{split}'"
         self.version = manifest.version
         self._release, self._stored, self._period = release, stored, period

@@ -27,6 +27,14 @@ class Release:
         return self.manifest.splits[name]
 
 
+def wrong_class_error(ref: str, recipe: str, wanted: str) -> UsageError:
+    """The error for a release that a dataset class cannot read, since it holds no `wanted`."""
+    return UsageError(
+        f"{ref} was made by the recipe '{recipe}', and holds no {wanted}. "
+        "Read it with the dataset class of that recipe."
+    )
+
+
 def open_release(ref: str, store: str | os.PathLike[str] | None = None) -> Release:
     """Resolve `ref` in `store`, else in `SHARDYARD_STORE`, else in the catalog's store."""
     name, at, pin = ref.partition("@")

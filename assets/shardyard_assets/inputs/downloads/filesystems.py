@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardyard_assets.inputs.patterns import fixed_folder, is_pattern, select_names
+from shardyard_assets.inputs.patterns import fixed_folder, select_names
 from shardyard_assets.inputs.remote_file import (
     AbsentError,
     DeniedError,
@@ -16,6 +16,7 @@ from shardyard_assets.inputs.remote_file import (
 )
 from shardyard_store.errors import ShardyardError, UsageError, needs_extra
 from shardyard_store.hashing import hash_json
+from shardyard_store.io.braces import is_pattern
 from shardyard_store.io.fsspec_info import is_auth_error, response_of, stamp_of
 from shardyard_store.io.retry import TransientError
 from shardyard_store.io.secrets import without_secrets

@@ -40,8 +40,6 @@ class FeaturesParams(ModelParams):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         names = self.input_names
-        if self.weights and self.kind != "callable":
-            raise ValueError("`weights` is for `module:callable`; other models hold their own")
         if self.hidden is not None and self.kind != "transformers":
             raise ValueError("`hidden` is for a `transformers:` model")
         if self.size and "image" not in names:

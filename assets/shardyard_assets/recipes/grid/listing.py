@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shardyard_assets.inputs.listing import Input, Listing, SourceFile, SplitSource
-from shardyard_assets.inputs.patterns import is_pattern
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.source_cache import wait_until_settled
 from shardyard_assets.inputs.walking import normalize_name, source_file, visible
@@ -23,6 +22,7 @@ from shardyard_store.formats.grids.file_types import NETCDF_SUFFIXES, is_zarr
 from shardyard_store.formats.grids.selection import Select
 from shardyard_store.formats.grids.times import Period, Times
 from shardyard_store.hashing import hash_json
+from shardyard_store.io.braces import is_pattern
 from shardyard_store.releases.arrays import hash_array
 
 if TYPE_CHECKING:

@@ -23,12 +23,13 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from shardyard_assets.inputs.listing import SplitSource
-from shardyard_assets.inputs.patterns import fixed_folder, is_pattern
+from shardyard_assets.inputs.patterns import fixed_folder
 from shardyard_assets.inputs.remote_file import AbsentError, retry_source
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.recipes.grid.servers import Server, zarr_servers
 from shardyard_store.errors import ChecksumError, SourceError, StoreError
 from shardyard_store.hashing import hash_json
+from shardyard_store.io.braces import is_pattern
 from shardyard_store.io.retry import TransientError
 
 _THREADS = 16

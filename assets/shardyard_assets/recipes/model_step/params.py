@@ -1,9 +1,9 @@
 """The `params` that every recipe with a model has."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, JsonValue, TypeAdapter, ValidationError
+from pydantic import Field, JsonValue, TypeAdapter, ValidationError, model_validator
 
 from shardyard_assets.recipes.decoding.params import Size, frame_of
 from shardyard_assets.recipes.interface import Params
@@ -36,6 +36,14 @@ class ModelParams(Params):
     @property
     def frame(self) -> tuple[int, int] | None:
         return frame_of(self.size)
+
+    @model_validator(mode="after")
+    def _weights_need_a_callable(self) -> Self:
+        if self.weights and self.kind not in (None, "callable"):
+            raise ValueError(
+                f"`weights` is for `module:callable`; other {self.noun}s hold their own"
+            )
+        return self
 
     def for_version(self) -> dict[str, Any]:
         # A model stored in files is identified by their content, so its path is left out.

@@ -57,8 +57,6 @@ class PosteriorsParams(ModelParams):
             raise ValueError(
                 f"`{unused[0]}` needs an `encoder`; without one, a dump is only packed"
             )
-        if self.weights and self.kind != "callable":
-            raise ValueError("`weights` is for `module:callable`; other encoders hold their own")
         if self.args and self.kind != "callable":
             raise ValueError("`args` is for `module:callable`")
         if self.size and self.buckets:

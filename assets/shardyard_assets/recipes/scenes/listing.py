@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shardyard_assets.inputs.listing import Listing, SplitSource
-from shardyard_assets.inputs.patterns import is_pattern, match_local
+from shardyard_assets.inputs.patterns import match_local
 from shardyard_assets.inputs.source_access import SourceAccess
 from shardyard_assets.inputs.walking import file_input
 from shardyard_assets.recipes.scenes.params import ScenesParams
@@ -15,6 +15,7 @@ from shardyard_store.formats.hoho.discovery import downloaded_tars, split_folder
 from shardyard_store.formats.hoho.legacy import no_shards_error, select_shards, stated_count
 from shardyard_store.formats.hoho.names import parse_shard_name, split_spellings
 from shardyard_store.formats.tar.stream import TAR_SUFFIXES
+from shardyard_store.io.braces import is_pattern
 from shardyard_store.io.source_files import list_folder
 
 _SPLITS = ("train", "test", *split_spellings("validation"))

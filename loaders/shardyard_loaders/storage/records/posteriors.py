@@ -23,7 +23,7 @@ from shardyard_store.formats.records.arrow_file import RecordFile, RecordWriter
 from shardyard_store.formats.records.fields import fields_from_json, fields_to_json
 from shardyard_store.hashing import hash_bytes, hash_json
 from shardyard_store.releases.manifest import VERSION_LENGTH
-from shardyard_store.releases.release import open_release
+from shardyard_store.releases.release import open_release, wrong_class_error
 
 _FILES_PER_SHARD = 512
 _PLACEHOLDER = Posterior(np.empty((0, 0), np.float32), None, 0, 0, ())
@@ -45,11 +45,7 @@ def open_posteriors(
         return _open_in_place(_dump_folder(data, split), limit)
     release = open_release(str(data), store)
     if "latents" not in release.manifest.tables:
-        recipe = release.manifest.base_recipe
-        raise UsageError(
-            f"{release.ref} was made by the recipe '{recipe}', and holds no "
-            "posteriors. Read it with the dataset class of that recipe."
-        )
+        raise wrong_class_error(release.ref, release.manifest.base_recipe, "posteriors")
     return PosteriorStorage(released_records(release, split), release.manifest.tables, False)
 
 

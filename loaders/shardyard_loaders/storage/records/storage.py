@@ -49,7 +49,7 @@ from shardyard_store.formats.records.index import (
 from shardyard_store.hashing import hash_json
 from shardyard_store.io.network_disk import can_map
 from shardyard_store.releases.manifest import VERSION_LENGTH
-from shardyard_store.releases.release import Release
+from shardyard_store.releases.release import Release, wrong_class_error
 from shardyard_store.releases.shards import SAMPLE_TABLE
 
 
@@ -220,10 +220,7 @@ class _ReleasedRecords(RecordStorage):
     def __init__(self, split: ReleasedSplit) -> None:
         sizes, starts = split.totals.contents.sizes, split.starts.base
         if "fields" not in split.tables or (starts[-1] and RECORD_INDEX not in sizes):
-            raise UsageError(
-                f"{split.ref} was made by the recipe '{split.recipe}', and holds no records. "
-                "Read it with the dataset class of that recipe."
-            )
+            raise wrong_class_error(split.ref, split.recipe, "records")
         first = split.shard(bisect_right(starts, 0) - 1).base.shard.id if starts[-1] else ""
         fields, size = released_fields(split.tables, first), sizes.get(RECORDS_FILE, 0)
         super().__init__(split.ref, split.version, split.arguments, fields, (), starts, size)

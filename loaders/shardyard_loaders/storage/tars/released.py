@@ -13,10 +13,10 @@ from shardyard_loaders.storage.open_shards import Opened
 from shardyard_loaders.storage.released_split import ReleasedSplit, remember
 from shardyard_loaders.storage.scanning import SIZE_COLUMNS
 from shardyard_loaders.storage.tars.base import CachedTar, LocalTar, TarStorage
-from shardyard_store.errors import StoreError, UsageError
+from shardyard_store.errors import StoreError
 from shardyard_store.formats.tar.index import INDEX_FILE, TAR_FILE, TarIndex
 from shardyard_store.formats.tar.reader import TarReader
-from shardyard_store.releases.release import Release
+from shardyard_store.releases.release import Release, wrong_class_error
 from shardyard_store.releases.released_shards import ReleasedShard
 from shardyard_store.releases.shards import SAMPLE_TABLE
 from shardyard_store.releases.tar_location import TarLocation
@@ -32,10 +32,7 @@ class ReleasedTars(TarStorage):
         self.split = opened = ReleasedSplit(release, split)
         found = opened.totals.contents
         if not found.tars:
-            raise UsageError(
-                f"{release.ref} was made by the recipe '{opened.recipe}', and holds no tars. "
-                "Read it with the dataset class of that recipe."
-            )
+            raise wrong_class_error(release.ref, opened.recipe, "tars")
         self._ref = release.ref
         self._locations: dict[int, TarLocation] = {}
         # In a remote store, locating a tar costs a request, so it waits until the tar is read.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardyard_assets.inputs.listing import SplitSource
-from shardyard_assets.inputs.patterns import is_pattern, match_local
+from shardyard_assets.inputs.patterns import match_local
 from shardyard_assets.inputs.split_names import canonical_split
 from shardyard_assets.inputs.walking import normalize_name, source_file, visible_entries
 from shardyard_assets.recipes.images.sources import extraction, tars
@@ -19,6 +19,7 @@ from shardyard_assets.recipes.source_text import SET_ENCODING
 from shardyard_assets.spilling.containers import SpillList
 from shardyard_store.errors import SourceError
 from shardyard_store.formats.tar.scan import compression, scan_tar
+from shardyard_store.io.braces import is_pattern
 
 
 def divided(source: SplitSource) -> tuple[SplitSource, str]:

@@ -74,7 +74,8 @@ PRIVATE_MEMBERS = {
     "Loader": {"collate_fn", "prefetch_factor"},
     "ShardyardResource": {"model_config"},
 }
-PRIVATE_VARIABLES = {"SHARDYARD_WORKER_SLOT"}
+# SHARDYARD_TRANSFER is an experiment, which has not been measured on a GPU.
+PRIVATE_VARIABLES = {"SHARDYARD_TRANSFER", "SHARDYARD_WORKER_SLOT"}
 PROTOCOLS = {"__len__", "__iter__", "__getitem__", "__enter__", "__exit__"}
 
 

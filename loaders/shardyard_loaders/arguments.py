@@ -3,11 +3,32 @@
 import math
 import multiprocessing
 import operator
+from collections.abc import Iterable
 from multiprocessing.context import BaseContext
 from numbers import Real
 from typing import Any
 
 from shardyard_store.errors import UsageError
+
+_IN_PLACE_OF = {
+    "num_workers": "Call it `workers`.",
+    "pin_memory": "Pass device='cuda' instead, and batches arrive there.",
+    "sampler": "Leave it out: the loader shuffles, and finds its rank. For a weighted sampler pass "
+    "`weights`, and for some of the samples use a Subset.",
+    "batch_sampler": "To batch similar samples together, pass `group_by`.",
+    "generator": "Pass `seed` instead.",
+    "worker_init_fn": "Leave it out: the global generators are seeded for each item. Open files "
+    "on their first use in `__getitem__`.",
+    "persistent_workers": "Leave it out: workers last until close().",
+    "prefetch_factor": "Leave it out: each worker reads two batches ahead.",
+}
+"""What to do about each argument of torch's DataLoader that the loader lacks."""
+
+
+def check_none_unknown(names: Iterable[str]) -> None:
+    """Refuse all of the loader's unknown arguments at once."""
+    if lines := [f"Loader takes no `{name}`. {_IN_PLACE_OF.get(name, '')}" for name in names]:
+        raise TypeError("\n".join(map(str.strip, lines)))
 
 
 def whole_number(name: str, value: Any, *, minimum: int | None = None) -> int:

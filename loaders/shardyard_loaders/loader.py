@@ -7,18 +7,20 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.context import BaseContext
-from typing import Any, Literal, Self
+from typing import Any, Literal, Never, Self
 
 import torch
 
 from shardyard_loaders.arguments import (
     check_callable,
     check_choice,
+    check_none_unknown,
     parse_start_method,
     parse_timeout,
     whole_number,
 )
 from shardyard_loaders.datasets.base import reader_of
+from shardyard_loaders.datasets.changes import Snapshot
 from shardyard_loaders.datasets.images.device_decoder import device_decoder, import_nvimgcodec
 from shardyard_loaders.datasets.reader import Backend, DatasetInfo
 from shardyard_loaders.datasets.sampling_options import check_sources, parse_sources
@@ -119,7 +121,9 @@ class Loader:
         exclude: Iterable[str] | Mapping[str, Iterable[str]] | None = None,
         timeout: float | None = None,
         multiprocessing_context: BaseContext | str | None = None,
+        **unknown: Never,
     ) -> None:
+        check_none_unknown(unknown)
         check_callable("collate_fn", collate_fn)
         check_choice("shuffle", shuffle, True, False, "blocks")
         check_choice("drop_last", drop_last, True, False, None)
@@ -167,6 +171,8 @@ class Loader:
         self._epochs = Epochs(len(readers))
         self._stats = Stats()
         self._pipeline: Pipeline | None = None
+        self._snapshot: Snapshot | None = None
+        self._datasets = [each.dataset for each in mixed.values()]
         self._deliveries: Generator[Delivery, None, None] | None = None
         self._current_pass: object = None
         self._unchecked_state: SavedState | None = None
@@ -277,7 +283,7 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        running = {"_pipeline": None, "_deliveries": None, "_current_pass": None}
+        running = dict.fromkeys(["_pipeline", "_snapshot", "_deliveries", "_current_pass"])
         return vars(self) | running | {"_requested_step": RequestedStep()}
 
     @property
@@ -324,10 +330,22 @@ class Loader:
         self._check_global_batch()
         self._unchecked_state = self._skipped_global_batch = None
         self._cancel_deliveries()
+        self._follow_changed_datasets()
         self._epochs.begin_pass(self._schedule)
         self._agreement.begin_pass(self._ranks, describe_cursor(self._epochs.cursor))
         self._current_pass = object()
         return self._current_pass
+
+    def _follow_changed_datasets(self) -> None:
+        """Stop the workers if their copies of a dataset are outdated. The pass starts new ones."""
+        for dataset, reader in zip(self._datasets, self._job.readers, strict=True):
+            if len(dataset) != reader.info.length:
+                raise UsageError(
+                    f"The {type(dataset).__name__} had {reader.info.length:,} samples when the "
+                    f"loader was made, and now has {len(dataset):,}. Make a new loader."
+                )
+        if self._snapshot and self._snapshot != Snapshot(self._datasets):
+            self.close()
 
     def _next_batch(self) -> Any:
         started = time.perf_counter()
@@ -353,6 +371,7 @@ class Loader:
             if self._default_workers and self._settings.workers:
                 # The process group, which counts this node's ranks, may be newer than the loader.
                 self._settings = replace(self._settings, workers=default_workers())
+            self._snapshot = Snapshot(self._datasets)
             self._pipeline = Pipeline(self._job, self._settings)
         plan = ReadPlan(self._schedule, self._epochs.cursor, *self._ranks)
         self._deliveries = self._pipeline.run(plan)

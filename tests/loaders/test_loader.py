@@ -2,6 +2,7 @@ import gc
 import pickle
 import threading
 import time
+from itertools import islice
 
 import pytest
 import torch
@@ -61,6 +62,39 @@ def test_how_passes_follow_each_other(images, options):
         assert keys(loader) == epochs[1]
         assert loader.epoch == 2
         assert list(taken) == []
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "warnings"),
+    [
+        ([1, 5, 1, 5], {}, 0),
+        ([1, 1, 1], {}, 1),
+        ([2, 2, 2], {}, 1),
+        ([2, 2, 2], {"shuffle": False}, 0),
+    ],
+)
+def test_repeating_an_unfinished_epoch_is_warned_of_once(caplog, steps, options, warnings):
+    loader = Loader(range(20), 4, workers=0, **options)
+    for count in steps:
+        list(islice(loader, count))
+    assert caplog.text.count("starts again with the same batches") == warnings
+
+
+@pytest.mark.parametrize(("first", "warns"), [(0, True), (2, False)])
+def test_going_back_from_a_loaded_state_is_warned_of(caplog, first, warns):
+    saved, loader = (Loader(range(20), 4, workers=0) for _ in range(2))
+    saved.set_epoch(2)
+    next(iter(saved))
+    loader.load_state_dict(saved.state_dict())
+    for epoch in range(first, 4):
+        loader.set_epoch(epoch)
+        list(islice(loader, 2))
+    assert ["range(loader.epoch" in each for each in caplog.messages] == [True] * warns
+
+
+def test_arguments_of_torchs_loader_are_answered_together():
+    with pytest.raises(TypeError, match=r"`workers`\.\n.*device='cuda'.*\nLoader takes no `x`\.$"):
+        Loader(range(20), 4, num_workers=2, pin_memory=True, x=1)
 
 
 def test_a_newer_pass_ends_an_older_one_aloud(images):

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 import torch.utils.data
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
 from shardyard_loaders.arguments import whole_number
 from shardyard_loaders.cache.remote_files import fetch_now, has_prefetched, use_prefetched
@@ -226,6 +226,8 @@ def _require_map_style(dataset: Any) -> None:
         raise UsageError(
             f"A {name} is no dataset. Pick one of its values, or combine them with Mix or Join."
         )
+    if isinstance(dataset, DataLoader):
+        raise UsageError("Loader takes the place of a DataLoader. Pass its `dataset`.")
     getter = getattr(type(dataset), "__getitem__", torch.utils.data.Dataset.__getitem__)
     if isinstance(dataset, type):
         raise UsageError(f"{dataset.__name__} is a class. Pass a dataset that is made from it.")

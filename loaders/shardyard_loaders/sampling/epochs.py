@@ -1,6 +1,10 @@
 """Deciding where each pass of a loader starts."""
 
+import logging
+
 from shardyard_loaders.sampling.schedule import Cursor, Schedule
+
+log = logging.getLogger("shardyard")
 
 
 class Epochs:
@@ -15,6 +19,8 @@ class Epochs:
         self._restored = False
         self._requested: int | None = None
         self._advanced_since_request = False
+        self._restarted_epoch: int | None = None
+        self._has_warned = False
 
     @property
     def next_epoch(self) -> int:
@@ -40,6 +46,9 @@ class Epochs:
         self.restore(schedule.advance(cursor, step - cursor.step))
 
     def begin_pass(self, schedule: Schedule) -> None:
+        if not self._has_warned and (message := self._unintended_repeat(schedule)):
+            self._has_warned = True
+            log.warning(message)
         cursor = self._next_start(schedule)
         # A restored epoch may have no batch left, if it was finished or batches are larger now.
         self.cursor = cursor._replace(over=not schedule.steps_left(cursor))
@@ -53,6 +62,26 @@ class Epochs:
         if self._requested is None or self._advanced_since_request:
             return self.cursor
         return self._next_start(schedule)
+
+    def _unintended_repeat(self, schedule: Schedule) -> str | None:
+        """Describe how the next pass repeats batches, if the script is unlikely to want that."""
+        epoch, step = self.cursor.epoch, self.cursor.step
+        if self._restored and self.next_epoch < epoch:
+            return (
+                f"The loader was to resume in epoch {epoch}, but set_epoch({self.next_epoch}) takes "
+                "it back. To resume, loop over range(loader.epoch, ...)."
+            )
+        if self._restored or self._requested is not None or self.cursor.over or not step:
+            return None
+        is_one_look = step == 1 and self._restarted_epoch != epoch
+        self._restarted_epoch = epoch
+        if is_one_look or not schedule.shuffle:
+            return None
+        return (
+            f"Epoch {epoch} was left after step {step} of {schedule.length}, so it starts again "
+            "with the same batches. For new ones, call set_epoch, pass `steps_per_epoch`, or keep "
+            "one iterator."
+        )
 
     def _next_start(self, schedule: Schedule) -> Cursor:
         if self._restored and self.next_epoch == self.cursor.epoch:

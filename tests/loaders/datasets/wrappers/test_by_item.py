@@ -1,3 +1,4 @@
+import os
 import random
 from collections import namedtuple
 from pathlib import Path
@@ -123,6 +124,24 @@ def test_randomness_that_leaves_the_generator_as_it_was_repeats(kind, make):
         runs.append(torch.cat(batches(kind(make))).tolist())
     assert runs[0] == runs[1]
     assert len(set(runs[0])) == 11
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda d: d, lambda d: Subset(d, [0, 1]), lambda d: ConcatDataset([d])]
+)
+def test_workers_last_until_an_attribute_is_set(wrap):
+    items = Items(lambda index: os.getpid(), 2)
+    with Loader(wrap(items), 2, workers=1) as loader:
+        assert torch.equal(*loader, *loader)
+        items.make = lambda index: -1
+        assert [batch.tolist() for batch in loader] == [[-1, -1]]
+
+
+def test_a_changed_length_is_refused():
+    loader = Loader(items := Items(int), 4, workers=0)
+    items.length = 20
+    with pytest.raises(UsageError, match="had 11 samples .* now has 20"):
+        list(loader)
 
 
 def test_each_item_is_read_once():
@@ -261,7 +280,7 @@ class Stream(IterableDataset):
     [
         (Stream(), "a Stream, can only be iterated.*Give it __len__ and __getitem__"),
         (iter([1]), "can only be iterated"),
-        (DataLoader(TENSORS), "a DataLoader, can only be iterated"),
+        (DataLoader(TENSORS), "the place of a DataLoader. Pass its `dataset`"),
         (None, "a NoneType, is not map-style"),
         ([], "has no samples"),
         ("pets", r"Open it first, as in Images\('pets'\)"),

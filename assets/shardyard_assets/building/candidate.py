@@ -169,7 +169,6 @@ def _without_shards(
         splits={},
         joins=plan.joins,
         view=plan.view,
-        format=2 if plan.view or plan.joins else 1,
         checks=checks,
         created=now(),
         libraries={name: metadata.version(name) for name in _LIBRARIES},

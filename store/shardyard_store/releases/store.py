@@ -15,6 +15,7 @@ from shardyard_store.io.opening import open_folder
 from shardyard_store.releases.documents import DamagedError, Document
 from shardyard_store.releases.index_pages import IndexPages
 from shardyard_store.releases.manifest import LastBuild, Manifest, Rejects, Split
+from shardyard_store.releases.manifest_format import oldest_format
 from shardyard_store.releases.pointers import PointerLog
 from shardyard_store.releases.shard_list import MAX_INLINE_SHARDS, ShardList
 from shardyard_store.releases.shards import Shard, ShardRecord
@@ -182,7 +183,7 @@ class StoredDataset:
         return self._read(Rejects, f"rejects/{version}.json")
 
     def add_release(self, manifest: Manifest, rejects: Rejects, *, as_is: bool = False) -> None:
-        """Write a release. Long lists of shards go into files of their own, which takes format 2.
+        """Write a release, in its oldest format. Long lists of shards go into files of their own.
 
         With `as_is`, a list that the manifest holds stays there, so its readers can still read it.
         """
@@ -192,8 +193,8 @@ class StoredDataset:
                 return ShardList.write(shards, self.folder, self.prefix)
             return shards
 
-        if (manifest := _with_shards(manifest, written)).lists:
-            manifest = manifest.model_copy(update={"format": 2})
+        manifest = _with_shards(manifest, written)
+        manifest = manifest.model_copy(update={"format": oldest_format(manifest)})
         self._write(rejects, f"rejects/{manifest.version}.json")
         self._write(manifest, f"releases/{manifest.version}.json")
 

@@ -1,8 +1,9 @@
 """The loaders whose states are frozen, and their batches as plain JSON."""
 
+import json
 from itertools import islice
 
-import pytest
+import numpy as np
 import torch
 
 import shardyard_loaders
@@ -10,14 +11,16 @@ import shardyard_loaders
 FOLLOWING = 4
 
 
-def open_loader(case, project, **options):
+def open_loader(case, project, store=None, **options):
     def dataset(kind, data, arguments):
         data = project / data if "/" in data else data
-        return getattr(shardyard_loaders, kind)(data, store=project / "store", **arguments)
+        return getattr(shardyard_loaders, kind)(data, store=store or project / "store", **arguments)
 
     if "mix" in case:
         mix = {name: (dataset(*each), weight) for name, (each, weight) in case["mix"].items()}
-        source = shardyard_loaders.Mix(mix)
+        source = shardyard_loaders.Mix(mix, **{"per": case["per"]} if "per" in case else {})
+    elif "join" in case:
+        source = shardyard_loaders.Join({n: dataset(*each) for n, each in case["join"].items()})
     else:
         source = dataset(*case["dataset"])
     return shardyard_loaders.Loader(source, **{"workers": 0} | case["loader"] | options)
@@ -48,7 +51,8 @@ def plain(value):
 
 def assert_alike(found, expected, where):
     if isinstance(expected, dict) and "dtype" in expected:
-        assert found == expected | {"values": pytest.approx(expected["values"], abs=1e-4)}, where
+        assert (found["dtype"], found["shape"]) == (expected["dtype"], expected["shape"]), where
+        np.testing.assert_allclose(found["values"], expected["values"], 0, 1e-4, err_msg=where)
     elif isinstance(expected, dict):
         for name, value in expected.items():  # later versions may add fields
             assert_alike(found[name], value, f"{where}.{name}")
@@ -57,3 +61,11 @@ def assert_alike(found, expected, where):
             assert_alike(*pair, f"{where}[{at}]")
     else:
         assert found == expected, where
+
+
+def assert_resumes(path, store=None):
+    """Load the state in a frozen project's `states`, and compare the batches that follow."""
+    case = json.loads(path.read_text())
+    with open_loader(case, path.parent.parent, store) as loader:
+        loader.load_state_dict(case["state"])
+        assert_alike(take(endless(loader), len(case["batches"])), case["batches"], path.stem)

@@ -155,7 +155,7 @@ def curated(reader):
 
 def resumed(reader):
     inputs, labels = map(torch.cat, zip(*reader.names["rest"], strict=True))
-    assert inputs.shape == (60, 3) and labels.shape == (60,)
+    assert (inputs.shape, labels.shape) == ((60, 3), (60,))
     assert json.loads(json.dumps(reader.names["state"])) == reader.names["state"]
 
 

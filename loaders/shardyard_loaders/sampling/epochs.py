@@ -68,8 +68,8 @@ class Epochs:
         epoch, step = self.cursor.epoch, self.cursor.step
         if self._restored and self.next_epoch < epoch:
             return (
-                f"The loader was to resume in epoch {epoch}, but set_epoch({self.next_epoch}) takes "
-                "it back. To resume, loop over range(loader.epoch, ...)."
+                f"The loader was to resume in epoch {epoch}, but set_epoch({self.next_epoch}) "
+                "takes it back. To resume, loop over range(loader.epoch, ...)."
             )
         if self._restored or self._requested is not None or self.cursor.over or not step:
             return None

@@ -140,7 +140,7 @@ def test_workers_last_until_an_attribute_is_set(wrap):
 def test_a_changed_length_is_refused():
     loader = Loader(items := Items(int), 4, workers=0)
     items.length = 20
-    with pytest.raises(UsageError, match="had 11 samples .* now has 20"):
+    with pytest.raises(UsageError, match=r"had 11 samples .* now has 20"):
         list(loader)
 
 

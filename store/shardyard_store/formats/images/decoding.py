@@ -8,9 +8,9 @@ all the rest.
 import io
 import logging
 import re
-import zlib
 from functools import cache
 
+import imagecodecs
 import simplejpeg
 from PIL import Image
 
@@ -121,7 +121,8 @@ class EncodedImage:
         return None
 
     def _checked_height_offset(self) -> int | None:
-        if self.checksum is None or zlib.crc32(self._data) != self.checksum:
+        # libdeflate's CRC-32 takes a fifth of zlib's time.
+        if self.checksum is None or imagecodecs.deflate_crc32(self._data) != self.checksum:
             return None
         return baseline_height_offset(self._data)
 

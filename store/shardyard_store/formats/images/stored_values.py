@@ -6,10 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin
 
-from shardyard_store.errors import SampleError, needs_extra
+from shardyard_store.errors import SampleError
 from shardyard_store.formats.images import signatures
 from shardyard_store.formats.images.depth import Values
 from shardyard_store.formats.images.limits import pixel_limit, require_within_limit, too_large
@@ -23,9 +24,6 @@ _JPEG_2000_SIZES = b"\xff\x4f\xff\x51"
 
 def decode_with(codec: str, name: str, data: bytes, **options: object) -> Values:
     """Decode with one of imagecodecs' codecs. `name` is the format's, for messages."""
-    with needs_extra("build", f"Reading {name}"):
-        import imagecodecs
-
     # The codec refuses a buffer that is too small, before it decodes. Unused pages cost nothing.
     buffer = mmap.mmap(-1, 3 * limit, mmap.MAP_PRIVATE) if (limit := pixel_limit()) else None
     decode = getattr(imagecodecs, f"{codec}_decode")

@@ -1,7 +1,5 @@
 """Deep and flawed images, from the catalog to the loader."""
 
-import sys
-
 import imagecodecs
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ from shardyard_assets.convert import PIL_to_bytes
 from shardyard_assets.previews.sampler import Sampler
 from shardyard_assets.previews.tar_samples import locate, thumbnail
 from shardyard_loaders import Images
-from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.decoding import warn_of_guessed_range
 from shardyard_store.releases.shards import Reject
 from tests.helpers import run_cli
@@ -183,10 +181,3 @@ def test_a_guess_is_reported_without_a_build(project, caplog):
         warn_of_guessed_range.cache_clear(), caplog.clear()
         read(), read()
         assert caplog.text.count("0..4095") == 1
-
-
-def test_a_loader_without_imagecodecs_names_what_it_needs(project, monkeypatch):
-    set_source(project, "tars", {"a.jxl": bytes(imagecodecs.jpegxl_encode(RGB, effort=1))})
-    monkeypatch.setitem(sys.modules, "imagecodecs", None)
-    with pytest.raises(UsageError, match="Reading JPEG XL needs the package 'imagecodecs'"):
-        Images(project.data)[0]

@@ -1,12 +1,11 @@
 import io
-import sys
 
 import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
 
-from shardyard_store.errors import SampleError, UsageError
+from shardyard_store.errors import SampleError
 from shardyard_store.formats.images.decoding import decode_image
 from tests.odd_images import GREY, HEIC, RGB, as_rgb, by_pillow, saved, tiff
 
@@ -41,14 +40,6 @@ def test_the_limit_on_pixels_holds_for_every_decoder(monkeypatch, data, limit):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
     with pytest.raises(SampleError, match="more than the limit"):
         decode_image(data)
-
-
-def test_a_missing_library_is_no_fault_of_the_sample(monkeypatch):
-    data = jxl(RGB)
-    monkeypatch.setitem(sys.modules, "imagecodecs", None)
-    with pytest.raises(UsageError, match="Reading JPEG XL needs the package 'imagecodecs'"):
-        decode_image(data)
-    assert np.array_equal(decode_image(saved("TIFF", GREY.astype("i4"))), as_rgb(GREY))
 
 
 def pdf():

@@ -75,6 +75,7 @@ def test_without_a_timeout_a_silent_worker_is_named_and_awaited(images, go, monk
         warnings.catch_warnings(action="always"),
         Loader(dataset, 2, shuffle=False, workers=1) as loader,
     ):
+        warnings.simplefilter("ignore", DeprecationWarning)  # of `fork`, from Python 3.12
         warnings.showwarning = show
         assert len(list(loader)) == 11
         [worker] = set(multiprocessing.active_children()) - before

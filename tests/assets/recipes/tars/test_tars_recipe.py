@@ -161,7 +161,8 @@ def test_keys_that_we_write_read_back_whatever_dots_their_files_have(project):
 
 def described(number):
     member = {0: b'{"score": 1, "width": 640}', 1: b'{"score": 2.5, "tags": ["a"]}'}.get(number)
-    return {"png": encoded(pixels(number)), "txt": b"one\ntwo\n", "json": member or b"[" * 5000}
+    too_deep = b"[" * 5000 + b"]" * 5000
+    return {"png": encoded(pixels(number)), "txt": b"one\ntwo\n", "json": member or too_deep}
 
 
 def sample_table(project):

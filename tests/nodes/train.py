@@ -54,8 +54,10 @@ def wait_for_peers(shared, step):
 
 def main(store, shared):
     warnings.filterwarnings("error", "Only .* ranks have made this loader")
-    dist.init_process_group("gloo")
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    # torchrun keeps its store over a restart, where gloo may find a dead rank's address and fail.
+    keys, rank, world_size = next(dist.rendezvous("env://"))
+    keys = dist.PrefixStore(f"{world_size} ranks", keys)
+    dist.init_process_group("gloo", store=keys, rank=rank, world_size=world_size)
     loader, start, checkpoint = make_loader(store, world_size), 0, shared / "checkpoint.json"
     if checkpoint.exists():
         start, state = json.loads(checkpoint.read_text())

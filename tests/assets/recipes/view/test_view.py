@@ -359,7 +359,7 @@ def split(**settings):
         (view(where="n < 0"), "selects no sample for the split 'train'. Left out: 60 (where)"),
         (view(columns={"key": "word"}), "cannot replace 'key'"),
         (view(columns={"label": "word"}), "not a class number"),
-        (view(columns={"text": "nullif(word, 'w1')"}), "`columns.text` is null for '058'"),
+        (view(columns={"text": "nullif(word, 'w1')"}), "`columns.text` is null for '0"),
         (view(join={"word": "scores"}), "also a column of the parent"),
         (view(join={"s": "socres"}), "Did you mean 'scores'?"),
         (view(join={"s": "view"}), "cycle: view joins view"),

@@ -29,7 +29,7 @@ BENCHMARKS = {
     "loading": "",
     "featurising": "",
     "opening_scenes": "--rounds 1",
-    "grids": "{scratch} --rounds 3",
+    "grids": "{scratch}",
 }
 
 

@@ -125,7 +125,9 @@ class Inventory:
         files = [file for file in self.files if variable in self.layout.structures(file)]
         structures = [self.layout.structures(file)[variable] for file in files]
         first = structures[0]
-        levels = dict.fromkeys(level for each in structures for level in each.levels or ())
+        levels = sorted({level for each in structures for level in each.levels or ()})
+        if first.levels and {*first.levels} == {*levels}:
+            levels = list(first.levels)  # a file that holds them all gives their order
         fields = {
             name: field
             for name, holders in self.fields.items()

@@ -307,6 +307,15 @@ def test_init_names_levels_by_value_and_further_dimensions(project):
     assert Windows("era", store=project.store).static_names == ("orography",)
 
 
+def test_init_sorts_levels_that_have_a_file_each(project):
+    [dimension] = {*RECORD.z.dims} - {*RECORD.t2m.dims}
+    for name, level in (("a", 500), ("b", 850), ("c", 250)):
+        grids.write(RECORD[["z"]].sel({dimension: [level]}), project.data / "era" / f"{name}.nc")
+    status, message = initialised(project, project.data / "era")
+    assert status == 0, message
+    assert 'prognostic: ["z@250", "z@500", "z@850"]' in project.catalog.read_text()
+
+
 def test_init_speaks_of_grids_where_it_cannot_place_a_file(project):
     grids.write(RECORD.rename(latitude="j", longitude="i"), project.data / "axes.nc")
     grids.write(RECORD[["orography"]], project.data / "static.nc")

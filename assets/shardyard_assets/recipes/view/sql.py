@@ -29,6 +29,8 @@ _TABLE_FUNCTIONS = {"unnest", "range", "generate_series"}
 _DEPEND_ON_MACHINE = {"version", "getenv", "current_setting", "getvariable"}
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 """SQL's functions without parentheses, which are parsed as the names of columns."""
+_TEXT_AS_NUMBER = re.compile(r"(?=.*VARCHAR).*(INT|DECIMAL|DOUBLE|FLOAT)")
+"""Matches DuckDB's message when an expression has both text and a number."""
 
 _connections: dict[tuple[int, int], "Connection"] = {}
 """A connection for each process and thread. None is closed, since that hangs after a fork."""
@@ -98,7 +100,13 @@ def sql_errors(subject: str) -> Iterator[None]:
         if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
         cause = str(error).partition("\n")[0].rstrip(".")
-        raise SourceError(f"{subject}: {cause}. Correct it in the catalog.") from None
+        fix = "Correct it in the catalog."
+        if isinstance(error, duckdb.BinderException) and _TEXT_AS_NUMBER.match(cause):
+            fix = (
+                "One value such as NA or 1,5 makes a whole column text. Correct the data, or write "
+                "try_cast(COLUMN as double) in the catalog, which reads such values as null."
+            )
+        raise SourceError(f"{subject}: {cause}. {fix}") from None
 
 
 @dataclass(frozen=True)

@@ -252,6 +252,17 @@ def test_nan_is_missing_and_not_the_highest_score(project):
     assert found == [(True, True), (None, None), (False, False)]
 
 
+@pytest.mark.parametrize("condition", ["{} > 1", "coalesce({}, 0) > 1", "{} * 0.5 > 0.5"])
+def test_a_stray_word_among_numbers_is_named_as_the_cause(parents, condition):
+    (parents.data / "new.csv").write_text("key,x\n007,2.5\n008,NA\n009,0.5\n")
+    join = {"new": "data/new.csv"}
+    parents.add(view=view(join=join, where=condition.format("new.x")))
+    assert "try_cast(COLUMN as double)" in " ".join(parents.try_build("view").err.split())
+    parents.add(view=view(join=join, where=condition.format("try_cast(new.x as double)")))
+    parents.build("view")
+    assert keys(parents) == ["007"]
+
+
 def test_ids_in_a_csv_keep_their_digits(parents):
     long = "12345678901234567890123"
     (parents.data / "new.csv").write_text(f"key,a,b,c\n059,007,{long},0.5\n058,8,1,0\n")

@@ -164,6 +164,7 @@ def classified(reader):
     assert reader.names["batch"]["image"].min() < 0  # normalised
     assert reader.names["loss"].isfinite()
     assert len(reader.names["right"]) == counts("shapes")["test"] == 30
+    assert reader.names["right"].float().mean() > 0.6  # guessing gives a third
 
 
 OUTCOMES = {

@@ -144,7 +144,7 @@ def _guess(source: Path, given: Mapping[str, Any], base: Path) -> Guess:
         try:
             guesses = guess_source(Path(os.path.abspath(source)), given, access)
             if guesses[0].to_fill_in:
-                say(f"Found the splits {', '.join(guesses[0].splits)}.")
+                say(f"Found these splits: {', '.join(guesses[0].splits)}.")
                 return guesses[0]
             trial = first_that_works(guesses, entry_for, access, may_set_task="task" not in given)
         except SourceError as error:
@@ -169,7 +169,7 @@ def _report(trial: Trial, source: Path, shown: Callable[[str], str]) -> None:
         rows = [[name, shown(_describe(each, trial.unit))] for name, each in trial.splits.items()]
         say_table(rows, left=2)
     else:
-        say(f"Found the splits {', '.join(trial.guess.splits)}. {_why_uncounted(trial)}")
+        say(f"Found these splits: {', '.join(trial.guess.splits)}. {_why_uncounted(trial)}")
     if classes := trial.classes:
         noun = "class" if len(classes) == 1 else "classes"
         say(f"  {len(classes):,} {noun}: {first_few(classes, _MAX_NAMED)}")

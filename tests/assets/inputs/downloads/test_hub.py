@@ -129,7 +129,7 @@ def test_a_used_up_rate_limit_is_waited_out(project, hub, kind):
 
 @pytest.mark.parametrize("call", ["tree", "paths-info"])
 def test_a_listing_that_gets_no_answer_is_asked_for_again(hub, monkeypatch, call):
-    monkeypatch.setattr("shardyard_assets.inputs.downloads.hub._MAX_SILENCE", 1)
+    monkeypatch.setattr("shardyard_assets.inputs.downloads.hub._READ_TIMEOUT", 1)
     answer, stalled, over = hub.server.intercept, [], threading.Event()
 
     def stall_once(handler):

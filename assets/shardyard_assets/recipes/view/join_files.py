@@ -3,10 +3,12 @@
 import codecs
 import csv
 import io
+import re
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import partial, reduce
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +20,7 @@ from shardyard_store.io.source_files import unreadable_error
 from shardyard_store.io.text import decode_text
 
 _DELIMITERS = ",\t;|"
+_MAX_TITLE_LINES = 20
 _BLOCK_SIZE = 1 << 24
 """The bytes that are parsed at a time. No row of a CSV file may be longer."""
 _ID = r"^\s*[+-]?(0[0-9xX]|[0-9]{19,}\s*$)"
@@ -141,13 +144,14 @@ class _Csv:
     def __init__(self, path: Path) -> None:
         self._text = _Text(path)
         with io.TextIOWrapper(self._text.open(), "utf-8") as lines:
-            header = next((line.lstrip() for line in lines if line.strip()), "")
-        fitting = (d for d in _DELIMITERS if "key" in next(csv.reader([header], delimiter=d)))
-        self._delimiter = next(fitting, ",")
+            self._title_lines, self._delimiter = _find_header(lines)
         self.schema = self._infer()
 
     def batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
-        yield from self._open({name: self.schema.field(name).type for name in names}, names)
+        """Leave out empty rows, which spreadsheets write as `,,,`."""
+        others = dict.fromkeys(self.schema.names, pa.string())
+        for batch in self._open(others | {name: self.schema.field(name).type for name in names}):
+            yield batch.select(names).filter(reduce(pc.or_, map(pc.is_valid, batch.columns)))
 
     def _infer(self) -> pa.Schema:
         """Find the types that fit every row. pyarrow's stream takes those of its first block."""
@@ -180,7 +184,7 @@ class _Csv:
 
         return arrow_csv.open_csv(
             self._text.for_arrow(),
-            arrow_csv.ReadOptions(block_size=_BLOCK_SIZE),
+            arrow_csv.ReadOptions(block_size=_BLOCK_SIZE, skip_rows=self._title_lines),
             arrow_csv.ParseOptions(delimiter=self._delimiter, newlines_in_values=True),
             # A caption may be the word "null".
             arrow_csv.ConvertOptions(
@@ -190,6 +194,20 @@ class _Csv:
                 strings_can_be_null=True,
             ),
         )
+
+
+def _find_header(lines: Iterable[str]) -> tuple[int, str]:
+    """Return the number of lines above the one that names `key`, and its delimiter.
+
+    Only a title, a blank line or Excel's `sep=` may stand there, so none has several values.
+    """
+    for number, line in enumerate(islice(lines, _MAX_TITLE_LINES + 1)):
+        rows = {d: next(csv.reader([line.lstrip(" ")], delimiter=d)) for d in _DELIMITERS}
+        if delimiter := next((d for d, cells in rows.items() if "key" in cells), None):
+            return number, delimiter
+        if len(re.split(f"[{_DELIMITERS}]", line.strip(f"{_DELIMITERS} \n"))) > 1:
+            break
+    return 0, ","
 
 
 class _JsonLines:

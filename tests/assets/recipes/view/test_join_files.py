@@ -75,3 +75,23 @@ def test_a_late_fault_is_reported(tmp_path, name, row, last, message):
     (path := tmp_path / name).write_text(f"{row}\n" * 56 + last)
     with pytest.raises(SourceError, match=f"Cannot join {path}: .*{message}"):
         streamed(path)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("above", ["", "sep=;\n", "Scores of May;\n;\n", "\n\nScores\n\n"])
+def test_a_spreadsheets_title_and_empty_rows_are_left_out(tmp_path, above, newline):
+    rows = "".join(f"{n:03d};{n}\n;\n" for n in range(40))
+    path = tmp_path / "scores.csv"
+    path.write_text(f"{above}key;score\n{rows};\n", "utf-8-sig", newline=newline)
+    expected = {"key": [f"{n:03d}" for n in range(40)], "score": list(range(40))}
+    assert streamed(path).to_pydict() == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("id,word\n1,key\n2,lock\n", "has no column 'key'"), ("key,n\n,\n,2\n", "has no key")],
+)
+def test_a_row_of_values_is_neither_a_header_nor_empty(tmp_path, text, message):
+    (path := tmp_path / "a.csv").write_text(text)
+    with pytest.raises(SourceError, match=message):
+        streamed(path)

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import logging
 import os
 import shlex
 import sqlite3
@@ -33,6 +34,15 @@ concurrency:
     default_limit: 1
 """
 _SQLITE_DENIED = ("SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_PERM")
+
+
+def _is_no_interrupt(record: logging.LogRecord) -> bool:
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, KeyboardInterrupt | dg.DagsterExecutionInterruptedError)
+
+
+# If Ctrl-C comes as a connection closes, SQLAlchemy logs its traceback before it passes it on.
+logging.getLogger("sqlalchemy.pool.impl.NullPool").addFilter(_is_no_interrupt)
 
 
 @contextmanager

@@ -4,14 +4,17 @@ import os
 import shutil
 import stat
 import subprocess
+from contextlib import suppress
 
 import dagster as dg
 import pytest
+from sqlalchemy.engine.default import DefaultDialect
 
 from shardyard_assets.orchestration.instance import dagster_home, open_instance
 from shardyard_assets.orchestration.permissions import LOCK_FILE, share_databases
 from tests.assets.counting import on_sample, set_words, write_tars
 from tests.helpers import SHARDYARD, wait_for
+from tests.instances import new_instance
 
 
 def give_away(folder):
@@ -77,3 +80,18 @@ def test_a_home_that_cannot_be_opened_gives_one_message(project, file, content, 
     result = project.run("build")
     assert (result.status, result.err.count("\n")) == (1, 1)
     assert told in result.err
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, dg.DagsterExecutionInterruptedError, OSError])
+def test_the_database_logs_a_traceback_for_a_fault_and_none_for_ctrl_c(
+    project, tmp_path_factory, caplog, kind
+):
+    def fail(*_):
+        patch.undo()
+        raise kind
+
+    with new_instance(project, tmp_path_factory) as instance, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DefaultDialect, "do_close", fail)
+        with suppress(OSError) if kind is OSError else pytest.raises(kind):
+            instance.get_runs()
+    assert ("Traceback" in caplog.text) == (kind is OSError)

@@ -8,9 +8,11 @@ import os
 import re
 import shutil
 import socket
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 from playwright.sync_api import expect
@@ -174,7 +176,10 @@ def edit_catalog(ui, name, **keys):
 
 
 def test_it_listens_on_this_machine_alone(ui):
-    listening = [c for p in ui.processes() for c in p.net_connections() if c.status == "LISTEN"]
+    listening = []
+    for process in ui.processes():
+        with suppress(psutil.NoSuchProcess):  # the daemon's runs come and go
+            listening += [c for c in process.net_connections() if c.status == "LISTEN"]
     assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
 
 
